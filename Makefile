@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The oldest grpcio-tools that we support: its stubs load under every later protobuf.
+STUB_TOOLS := grpcio-tools==1.62.3
+KERNEL := $(wildcard setup.py backends/kernel/*.c backends/kernel/*.h)
+
+.PHONY: demo test lint stubs check-stubs
+
+demo: .venv/.base
+	$(BIN)/tensorway submit examples/job.yaml --local examples/cluster.yaml --repeat 3 --verify
+
+test: .venv/.test
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.test check-stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: .venv-stubs/.ready
+	.venv-stubs/bin/python protos/generate.py
+
+check-stubs: .venv-stubs/.ready
+	.venv-stubs/bin/python protos/generate.py --check
+
+.venv/.base: pyproject.toml $(KERNEL)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q "pip>=25.1"
+	$(BIN)/pip install -q -e ".[hf]"
+	touch $@
+
+.venv/.test: .venv/.base
+	$(BIN)/pip install -q --group test --group lint
+	touch $@
+
+.venv-stubs/.ready: Makefile
+	$(PYTHON) -m venv .venv-stubs
+	.venv-stubs/bin/pip install -q "$(STUB_TOOLS)" "setuptools<80"
+	touch $@

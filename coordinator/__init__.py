@@ -1,0 +1,1 @@
+"""The gRPC Handler, the Executor, and the registry of sets and versions."""

@@ -1,0 +1,20 @@
+"""How a coordinator is started."""
+
+from dataclasses import dataclass, field
+
+from tensorway.core.access import Access
+from tensorway.core.address import LOOPBACK, Address
+from tensorway.core.cluster import Cluster
+from tensorway.core.deadlines import DEFAULT_DEADLINE
+
+DEFAULT_LISTEN = Address(LOOPBACK, 7450)
+
+
+@dataclass(frozen=True)
+class CoordinatorConfig:
+    listen: Address = DEFAULT_LISTEN
+    cluster: Cluster | None = None
+    http: Address | None = None
+    trace: Address | None = None
+    deadline: float = DEFAULT_DEADLINE  # agents are told it at onboarding
+    access: Access = field(default_factory=Access)

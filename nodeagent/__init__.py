@@ -1,0 +1,1 @@
+"""One node's daemon: devices, locks, workers, and the local socket for clients."""

@@ -1,0 +1,1 @@
+"""Shards, topology and register sets in; one program per device out."""

@@ -1,0 +1,1 @@
+"""Copy sharded tensors between groups of processes that shard them differently."""

@@ -1,0 +1,1 @@
+"""Glue for torch and vLLM."""

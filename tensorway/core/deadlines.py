@@ -1,0 +1,42 @@
+"""One deadline, and the shorter waits that add up to it."""
+
+from dataclasses import dataclass
+
+from tensorway.core.errors import InputError
+
+DEFAULT_DEADLINE = 10.0
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    """A fault ends each transfer that it touches within `total` seconds."""
+
+    total: float = DEFAULT_DEADLINE
+
+    def __post_init__(self) -> None:
+        if not 0.5 <= self.total <= 86_400:
+            raise InputError(f"a deadline is from 0.5 to 86,400 seconds, not {self.total}")
+
+    @property
+    def heartbeat(self) -> float:
+        return min(self.total / 20, 0.25)
+
+    @property
+    def silence(self) -> float:
+        """An agent gives up on its coordinator, a worker or a client; a worker's lease lapses."""
+        return self.total * 0.5
+
+    @property
+    def node_lost(self) -> float:
+        """Longer than `silence`, so a node has stopped writing by the time it is given up."""
+        return self.total * 0.65
+
+    @property
+    def stall(self) -> float:
+        """No byte of a transfer moves. Longer than `node_lost`, which names the cause better."""
+        return self.total * 0.75
+
+    @property
+    def drain(self) -> float:
+        """For a worker to stop after an abort, before it is killed."""
+        return self.total * 0.2

@@ -1,0 +1,92 @@
+"""Element types: every whole-byte safetensors dtype."""
+
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from tensorway.core.errors import InputError
+
+
+class DType(IntEnum):
+    """Named as in NumPy and torch. The numbers are on the wire: never change one."""
+
+    bool = 1
+    uint8 = 2
+    int8 = 3
+    uint16 = 4
+    int16 = 5
+    uint32 = 6
+    int32 = 7
+    uint64 = 8
+    int64 = 9
+    float16 = 10
+    bfloat16 = 11
+    float32 = 12
+    float64 = 13
+    complex64 = 14
+    float8_e4m3fn = 15
+    float8_e5m2 = 16
+    float8_e4m3fnuz = 17
+    float8_e5m2fnuz = 18
+    float8_e8m0fnu = 19
+
+    @classmethod
+    def named(cls, name: str) -> "DType":
+        try:
+            return cls[name.removeprefix("torch.")]
+        except KeyError:
+            known = ", ".join(cls.__members__)
+            raise InputError(f"unknown dtype {name!r}; the dtypes are {known}") from None
+
+    @classmethod
+    def of(cls, dtype: Any) -> "DType":
+        """From a DType, a name, or a NumPy, CuPy or torch dtype."""
+        if isinstance(dtype, DType):
+            return dtype
+        if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+            return cls.named(str(dtype))
+        try:
+            described = np.dtype(dtype)
+        except TypeError:
+            raise InputError(f"{dtype!r} is not a dtype") from None
+        if not described.isnative:
+            raise InputError(f"dtype {described} is not in this machine's byte order")
+        return cls.named(described.name)
+
+    @property
+    def itemsize(self) -> int:
+        return _ITEMSIZE[self]
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DType.bfloat16 or self.name.startswith("float8"):
+            import ml_dtypes
+
+            return np.dtype(getattr(ml_dtypes, self.name))
+        return np.dtype(self.name)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+_ITEMSIZE = dict.fromkeys(DType, 1) | {
+    **dict.fromkeys((DType.uint16, DType.int16, DType.float16, DType.bfloat16), 2),
+    **dict.fromkeys((DType.uint32, DType.int32, DType.float32), 4),
+    **dict.fromkeys((DType.uint64, DType.int64, DType.float64, DType.complex64), 8),
+}
+
+CASTABLE = frozenset({DType.float16, DType.bfloat16, DType.float32, DType.float64})
+
+
+def can_copy(source: DType, destination: DType) -> bool:
+    return source is destination or (source in CASTABLE and destination in CASTABLE)
+
+
+def is_lossless(source: DType, destination: DType) -> bool:
+    return source is destination or destination.itemsize > source.itemsize
+
+
+def wire_dtype(source: DType, destination: DType) -> DType:
+    """The narrower of the two, so that a destination can pass on exactly what it received."""
+    return source if is_lossless(source, destination) else destination

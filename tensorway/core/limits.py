@@ -1,0 +1,17 @@
+"""Stated limits. Past one, a request is refused at once with the limit's name."""
+
+from tensorway.core.errors import InputError
+
+MAX_DIMS = 8
+MAX_SELECTED_DIMS = 4
+MAX_SELECTED_INDICES = 1 << 22
+MAX_TENSORS = 1_000_000
+MAX_RANKS = 16_384
+MAX_REGISTERS = 1024
+MAX_MESSAGE_BYTES = 256 << 20
+MAX_PENDING_REQUESTS = 16_384
+
+
+def check_limit(name: str, limit: int, value: int, what: str) -> None:
+    if value > limit:
+        raise InputError(f"{what}: {value:,} is past the limit {name} of {limit:,}")

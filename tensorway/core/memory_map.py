@@ -1,0 +1,73 @@
+"""Where a rank's shards lie in memory that its worker can map."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorway.core.errors import InputError
+from tensorway.core.layout import RankLayout
+from tensorway.core.limits import MAX_DIMS
+
+
+class Segment(NamedTuple):
+    """One allocation: a CUDA IPC handle, or, with none, a memfd that travels beside the message."""
+
+    size: int
+    cuda_handle: bytes = b""
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryMap:
+    """A row per shard, in the layout's numbering. An empty shard's row means nothing."""
+
+    segments: tuple[Segment, ...]
+    segment: NDArray[np.int32]
+    offset: NDArray[np.int64]  # of the shard's first element, in bytes
+    strides: NDArray[np.int64]  # [shard, MAX_DIMS] in bytes, padded with 0; may be negative
+
+    def check(self, layout: RankLayout) -> None:
+        """Refuse a map that would take a worker outside the segments."""
+        count = int(layout.first_shard[-1])
+        shapes = (self.segment.shape, self.offset.shape, self.strides.shape)
+        if shapes != ((count,), (count,), (count, MAX_DIMS)):
+            raise InputError(f"the memory map does not describe the rank's {count} shards")
+        low, high, occupied = self.spans(layout)
+        sizes = np.array([segment.size for segment in self.segments] + [-1], np.float64)
+        known = (self.segment >= 0) & (self.segment < len(self.segments))
+        outside = occupied & ((low < 0) | (high > sizes[np.where(known, self.segment, -1)]))
+        if outside.any():
+            name = tensor_of_shard(layout, int(outside.argmax()))
+            raise InputError(f"tensor {name!r} lies outside the memory that was passed")
+
+    def spans(
+        self, layout: RankLayout
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]:
+        """Each shard's first byte, the byte past its last, and whether it has any.
+
+        In floats, which are exact for any real address and cannot wrap around for a false one.
+        """
+        extents, itemsizes = shard_extents(layout)
+        reach = (extents - 1) * self.strides.astype(np.float64)
+        low = self.offset + np.minimum(reach, 0).sum(axis=1)
+        high = self.offset + np.maximum(reach, 0).sum(axis=1) + itemsizes
+        return low, high, extents.all(axis=1)
+
+
+def shard_extents(layout: RankLayout) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Each shard's extents, padded with 1 to MAX_DIMS, and its itemsize."""
+    rows = [
+        (*box.extent, *(1,) * (MAX_DIMS - len(box.extent)), holding.dtype.itemsize)
+        for holding in layout.holdings
+        for box in holding.boxes
+    ]
+    first_row = np.cumsum([0] + [len(holding.boxes) for holding in layout.holdings])
+    shift = first_row[layout.catalog.holding_of] - layout.first_shard[:-1]
+    picked = np.arange(layout.first_shard[-1]) + np.repeat(shift, np.diff(layout.first_shard))
+    table = np.array(rows, np.int64).reshape(-1, MAX_DIMS + 1)[picked]
+    return table[:, :-1], table[:, -1]
+
+
+def tensor_of_shard(layout: RankLayout, shard: int) -> str:
+    return layout.catalog.names[int(np.searchsorted(layout.first_shard, shard, "right")) - 1]

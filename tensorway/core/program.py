@@ -1,0 +1,161 @@
+"""What a device is told to do.
+
+A **flow** is a range of a byte stream that travels down a tree of **stages**. The stream is a run
+of rows of the `PieceTable`: for each row, for each tensor of its class in name order, for each
+page of a paged run, the row's box in row-major order and in the wire dtype. Rows come widest
+dtype first, so every element is aligned.
+
+A flow moves in chunks. Every chunk of every step has a place in one order that all devices agree
+on (`chunk_order`), and each **lane** works through its own steps in that order. Whatever a chunk
+waits for comes earlier in the order, so no plan deadlocks, even if a send blocks until its receive
+is posted, and even if a backend merges lanes.
+"""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorway.core.topology import DeviceId, Transport
+
+
+@dataclass(frozen=True, eq=False)
+class PieceTable:
+    """Boxes of classes of tensors. Tensors share a class when every rank holds them alike."""
+
+    tensor_class: NDArray[np.int32]
+    wire: NDArray[np.uint8]  # a DType
+    offset: NDArray[np.int64]  # [row, dim] in the global tensor, padded with 0
+    extent: NDArray[np.int64]  # [row, dim], padded with 1
+    class_size: NDArray[np.int64]  # [class]: how many tensors
+    # [class]: the names of the boxes' dimensions. A rank that names them in another order
+    # permutes; if either is empty they pair by position.
+    class_dims: tuple[tuple[str, ...], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """A rank whose memory a program reads or writes."""
+
+    set_name: str
+    rank: int
+    is_destination: bool
+    # For each tensor of the rank's catalog, its class; -1 if the plan leaves it alone.
+    class_of: NDArray[np.int32]
+
+
+class Role(IntEnum):
+    SOURCE = 1  # reads a rank's memory
+    SINK = 2  # writes a rank's memory, and passes chunks on by reading them back
+    RELAY = 3  # holds each chunk in the slot that it arrived in; fed by RECEIVE, feeds only SEND
+
+
+class Op(IntEnum):
+    SEND = 1
+    RECEIVE = 2
+    # Fill a sink from a source or sink that the same worker serves, in one pass and with no
+    # slot: any two host devices of a node, or one GPU.
+    COPY = 3
+
+
+STAGE = np.dtype(
+    [
+        ("flow", np.int32),  # the same on every device
+        ("role", np.uint8),
+        ("binding", np.int32),  # -1 for a relay
+        ("duplicate", np.int32),  # of the rank's shards that contain a piece, use the n-th
+        ("first_piece", np.int32),  # a relay has no pieces
+        ("piece_count", np.int32),
+        ("start", np.int64),  # bytes of the stream; a paged run multiplies both by its pages
+        ("stop", np.int64),
+        ("chunk", np.int64),  # a multiple of SLOT_ALIGNMENT, as `start` is
+    ]
+)
+
+STEP = np.dtype(
+    [
+        ("op", np.uint8),
+        ("stage", np.int32),  # read by a SEND, written by a RECEIVE or COPY
+        ("edge", np.int32),  # numbers the flow's edges, parents first; the same at both ends
+        ("lane", np.int32),
+        ("channel", np.int32),  # -1 for a COPY
+        ("from_program", np.int32),  # of a COPY: an index into NodePlan.programs, else -1
+        ("from_stage", np.int32),
+    ]
+)
+
+
+class Channel(NamedTuple):
+    """One end of a one-way connection. All its steps are in one lane."""
+
+    peer: DeviceId
+    outgoing: bool
+    transport: Transport
+    network: str  # the sender's; empty inside a node
+    peer_network: str  # the receiver's, which differs across an uplink
+    stripe: int  # tells parallel connections apart
+
+
+class Lane(NamedTuple):
+    """Steps that run one chunk at a time, with a ring of slots.
+
+    Each RECEIVE, and each SEND from a rank's memory, takes the ring's next slot once its last
+    chunk has left it. A backend may bypass the slot where memory is contiguous.
+    """
+
+    slot_count: int
+    slot_size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    device: DeviceId
+    bindings: tuple[Binding, ...]
+    stages: NDArray[np.void]  # of STAGE
+    steps: NDArray[np.void]  # of STEP
+    channels: tuple[Channel, ...]
+    lanes: tuple[Lane, ...]
+
+    @property
+    def slot_sizes(self) -> list[int]:
+        """Lane by lane. The coordinator places them in the registers anew for each run."""
+        return [lane.slot_size for lane in self.lanes for _ in range(lane.slot_count)]
+
+
+@dataclass(frozen=True, eq=False)
+class NodePlan:
+    """All that one agent is sent of a plan."""
+
+    pieces: PieceTable
+    programs: tuple[Program, ...]
+
+
+class Chunk(NamedTuple):
+    """Sorts into the order that all devices share."""
+
+    turn: int  # how far its flow has come, so that all flows advance in proportion
+    flow: int
+    edge: int
+    step: int
+    number: int  # within its flow
+    start: int
+    stop: int
+
+
+def chunk_order(program: Program, steps: Iterable[int], pages: int = 1) -> Iterator[Chunk]:
+    """The chunks of some of a program's steps, in order, in constant memory."""
+    return heapq.merge(*(_chunks(program, step, pages) for step in steps))
+
+
+def _chunks(program: Program, step: int, pages: int) -> Iterator[Chunk]:
+    _, stage, edge, *_ = program.steps[step].item()
+    flow, *_, start, stop, size = program.stages[stage].item()
+    stop *= pages
+    starts = range(start * pages, stop, size)
+    for number, at in enumerate(starts):
+        turn = (number << 48) // len(starts)
+        yield Chunk(turn, flow, edge, step, number, at, min(at + size, stop))

@@ -1,0 +1,45 @@
+"""How a user describes a piece of a tensor."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorway.core.errors import InputError
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Shard:
+    """`data`, any strided array, placed at `offset` of a global tensor of `shape`.
+
+    `shape` defaults to the data's own, and `offset` to zeros. `dims` names the dimensions, for
+    `select` and for two sides that order them differently.
+    """
+
+    data: Any
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    dims: tuple[str, ...]
+
+    def __init__(
+        self,
+        data: Any,
+        shape: Sequence[int] | None = None,
+        offset: Sequence[int] | None = None,
+        dims: Sequence[str] | None = None,
+    ) -> None:
+        if not hasattr(data, "shape"):
+            raise InputError(f"a shard's data must be an array, not {type(data).__name__}")
+        if isinstance(dims, str) or not all(isinstance(dim, str) for dim in dims or ()):
+            raise InputError(f"a shard's dims must be a sequence of names, not {dims!r}")
+        whole = _integers("shape", data.shape if shape is None else shape)
+        start = (0,) * len(whole) if offset is None else _integers("offset", offset)
+        # Whether the box fits is checked at attach, where the error can name the tensor.
+        self.__dict__.update(data=data, shape=whole, offset=start, dims=tuple(dims or ()))
+
+
+def _integers(what: str, values: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise InputError(f"a shard's {what} must be whole numbers, not {values!r}") from None

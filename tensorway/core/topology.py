@@ -1,0 +1,129 @@
+"""Nodes, their devices, and the networks between them. Bandwidths are bytes a second."""
+
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from tensorway.core.errors import InputError, listed
+from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet
+
+DEFAULT_NETWORK = "default"
+# What the planner assumes of a membership that declares no bandwidth: 10 Gbit.
+DEFAULT_BANDWIDTH = 1.25e9
+
+_DEVICE_NAME = re.compile(r"(cpu|cuda):(0|[1-9][0-9]{0,3})")
+
+
+class Transport(IntEnum):
+    TCP = 1
+    NCCL = 2
+
+
+class DeviceId(NamedTuple):
+    node: str
+    name: str
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.name.startswith("cuda")
+
+    def __str__(self) -> str:
+        return f"{self.node}/{self.name}"
+
+
+@dataclass(frozen=True)
+class Device:
+    """`cpu:N` or `cuda:N`, as its agent numbers them. A GPU is known to clients by `uuid`."""
+
+    name: str
+    registers: RegisterSet = DEFAULT_REGISTERS
+    uuid: str = ""
+
+    def __post_init__(self) -> None:
+        if not _DEVICE_NAME.fullmatch(self.name):
+            raise InputError(f"unknown device {self.name!r}: write cpu:N or cuda:N")
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.name.startswith("cuda")
+
+
+@dataclass(frozen=True)
+class Membership:
+    """A node's NIC on a network, with `bandwidth` in each direction. None is "not declared"."""
+
+    network: str
+    bandwidth: float | None = None
+    address: str | None = None
+    transport: Transport | None = None
+
+
+@dataclass(frozen=True)
+class Fabric:
+    """A link inside a node: each of `devices` sends to and receives from the rest at `bandwidth`.
+
+    An NVSwitch or a PCIe tree is one fabric, and a direct NVLink is a fabric of two.
+    """
+
+    name: str
+    devices: tuple[str, ...]
+    bandwidth: float
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    devices: tuple[Device, ...]
+    networks: tuple[Membership, ...] = (Membership(DEFAULT_NETWORK),)
+    fabrics: tuple[Fabric, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.name or "/" in self.name:
+            raise InputError(f"{self.name!r} is not a node name: it needs text, and no '/'")
+        names = [device.name for device in self.devices]
+        if len(set(names)) < len(names):
+            raise InputError(f"node {self.name!r} lists a device twice: {listed(names)}")
+
+    def device(self, name: str) -> Device:
+        for device in self.devices:
+            if device.name == name:
+                return device
+        known = listed(device.name for device in self.devices) or "none"
+        raise InputError(f"unknown device '{self.name}/{name}': node {self.name!r} has {known}")
+
+    def gpu_transport(self, network: str) -> Transport:
+        """NCCL binds one address per process, so by default only the first network gets it."""
+        membership = next(member for member in self.networks if member.network == network)
+        if membership.transport is not None:
+            return membership.transport
+        chosen = any(member.transport is Transport.NCCL for member in self.networks)
+        return Transport.NCCL if membership is self.networks[0] and not chosen else Transport.TCP
+
+
+@dataclass(frozen=True)
+class Uplink:
+    """Joins two networks. All traffic that crosses it shares `bandwidth`, in each direction."""
+
+    between: tuple[str, str]
+    bandwidth: float
+
+
+@dataclass(frozen=True)
+class Topology:
+    nodes: tuple[Node, ...]
+    uplinks: tuple[Uplink, ...] = ()
+
+    @cached_property
+    def by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    def node(self, name: str) -> Node:
+        if name not in self.by_name:
+            known = listed(self.by_name) or "none"
+            raise InputError(f"unknown node {name!r}: the nodes are {known}")
+        return self.by_name[name]
+
+    def device(self, device: DeviceId) -> Device:
+        return self.node(device.node).device(device.name)

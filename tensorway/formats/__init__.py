@@ -1,0 +1,1 @@
+"""Cluster files, job files and safetensors."""

@@ -1,0 +1,1 @@
+"""Start a coordinator and agents."""

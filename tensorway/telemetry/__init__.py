@@ -1,0 +1,1 @@
+"""Wait counters, traces, samples and the connection log."""
