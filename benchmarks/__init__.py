@@ -1,0 +1,1 @@
+"""Speed and memory, each beside its limit or peer in the same run."""
