@@ -1,0 +1,186 @@
+"""The cluster file: nodes, their devices and registers, and the networks between them."""
+
+import ipaddress
+import os
+import re
+from typing import Any
+
+import yaml
+
+from tensorway.core.cluster import Cluster
+from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet
+from tensorway.core.topology import (
+    DEFAULT_NETWORK,
+    Device,
+    Fabric,
+    Membership,
+    Node,
+    Topology,
+    Transport,
+    Uplink,
+)
+from tensorway.core.units import parse_bandwidth, parse_size
+from tensorway.formats.value import Value, suggestion
+from tensorway.formats.yaml_file import read_yaml
+
+_HOST_NAME = re.compile(r"(?![0-9.]+$)[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
+
+
+def load_cluster(path: str | os.PathLike[str]) -> Cluster:
+    fields = read_yaml(path).fields("registers", "uplinks", required=["nodes"])
+    shared = _registers(fields.get("registers"), DEFAULT_REGISTERS)
+    nodes, registers = [], {}
+    for name, value in fields["nodes"].mapping().items():
+        node, registers[name] = _node(name, value, shared)
+        nodes.append(node)
+    if not nodes:
+        raise fields["nodes"].error("a cluster needs at least one node")
+    networks = {member.network for node in nodes for member in node.networks}
+    uplinks = _uplinks(fields["uplinks"], networks) if "uplinks" in fields else ()
+    return Cluster(Topology(tuple(nodes), uplinks), registers)
+
+
+def dump_cluster(cluster: Cluster) -> str:
+    """The text of a file that loads as `cluster`."""
+    nodes = {
+        node.name: {
+            "devices": [device.name for device in node.devices],
+            "registers": list(cluster.registers_of(node.name).sizes),
+            "networks": {member.network: _dump_membership(member) for member in node.networks},
+            "fabrics": {
+                fabric.name: {"devices": list(fabric.devices), "bandwidth": _rate(fabric.bandwidth)}
+                for fabric in node.fabrics
+            },
+        }
+        for node in cluster.topology.nodes
+    }
+    uplinks = [
+        {"between": list(uplink.between), "bandwidth": _rate(uplink.bandwidth)}
+        for uplink in cluster.topology.uplinks
+    ]
+    return yaml.safe_dump({"nodes": nodes, "uplinks": uplinks}, sort_keys=False)
+
+
+def _node(name: str, value: Value, shared: RegisterSet) -> tuple[Node, RegisterSet]:
+    fields = value.fields("devices", "networks", "registers", "fabrics")
+    _check_name(name, value, "node")
+    registers = _registers(fields.get("registers"), shared)
+    entries = fields["devices"].entries() if "devices" in fields else []
+    devices = tuple(entry.parsed(lambda text: Device(text, registers)) for entry in entries)
+    networks = _memberships(fields["networks"]) if "networks" in fields else ()
+    fabrics = _fabrics(fields["fabrics"], devices) if "fabrics" in fields else ()
+    with value.blamed():
+        return Node(name, devices, networks or (Membership(DEFAULT_NETWORK),), fabrics), registers
+
+
+def _registers(value: Value | None, inherited: RegisterSet) -> RegisterSet:
+    if value is None:
+        return inherited
+    if value.is_list:
+        sizes = tuple(entry.parsed(parse_size) for entry in value.entries())
+        with value.blamed():
+            return RegisterSet(sizes)
+    fields = value.fields("count", "size")
+    count = fields["count"].integer(least=0) if "count" in fields else len(inherited.sizes)
+    size = max(inherited.sizes or DEFAULT_REGISTERS.sizes)
+    if "size" in fields:
+        size = fields["size"].parsed(parse_size)
+    with value.blamed():
+        return RegisterSet.uniform(count, size)
+
+
+def _memberships(value: Value) -> tuple[Membership, ...]:
+    """A mapping, or a list whose entries are names or mappings."""
+    members: dict[str, Membership] = {}
+    for entry in value.entries():
+        if entry.is_mapping:
+            found = [_membership(name, details) for name, details in entry.mapping().items()]
+        elif re.search(r"[:\s]", entry.text()):
+            raise entry.error(f"write networks like {{east: 25Gbit}}, not {entry.text()!r}")
+        else:
+            found = [Membership(entry.text())]
+        for member in found:
+            _check_name(member.network, entry, "network")
+            if members.setdefault(member.network, member) is not member:
+                raise entry.error(f"network {member.network!r} is listed twice")
+    return tuple(members.values())
+
+
+def _membership(network: str, value: Value) -> Membership:
+    if value.is_null:
+        if ":" in network:
+            raise value.error("put a space after the colon")
+        return Membership(network)
+    if not value.is_mapping:
+        return Membership(network, value.parsed(parse_bandwidth))
+    fields = value.fields("bandwidth", "address", "transport")
+    return Membership(
+        network,
+        fields["bandwidth"].parsed(parse_bandwidth) if "bandwidth" in fields else None,
+        _address(fields["address"]) if "address" in fields else None,
+        _transport(fields["transport"]) if "transport" in fields else None,
+    )
+
+
+def _address(value: Value) -> str:
+    text = value.text()
+    try:
+        if not ipaddress.ip_address(text).is_unspecified:
+            return text
+    except ValueError:
+        if _HOST_NAME.fullmatch(text):
+            return text
+    raise value.error(f"{text!r} is not an IP address or host name that peers can reach (no port)")
+
+
+def _transport(value: Value) -> Transport:
+    if value.text().upper() not in Transport.__members__:
+        raise value.error(f"unknown transport {value.text()!r}: write nccl or tcp")
+    return Transport[value.text().upper()]
+
+
+def _fabrics(value: Value, devices: tuple[Device, ...]) -> tuple[Fabric, ...]:
+    fabrics = []
+    for name, details in value.mapping().items():
+        fields = details.fields(required=["devices", "bandwidth"])
+        members = tuple(entry.text() for entry in fields["devices"].entries())
+        if len(members) < 2 or len({d.name for d in devices} & set(members)) < len(members):
+            raise fields["devices"].error("list two or more of the node's own devices, once each")
+        fabrics.append(Fabric(name, members, fields["bandwidth"].parsed(parse_bandwidth)))
+    return tuple(fabrics)
+
+
+def _uplinks(value: Value, networks: set[str]) -> tuple[Uplink, ...]:
+    uplinks: dict[frozenset[str], Uplink] = {}
+    for entry in value.entries():
+        fields = entry.fields(required=["between", "bandwidth"])
+        between = fields["between"]
+        ends = [end.text() for end in between.entries()]
+        if len(ends) != 2 or ends[0] == ends[1]:
+            raise between.error("an uplink joins two different networks, as in [east, west]")
+        for end in ends:
+            if end not in networks:
+                advice = suggestion(end, sorted(networks), "networks")
+                raise between.error(f"no node is on network {end!r}: {advice}")
+        if frozenset(ends) in uplinks:
+            raise between.error("these networks already have an uplink: give one their sum")
+        bandwidth = fields["bandwidth"].parsed(parse_bandwidth)
+        uplinks[frozenset(ends)] = Uplink((ends[0], ends[1]), bandwidth)
+    return tuple(uplinks.values())
+
+
+def _check_name(name: str, value: Value, what: str) -> None:
+    if not name or name != name.strip() or not name.isprintable() or len(name) > 253:
+        raise value.error(f"{name[:80]!r} is not a {what} name: use 1 to 253 printable characters")
+
+
+def _dump_membership(member: Membership) -> dict[str, Any]:
+    return {
+        "bandwidth": member.bandwidth and _rate(member.bandwidth),
+        "address": member.address,
+        "transport": member.transport and member.transport.name.lower(),
+    }
+
+
+def _rate(bandwidth: float) -> str:
+    return f"{bandwidth!r}B/s"

@@ -1,0 +1,148 @@
+"""The one place where YAML is read. Scalars stay text until a `Value` is asked for a type."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import yaml
+
+from tensorway.core.errors import InputError
+from tensorway.core.limits import check_limit
+from tensorway.formats.value import Item, Value
+
+MAX_YAML_BYTES = 8 << 20
+MAX_YAML_DEPTH = 32
+# Counted with every alias expanded.
+MAX_YAML_VALUES = 1_000_000
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+_INDENT = re.compile(r"^[ \t\xa0]+(?=[^\s#])", re.MULTILINE)
+_QUOTE_GLOBS = 'a glob that starts with * needs quotes, as in "*.weight"'
+
+
+def read_yaml(path: str | os.PathLike[str]) -> Value:
+    file = os.fspath(path)
+    try:
+        with open(file, "rb") as stream:
+            raw = stream.read(MAX_YAML_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {file}: {getattr(error, 'strerror', error)}") from None
+    check_limit("MAX_YAML_BYTES", MAX_YAML_BYTES, len(raw), f"{file}: bytes")
+    text = _indent_with_spaces(_decode(raw, file), file)
+    try:
+        root = _Builder(yaml.parse(text, _LOADER), file).document()
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        reason = _QUOTE_GLOBS if "alias" in (error.context or "") else error.problem
+        raise InputError(f"{file}:{line}: not valid YAML: {reason}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{file}: not valid YAML: {str(error).splitlines()[0]}") from None
+    return Value(root, file)
+
+
+def _decode(raw: bytes, file: str) -> str:
+    encoding = "utf-8-sig"
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in raw[:2]:
+        encoding = "utf-16-le" if raw[0] else "utf-16-be"
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{file}:{line}: this is not UTF-8 text: save it as UTF-8") from None
+    return re.sub("\r\n?", "\n", text).rstrip("\x1a")
+
+
+def _indent_with_spaces(text: str, file: str) -> str:
+    """YAML forbids tabs. They are taken when every indented line starts with one."""
+    text = re.sub(r"(?m)^[ \t\xa0]+(?=#|$)", "", text)
+    indents = list(_INDENT.finditer(text))
+    tabbed = next((indent for indent in indents if "\t" in indent[0]), None)
+    if tabbed and not all(indent[0][0] == "\t" for indent in indents):
+        line = text.count("\n", 0, tabbed.start()) + 1
+        raise InputError(f"{file}:{line}: indented with a tab, and other lines with spaces")
+    return _INDENT.sub(lambda indent: " " * len(indent[0].replace("\t", "  ")), text)
+
+
+@dataclass(frozen=True)
+class _Anchored:
+    item: Item
+    values: int
+
+
+class _Builder:
+    """Builds from the parser's events, so limits hold before anything large or deep exists."""
+
+    def __init__(self, events: Iterator[yaml.Event], file: str) -> None:
+        self._events = events
+        self._file = file
+        self._anchors: dict[str, _Anchored] = {}
+        self._values = 0
+
+    def document(self) -> Item:
+        documents = []
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                documents.append(self._item(event, 1))
+        filled = [document for document in documents if not document.null]
+        if not filled:
+            raise InputError(f"{self._file}: the file is empty")
+        if len(filled) > 1:
+            raise self._error(filled[1].line, "a second document starts here; a file holds one")
+        return filled[0]
+
+    def _item(self, event: yaml.Event, depth: int) -> Item:
+        assert isinstance(event, yaml.NodeEvent) and event.start_mark is not None
+        line, before = event.start_mark.line + 1, self._values
+        check_limit("MAX_YAML_DEPTH", MAX_YAML_DEPTH, depth, f"{self._file}:{line}: nesting")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._error(line, f"*{event.anchor} names no earlier anchor; {_QUOTE_GLOBS}")
+            self._count(self._anchors[event.anchor].values)
+            return self._anchors[event.anchor].item
+        self._count(1)
+        if isinstance(event, yaml.ScalarEvent):
+            item = Item(event.value, line, null=not event.style and event.value in _NULLS)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            item = Item(self._children(depth), line)
+        else:
+            item = Item(self._mapping(self._children(depth)), line)
+        if event.anchor:
+            self._anchors[event.anchor] = _Anchored(item, self._values - before)
+        return item
+
+    def _children(self, depth: int) -> list[Item]:
+        children = []
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            children.append(self._item(event, depth + 1))
+        return children
+
+    def _mapping(self, children: list[Item]) -> dict[str, Item]:
+        own: dict[str, Item] = {}
+        merged: dict[str, Item] = {}
+        for key, item in zip(children[::2], children[1::2], strict=True):
+            if not isinstance(key.content, str):
+                raise self._error(key.line, "a key must be text")
+            if key.content == "<<":
+                for base in item.content if isinstance(item.content, list) else [item]:
+                    if not isinstance(base.content, dict):
+                        raise self._error(key.line, "<< merges only mappings")
+                    merged |= {name: x for name, x in base.content.items() if name not in merged}
+            elif key.content in own:
+                first = own[key.content].line
+                raise self._error(key.line, f"key {key.content!r} is also on line {first}")
+            else:
+                own[key.content] = item._replace(line=key.line)
+        return own | {name: item for name, item in merged.items() if name not in own}
+
+    def _count(self, values: int) -> None:
+        self._values += values
+        what = f"{self._file}: values, with aliases expanded"
+        check_limit("MAX_YAML_VALUES", MAX_YAML_VALUES, self._values, what)
+
+    def _error(self, line: int, message: str) -> InputError:
+        return InputError(f"{self._file}:{line}: {message}")
