@@ -1,0 +1,76 @@
+"""`tensorway agent`."""
+
+import argparse
+import os
+import socket
+from pathlib import Path
+
+from tensorway.cli import options
+from tensorway.core.cluster import Cluster
+from tensorway.core.errors import InputError
+from tensorway.formats.cluster import load_cluster
+from tensorway.launch.lifeline import Lifeline
+from tensorway.nodeagent.config import AgentConfig
+from tensorway.telemetry.logs import set_up_logging
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_coordinator(parser)
+    parser.add_argument("--name", metavar="NODE", help="this node's name (default: the host name)")
+    parser.add_argument(
+        "--socket", metavar="PATH", help="where local clients connect (default: $TENSORWAY_AGENT)"
+    )
+    parser.add_argument("--socket-group", metavar="GROUP", help="admit this group to the socket")
+    parser.add_argument(
+        "--data-dir",
+        default=".",
+        metavar="DIR",
+        help="jobs load and save only inside this folder (default: the current one)",
+    )
+    # For `submit --local`, whose paths are the user's own.
+    parser.add_argument("--any-path", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--address",
+        metavar="HOST",
+        help="where peers reach this node on networks that declare no address "
+        "(default: the address that reaches the coordinator)",
+    )
+    options.add_daemon_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    lifeline = Lifeline()
+    name = socket.gethostname() if args.name is None else args.name
+    socket_path = args.socket or os.environ.get("TENSORWAY_AGENT")
+    config = AgentConfig(
+        coordinator=options.coordinator_of(args),
+        name=name,
+        cluster=_cluster_with(name, args.cluster) if args.cluster else None,
+        socket=Path(socket_path) if socket_path else None,
+        socket_group=args.socket_group,
+        data_dir=None if args.any_path else _data_dir(args.data_dir),
+        address=args.address,
+        http=args.http,
+        trace=args.trace_port,
+        access=options.access_of(args),
+    )
+    set_up_logging(name)
+    from tensorway.nodeagent.server import run_agent
+
+    run_agent(config, lifeline.ready)
+    return 0
+
+
+def _cluster_with(node: str, file: str) -> Cluster:
+    cluster = load_cluster(file)
+    try:
+        cluster.topology.node(node)
+    except InputError as error:
+        raise InputError(f"{file}: {error}; pass --name") from None
+    return cluster
+
+
+def _data_dir(text: str) -> Path:
+    if not os.path.isdir(text):
+        raise InputError(f"--data-dir {text}: no such folder")
+    return Path(text).resolve()

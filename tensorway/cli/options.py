@@ -1,0 +1,120 @@
+"""Options that several commands share."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from tensorway.core.access import Access
+from tensorway.core.address import LOOPBACK, Address
+from tensorway.core.errors import InputError
+
+if TYPE_CHECKING:
+    from tensorway.client.control import Control
+
+T = TypeVar("T")
+
+
+def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Makes an argparse `type` of a parser that raises InputError."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+address = checked(Address.parse)
+
+
+def count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text.removesuffix("s"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 1e6:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return value
+
+
+def add_coordinator(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--coordinator",
+        type=address,
+        metavar="HOST:PORT",
+        help="the coordinator's address (default: $TENSORWAY_COORDINATOR)",
+    )
+
+
+def coordinator_of(args: argparse.Namespace, alternative: str = "") -> Address:
+    if args.coordinator is not None:
+        return args.coordinator
+    if text := os.environ.get("TENSORWAY_COORDINATOR", "").strip():
+        try:
+            return Address.parse(text)
+        except InputError as error:
+            raise InputError(f"TENSORWAY_COORDINATOR: {error}") from None
+    other = f" or {alternative}" if alternative else ""
+    raise InputError(f"pass --coordinator HOST:PORT{other}, or set TENSORWAY_COORDINATOR")
+
+
+def add_access(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("access")
+    group.add_argument(
+        "--token-file", metavar="FILE", help="holds the shared secret (default: $TENSORWAY_TOKEN)"
+    )
+    group.add_argument(
+        "--insecure", action="store_true", help="allow listening beyond loopback with no secret"
+    )
+    group.add_argument("--tls-cert", metavar="FILE", help="this side's certificate, as PEM")
+    group.add_argument("--tls-key", metavar="FILE", help="its private key, as PEM")
+    group.add_argument("--tls-ca", metavar="FILE", help="the authority that signed the other side")
+
+
+def access_of(args: argparse.Namespace) -> Access:
+    return Access.load(
+        token_file=args.token_file,
+        insecure=args.insecure,
+        tls_cert=args.tls_cert,
+        tls_key=args.tls_key,
+        tls_ca=args.tls_ca,
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object and no more")
+
+
+def connect(args: argparse.Namespace) -> "Control":
+    """A session with the coordinator, for a parser given `add_coordinator` and `add_access`."""
+    from tensorway.client.control import Control
+
+    return Control(coordinator_of(args), access_of(args))
+
+
+def add_daemon_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cluster", metavar="FILE", help="the cluster file")
+    parser.add_argument(
+        "--http", type=address, metavar="HOST:PORT", help="serve health and metrics here"
+    )
+    parser.add_argument(
+        "--trace-port",
+        type=checked(_port_or_address),
+        metavar="[HOST:]PORT",
+        help="serve trace requests here",
+    )
+    add_access(parser)
+
+
+def _port_or_address(text: str) -> Address:
+    return Address.parse(text if ":" in text else f"{LOOPBACK}:{text}")

@@ -1,0 +1,144 @@
+"""A coordinator or an agent, run as a child of this process."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from tensorway.core.errors import InputError, TensorwayError
+from tensorway.launch import lifeline
+
+_ERROR_PREFIX = "tensorway: error: "
+
+
+class Daemon:
+    """Runs `tensorway ARGUMENTS` in a process group of its own, out of reach of Ctrl-C.
+
+    Should this process die, the daemon removes `scratch` and stops. `prefix` is a command that
+    execs the rest, such as `ip netns exec NAME`.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        arguments: Sequence[str],
+        log: Path,
+        *,
+        env: Mapping[str, str] | None = None,
+        prefix: Sequence[str] = (),
+        scratch: Path | None = None,
+    ) -> None:
+        self.label = label
+        self.log = log
+        self._where: str | None = None
+        self._lifeline, theirs = socket.socketpair()
+        with theirs, log.open("ab") as output:
+            self._log_start = output.tell()
+            terms = {"fd": theirs.fileno(), "parent": os.getpid()}
+            told = json.dumps(terms | {"scratch": scratch and str(scratch)})
+            self._process = subprocess.Popen(
+                [*prefix, sys.executable, "-P", "-m", "tensorway", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=_environment(env or {}) | {lifeline.VARIABLE: told},
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def returncode(self) -> int | None:
+        return self._process.poll()
+
+    def wait_ready(self, timeout: float) -> str:
+        """The coordinator's address, or the agent's socket once it is onboarded."""
+        wait_ready([self], timeout)
+        assert self._where is not None
+        return self._where
+
+    def send_signal(self, number: int) -> None:
+        """To the daemon alone, not its workers."""
+        self._process.send_signal(number)
+
+    def stop(self, grace: float = 10.0) -> None:
+        stop([self], grace)
+
+    def kill(self) -> None:
+        """SIGKILL to the daemon and its workers, as when the machine is lost."""
+        if self._lifeline.fileno() < 0:
+            return
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._process.wait()
+        self._lifeline.close()
+
+    def _poll_ready(self) -> bool:
+        if self._where is None:
+            self._lifeline.settimeout(0.02)
+            with contextlib.suppress(TimeoutError):
+                line = self._lifeline.recv(8192)
+                if not line:
+                    raise self._failure()
+                self._where = os.fsdecode(line).rstrip("\n")
+        return self._where is not None
+
+    def _failure(self) -> TensorwayError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(10)
+        output = self._output()
+        _, found, message = output.rpartition(_ERROR_PREFIX)
+        reason = message if found else f"exit status {self.returncode}\n{output}"
+        kind = InputError if self.returncode == 2 else TensorwayError
+        return kind(f"{self.label} did not start: {reason.strip()}")
+
+    def _output(self) -> str:
+        try:
+            return self.log.read_bytes()[self._log_start :][-4000:].decode(errors="replace")
+        except OSError:
+            return ""
+
+
+def wait_ready(daemons: Sequence[Daemon], timeout: float) -> None:
+    """Raises as soon as any of them fails, with its own message."""
+    deadline = time.monotonic() + timeout
+    while late := [daemon for daemon in daemons if not daemon._poll_ready()]:
+        if time.monotonic() > deadline:
+            message = f"{late[0].label} was not ready in {timeout:g} s\n{late[0]._output()}"
+            raise TensorwayError(message.strip())
+
+
+def stop(daemons: Iterable[Daemon], grace: float = 10.0) -> None:
+    """SIGTERM to them all at once, and SIGKILL to whatever is left after `grace` seconds."""
+    stopping = list(daemons)
+    deadline = time.monotonic() + grace
+    try:
+        for daemon in stopping:
+            if daemon.returncode is None:
+                daemon.send_signal(signal.SIGTERM)
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(daemon.pid, signal.SIGCONT)
+        for daemon in stopping:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                daemon._process.wait(max(deadline - time.monotonic(), 0))
+    finally:
+        for daemon in stopping:
+            daemon.kill()
+
+
+def _environment(extra: Mapping[str, str]) -> dict[str, str]:
+    # Daemons multiply no matrices, and a BLAS thread pool slows their start.
+    env = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **extra}
+    root = Path(__file__).parents[2]
+    if root.name not in ("site-packages", "dist-packages"):
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), str(root))))
+    return env

@@ -1,0 +1,172 @@
+"""A whole cluster as real processes on this machine."""
+
+import os
+import shutil
+import socket
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from tensorway.core.address import LOOPBACK, is_loopback
+from tensorway.core.cluster import Cluster
+from tensorway.core.deadlines import DEFAULT_DEADLINE, Deadlines
+from tensorway.core.topology import Node
+from tensorway.formats.cluster import dump_cluster, load_cluster
+from tensorway.launch import daemon
+from tensorway.launch.daemon import Daemon
+
+StrPath = str | os.PathLike[str]
+
+
+class LocalCluster:
+    """Starts a coordinator, and an agent for each node of the file, and waits until all are ready.
+
+    Everything is on loopback, whatever addresses the file declares. Nothing outlives `close`, or
+    this process. Jobs' paths stay inside `data_dir`; None lets them go anywhere. Logs go to
+    `log_dir`, or to a folder that `close` removes. `env` is added to the daemons' environment,
+    and `coordinator_args` and `agent_args` (by node) to their command lines.
+    """
+
+    def __init__(
+        self,
+        cluster_file: StrPath,
+        *,
+        deadline: float = DEFAULT_DEADLINE,
+        data_dir: StrPath | None = ".",
+        log_dir: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        coordinator_args: Sequence[str] = (),
+        agent_args: Mapping[str, Sequence[str]] | None = None,
+        timeout: float = 120.0,
+    ) -> None:
+        cluster = load_cluster(cluster_file)
+        self._topology = cluster.topology
+        self._coordinator_args = [f"--deadline={Deadlines(deadline).total}", *coordinator_args]
+        self._agent_args = agent_args or {}
+        self._paths = "--any-path" if data_dir is None else f"--data-dir={Path(data_dir).resolve()}"
+        self._env = env
+        self._timeout = timeout
+        self._daemons: dict[str | None, Daemon] = {}
+        self._port = _reserve_port()
+        self._scratch = _make_scratch()
+        self._logs = Path(log_dir or self._scratch)
+        self._close = weakref.finalize(
+            self, _shut_down, os.getpid(), self._daemons, self._port, self._scratch
+        )
+        self.coordinator = f"{LOOPBACK}:{self._port.getsockname()[1]}"
+        try:
+            self._logs.mkdir(parents=True, exist_ok=True)
+            self._file = self._write(cluster, "cluster.yaml")
+            self._spawn_coordinator()
+            for node in self.nodes:
+                self._spawn_agent(node, self._file)
+            daemon.wait_ready(list(self._daemons.values()), timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return tuple(self._topology.by_name)
+
+    def socket(self, node: str) -> str:
+        """What `tensorway.connect` takes to reach this node's agent."""
+        return str(self._scratch / f"{self._number(node)}.sock")
+
+    def process(self, node: str | None = None) -> Daemon:
+        """A node's agent, or with no node the coordinator: `.pid`, `.log`, `.stop()`, `.kill()`."""
+        return self._daemons[None if node is None else self._topology.node(node).name]
+
+    def restart(
+        self, node: str | None = None, *, cluster_file: StrPath | None = None, wait: bool = True
+    ) -> None:
+        """Stops that process if it still runs, and starts another on the same address.
+
+        An agent given a `cluster_file` comes back with the devices and registers declared there.
+        """
+        self.process(node).stop()
+        if node is None:
+            self._spawn_coordinator()
+        elif cluster_file is None:
+            self._spawn_agent(node, self._file)
+        else:
+            changed = self._write(load_cluster(cluster_file), f"{self._number(node)}.yaml")
+            self._spawn_agent(node, changed)
+        if wait:
+            self.process(node).wait_ready(self._timeout)
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _number(self, node: str) -> int:
+        return self.nodes.index(self._topology.node(node).name)
+
+    def _write(self, cluster: Cluster, name: str) -> Path:
+        nodes = tuple(map(_on_loopback, cluster.topology.nodes))
+        local = replace(cluster, topology=replace(cluster.topology, nodes=nodes))
+        path = self._scratch / name
+        path.write_text(dump_cluster(local))
+        return path
+
+    def _spawn_coordinator(self) -> None:
+        arguments = ["coordinator", f"--listen={self.coordinator}", f"--cluster={self._file}"]
+        self._spawn(None, "the coordinator", arguments + self._coordinator_args, "coordinator")
+
+    def _spawn_agent(self, node: str, file: Path) -> None:
+        arguments = ["agent", f"--coordinator={self.coordinator}", f"--name={node}", self._paths]
+        arguments += [f"--cluster={file}", f"--socket={self.socket(node)}"]
+        arguments += self._agent_args.get(node, ())
+        self._spawn(node, f"the agent of {node!r}", arguments, f"agent-{node[:48]}")
+
+    def _spawn(self, node: str | None, label: str, arguments: list[str], log: str) -> None:
+        path = self._logs / f"{log}.log"
+        self._daemons[node] = Daemon(label, arguments, path, env=self._env, scratch=self._scratch)
+
+
+def _on_loopback(node: Node) -> Node:
+    networks = tuple(
+        member if is_loopback(member.address or "") else replace(member, address=None)
+        for member in node.networks
+    )
+    return replace(node, networks=networks)
+
+
+def _reserve_port() -> socket.socket:
+    """Bound but not listening: nobody else is given the port, yet the coordinator may take it.
+
+    So agents can start beside the coordinator, and it can come back on the same address.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((LOOPBACK, 0))
+    return holder
+
+
+def _make_scratch() -> Path:
+    # A socket's whole path must fit in 108 bytes.
+    short = len(os.fsencode(tempfile.gettempdir())) <= 70
+    return Path(tempfile.mkdtemp(prefix="tensorway-", dir=None if short else "/tmp"))
+
+
+def _shut_down(
+    owner: int, daemons: dict[str | None, Daemon], port: socket.socket, scratch: Path
+) -> None:
+    if os.getpid() != owner:
+        return
+    try:
+        daemon.stop(process for node, process in daemons.items() if node is not None)
+    finally:
+        try:
+            daemon.stop(daemons.values())
+        finally:
+            port.close()
+            shutil.rmtree(scratch, ignore_errors=True)
