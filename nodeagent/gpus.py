@@ -1,0 +1,206 @@
+"""This node's GPUs and the links between them, from NVML. CUDA is never initialised here."""
+
+import contextlib
+import ctypes
+import ipaddress
+import os
+import socket
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import pynvml
+
+from tensorway.core.address import is_loopback
+from tensorway.core.errors import InputError
+from tensorway.core.topology import Device, Fabric, Node
+
+_SWITCH = "switch"
+# Bytes a second in each direction, for one lane of each PCIe generation.
+_PCIE_LANE = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
+
+# What a worker relies on, whatever its agent inherited from a training job.
+_REQUIRED = {
+    "NCCL_COMM_BLOCKING": "0",
+    "CUDA_LAUNCH_BLOCKING": "0",
+    "CUDA_DEVICE_MAX_CONNECTIONS": "32",
+}
+# Communicators are pairs that only send and receive. The user's own settings win over these.
+_PREFERRED = {"NCCL_MAX_CTAS": "16", "NCCL_NVLS_ENABLE": "0", "NCCL_RAS_ENABLE": "0"}
+
+
+class Gpu(NamedTuple):
+    name: str  # cuda:N
+    uuid: str  # GPU-xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx
+
+
+def find_gpus() -> list[Gpu]:
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves, numbered in its order, or else in PCI order."""
+    uuids = []
+    with contextlib.suppress(pynvml.NVMLError), _nvml():
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            # A cgroup may deny some of the GPUs that the driver counts. CUDA skips those too.
+            with contextlib.suppress(pynvml.NVMLError):
+                uuids.append(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    visible = _visible(uuids, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return [Gpu(f"cuda:{number}", uuid) for number, uuid in enumerate(visible)]
+
+
+def _visible(uuids: list[str], setting: str | None) -> list[str]:
+    """As CUDA reads it: indices or the starts of UUIDs, up to the first that names no GPU."""
+    if setting is None:
+        return uuids
+    chosen: list[str] = []
+    for entry in map(str.strip, setting.split(",")):
+        if entry.isascii() and entry.isdigit():
+            matches = uuids[int(entry) : int(entry) + 1]
+        else:
+            matches = [uuid for uuid in uuids if entry and uuid.startswith(entry)]
+        if len(matches) != 1 or matches[0] in chosen:
+            break
+        chosen += matches
+    return chosen
+
+
+def find_fabrics(gpus: Sequence[Gpu]) -> tuple[Fabric, ...]:
+    """The NVSwitch, each direct NVLink and the PCIe tree, at their nominal bandwidths."""
+    if len(gpus) < 2:
+        return ()
+    with contextlib.suppress(pynvml.NVMLError), _nvml():
+        handles = {gpu.name: pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid) for gpu in gpus}
+        return (*_nvlink_fabrics(handles), _pcie_fabric(handles))
+    return ()
+
+
+def _nvlink_fabrics(handles: dict[str, Any]) -> Iterator[Fabric]:
+    ends = {name: Counter(_link_ends(handle)) for name, handle in handles.items()}
+    speed = {name: _nvlink_speed(handle) for name, handle in handles.items()}
+    switched = tuple(name for name in handles if ends[name][_SWITCH])
+    if len(switched) > 1:
+        yield Fabric("nvswitch", switched, min(ends[n][_SWITCH] * speed[n] for n in switched))
+    for one, other in combinations(handles, 2):
+        if links := ends[one][_pci_address(pynvml.nvmlDeviceGetPciInfo(handles[other]))]:
+            bandwidth = links * min(speed[one], speed[other])
+            yield Fabric(f"nvlink {one} {other}", (one, other), bandwidth)
+
+
+def _link_ends(handle: Any) -> Iterator[str]:
+    """What each active NVLink leads to. NVML answers with an error for a link that is absent."""
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        with contextlib.suppress(pynvml.NVMLError):
+            if pynvml.nvmlDeviceGetNvLinkState(handle, link) != pynvml.NVML_FEATURE_ENABLED:
+                continue
+            kind = pynvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link)
+            if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+                yield _SWITCH
+            else:
+                yield _pci_address(pynvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link))
+
+
+def _pci_address(info: Any) -> str:
+    return f"{info.domain:x}:{info.bus:x}:{info.device:x}"
+
+
+def _nvlink_speed(handle: Any) -> float:
+    """Of one link. NVML's link versions are numbered differently from driver to driver."""
+    capability = tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle))
+    if capability >= (10, 0):
+        return 50e9
+    if capability == (8, 6):
+        return 14e9
+    return 25e9 if capability >= (7, 0) else 20e9
+
+
+def _pcie_fabric(handles: dict[str, Any]) -> Fabric:
+    bandwidth = min(map(_pcie_speed, handles.values()))
+    if not all(_has_peer_access(*pair) for pair in combinations(handles.values(), 2)):
+        bandwidth /= 2  # two crossings, by way of host memory
+    return Fabric("pcie", tuple(handles), bandwidth)
+
+
+def _pcie_speed(handle: Any) -> float:
+    try:
+        # The most that it can do: an idle GPU drops to the first generation.
+        generation = pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle)
+        lanes = pynvml.nvmlDeviceGetMaxPcieLinkWidth(handle)
+    except pynvml.NVMLError:
+        generation = lanes = 0
+    return _PCIE_LANE[min(generation or 3, max(_PCIE_LANE))] * (lanes or 16)
+
+
+def _has_peer_access(one: Any, other: Any) -> bool:
+    with contextlib.suppress(pynvml.NVMLError):
+        status = pynvml.nvmlDeviceGetP2PStatus(one, other, pynvml.NVML_P2P_CAPS_INDEX_WRITE)
+        return bool(status == pynvml.NVML_P2P_STATUS_OK)
+    return False
+
+
+@contextlib.contextmanager
+def _nvml() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def worker_environment(node: Node, device: Device, address: str) -> dict[str, str]:
+    """What to add to a GPU worker's environment. `address` is the node's on its NCCL network."""
+    others = [gpu.uuid for gpu in node.devices if gpu.is_gpu and gpu.uuid != device.uuid]
+    # Two agents are two hosts to NCCL, which would otherwise refuse two ranks on one GPU.
+    preferred = _PREFERRED | {"NCCL_HOSTID": f"tensorway-{node.name}"}
+    if found := _interface_of(address):
+        name, family = found
+        preferred |= {"NCCL_SOCKET_IFNAME": f"={name}", "NCCL_SOCKET_FAMILY": family.name}
+    if is_loopback(address):
+        preferred["NCCL_NET"] = "Socket"
+    return {
+        **{name: os.environ.get(name) or value for name, value in preferred.items()},
+        **_REQUIRED,
+        # Its own GPU comes first, so that no thread makes a context on another by default.
+        "CUDA_VISIBLE_DEVICES": ",".join([device.uuid, *others]),
+    }
+
+
+class _InterfaceAddress(ctypes.Structure):
+    """The start of `struct ifaddrs`."""
+
+    _fields_ = (
+        ("next", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("flags", ctypes.c_uint),
+        ("address", ctypes.c_void_p),
+    )
+
+
+def _interface_of(address: str) -> tuple[str, socket.AddressFamily] | None:
+    """None for an address that no interface has, such as a NAT's: NCCL then chooses."""
+    try:
+        found = socket.getaddrinfo(address, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot resolve this node's address {address!r}: {error}") from None
+    wanted = [ipaddress.ip_address(str(entry[4][0]).partition("%")[0]) for entry in found]
+    for name, family, packed in _interface_addresses():
+        own = ipaddress.ip_address(packed)
+        if any(ip == own or (ip.is_loopback and own.is_loopback) for ip in wanted):
+            return name, family
+    return None
+
+
+def _interface_addresses() -> list[tuple[str, socket.AddressFamily, bytes]]:
+    libc, first = ctypes.CDLL(None), ctypes.c_void_p()
+    if libc.getifaddrs(ctypes.byref(first)):
+        return []
+    places = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}  # offset and size in a sockaddr
+    addresses, at = [], first.value
+    while at:
+        entry = _InterfaceAddress.from_address(at)
+        family = entry.address and ctypes.c_ushort.from_address(entry.address).value
+        if family in places:
+            offset, size = places[family]
+            packed = ctypes.string_at(entry.address + offset, size)
+            addresses.append((os.fsdecode(entry.name), socket.AddressFamily(family), packed))
+        at = entry.next
+    libc.freeifaddrs(first)
+    return addresses

@@ -1,0 +1,143 @@
+"""GPU memory that other processes can map, through CUDA IPC."""
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorway.core.dtypes import DType
+from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.memory_map import Segment
+from tensorway.memory.cuda_driver import (
+    INSTALL_HINT,
+    CudaError,
+    Event,
+    call,
+    driver,
+    on_device,
+    ordinal_of,
+    release_with,
+    visible_uuids,
+)
+
+IPC_HANDLE_BYTES = 64
+# A fresh stream would not wait for the user's work. The default one does, unless told not to.
+_DEFAULT_STREAM = 0
+_COPY_TIMEOUT = 600.0
+
+
+class NotExportable(TensorwayError):
+    """CUDA IPC cannot share this memory. The message says why."""
+
+
+def device_uuid(pointer: int) -> str:
+    """Of the GPU that holds `pointer`. An empty array's pointer, 0, is on none."""
+    attribute = driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    try:
+        return visible_uuids()[call("cuPointerGetAttribute", attribute, pointer)]
+    except CudaError as error:
+        raise InputError(f"address {pointer:#x} is not in a GPU's memory: {error}") from None
+
+
+def export(pointer: int) -> tuple[int, Segment]:
+    """The start of the whole allocation that holds `pointer`, and its handle.
+
+    The allocation must stay alive until the worker has unmapped it.
+    """
+    attribute = driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
+    with on_device(device_uuid(pointer)):
+        if not call("cuPointerGetAttribute", attribute, pointer):
+            raise NotExportable(
+                "CUDA IPC shares only memory from cudaMalloc, and this is from torch's "
+                "expandable_segments, a cudaMallocAsync pool, or managed memory"
+            )
+        try:
+            base, size = call("cuMemGetAddressRange", pointer)
+            handle = call("cuIpcGetMemHandle", base)
+        except CudaError as error:
+            raise NotExportable(f"CUDA IPC refused it: {error}") from None
+    return int(base), Segment(size, ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES))
+
+
+class DeviceBuffer:
+    """An exportable allocation. Arrays made over it keep it alive; it goes with the last."""
+
+    def __init__(self, uuid: str, address: int, size: int) -> None:
+        self.uuid, self.address, self.size = uuid, address, size
+
+    @classmethod
+    def allocate(cls, uuid: str, size: int) -> "DeviceBuffer":
+        """Zeroed."""
+        size = max(size, 1)
+        with on_device(uuid):
+            try:
+                address = call("cuMemAlloc", size)
+            except (CudaError, OverflowError) as error:
+                raise CudaError(f"cannot allocate {size:,} bytes on {uuid}: {error}") from None
+            buffer = cls(uuid, int(address), size)
+            release_with(buffer, uuid, "cuMemFree", address)
+            call("cuMemsetD8Async", address, 0, size, _DEFAULT_STREAM)
+        buffer._finish()
+        return buffer
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """As bytes, so `torch.as_tensor(buffer)` needs no CuPy."""
+        data = (self.address, False)
+        return {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": data}
+
+    def write(self, offset: int, data: NDArray[Any]) -> None:
+        """Copy a host array's bytes in, in row-major order, and wait until they are there."""
+        data = np.ascontiguousarray(data)
+        if self._check_range(offset, data.nbytes):
+            with on_device(self.uuid):
+                call("cuMemcpyHtoD", self.address + offset, data.ctypes.data, data.nbytes)
+            self._finish()  # from pageable memory, the call may return before the bytes land
+
+    def read(self, offset: int, size: int) -> NDArray[np.uint8]:
+        data = np.empty(size, np.uint8)
+        if self._check_range(offset, size):
+            with on_device(self.uuid):
+                call("cuMemcpyDtoH", data.ctypes.data, self.address + offset, size)
+        return data
+
+    def _check_range(self, offset: int, size: int) -> bool:
+        if not 0 <= offset <= offset + size <= self.size:
+            raise InputError(f"{size:,} bytes at {offset:,} lie outside a buffer of {self.size:,}")
+        return size > 0
+
+    def _finish(self) -> None:
+        record_event(self.uuid, _DEFAULT_STREAM).wait(_COPY_TIMEOUT)
+
+
+def as_cupy(buffer: DeviceBuffer, shape: Sequence[int], dtype: Any, offset: int = 0) -> Any:
+    """A row-major CuPy array over `buffer`."""
+    try:
+        import cupy
+    except ImportError:
+        raise CudaError(f"a GPU array needs CuPy: {INSTALL_HINT}") from None
+    ordinal = ordinal_of(buffer.uuid)
+    memory = cupy.cuda.UnownedMemory(buffer.address, buffer.size, buffer, ordinal)
+    pointer = cupy.cuda.MemoryPointer(memory, offset)
+    try:
+        with cupy.cuda.Device(ordinal):
+            return cupy.ndarray(tuple(shape), DType.of(dtype).numpy, pointer)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"CuPy cannot make an array of {DType.of(dtype)}: {error}") from None
+
+
+def current_stream(array: Any) -> int:
+    """The stream on which this thread queues work for `array`."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and isinstance(array, torch.Tensor):
+        return int(torch.cuda.current_stream(array.device).cuda_stream)
+    if cupy and isinstance(array, cupy.ndarray):
+        return int(cupy.cuda.get_current_stream(array.device.id).ptr)
+    return int(array.__cuda_array_interface__.get("stream") or _DEFAULT_STREAM)
+
+
+def record_event(uuid: str, stream: int) -> Event:
+    return Event(uuid, stream)
