@@ -10,8 +10,17 @@ MAX_RANKS = 16_384
 MAX_REGISTERS = 1024
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_PENDING_REQUESTS = 16_384
+MAX_DESCRIPTORS = 4096
+MAX_SNAPSHOTS = 16
+MAX_NAME_LENGTH = 256
 
 
 def check_limit(name: str, limit: int, value: int, what: str) -> None:
     if value > limit:
         raise InputError(f"{what}: {value:,} is past the limit {name} of {limit:,}")
+
+
+def check_name(name: object, what: str) -> None:
+    if not isinstance(name, str) or not name:
+        raise InputError(f"{what} must be text, not {name!r}")
+    check_limit("MAX_NAME_LENGTH", MAX_NAME_LENGTH, len(name), f"characters in {what}")

@@ -1,0 +1,108 @@
+"""Length-prefixed messages, with descriptors, on a Unix stream socket."""
+
+import array
+import contextlib
+import os
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from google.protobuf.message import Message
+
+from tensorway.core.errors import InputError
+from tensorway.core.limits import MAX_DESCRIPTORS, MAX_MESSAGE_BYTES, check_limit
+
+# A body's length and how many descriptors go with it. A frame with no body only carries them.
+_HEADER = struct.Struct("<II")
+# The kernel passes at most 253 in one call.
+_BATCH = 250
+_ANCILLARY_BYTES = socket.CMSG_SPACE(_BATCH * 4)
+
+Frame = tuple[bytes, list[int]]
+
+
+def packets(message: Message, fds: Sequence[int] = ()) -> Iterator[Frame]:
+    """What to write, in order, and the descriptors that go with each write."""
+    body = message.SerializeToString()
+    check_limit("MAX_MESSAGE_BYTES", MAX_MESSAGE_BYTES, len(body), "bytes in a message")
+    check_limit("MAX_DESCRIPTORS", MAX_DESCRIPTORS, len(fds), "shared buffers")
+    for start in range(0, len(fds), _BATCH):
+        yield _HEADER.pack(0, 0), list(fds[start : start + _BATCH])
+    yield _HEADER.pack(len(body), len(fds)) + body, []
+
+
+def close_all(fds: Sequence[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+class FrameReader:
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._buffer = bytearray()
+        self._fds: deque[int] = deque()
+
+    def read(self) -> list[Frame]:
+        """The frames that one receive completes. The caller owns their descriptors."""
+        data, ancillary, flags, _ = self._socket.recvmsg(
+            1 << 16, _ANCILLARY_BYTES, socket.MSG_CMSG_CLOEXEC
+        )
+        for level, kind, payload in ancillary:
+            if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+                self._fds.extend(array.array("i", payload))
+        if flags & socket.MSG_CTRUNC:
+            raise InputError("descriptors were dropped: raise the limit on open files")
+        if not data:
+            raise EOFError
+        self._buffer += data
+        frames: list[Frame] = []
+        try:
+            frames.extend(self._complete_frames())
+            check_limit("MAX_DESCRIPTORS", MAX_DESCRIPTORS, len(self._fds), "shared buffers")
+        except InputError:
+            self._fds.extend(fd for _, fds in frames for fd in fds)
+            raise
+        return frames
+
+    def close(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())
+
+    def _complete_frames(self) -> Iterator[Frame]:
+        while len(self._buffer) >= _HEADER.size:
+            length, count = _HEADER.unpack_from(self._buffer)
+            check_limit("MAX_MESSAGE_BYTES", MAX_MESSAGE_BYTES, length, "bytes in a message")
+            if count > len(self._fds):
+                raise InputError("a message counts descriptors that were not passed")
+            end = _HEADER.size + length
+            if len(self._buffer) < end:
+                return
+            body = bytes(self._buffer[_HEADER.size : end])
+            del self._buffer[:end]
+            if body:
+                yield body, [self._fds.popleft() for _ in range(count)]
+
+
+class FrameWriter:
+    """Blocking, for any number of threads."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._lock = threading.Lock()
+
+    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
+        writes = list(packets(message, fds))
+        with self._lock:
+            try:
+                for data, passed in writes:
+                    if passed:
+                        socket.send_fds(self._socket, [data], passed)
+                    else:
+                        self._socket.sendall(data, socket.MSG_NOSIGNAL)
+            except OSError:
+                # Half a frame may be out, so nothing can follow it.
+                with contextlib.suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)
+                raise

@@ -1,0 +1,142 @@
+from tensorway.protos import coordinator_pb2 as _coordinator_pb2
+from tensorway.protos import requests_pb2 as _requests_pb2
+from tensorway.protos import values_pb2 as _values_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class MemoryMap(_message.Message):
+    __slots__ = ("segments", "segment", "offset", "strides")
+    class Segment(_message.Message):
+        __slots__ = ("size", "cuda_handle")
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        CUDA_HANDLE_FIELD_NUMBER: _ClassVar[int]
+        size: int
+        cuda_handle: bytes
+        def __init__(self, size: _Optional[int] = ..., cuda_handle: _Optional[bytes] = ...) -> None: ...
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    STRIDES_FIELD_NUMBER: _ClassVar[int]
+    segments: _containers.RepeatedCompositeFieldContainer[MemoryMap.Segment]
+    segment: bytes
+    offset: bytes
+    strides: bytes
+    def __init__(self, segments: _Optional[_Iterable[_Union[MemoryMap.Segment, _Mapping]]] = ..., segment: _Optional[bytes] = ..., offset: _Optional[bytes] = ..., strides: _Optional[bytes] = ...) -> None: ...
+
+class Memory(_message.Message):
+    __slots__ = ("banks", "originals", "process")
+    BANKS_FIELD_NUMBER: _ClassVar[int]
+    ORIGINALS_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    banks: _containers.RepeatedCompositeFieldContainer[MemoryMap]
+    originals: MemoryMap
+    process: bytes
+    def __init__(self, banks: _Optional[_Iterable[_Union[MemoryMap, _Mapping]]] = ..., originals: _Optional[_Union[MemoryMap, _Mapping]] = ..., process: _Optional[bytes] = ...) -> None: ...
+
+class ToAgent(_message.Message):
+    __slots__ = ("id", "request", "attach", "remap", "lock", "unlock", "suspend", "detach", "finalized", "pong")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    ATTACH_FIELD_NUMBER: _ClassVar[int]
+    REMAP_FIELD_NUMBER: _ClassVar[int]
+    LOCK_FIELD_NUMBER: _ClassVar[int]
+    UNLOCK_FIELD_NUMBER: _ClassVar[int]
+    SUSPEND_FIELD_NUMBER: _ClassVar[int]
+    DETACH_FIELD_NUMBER: _ClassVar[int]
+    FINALIZED_FIELD_NUMBER: _ClassVar[int]
+    PONG_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    request: _requests_pb2.Request
+    attach: Attach
+    remap: Remap
+    lock: Lock
+    unlock: Unlock
+    suspend: Suspend
+    detach: int
+    finalized: _requests_pb2.Reply
+    pong: bool
+    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[_requests_pb2.Request, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., remap: _Optional[_Union[Remap, _Mapping]] = ..., lock: _Optional[_Union[Lock, _Mapping]] = ..., unlock: _Optional[_Union[Unlock, _Mapping]] = ..., suspend: _Optional[_Union[Suspend, _Mapping]] = ..., detach: _Optional[int] = ..., finalized: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., pong: bool = ...) -> None: ...
+
+class ToClient(_message.Message):
+    __slots__ = ("welcome", "reply", "finalize", "ping")
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    FINALIZE_FIELD_NUMBER: _ClassVar[int]
+    PING_FIELD_NUMBER: _ClassVar[int]
+    welcome: Welcome
+    reply: _requests_pb2.Reply
+    finalize: Finalize
+    ping: bool
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., finalize: _Optional[_Union[Finalize, _Mapping]] = ..., ping: bool = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("node", "deadline")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    DEADLINE_FIELD_NUMBER: _ClassVar[int]
+    node: _values_pb2.Node
+    deadline: float
+    def __init__(self, node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., deadline: _Optional[float] = ...) -> None: ...
+
+class Attach(_message.Message):
+    __slots__ = ("rank", "memory", "timeout")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    rank: _coordinator_pb2.Rank
+    memory: Memory
+    timeout: float
+    def __init__(self, rank: _Optional[_Union[_coordinator_pb2.Rank, _Mapping]] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., timeout: _Optional[float] = ...) -> None: ...
+
+class Remap(_message.Message):
+    __slots__ = ("attachment", "memory", "keep_version")
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    KEEP_VERSION_FIELD_NUMBER: _ClassVar[int]
+    attachment: int
+    memory: Memory
+    keep_version: bool
+    def __init__(self, attachment: _Optional[int] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., keep_version: bool = ...) -> None: ...
+
+class Lock(_message.Message):
+    __slots__ = ("attachment", "write", "timeout")
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    WRITE_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    attachment: int
+    write: int
+    timeout: float
+    def __init__(self, attachment: _Optional[int] = ..., write: _Optional[int] = ..., timeout: _Optional[float] = ...) -> None: ...
+
+class Unlock(_message.Message):
+    __slots__ = ("attachment", "lock", "whole")
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    LOCK_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
+    attachment: int
+    lock: int
+    whole: bool
+    def __init__(self, attachment: _Optional[int] = ..., lock: _Optional[int] = ..., whole: bool = ...) -> None: ...
+
+class Suspend(_message.Message):
+    __slots__ = ("attachment", "timeout")
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    attachment: int
+    timeout: float
+    def __init__(self, attachment: _Optional[int] = ..., timeout: _Optional[float] = ...) -> None: ...
+
+class Finalize(_message.Message):
+    __slots__ = ("id", "attachment", "tensors", "pull")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    PULL_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    attachment: int
+    tensors: _values_pb2.Names
+    pull: int
+    def __init__(self, id: _Optional[int] = ..., attachment: _Optional[int] = ..., tensors: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., pull: _Optional[int] = ...) -> None: ...
