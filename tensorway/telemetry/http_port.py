@@ -1,0 +1,93 @@
+"""The HTTP port: wait counters, metrics and health."""
+
+import io
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+
+from tensorway.core.access import Access
+from tensorway.telemetry.counters import Snapshot
+from tensorway.telemetry.ports import RequestTooLargeError, SocketConnection
+
+_TEXT = "text/plain; charset=utf-8"
+_PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
+
+
+@dataclass(frozen=True)
+class Site:
+    access: Access
+    counters: Callable[[], Snapshot]
+    metrics: Callable[[], bytes]
+
+    def serve(self, connection: SocketConnection) -> None:
+        """One request; then the connection is closed. No route reads a body."""
+        connection.write(_Exchange(self, connection.reader).answer())
+
+    def route(self, path: str) -> tuple[str, bytes] | None:
+        """The content's type, and the content."""
+        match path:
+            case "/healthz":
+                return _TEXT, b"ok\n"
+            case "/metrics":
+                return _PROMETHEUS, self.metrics()
+            case "/handler/ping":
+                return _TEXT, b"pong"
+            case "/handler/wait_counter_values":
+                return "application/json", json.dumps(self.counters()).encode()
+        return None
+
+
+class _Exchange(BaseHTTPRequestHandler):
+    """The standard library's parser, on our own bounded reader."""
+
+    default_request_version = "HTTP/1.0"  # so that even garbage is answered with a status line
+    error_content_type = _TEXT
+    error_message_format = "%(code)d %(message)s\n"
+    requestline = request_version = command = ""
+
+    def __init__(self, site: Site, reader: io.BufferedIOBase) -> None:
+        self._site = site
+        self.rfile = reader
+        self.wfile = self._written = io.BytesIO()
+
+    def answer(self) -> bytes:
+        try:
+            self.handle_one_request()
+        except RequestTooLargeError as error:
+            self.send_error(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, str(error))
+        return self._written.getvalue()
+
+    def do_GET(self) -> None:
+        path = self.path.partition("?")[0]
+        if path != "/healthz" and not self._site.access.admits(self._token()):
+            self._send(HTTPStatus.UNAUTHORIZED, _TEXT, b"send Authorization: Bearer TOKEN\n")
+        elif found := self._site.route(path):
+            self._send(HTTPStatus.OK, *found)
+        else:
+            routes = b"/healthz, /metrics, /handler/ping and /handler/wait_counter_values"
+            self._send(HTTPStatus.NOT_FOUND, _TEXT, b"the routes are %s\n" % routes)
+
+    do_POST = do_HEAD = do_GET
+
+    def version_string(self) -> str:
+        return "tensorway"
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass  # scrapes and probes would drown the log
+
+    def _token(self) -> str | None:
+        scheme, _, token = str(self.headers.get("Authorization", "")).partition(" ")
+        return token.strip() if scheme.lower() == "bearer" else None
+
+    def _send(self, status: HTTPStatus, content_type: str, content: bytes) -> None:
+        self.send_response(status)
+        if status == HTTPStatus.UNAUTHORIZED:
+            self.send_header("WWW-Authenticate", "Bearer")
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(content)))
+        self.send_header("X-Content-Type-Options", "nosniff")
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content)

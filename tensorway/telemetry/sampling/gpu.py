@@ -1,0 +1,57 @@
+"""The sampler of NVIDIA GPUs. It uses NVML alone, so it makes no CUDA context."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pynvml
+
+from tensorway.telemetry.sampling.sampler import Rates, Sample
+
+_KIB = 1024
+_ALL_LINKS = 0xFFFF_FFFF
+
+
+def _pcie(direction: int) -> Callable[[Any], float]:
+    return lambda gpu: pynvml.nvmlDeviceGetPcieThroughput(gpu, direction) * _KIB
+
+
+_GAUGES: dict[str, Callable[[Any], float]] = {
+    "gpu_busy_ratio": lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
+    "gpu_memory_used_bytes": lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).used,
+    "gpu_power_watts": lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+    "gpu_pcie_sent_bytes_per_second": _pcie(pynvml.NVML_PCIE_UTIL_TX_BYTES),
+    "gpu_pcie_received_bytes_per_second": _pcie(pynvml.NVML_PCIE_UTIL_RX_BYTES),
+}
+_NVLINK_FIELDS = {
+    "gpu_nvlink_sent_bytes_per_second": pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX,
+    "gpu_nvlink_received_bytes_per_second": pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX,
+}
+
+
+class GpuSampler:
+    """GPUs are numbered as nvidia-smi does. What a GPU does not support is left out."""
+
+    def __init__(self) -> None:
+        pynvml.nvmlInit()
+        self._gpus = {}
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):  # a container may be denied some
+                self._gpus[str(index)] = pynvml.nvmlDeviceGetHandleByIndex(index)
+        self._rates = Rates()
+
+    def sample(self) -> Iterator[Sample]:
+        yield from self._rates.per_second(self._nvlink_totals())
+        for index, gpu in self._gpus.items():
+            for name, read in _GAUGES.items():
+                with contextlib.suppress(pynvml.NVMLError):
+                    yield Sample(name, {"gpu": index}, read(gpu))
+
+    def _nvlink_totals(self) -> Iterator[Sample]:
+        wanted = [(field, _ALL_LINKS) for field in _NVLINK_FIELDS.values()]
+        for index, gpu in self._gpus.items():
+            with contextlib.suppress(pynvml.NVMLError):
+                fields = pynvml.nvmlDeviceGetFieldValues(gpu, wanted)
+                for name, field in zip(_NVLINK_FIELDS, fields, strict=True):
+                    if field.nvmlReturn == pynvml.NVML_SUCCESS:
+                        yield Sample(name, {"gpu": index}, field.value.ullVal * _KIB)

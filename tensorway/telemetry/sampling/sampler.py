@@ -1,0 +1,60 @@
+"""What a sampler is, and which are switched on."""
+
+import os
+import time
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple, Protocol
+
+from tensorway.core.errors import InputError
+from tensorway.telemetry.switches import is_on
+
+BUILT_IN = {
+    "TENSORWAY_SAMPLE_CPU": "tensorway.telemetry.sampling.host:CpuSampler",
+    "TENSORWAY_SAMPLE_GPU": "tensorway.telemetry.sampling.gpu:GpuSampler",
+    "TENSORWAY_SAMPLE_NET": "tensorway.telemetry.sampling.host:NetSampler",
+}
+
+
+class Sample(NamedTuple):
+    name: str  # a gauge's, with its unit; /metrics puts "tensorway_" before it
+    labels: dict[str, str]
+    value: float
+
+
+class Sampler(Protocol):
+    """Made with no arguments in the daemon, and called again and again on a thread of its own."""
+
+    def sample(self) -> Iterable[Sample]: ...
+
+
+class Rates:
+    """Turns totals that only rise into rates."""
+
+    def __init__(self) -> None:
+        self._totals: dict[Hashable, float] = {}
+        self._time = 0.0
+
+    def per_second(self, totals: Iterable[Sample]) -> list[Sample]:
+        """Since the last call. A total that is new, or has started again, has no rate yet."""
+        keyed = {(total.name, *total.labels.values()): total for total in totals}
+        before, self._totals = self._totals, {key: total.value for key, total in keyed.items()}
+        then, self._time = self._time, time.monotonic()
+        return [
+            total._replace(value=(total.value - before[key]) / (self._time - then))
+            for key, total in keyed.items()
+            if key in before and total.value >= before[key]
+        ]
+
+
+def chosen_samplers() -> list[str]:
+    """Each as `module:Class`."""
+    own = os.environ.get("TENSORWAY_SAMPLERS", "").replace(",", " ").split()
+    return list(dict.fromkeys([name for switch, name in BUILT_IN.items() if is_on(switch)] + own))
+
+
+def chosen_interval() -> float:
+    """In seconds."""
+    text = os.environ.get("TENSORWAY_SAMPLE_INTERVAL_MS", "").strip() or "200"
+    if not (text.isascii() and text.isdigit() and len(text) < 6 and 10 <= int(text) <= 60_000):
+        raise InputError(f"TENSORWAY_SAMPLE_INTERVAL_MS is {text!r}: write 10 to 60000")
+    return int(text) / 1000
