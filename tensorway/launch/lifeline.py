@@ -1,4 +1,4 @@
-"""A supervised daemon's tie to the process that started it: it reports ready, and never outlives it.
+"""A daemon's tie to the process that started it: it reports ready, and never outlives it.
 
 PR_SET_PDEATHSIG would not do: it fires when the starting *thread* ends.
 """

@@ -1,0 +1,145 @@
+"""The agent's side of jobs: one loader process per command, so the agent's loop never loads."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.limits import check_limit
+from tensorway.protos import jobs_pb2 as pb
+from tensorway.protos.values import decode_error
+
+MAX_JOBS = 64
+LENGTH_BYTES = 8
+_GRACE_SECONDS = 2.0
+
+
+class JobHost:
+    """Used only on the agent's event loop."""
+
+    def __init__(self, socket: Path, data_dir: Path | None) -> None:
+        self._arguments = [str(socket), "" if data_dir is None else str(data_dir.resolve())]
+        self._sessions: dict[str, _Loader] = {}
+        # Loaders whose command has ended, with the sets that each still holds.
+        self._keepers: dict[_Loader, set[str]] = {}
+
+    async def call(self, session: str, payload: bytes) -> bytes:
+        try:
+            request = pb.Request.FromString(payload)
+        except DecodeError:
+            raise InputError("malformed job request") from None
+        if request.HasField("release"):
+            return pb.Reply(names=await self._release(request)).SerializeToString()
+        if session not in self._sessions:
+            check_limit("MAX_JOBS", MAX_JOBS, len(self._sessions) + 1, "jobs on one node")
+            self._sessions[session] = _Loader(self._arguments)
+        loader = self._sessions[session]
+        reply = await loader.ask(payload)
+        if request.HasField("finish") and self._sessions.get(session) is loader:
+            if reply.names:
+                self._keepers[self._sessions.pop(session)] = set(reply.names)
+            else:
+                await self.end(session)
+        return reply.SerializeToString()
+
+    async def end(self, session: str) -> None:
+        """The command is gone: what it did not keep is released, and no staged file remains."""
+        if loader := self._sessions.pop(session, None):
+            await loader.stop()
+
+    async def close(self) -> None:
+        loaders = [*self._sessions.values(), *self._keepers]
+        self._sessions.clear()
+        self._keepers.clear()
+        await asyncio.gather(*(loader.stop() for loader in loaders))
+
+    async def _release(self, request: pb.Request) -> list[str]:
+        released: list[str] = []
+        for loader, kept in list(self._keepers.items()):
+            if not loader.alive:
+                kept.clear()
+            elif wanted := kept.intersection(request.release.names):
+                await loader.ask(request.SerializeToString())
+                kept -= wanted
+                released += wanted
+            if not kept and self._keepers.pop(loader, None) is not None:
+                await loader.stop()
+        return released
+
+
+class _Loader:
+    def __init__(self, arguments: list[str]) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        self._turn = asyncio.Lock()
+        command = [sys.executable, "-P", "-m", "tensorway.nodeagent.jobs.loader"]
+        with theirs:
+            try:
+                self._process = subprocess.Popen(
+                    [*command, str(theirs.fileno()), *arguments],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                )
+            except OSError as error:
+                self._socket.close()
+                raise TensorwayError(f"cannot start the job's loader: {error}") from None
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    async def ask(self, payload: bytes) -> pb.Reply:
+        """Ends when the loader answers or dies; the command that asked holds the deadline."""
+        async with self._turn:
+            try:
+                frame = len(payload).to_bytes(LENGTH_BYTES, "little") + payload
+                await asyncio.get_running_loop().sock_sendall(self._socket, frame)
+                length = int.from_bytes(await self._receive(LENGTH_BYTES), "little")
+                reply = pb.Reply.FromString(await self._receive(length))
+            except (OSError, EOFError):
+                await self._wait(_GRACE_SECONDS)
+                raise TensorwayError(f"the job's loader {self._fate()}") from None
+        if reply.HasField("error"):
+            raise decode_error(reply.error)
+        return reply
+
+    async def stop(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        try:
+            await self._wait(_GRACE_SECONDS)
+        finally:
+            self._process.kill()
+        await self._wait(_GRACE_SECONDS)
+        async with self._turn:
+            self._socket.close()
+
+    async def _receive(self, size: int) -> bytes:
+        received = bytearray()
+        while len(received) < size:
+            most = min(size - len(received), 1 << 20)
+            part = await asyncio.get_running_loop().sock_recv(self._socket, most)
+            if not part:
+                raise EOFError
+            received += part
+        return bytes(received)
+
+    async def _wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.alive and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+
+    def _fate(self) -> str:
+        status = self._process.returncode
+        if status == -signal.SIGKILL:
+            return "was killed, perhaps for lack of memory"
+        if status == -signal.SIGBUS:
+            return "could not read a file: it was cut short, or its disk failed"
+        return f"ended with status {status}; see the agent's log"

@@ -1,0 +1,60 @@
+"""Every path in a job is opened here, so that none leaves the agent's --data-dir."""
+
+import os
+import re
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from tensorway.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class DataDir:
+    """With no `root`, paths are the user's own. `root` has no links in it."""
+
+    root: Path | None = None
+
+    def resolve(self, path: str) -> Path:
+        if "\0" in path or re.match(r"[A-Za-z][A-Za-z0-9+]+://", path):
+            raise InputError(f"{path!r} is not a path on the node's disk")
+        start = os.path.expanduser(path) if self.root is None else self.root / path
+        return self._confined(Path(os.path.realpath(start)), path)
+
+    def open_file(self, path: str) -> BinaryIO:
+        # Not blocking, or a named pipe would hang the open.
+        fd = self._open(path, os.O_RDONLY | os.O_NONBLOCK)
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            os.close(fd)
+            raise InputError(f"{path} is not a regular file")
+        return os.fdopen(fd, "rb")
+
+    def open_folder(self, path: str) -> int:
+        return self._open(path, os.O_RDONLY | os.O_DIRECTORY)
+
+    def names_in(self, path: str) -> list[str]:
+        fd = self.open_folder(path)
+        try:
+            return sorted(os.listdir(fd))
+        finally:
+            os.close(fd)
+
+    def _open(self, path: str, flags: int) -> int:
+        try:
+            fd = os.open(self.resolve(path), flags)
+        except OSError as error:
+            inside = f" (in --data-dir {self.root})" if self.root else ""
+            raise InputError(f"cannot open {path}{inside}: {error.strerror}") from None
+        try:
+            # A link may have been swapped in since `resolve`: ask where the descriptor really is.
+            self._confined(Path(os.readlink(f"/proc/self/fd/{fd}")), path)
+        except BaseException:
+            os.close(fd)
+            raise
+        return fd
+
+    def _confined(self, real: Path, path: str) -> Path:
+        if self.root is not None and not real.is_relative_to(self.root):
+            raise InputError(f"{path} leads outside the agent's --data-dir, {self.root}")
+        return real

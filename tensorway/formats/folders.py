@@ -1,0 +1,58 @@
+"""Where a checkpoint's files are: a folder on this node, or a repository on a model hub."""
+
+import os
+from typing import BinaryIO, Protocol
+
+from tensorway.core.errors import InputError
+from tensorway.formats.data_dir import DataDir
+from tensorway.formats.hub import SCHEME, HubFolder
+from tensorway.formats.safetensors import Header, read_header
+
+
+class Folder(Protocol):
+    def label(self, name: str) -> str: ...
+
+    def names(self) -> list[str]: ...
+
+    def open(self, name: str) -> BinaryIO: ...
+
+    def header(self, name: str) -> Header:
+        """Without fetching the rest of the file."""
+
+
+class LocalFolder:
+    def __init__(self, path: str, data_dir: DataDir) -> None:
+        self._path = path
+        self._data_dir = data_dir
+
+    def label(self, name: str) -> str:
+        return os.path.join(self._path, name)
+
+    def names(self) -> list[str]:
+        return self._data_dir.names_in(self._path or ".")
+
+    def open(self, name: str) -> BinaryIO:
+        return self._data_dir.open_file(self.label(name))
+
+    def header(self, name: str) -> Header:
+        with self.open(name) as file:
+            return read_header(file, self.label(name))
+
+
+def locate(path: str, data_dir: DataDir) -> tuple[Folder, str | None]:
+    """The folder, and the file in it if `path` names one."""
+    if path.startswith(SCHEME):
+        return HubFolder.locate(path)
+    if os.path.isdir(data_dir.resolve(path)):
+        return LocalFolder(path, data_dir), None
+    data_dir.open_file(path).close()
+    parent, name = os.path.split(path)
+    return LocalFolder(parent, data_dir), name
+
+
+def read_small(folder: Folder, name: str, most: int) -> bytes:
+    with folder.open(name) as file:
+        content = file.read(most + 1)
+    if len(content) > most:
+        raise InputError(f"{folder.label(name)} is past the limit of {most:,} bytes")
+    return content
