@@ -102,7 +102,7 @@ class _Outlet:
                 if not failing:
                     log.warning("a sink of the connection log failed: %r", error)
                 failing = True
-            if self._dropped and self._queue.empty():
+            if self._dropped:
                 dropped, self._dropped = self._dropped, 0
                 log.warning("a slow sink of the connection log missed %d records", dropped)
 

@@ -10,6 +10,7 @@ receiver's: a tuple of numbers and strings that no other hop has. The trace join
 import json
 import threading
 from contextlib import AbstractContextManager, nullcontext
+from numbers import Integral
 from time import monotonic_ns
 from typing import Any
 
@@ -133,8 +134,10 @@ def stop_recording() -> bytes:
 
 def _plain(value: object) -> object:
     # A viewer reads numbers as doubles, which would round an attempt's id.
-    if isinstance(value, int | float) and abs(value) < 2**53:
-        return value
+    if isinstance(value, int | float):
+        return value if abs(value) < 2**53 else str(value)
+    if not isinstance(value, str) and isinstance(value, Integral):
+        return _plain(int(value))
     return str(value)[:_MAX_TEXT]
 
 

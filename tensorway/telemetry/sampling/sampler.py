@@ -1,8 +1,8 @@
 """What a sampler is, and which are switched on."""
 
 import os
-import time
 from collections.abc import Hashable, Iterable
+from time import monotonic
 from typing import NamedTuple, Protocol
 
 from tensorway.core.errors import InputError
@@ -38,7 +38,7 @@ class Rates:
         """Since the last call. A total that is new, or has started again, has no rate yet."""
         keyed = {(total.name, *total.labels.values()): total for total in totals}
         before, self._totals = self._totals, {key: total.value for key, total in keyed.items()}
-        then, self._time = self._time, time.monotonic()
+        then, self._time = self._time, monotonic()
         return [
             total._replace(value=(total.value - before[key]) / (self._time - then))
             for key, total in keyed.items()

@@ -1,0 +1,96 @@
+"""`tensorway status`: nodes, tensor sets and transfers, once or live."""
+
+import argparse
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+
+from tensorway.cli import options
+from tensorway.cli.status_view import Status, render, render_error
+from tensorway.core.errors import InputError, TensorwayError
+
+if TYPE_CHECKING:
+    from tensorway.client.control import Control
+
+_SPEED_SECONDS = 0.5
+_SHORTEST_INTERVAL = 0.1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_coordinator(parser)
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print one JSON object and no more")
+    form.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
+    parser.add_argument(
+        "--interval",
+        type=options.seconds,
+        default=1.0,
+        metavar="SECONDS",
+        help="between updates of --watch (default: 1)",
+    )
+    options.add_access(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.interval < _SHORTEST_INTERVAL:
+        raise InputError(f"--interval is at least {_SHORTEST_INTERVAL} seconds")
+    if args.watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            _watch(args)
+        return 0
+    with options.connect(args) as control:
+        if args.json:
+            print(json.dumps(control.status()))
+        else:
+            _console().print(_one_view(control))
+    return 0
+
+
+def _one_view(control: "Control") -> RenderableType:
+    status = control.status()
+    if not any(transfer["state"] == "running" for transfer in status["transfers"]):
+        return render(status, None)
+    # An average since the request would count the wait for a version, and hide a stall.
+    time.sleep(_SPEED_SECONDS)
+    return render(control.status(), status)
+
+
+def _watch(args: argparse.Namespace) -> None:
+    """Outlives a restart of the coordinator, but fails if it cannot be reached at first."""
+    reached = False
+    with _screen(_console()) as show:
+        while True:
+            before: Status | None = None
+            try:
+                with options.connect(args) as control:
+                    while True:
+                        status, reached = control.status(), True
+                        show(render(status, before))
+                        before = status
+                        time.sleep(args.interval)
+            except TensorwayError as error:
+                if not reached:
+                    raise
+                show(render_error(error))
+                time.sleep(args.interval)
+
+
+@contextlib.contextmanager
+def _screen(console: Console) -> Iterator[Callable[[RenderableType], None]]:
+    """Redraws a terminal; a file or a pipe gets one view after another."""
+    if console.is_interactive:
+        with Live(console=console, auto_refresh=False) as live:
+            yield lambda view: live.update(view, refresh=True)
+    else:
+        yield lambda view: console.print(time.strftime("--- %H:%M:%S"), view, sep="\n")
+
+
+def _console() -> Console:
+    # A pipe has no width, and a sentence that is wrapped cannot be searched for.
+    return Console(width=None if sys.stdout.isatty() else 10_000, highlight=False)

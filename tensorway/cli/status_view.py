@@ -1,0 +1,142 @@
+"""What `tensorway status` draws. Every cell is a `Text`, so no name is ever read as markup."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from tensorway.core.units import format_seconds, format_size, format_speed
+from tensorway.telemetry.text import printable
+
+Status = dict[str, Any]
+
+_ENDED = ("done", "failed", "cancelled")
+_ENDED_SHOWN = 10
+_NAMES_SHOWN = 8
+_STYLES = {
+    "ready": "green",
+    "valid": "green",
+    "done": "green",
+    "running": "cyan",
+    "waiting": "yellow",
+    "parked": "yellow",
+    "invalid": "yellow",
+    "lost": "bold red",
+    "failed": "bold red",
+}
+
+
+def render(status: Status, before: Status | None) -> RenderableType:
+    """`before` is an earlier status, from which the speed of running transfers is worked out."""
+    transfers = _shown_transfers(status["transfers"])
+    earlier = {transfer["id"]: transfer for transfer in before["transfers"]} if before else {}
+    hits, misses = status["plan_cache"]["hits"], status["plan_cache"]["misses"]
+    return Group(
+        _table(
+            ("Node", "State", "Devices", "Registers", "Networks"),
+            [_node_row(node) for node in status["nodes"]],
+        ),
+        Text(),
+        _table(
+            ("Set", "State", "Version", "Origin", "Ranks", "Size", "Devices"),
+            [_set_row(tensor_set) for tensor_set in status["sets"]],
+        ),
+        Text(),
+        _table(
+            ("Transfer", "State", "From", "To", "Version", "Progress", "Speed", "Time"),
+            [_transfer_row(transfer, earlier.get(transfer["id"])) for transfer in transfers],
+        ),
+        *_causes(transfers),
+        Text(f"\nPlan cache: {hits:,} hits, {misses:,} misses", "dim"),
+    )
+
+
+def render_error(error: Exception) -> RenderableType:
+    return Text(printable(f"{error}; trying again"), "red")
+
+
+def _table(headings: tuple[str, ...], rows: list[list[object]]) -> RenderableType:
+    if not rows:
+        return Text(f"No {headings[0].lower()}s", "dim")
+    columns = (Column(heading, overflow="fold") for heading in headings)
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        cells = [Text("-" if cell in (None, "") else printable(cell)) for cell in row]
+        cells[1].stylize(_STYLES.get(cells[1].plain, ""))
+        table.add_row(*cells)
+    return table
+
+
+def _node_row(node: Status) -> list[object]:
+    devices = node["devices"]
+    registers = _names([_registers(device["registers"]) for device in devices])
+    names = _names([device["name"] for device in devices])
+    return [node["name"], node["state"], names, registers, _names(list(node["networks"]))]
+
+
+def _registers(sizes: list[int]) -> str:
+    kinds = [f"{count} x {format_size(size)}" for size, count in Counter(sizes).items()]
+    return " + ".join(kinds) or "none"
+
+
+def _set_row(tensor_set: Status) -> list[object]:
+    state = "valid" if tensor_set["valid"] else "invalid"
+    return [
+        tensor_set["name"],
+        state if tensor_set["versioned"] else "unversioned",
+        tensor_set["version"],
+        tensor_set["origin"],
+        f"{tensor_set['ranks']} of {tensor_set['world_size']}",
+        format_size(tensor_set["bytes"]),
+        _names(tensor_set["devices"]),
+    ]
+
+
+def _shown_transfers(transfers: list[Status]) -> list[Status]:
+    """All that are under way, and the latest that ended."""
+    newest_first = sorted(transfers, key=lambda transfer: transfer["id"], reverse=True)
+    ended = (transfer for transfer in newest_first if transfer["state"] in _ENDED)
+    going = [transfer for transfer in transfers if transfer["state"] not in _ENDED]
+    return [*going, *itertools.islice(ended, _ENDED_SHOWN)]
+
+
+def _transfer_row(transfer: Status, earlier: Status | None) -> list[object]:
+    total, written = transfer["bytes"], transfer["written"]
+    return [
+        transfer["id"],
+        transfer["state"],
+        transfer["source"],
+        _names(transfer["destinations"]),
+        transfer["version"],
+        f"{100 * written // total}% of {format_size(total)}" if total else None,
+        _speed(transfer, earlier),
+        format_seconds(transfer["seconds"]),
+    ]
+
+
+def _speed(transfer: Status, earlier: Status | None) -> str | None:
+    written, seconds = transfer["written"], transfer["seconds"]
+    if transfer["state"] == "running" and earlier is not None:
+        written, seconds = written - earlier["written"], seconds - earlier["seconds"]
+    elif transfer["state"] != "done":
+        return None
+    # A fresh attempt counts from zero again.
+    return format_speed(max(written, 0) / seconds) if seconds > 0 else None
+
+
+def _causes(transfers: list[Status]) -> Iterator[Text]:
+    for transfer in transfers:
+        if transfer["waiting_for"]:
+            yield Text(printable(f"Transfer {transfer['id']}: {transfer['waiting_for']}"), "yellow")
+        if transfer["error"] and transfer["state"] != "cancelled":
+            yield Text(printable(f"Transfer {transfer['id']}: {transfer['error']}"), "red")
+
+
+def _names(names: list[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    shown, more = ", ".join(distinct[:_NAMES_SHOWN]), len(distinct) - _NAMES_SHOWN
+    return f"{shown} and {more} more" if more > 0 else shown
