@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tensorway.telemetry.recording import Point, Recording
 from tensorway.telemetry.sampling.sampler import Sample
@@ -90,7 +91,7 @@ class SamplingProcess:
             when = "" if was_ready else " before it was ready"
             log.warning("the sampling daemon died%s; going on without it", when, extra=fields)
 
-    def _hear(self, message: object) -> None:
+    def _hear(self, message: list[Any]) -> None:
         match message:
             case ["samples", sampler, time_ns, rows]:
                 samples = list(map(Sample._make, rows))
