@@ -74,14 +74,16 @@ class Set(_message.Message):
     def __init__(self, name: _Optional[str] = ..., world_size: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., load: _Optional[str] = ..., pattern: bool = ..., save: _Optional[str] = ..., save_model: _Optional[str] = ..., save_id: _Optional[str] = ..., cast: _Optional[int] = ...) -> None: ...
 
 class Rank(_message.Message):
-    __slots__ = ("rank", "device", "layout")
+    __slots__ = ("rank", "device", "layout", "uuid")
     RANK_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    UUID_FIELD_NUMBER: _ClassVar[int]
     rank: int
     device: str
     layout: _values_pb2.RankLayout
-    def __init__(self, rank: _Optional[int] = ..., device: _Optional[str] = ..., layout: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ...) -> None: ...
+    uuid: str
+    def __init__(self, rank: _Optional[int] = ..., device: _Optional[str] = ..., layout: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ..., uuid: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("error", "stored", "save_id", "companions", "machine", "available_memory", "names")

@@ -1,0 +1,91 @@
+"""A job's process on one node. It answers its agent's requests, and ends when the agent hangs up."""
+
+import contextlib
+import logging
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+from tensorway.core.errors import TensorwayError
+from tensorway.formats.data_dir import DataDir
+from tensorway.nodeagent.jobs.sets import JobSets
+from tensorway.protos import jobs_pb2 as pb
+from tensorway.protos.values import encode_error
+from tensorway.telemetry.logs import set_up_logging
+
+_LENGTH_BYTES = 8
+_GRACE_SECONDS = 2.0
+_log = logging.getLogger("tensorway.jobs")
+
+
+def main() -> None:
+    descriptor, agent_socket, root = sys.argv[1:]
+    channel = socket.socket(fileno=int(descriptor))
+    sets = JobSets(agent_socket, DataDir(Path(root) if root else None))
+    committing = threading.Lock()
+    _prepare_process()
+    try:
+        threading.Thread(target=_watch, args=(channel, committing), daemon=True).start()
+        _serve(channel, sets, committing)
+    except (SystemExit, ConnectionError):
+        pass
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        sets.close_outputs()
+    # The agent sees the client's socket close, and releases what is still attached.
+    os._exit(0)
+
+
+def _prepare_process() -> None:
+    set_up_logging("loader")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Ctrl-C at the agent's terminal reaches this process too; the agent decides.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    # Each mapped file of a checkpoint, and each staged file, holds a descriptor.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _serve(channel: socket.socket, sets: JobSets, committing: threading.Lock) -> None:
+    incoming = channel.makefile("rb")
+    while prefix := incoming.read(_LENGTH_BYTES):
+        length = int.from_bytes(prefix, "little")
+        if len(payload := incoming.read(length)) < length:
+            return
+        request = pb.Request.FromString(payload)
+        with committing if request.HasField("commit") else contextlib.nullcontext():
+            reply = _answer(sets, request).SerializeToString()
+        channel.sendall(len(reply).to_bytes(_LENGTH_BYTES, "little") + reply)
+
+
+def _answer(sets: JobSets, request: pb.Request) -> pb.Reply:
+    try:
+        return sets.answer(request)
+    except TensorwayError as error:
+        return pb.Reply(error=encode_error(error))
+    except Exception as error:
+        _log.exception("a job's request failed")
+        return pb.Reply(error=encode_error(TensorwayError(f"{type(error).__name__}: {error}")))
+
+
+def _watch(channel: socket.socket, committing: threading.Lock) -> None:
+    """Interrupts a long load or save, but lets a commit's renames finish."""
+    hung_up = select.poll()
+    hung_up.register(channel, select.POLLRDHUP)
+    hung_up.poll()
+    committing.acquire(timeout=_GRACE_SECONDS)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    time.sleep(_GRACE_SECONDS)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

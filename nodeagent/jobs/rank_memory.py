@@ -1,0 +1,133 @@
+"""One rank's shards, carved out of one buffer on its device."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorway.core.box import Box
+from tensorway.core.layout import Holding, RankLayout
+from tensorway.core.shard import Shard
+from tensorway.formats.boxes import blocks
+
+if TYPE_CHECKING:
+    from tensorway.client import Client
+
+# Host memory needed to load or save, however large a tensor is.
+BLOCK_BYTES = 16 << 20
+_ALIGNMENT = 64
+
+# Given a tensor's name and a box of it, fills an array of that extent with the values' bits.
+Reader = Callable[[str, Box, NDArray[Any]], None]
+
+
+def bits_dtype(holding: Holding) -> np.dtype[Any]:
+    return np.dtype(f"u{holding.dtype.itemsize}")
+
+
+class RankMemory:
+    def __init__(self, client: "Client", layout: RankLayout, device: str, uuid: str) -> None:
+        self.layout = layout
+        self._starts: dict[str, int] = {}
+        size = 0
+        for name, holding in layout.items():
+            self._starts[name] = size
+            size += -(-holding.boxes[0].size * holding.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        # An empty last shard still needs an address inside the buffer.
+        size += _ALIGNMENT
+        self._buffer = (
+            _GpuBuffer(uuid, size)
+            if device.startswith("cuda")
+            else _HostBuffer(client.empty((size,), np.uint8, device=device))
+        )
+
+    def shards(self) -> dict[str, Shard]:
+        return {
+            name: Shard(
+                self._buffer.array(
+                    self._starts[name], holding.boxes[0].extent, holding.dtype.numpy
+                ),
+                holding.shape,
+                holding.boxes[0].offset,
+                holding.dims,
+            )
+            for name, holding in self.layout.items()
+        }
+
+    def fill(self, read: Reader) -> None:
+        for name, holding in self.layout.items():
+            for start, block in self._blocks(name, holding.boxes[0]):
+                values = self._buffer.writable(start, block.extent, bits_dtype(holding))
+                read(name, block, values)
+                self._buffer.written(start, values)
+
+    def read(self, name: str, part: Box | None = None) -> Iterator[tuple[Box, NDArray[Any]]]:
+        """The bits of a shard, block by block; or of the stretch of it that spans `part`."""
+        holding = self.layout.holding(name)
+        for start, block in self._blocks(name, part or holding.boxes[0]):
+            yield block, self._buffer.readable(start, block.extent, bits_dtype(holding))
+
+    def _blocks(self, name: str, part: Box) -> Iterator[tuple[int, Box]]:
+        holding = self.layout.holding(name)
+        shard, width = holding.boxes[0], holding.dtype.itemsize
+        for block in blocks(_contiguous_around(part, shard), BLOCK_BYTES // width):
+            index = 0
+            for at, base, extent in zip(block.offset, shard.offset, shard.extent, strict=True):
+                index = index * extent + at - base
+            yield self._starts[name] + index * width, block
+
+
+def _contiguous_around(part: Box, shard: Box) -> Box:
+    """`part`, widened to the shard in every dimension after the first that it spans."""
+    cut = next((dim + 1 for dim, n in enumerate(part.extent) if n != 1), len(part.extent))
+    return Box(part.offset[:cut] + shard.offset[cut:], part.extent[:cut] + shard.extent[cut:])
+
+
+class _HostBuffer:
+    def __init__(self, memory: NDArray[np.uint8]) -> None:
+        self._memory = memory
+
+    def array(self, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        return np.ndarray(shape, dtype, self._memory, start)
+
+    readable = writable = array
+
+    def written(self, start: int, values: NDArray[Any]) -> None:
+        """They were written in place."""
+
+
+@dataclass(frozen=True, eq=False)
+class _GpuArray:
+    """Enough of an array to attach, so that jobs need neither CuPy nor torch."""
+
+    owner: object
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        data = (self.address, False)
+        return {"shape": self.shape, "typestr": self.dtype.str, "data": data, "version": 3}
+
+
+class _GpuBuffer:
+    def __init__(self, uuid: str, size: int) -> None:
+        from tensorway.memory.cuda import DeviceBuffer
+
+        self._memory = DeviceBuffer.allocate(uuid, size)
+
+    def array(self, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> _GpuArray:
+        return _GpuArray(self._memory, self._memory.address + start, shape, dtype)
+
+    def readable(self, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        size = Box.whole(shape).size * dtype.itemsize
+        return self._memory.read(start, size).view(dtype).reshape(shape)
+
+    def writable(self, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        return np.empty(shape, dtype)
+
+    def written(self, start: int, values: NDArray[Any]) -> None:
+        self._memory.write(start, values.reshape(-1).view(np.uint8))

@@ -1,0 +1,85 @@
+"""Saving one node's part of a set: as rank files, or as a model folder."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorway.core.box import Box
+from tensorway.core.dtypes import DType
+from tensorway.core.errors import InputError
+from tensorway.core.layout import RankLayout
+from tensorway.formats.boxes import blocks, overlap, within
+from tensorway.formats.checkpoint import MODEL_FILE
+from tensorway.formats.companions import COMPANION, with_dtype
+from tensorway.formats.data_dir import DataDir
+from tensorway.formats.folders import LocalFolder
+from tensorway.formats.output import Output, check_output
+from tensorway.formats.placement import held_bytes
+from tensorway.formats.rank_files import RANK_FILE, rank_file_name, rank_header, save_id_of
+from tensorway.formats.safetensors import Entry, encode_header
+from tensorway.nodeagent.jobs.rank_memory import BLOCK_BYTES, RankMemory, bits_dtype
+from tensorway.protos import jobs_pb2 as pb
+
+
+def check_save(spec: pb.Set, layouts: Sequence[RankLayout], data_dir: DataDir) -> None:
+    if spec.save:
+        rank_header(layouts[0], 0, spec.world_size, spec.save_id)
+        names = [rank_file_name(rank.rank) for rank in spec.ranks]
+        check_output(spec.save, data_dir, names, sum(map(held_bytes, layouts)))
+    if spec.save_model:
+        size = sum(entry.nbytes for entry in _whole_entries(layouts[0]).values())
+        check_output(spec.save_model, data_dir, [MODEL_FILE, "config.json"], size)
+
+
+def write_ranks(output: Output, spec: pb.Set, memories: Sequence[RankMemory]) -> None:
+    for rank, memory in zip(spec.ranks, memories, strict=True):
+        header, order = rank_header(memory.layout, rank.rank, spec.world_size, spec.save_id)
+        values = (bits for name in order for _, bits in memory.read(name))
+        output.write(rank_file_name(rank.rank), chain([header], values))
+
+
+def write_model(
+    output: Output, spec: pb.Set, memories: Sequence[RankMemory], companions: Mapping[str, bytes]
+) -> None:
+    """The weights are one file, so they are replaced all at once."""
+    if spec.cast:
+        companions = with_dtype(companions, DType(spec.cast))
+    for name, content in companions.items():
+        if not COMPANION.fullmatch(name):
+            raise InputError(f"{name!r} is not a config or tokenizer file")
+        output.write(name, [content])
+    header, order = encode_header(_whole_entries(memories[0].layout), {"format": "pt"})
+    values = (bits for name in order for bits in _gather(name, memories))
+    output.write(MODEL_FILE, chain([header], values))
+
+
+def prune_ranks(output: Output, spec: pb.Set, data_dir: DataDir) -> None:
+    """Removes rank files that an earlier save left, and nothing that Tensorway did not write."""
+    folder = LocalFolder(spec.save, data_dir)
+    own = {rank_file_name(rank.rank) for rank in spec.ranks}
+    for name in folder.names():
+        if RANK_FILE.fullmatch(name) and name not in own:
+            with contextlib.suppress(InputError):
+                if save_id_of(folder.header(name)) not in ("", spec.save_id):
+                    output.remove(name)
+
+
+def _whole_entries(layout: RankLayout) -> dict[str, Entry]:
+    return {name: Entry(holding.dtype, holding.shape) for name, holding in layout.items()}
+
+
+def _gather(name: str, memories: Sequence[RankMemory]) -> Iterator[NDArray[Any]]:
+    holding = memories[0].layout.holding(name)
+    holders = {memory.layout.holding(name).boxes[0]: memory for memory in memories}
+    for block in blocks(Box.whole(holding.shape), BLOCK_BYTES // holding.dtype.itemsize):
+        gathered = np.empty(block.extent, bits_dtype(holding))
+        for shard, memory in holders.items():
+            if wanted := overlap(shard, block):
+                for held, bits in memory.read(name, wanted):
+                    if common := overlap(held, block):
+                        gathered[within(common, block)] = bits[within(common, held)]
+        yield gathered

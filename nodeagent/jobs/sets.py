@@ -1,0 +1,161 @@
+"""The sets that one job holds on one node, and what its command can ask of them."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psutil
+from numpy.typing import NDArray
+
+import tensorway
+from tensorway.core.box import Box
+from tensorway.core.errors import InputError
+from tensorway.core.layout import RankLayout
+from tensorway.formats.checkpoint import Checkpoint
+from tensorway.formats.companions import read_companions
+from tensorway.formats.data_dir import DataDir
+from tensorway.formats.output import Output
+from tensorway.formats.pattern import fill_pattern
+from tensorway.nodeagent.jobs import saving
+from tensorway.nodeagent.jobs.rank_memory import RankMemory, Reader
+from tensorway.protos import jobs_pb2 as pb
+from tensorway.protos.layouts import decode_rank_layout, encode_rank_layout
+
+if TYPE_CHECKING:
+    from tensorway.client import Client
+
+_LOCK_SECONDS = 600.0
+
+
+@dataclass
+class _Held:
+    spec: pb.Set
+    memories: list[RankMemory] = field(default_factory=list)
+    handles: list[Any] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)
+
+    def close_outputs(self) -> None:
+        while self.outputs:
+            self.outputs.pop().close()
+
+    def close(self) -> None:
+        self.close_outputs()
+        while self.handles:
+            self.handles.pop().close()
+
+
+class JobSets:
+    def __init__(self, socket: str, data_dir: DataDir) -> None:
+        self._socket = socket
+        self._data_dir = data_dir
+        self._held: dict[str, _Held] = {}
+        self._inspected: dict[str, Checkpoint] = {}
+
+    def answer(self, request: pb.Request) -> pb.Reply:
+        match request.WhichOneof("kind"):
+            case "inspect":
+                return self._inspect(request.inspect)
+            case "check":
+                return self._check(request.check.sets)
+            case "create":
+                for spec in request.create.sets:
+                    self._create(spec)
+            case "stage":
+                for spec in request.stage.sets:
+                    self._stage(self._named(spec.name), request.stage.companions)
+            case "commit":
+                for name in request.commit.names:
+                    for output in self._named(name).outputs:
+                        output.commit()
+            case "prune":
+                for held in map(self._named, request.prune.names):
+                    if held.spec.save and held.outputs:
+                        saving.prune_ranks(held.outputs[0], held.spec, self._data_dir)
+            case "finish":
+                self._release(set(self._held) - set(request.finish.names))
+                self.close_outputs()
+                return pb.Reply(names=self._held)
+            case "release":
+                self._release(set(self._held) & set(request.release.names))
+            case _:
+                raise InputError("unknown job request: is this agent older than the command?")
+        return pb.Reply()
+
+    def close_outputs(self) -> None:
+        for held in self._held.values():
+            held.close_outputs()
+
+    @cached_property
+    def _client(self) -> "Client":
+        return tensorway.connect(self._socket)
+
+    def _named(self, name: str) -> _Held:
+        if name not in self._held:
+            raise InputError(f"this job holds no set {name!r} here")
+        return self._held[name]
+
+    def _inspect(self, asked: pb.Inspect) -> pb.Reply:
+        reply = pb.Reply()
+        if asked.tensors:
+            checkpoint = self._inspected[asked.path] = Checkpoint(asked.path, self._data_dir)
+            reply.stored.CopyFrom(encode_rank_layout(checkpoint.stored()))
+            reply.save_id = checkpoint.save_id
+        if asked.companions:
+            reply.companions.update(read_companions(asked.path, self._data_dir))
+        return reply
+
+    def _check(self, specs: Iterable[pb.Set]) -> pb.Reply:
+        for spec in specs:
+            layouts = [decode_rank_layout(rank.layout) for rank in spec.ranks]
+            saving.check_save(spec, layouts, self._data_dir)
+        machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return pb.Reply(machine=machine, available_memory=psutil.virtual_memory().available)
+
+    def _create(self, spec: pb.Set) -> None:
+        if spec.name in self._held:
+            raise InputError(f"this job already holds a set {spec.name!r} here")
+        held = self._held[spec.name] = _Held(spec)
+        for rank in spec.ranks:
+            layout = decode_rank_layout(rank.layout)
+            memory = RankMemory(self._client, layout, rank.device, rank.uuid)
+            held.memories.append(memory)
+            if spec.HasField("contents"):
+                memory.fill(self._inspected[spec.load].read if spec.load else _pattern(layout))
+            handle = self._client.attach(
+                spec.name,
+                memory.shards(),
+                rank=rank.rank,
+                world_size=spec.world_size,
+                device=rank.device,
+            )
+            held.handles.append(handle)
+            if spec.HasField("contents"):
+                with handle.write(version=1, timeout=_LOCK_SECONDS):
+                    pass
+        self._inspected.pop(spec.load, None)
+
+    def _stage(self, held: _Held, companions: Mapping[str, bytes]) -> None:
+        with ExitStack() as locks:
+            for handle in held.handles:
+                locks.enter_context(handle.read(timeout=_LOCK_SECONDS))
+            if held.spec.save:
+                held.outputs.append(Output(held.spec.save, self._data_dir))
+                saving.write_ranks(held.outputs[-1], held.spec, held.memories)
+            if held.spec.save_model:
+                held.outputs.append(Output(held.spec.save_model, self._data_dir))
+                saving.write_model(held.outputs[-1], held.spec, held.memories, companions)
+
+    def _release(self, names: set[str]) -> None:
+        for name in names:
+            self._held.pop(name).close()
+
+
+def _pattern(layout: RankLayout) -> Reader:
+    def read(name: str, box: Box, out: NDArray[Any]) -> None:
+        holding = layout.holding(name)
+        fill_pattern(name, holding.dtype, holding.shape, box, out)
+
+    return read
