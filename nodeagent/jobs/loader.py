@@ -1,4 +1,4 @@
-"""A job's process on one node. It answers its agent's requests, and ends when the agent hangs up."""
+"""A job's process on one node. It answers its agent, and ends when the agent hangs up."""
 
 import contextlib
 import logging

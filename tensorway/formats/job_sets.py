@@ -32,6 +32,10 @@ class JobSet:
     def nodes(self) -> list[str]:
         return list(dict.fromkeys(device.node for device in self.devices))
 
+    @property
+    def folders(self) -> list[str]:
+        return [folder for folder in (self.save, self.save_model) if folder]
+
 
 def expand(job: Job, topology: Topology) -> list[JobSet]:
     """The source, then each destination."""
