@@ -1,0 +1,106 @@
+"""A plan as the coordinator keeps it: serialised, with just what it takes to start a run."""
+
+import builtins
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorway.core.layout import digest_of
+from tensorway.core.problem import CopyProblem
+from tensorway.core.program import NodePlan
+from tensorway.core.topology import DeviceId, Topology
+from tensorway.planner.passes import plan_copy
+from tensorway.protos import plan_pb2 as pb
+from tensorway.protos.plans import encode_device_id, encode_node_plan
+
+
+@dataclass(frozen=True)
+class NodeShare:
+    payload: bytes  # for `decode_node_plan`
+    slot_sizes: Mapping[str, list[int]]  # by the name of each device that has a program
+    sources: tuple[tuple[str, int], ...]  # (set, rank) of the ranks that are read
+    # Each channel's peer, and the network on which that peer is reached; "" inside the node.
+    peers: tuple[tuple[DeviceId, str], ...]
+
+    @classmethod
+    def of(cls, plan: NodePlan) -> "NodeShare":
+        bindings = [binding for program in plan.programs for binding in program.bindings]
+        peers = (
+            (channel.peer, channel.peer_network if channel.outgoing else channel.network)
+            for program in plan.programs
+            for channel in program.channels
+        )
+        return cls(
+            encode_node_plan(plan),
+            {program.device.name: program.slot_sizes for program in plan.programs},
+            tuple((b.set_name, b.rank) for b in bindings if not b.is_destination),
+            tuple(dict.fromkeys(peers)),
+        )
+
+
+@dataclass(frozen=True)
+class CachedPlan:
+    id: builtins.bytes
+    bytes: int  # written to destinations; for each page, if paged
+    seconds: float  # spent planning
+    nodes: Mapping[str, NodeShare]
+    is_improvable: bool = False  # see Plan
+    fans_out: bool = False
+
+    @cached_property
+    def footprint(self) -> int:
+        """Roughly the memory that it takes."""
+        return sum(len(s.payload) + 64 * len(s.peers) + 1024 for s in self.nodes.values())
+
+    def to_bytes(self) -> builtins.bytes:
+        return pb.CachedPlan(
+            id=self.id,
+            bytes=self.bytes,
+            seconds=self.seconds,
+            nodes=[_encode_share(name, share) for name, share in self.nodes.items()],
+            is_improvable=self.is_improvable,
+            fans_out=self.fans_out,
+        ).SerializeToString()
+
+    @classmethod
+    def from_bytes(cls, payload: builtins.bytes) -> "CachedPlan":
+        m = pb.CachedPlan.FromString(payload)
+        nodes = {share.node: _decode_share(share) for share in m.nodes}
+        return cls(m.id, m.bytes, m.seconds, nodes, m.is_improvable, m.fans_out)
+
+
+def compile_plan(topology: Topology, problem: CopyProblem) -> CachedPlan:
+    started = time.perf_counter()
+    plan = plan_copy(topology, problem)
+    nodes = {name: NodeShare.of(node_plan) for name, node_plan in plan.nodes.items()}
+    plan_id = digest_of(problem_key(problem), *(share.payload for share in nodes.values()))
+    seconds = time.perf_counter() - started
+    return CachedPlan(plan_id, plan.bytes, seconds, nodes, plan.is_improvable, plan.fans_out)
+
+
+def problem_key(problem: CopyProblem) -> bytes:
+    names = b"" if problem.names is None else "\0".join(["only", *sorted(problem.names)]).encode()
+    rest = (len(problem.sources), problem.hints, sorted(problem.broken_links), problem.paged)
+    layouts = (layout.digest for layout in problem.sources + problem.destinations)
+    return digest_of(repr(rest).encode(), names, problem.variant, *layouts)
+
+
+def _encode_share(name: str, share: NodeShare) -> pb.NodeShare:
+    message = pb.NodeShare(node=name, payload=share.payload)
+    for device_name, sizes in share.slot_sizes.items():
+        message.slots.add(device=device_name, sizes=sizes)
+    for set_name, rank in share.sources:
+        message.sources.add(set_name=set_name, rank=rank)
+    for device, network in share.peers:
+        message.peers.add(device=encode_device_id(device), network=network)
+    return message
+
+
+def _decode_share(message: pb.NodeShare) -> NodeShare:
+    return NodeShare(
+        message.payload,
+        {slots.device: list(slots.sizes) for slots in message.slots},
+        tuple((source.set_name, source.rank) for source in message.sources),
+        tuple((DeviceId(p.device.node, p.device.name), p.network) for p in message.peers),
+    )

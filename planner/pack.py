@@ -1,0 +1,231 @@
+"""Pass 3: merge the pieces of each route into flows, and lay all their stages out as columns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorway.core.limits import check_limit
+from tensorway.core.registers import SLOT_ALIGNMENT
+from tensorway.core.topology import Transport
+from tensorway.planner.arrays import Ints, distinct, ranges, starts_of
+from tensorway.planner.demands import Demand, Route, Routing
+from tensorway.planner.limits import MAX_STAGES
+from tensorway.planner.match import Matching
+from tensorway.planner.network import Network, Tree
+from tensorway.planner.place import NONE, Devices, Placer, Shape, Sink, Vertex
+from tensorway.planner.resources import HOST
+from tensorway.planner.tuning import MAX_STREAMS, SMALLEST_STRIPE, STREAM_BANDWIDTH
+
+# Two routes do not divide a group if one would get less than this much of its own bytes from it.
+_SLIVER = 0.002
+NO_CHANNEL = 0
+
+
+class _Flow(NamedTuple):
+    group: int
+    start: int
+    stop: int
+    supplier: int
+    shape: int
+    stripe: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Flows:
+    # A row for each flow.
+    group: Ints
+    start: Ints
+    stop: Ints
+    stripe: Ints
+    first_stage: Ints  # and last the count of all stages
+    # A row for each stage, flow by flow and parents first: the fields of `Vertex`.
+    flow: Ints
+    parent: Ints
+    device: Ints
+    party: Ints
+    duplicate: Ints
+    out_port: Ints
+    in_port: Ints
+    depth: Ints
+    transport: NDArray[np.uint8]  # of the hop that feeds it; NO_CHANNEL for a source or a copy
+
+    @cached_property
+    def size(self) -> Ints:
+        return self.stop - self.start
+
+
+def pack(
+    matching: Matching,
+    network: Network,
+    devices: Devices,
+    demands: Sequence[Demand],
+    routing: Routing,
+    scale: float,
+) -> Flows:
+    least = sum(len(matching.crowds[group.sinks]) + 1 for group in matching.groups)
+    check_limit("MAX_STAGES", MAX_STAGES, least, "stages")
+    packer = _Packer(matching, network, devices)
+    packer.add_local_flows()
+    for demand, routes in zip(demands, routing, strict=True):
+        packer.add_routed_flows(demand, routes)
+    ordered = sorted(packer.flows, key=packer.starting_turn)
+    flows = packer.lay_out(ordered)
+    stripes = _stripe_counts(flows, network, scale)
+    if stripes.max(initial=1) == 1:
+        return flows
+    return packer.lay_out(list(chain.from_iterable(map(_striped, ordered, stripes.tolist()))))
+
+
+class _Packer:
+    def __init__(self, matching: Matching, network: Network, devices: Devices) -> None:
+        self.flows: list[_Flow] = []
+        self._groups = matching.groups
+        self._network = network
+        self._devices = devices
+        self._placer = Placer(matching, network, devices)
+        self._shapes: list[Shape] = []
+
+    def add_local_flows(self) -> None:
+        placer = self._placer
+        by_node: dict[int, list[tuple[int, tuple[int, list[Sink], float]]]] = {}
+        for number, group in enumerate(self._groups):
+            holders, sinks = placer.members(group.suppliers), placer.members(group.sinks)
+            for node in holders.keys() & sinks.keys():
+                for pair in placer.local_deliveries(group.suppliers, group.sinks, node, group.size):
+                    by_node.setdefault(node, []).append((number, (*pair, group.size)))
+        for node, found in by_node.items():
+            shapes = placer.within(node, [delivery for _, delivery in found])
+            for (number, (supplier, _, _)), shape in zip(found, shapes, strict=True):
+                size = self._groups[number].size
+                self.flows.append(_Flow(number, 0, size, supplier, len(self._shapes)))
+                self._shapes.append(shape)
+
+    def add_routed_flows(self, demand: Demand, routes: list[Route]) -> None:
+        placer = self._placer
+        forests = [_by_root(self._network, tree) for tree, _ in routes]
+        shape_of: dict[tuple[int, int, int, bool], int] = {}
+        sizes = [self._groups[number].size for number in demand.groups]
+        for position, route, start, stop in _divide(sizes, [share for _, share in routes]):
+            number = demand.groups[position]
+            group = self._groups[number]
+            for root, tree in forests[route].items():
+                supplier = placer.pick_supplier(group.suppliers, root, stop - start)
+                from_gpu = self._devices.place[placer.device_of[supplier]] != HOST
+                key = (route, root, group.sinks, from_gpu)
+                if key not in shape_of:
+                    shape_of[key] = len(self._shapes)
+                    self._shapes.append(placer.across(tree, group.sinks, from_gpu, stop - start))
+                self.flows.append(_Flow(number, start, stop, supplier, shape_of[key]))
+
+    def starting_turn(self, flow: _Flow) -> int:
+        """Flows in this order have each device start with a different peer."""
+        receiver = self._shapes[flow.shape][1].device
+        return (receiver - self._placer.device_of[flow.supplier]) % len(self._devices.ids)
+
+    def lay_out(self, flows: list[_Flow]) -> Flows:
+        group, start, stop, supplier, shape, stripe = _columns(flows, len(_Flow._fields))
+        vertices = _columns(list(chain.from_iterable(self._shapes)), len(Vertex._fields))
+        lengths = np.array([len(each) for each in self._shapes], np.int64)
+        counts = lengths[shape]
+        first = starts_of(counts)
+        check_limit("MAX_STAGES", MAX_STAGES, int(first[-1]), "stages")
+        flow = np.repeat(np.arange(len(flows)), counts)
+        rows = ranges(starts_of(lengths)[shape], counts)
+        parent, device, party, *rest = (column[rows] for column in vertices)
+        roots = first[:-1]
+        parent += first[flow]
+        parent[roots] = NONE
+        party[roots] = supplier
+        device[roots] = np.array(self._placer.device_of, np.int64)[supplier]
+        duplicate, out_port, in_port, depth = rest
+        transport = self._transports(parent, device, out_port, in_port, depth)
+        stages = (flow, parent, device, party, duplicate, out_port, in_port, depth, transport)
+        return Flows(group, start, stop, stripe, first, *stages)
+
+    def _transports(
+        self, parent: Ints, device: Ints, out_port: Ints, in_port: Ints, depth: Ints
+    ) -> NDArray[np.uint8]:
+        network = self._network
+        is_gpu = np.array([place != HOST for place in self._devices.place], bool)[device]
+        # The last entry answers for NONE: inside a node, two GPUs always use NCCL.
+        serves_nccl = np.array(
+            [
+                network.nodes[node].gpu_transport(name) is Transport.NCCL
+                for node, name in zip(network.node_of, network.network_of, strict=True)
+            ]
+            + [True]
+        )
+        nccl = is_gpu & is_gpu[parent] & serves_nccl[out_port] & serves_nccl[in_port]
+        transport = np.where(nccl, Transport.NCCL, Transport.TCP).astype(np.uint8)
+        transport[(parent == NONE) | (depth == depth[parent])] = NO_CHANNEL
+        return transport
+
+
+def _columns(rows: Sequence[tuple[int, ...]], width: int) -> Ints:
+    flat = np.fromiter(chain.from_iterable(rows), np.int64, len(rows) * width)
+    return flat.reshape(-1, width).T.copy()
+
+
+def _by_root(network: Network, forest: Tree) -> dict[int, Tree]:
+    root_of: dict[int, int] = {}
+    trees: dict[int, list] = {}
+    for hop in forest:
+        sender = network.node_of[hop.sender]
+        root = root_of[network.node_of[hop.receiver]] = root_of.get(sender, sender)
+        trees.setdefault(root, []).append(hop)
+    return {root: tuple(hops) for root, hops in trees.items()}
+
+
+def _divide(sizes: list[int], shares: list[float]) -> Iterator[tuple[int, int, int, int]]:
+    """Lay the groups end to end and cut them by the shares: (group, route, start, stop)."""
+    total = sum(sizes)
+    route, passed, due = 0, 0, shares[0] * total
+    for group, size in enumerate(sizes):
+        start = 0
+        while route + 1 < len(shares):
+            sliver = _SLIVER * total * min(shares[route : route + 2])
+            cut = int(due - passed) // SLOT_ALIGNMENT * SLOT_ALIGNMENT
+            if cut >= size - sliver:
+                break
+            if cut > start + sliver:
+                yield group, route, start, cut
+                start = cut
+            route += 1
+            due += shares[route] * total
+        yield group, route, start, size
+        passed += size
+
+
+def _stripe_counts(flows: Flows, network: Network, scale: float) -> Ints:
+    """Into how many to cut each flow, so that fast links carry enough TCP connections."""
+    counts = np.ones(len(flows.group), np.int64)
+    hops = np.flatnonzero((flows.transport == Transport.TCP) & (flows.out_port != NONE))
+    if not len(hops):
+        return counts
+    out_port, in_port, flow = flows.out_port[hops], flows.in_port[hops], flows.flow[hops]
+    _, link = distinct(out_port, in_port)
+    examples, _ = distinct(link, flows.device[flows.parent[hops]], flows.device[hops])
+    # Every connection of a NIC helps to fill it, whichever peer it leads to.
+    ports = len(network.node_of)
+    sending = np.bincount(out_port[examples], minlength=ports)[out_port]
+    receiving = np.bincount(in_port[examples], minlength=ports)[in_port]
+    speed = np.minimum(
+        network.bandwidth[2 * out_port] / sending, network.bandwidth[2 * in_port + 1] / receiving
+    )
+    wanted = np.minimum(np.ceil(speed / STREAM_BANDWIDTH), -(-MAX_STREAMS // sending))
+    np.maximum.at(counts, flow, wanted.astype(np.int64))
+    affordable = np.minimum(flows.size * scale // SMALLEST_STRIPE, flows.size // SLOT_ALIGNMENT)
+    return np.clip(affordable.astype(np.int64), 1, counts)
+
+
+def _striped(flow: _Flow, count: int) -> Iterator[_Flow]:
+    size = (flow.stop - flow.start) // count // SLOT_ALIGNMENT * SLOT_ALIGNMENT
+    for stripe in range(count):
+        start = flow.start + stripe * size
+        stop = flow.stop if stripe == count - 1 else start + size
+        yield flow._replace(start=start, stop=stop, stripe=stripe)

@@ -1,0 +1,85 @@
+"""The five passes, one after another."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorway.core.problem import CopyProblem
+from tensorway.core.program import NodePlan
+from tensorway.core.topology import Topology
+from tensorway.planner.allocate import allocate
+from tensorway.planner.arrays import distinct
+from tensorway.planner.channels import Channels
+from tensorway.planner.demands import find_demands
+from tensorway.planner.match import match
+from tensorway.planner.network import Network
+from tensorway.planner.pack import pack
+from tensorway.planner.place import NONE, Devices
+from tensorway.planner.route import route
+from tensorway.planner.schedule import schedule
+from tensorway.planner.tuning import TYPICAL_PAGED_REQUEST
+
+
+class Traffic(NamedTuple):
+    """Bytes on one hop between nodes. Across an uplink, `network` is the sender's."""
+
+    sender: str
+    receiver: str
+    network: str
+    bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Bytes are those of one page, if the problem is paged."""
+
+    nodes: Mapping[str, NodePlan]  # only those that take part
+    bytes: int  # written to destinations
+    traffic: tuple[Traffic, ...]
+    # Whether more relays or uplinks could make it faster,
+    is_improvable: bool = False
+    # and whether even a relay with one network could, by serving several needers.
+    fans_out: bool = False
+
+
+def plan_copy(topology: Topology, problem: CopyProblem) -> Plan:
+    """Raises InputError, naming the cause, if the copy cannot be done."""
+    for layout in problem.sources + problem.destinations:
+        for device in dict.fromkeys(layout.devices):
+            topology.device(device)
+    network = Network(topology, problem.hints, problem.broken_links)
+    devices = Devices(network)
+    matching = match(problem)
+    scale = 1.0
+    if problem.paged:
+        page = sum(group.size for group in matching.groups)
+        scale = max(TYPICAL_PAGED_REQUEST / max(page, 1), 2.0)
+    demands = find_demands(matching, network, scale)
+    routing, is_final = route(network, demands, problem.hints.max_paths)
+    flows = pack(matching, network, devices, demands, routing, scale)
+    allocation = allocate(flows, network, devices, problem.hints.chunk_size, scale)
+    return Plan(
+        schedule(matching, network, devices, flows, allocation),
+        matching.written,
+        _traffic(network, allocation.channels),
+        not is_final,
+        bool(problem.broken_links) or any(len(demand.needers) > 1 for demand in demands),
+    )
+
+
+def _traffic(network: Network, channels: Channels) -> tuple[Traffic, ...]:
+    between = channels.out_port != NONE
+    out_port = channels.out_port[between]
+    receiver = np.array(network.node_of, np.int64)[channels.in_port[between]]
+    example, row = distinct(out_port, receiver)
+    sizes = np.zeros(len(example), np.int64)
+    np.add.at(sizes, row, channels.size[between])
+    names = [node.name for node in network.nodes]
+    return tuple(
+        Traffic(names[network.node_of[port]], names[node], network.network_of[port], size)
+        for port, node, size in zip(
+            out_port[example].tolist(), receiver[example].tolist(), sizes.tolist(), strict=True
+        )
+    )

@@ -1,0 +1,42 @@
+"""The planner's tunable constants."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+# A routing must take at most this share of a simpler one's time to replace it.
+WORTHWHILE = 0.99
+
+# The chunk that each kind of flow takes when nothing limits it.
+HOST_CHUNK = 512 * KIB  # a packed chunk stays in L2
+NCCL_CHUNK = 4 * MIB
+COPY_CHUNK = 1 * MIB  # flows that never leave their worker
+GPU_COPY_CHUNK = 64 * MIB
+
+# Filling a flow's pipeline may take this share of its time...
+FILL_SHARE = 0.01
+# ...unless chunks would then be too small or too brief to be worth their handling.
+_SMALLEST_CHUNK = 32 * KIB
+_BRIEFEST_CHUNK_SECONDS = 200e-6
+
+# In each direction, on one device.
+MAX_LANES = 16
+MAX_COPY_LANES = 4
+# A plan takes this share of roomy registers, so that other transfers run beside it,
+REGISTER_SHARE = 1 / 3
+# and more only to keep its slots this large.
+ROOMY_SLOT = 256 * KIB
+# Lanes are merged rather than given slots smaller than this.
+CRAMPED_SLOT = 32 * KIB
+
+# TCP connections are added between two nodes until each has at most this to carry,
+STREAM_BANDWIDTH = 0.63e9
+MAX_STREAMS = 4
+# as long as each gets this many bytes.
+SMALLEST_STRIPE = 4 * MIB
+
+# Paged copies are planned for a request of this size.
+TYPICAL_PAGED_REQUEST = 32 * MIB
+
+
+def smallest_chunk(bandwidth: float) -> float:
+    return max(_SMALLEST_CHUNK, bandwidth * _BRIEFEST_CHUNK_SECONDS)

@@ -1,0 +1,190 @@
+"""Runs programs on NumPy arrays as the strictest backend would: a send waits for its receive."""
+
+import zlib
+from collections import Counter, deque
+
+import numpy as np
+
+from tensorway.core.box import Box
+from tensorway.core.dtypes import DType
+from tensorway.core.program import Op, Role, chunk_order
+
+
+def whole_tensor(name, holding):
+    """Small integers, which every cast keeps. Named dimensions are generated in sorted order."""
+    order = np.argsort(holding.dims) if holding.dims else np.arange(len(holding.shape))
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    values = rng.integers(1, 127, [holding.shape[dim] for dim in order])
+    return np.array(values.transpose(np.argsort(order)).astype(holding.dtype.numpy))
+
+
+def expected_shards(rank):
+    return {
+        name: [whole_tensor(name, holding)[(*box.slices, ...)] for box in holding.boxes]
+        for name, holding in rank.items()
+    }
+
+
+def check_copy(problem, node_plans):
+    """Run the plan, compare every destination with slices of the whole, and return its traffic."""
+    ranks = {
+        (layout.name, number, is_destination): (rank, expected_shards(rank))
+        for is_destination, sets in ((False, problem.sources), (True, problem.destinations))
+        for layout in sets
+        for number, rank in enumerate(layout.ranks)
+    }
+    destinations = [ranks[key] for key in ranks if key[2]]
+    for _, shards in destinations:
+        for array in (array for arrays in shards.values() for array in arrays):
+            array[...] = 0
+    traffic = Machine(node_plans, ranks).run()
+    for rank, shards in destinations:
+        for name, arrays in expected_shards(rank).items():
+            copied = problem.names is None or name in problem.names
+            for got, wanted in zip(shards[name], arrays, strict=True):
+                assert np.array_equal(got, wanted if copied else np.zeros_like(wanted)), name
+    return traffic
+
+
+class Memory:
+    """A stage's byte stream over a rank's shards."""
+
+    def __init__(self, pieces, stage, binding, rank, shards):
+        self.views = []
+        for row in range(stage["first_piece"], stage["first_piece"] + stage["piece_count"]):
+            tensor_class = pieces.tensor_class[row]
+            tensors = np.flatnonzero(binding.class_of == tensor_class)
+            assert len(tensors) == pieces.class_size[tensor_class]
+            for name in (rank.catalog.names[number] for number in tensors):
+                view = _view(pieces, row, rank.holding(name), shards[name], stage["duplicate"])
+                self.views.append((view, DType(pieces.wire[row]).numpy))
+
+    def _parts(self, start, stop):
+        at = 0
+        for view, wire in self.views:
+            low, high = max(start - at, 0), min(stop - at, view.size * wire.itemsize)
+            at += view.size * wire.itemsize
+            if low < high:
+                assert low % wire.itemsize == high % wire.itemsize == 0
+                yield view, wire, np.arange(low // wire.itemsize, high // wire.itemsize)
+        assert stop <= at
+
+    def read(self, start, stop):
+        parts = self._parts(start, stop)
+        return b"".join(view.flat[span].astype(wire).tobytes() for view, wire, span in parts)
+
+    def write(self, start, data):
+        for view, wire, span in self._parts(start, start + len(data)):
+            view.flat[span] = np.frombuffer(data, wire, len(span)).astype(view.dtype)
+            data = data[len(span) * wire.itemsize :]
+
+
+def _view(pieces, row, holding, arrays, duplicate):
+    names, ndim = pieces.class_dims[pieces.tensor_class[row]], len(holding.shape)
+    theirs = [names.index(dim) for dim in holding.dims] if names and holding.dims else range(ndim)
+    offset, extent = (tuple(c[row][d] for d in theirs) for c in (pieces.offset, pieces.extent))
+    holders = [n for n, box in enumerate(holding.boxes) if box.contains(Box(offset, extent))]
+    shard = holders[duplicate]
+    inside = Box(tuple(np.subtract(offset, holding.boxes[shard].offset).tolist()), extent)
+    return arrays[shard][(*inside.slices, ...)].transpose(np.argsort(list(theirs)))
+
+
+class RunningLane:
+    def __init__(self, node_plan, program, number):
+        self.node_plan, self.program = node_plan, program
+        self.slot_count, self.slot_size = program.lanes[number]
+        self.chunks = deque(chunk_order(program, np.flatnonzero(program.steps["lane"] == number)))
+        self.ring = deque([None] * self.slot_count)
+
+    @property
+    def step(self):
+        return self.program.steps[self.chunks[0].step]
+
+    def key(self, program=None, column="stage"):
+        return (program or self.program).device, int(self.step[column]), self.chunks[0].number
+
+    @property
+    def role(self):
+        return self.program.stages[self.step["stage"]]["role"]
+
+    def connection(self):
+        peer, outgoing, *rest = self.program.channels[self.step["channel"]]
+        assert outgoing == (self.step["op"] == Op.SEND)
+        ends = (self.program.device, peer)
+        return (*(ends if outgoing else ends[::-1]), *rest)
+
+
+class Machine:
+    def __init__(self, node_plans, ranks):
+        self.lanes, self.memories, self.sends = [], {}, Counter()
+        self.arrived, self.held, self.unsent, self.traffic = set(), {}, Counter(), Counter()
+        for node_plan in node_plans.values():
+            for program in node_plan.programs:
+                self.lanes += [
+                    RunningLane(node_plan, program, n) for n in range(len(program.lanes))
+                ]
+                sends = program.steps["stage"][program.steps["op"] == Op.SEND]
+                self.sends.update((program.device, stage) for stage in sends.tolist())
+                for number, stage in enumerate(program.stages):
+                    if stage["role"] != Role.RELAY:
+                        b = program.bindings[stage["binding"]]
+                        rank = ranks[b.set_name, b.rank, b.is_destination]
+                        memory = Memory(node_plan.pieces, stage, b, *rank)
+                        self.memories[program.device, number] = memory
+
+    def run(self):
+        while live := [lane for lane in self.lanes if lane.chunks]:
+            ready = {op: [n for n in live if n.step["op"] == op and self._can(n)] for op in Op}
+            receivers = {lane.connection(): lane for lane in ready[Op.RECEIVE]}
+            pairs = [
+                (s, receivers[c]) for s in ready[Op.SEND] if (c := s.connection()) in receivers
+            ]
+            assert pairs or ready[Op.COPY], "deadlock"
+            for lane in ready[Op.COPY]:
+                origin = lane.key(lane.node_plan.programs[lane.step["from_program"]], "from_stage")
+                self._deliver(lane, self.memories[origin[:2]].read(*lane.chunks[0][-2:]))
+            for sender, receiver in pairs:
+                self._transfer(sender, receiver)
+        return dict(self.traffic)
+
+    def _can(self, lane):
+        if lane.step["op"] == Op.COPY:
+            origin = lane.node_plan.programs[lane.step["from_program"]]
+            role = origin.stages[lane.step["from_stage"]]["role"]
+            return role == Role.SOURCE or lane.key(origin, "from_stage") in self.arrived
+        if lane.step["op"] == Op.SEND:
+            if lane.role != Role.SOURCE and lane.key() not in self.arrived:
+                return False
+            if lane.role == Role.RELAY:
+                return True
+        return not self.unsent[lane.ring[0]]
+
+    def _take_slot(self, lane, size, holder=None):
+        assert size <= lane.slot_size
+        lane.ring.popleft()
+        lane.ring.append(holder)
+
+    def _transfer(self, sender, receiver):
+        chunk, theirs = sender.chunks[0], receiver.chunks[0]
+        assert chunk._replace(step=0) == theirs._replace(step=0)
+        if sender.role == Role.RELAY:
+            data = self.held[sender.key()]
+            self.unsent[sender.key()] -= 1
+        else:
+            data = self.memories[sender.key()[:2]].read(chunk.start, chunk.stop)
+            self._take_slot(sender, len(data))
+        origin, target, _, network, *_ = sender.connection()
+        if network:
+            self.traffic[origin.node, target.node, network] += len(data)
+        sender.chunks.popleft()
+        self._take_slot(receiver, len(data), receiver.key())
+        self._deliver(receiver, data)
+
+    def _deliver(self, lane, data):
+        key = lane.key()
+        if lane.role == Role.RELAY:
+            self.held[key], self.unsent[key] = data, self.sends[key[:2]]
+        else:
+            self.memories[key[:2]].write(lane.chunks[0].start, data)
+        self.arrived.add(key)
+        lane.chunks.popleft()
