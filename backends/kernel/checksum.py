@@ -1,0 +1,58 @@
+"""The checksums that `core.region` defines. They use neither plans nor tables."""
+
+import struct
+from collections.abc import Sequence
+
+from tensorway.backends.kernel import _native
+from tensorway.backends.kernel.build import MappedRank
+from tensorway.core.dtypes import can_copy
+from tensorway.core.errors import InputError
+from tensorway.core.layout import Holding
+from tensorway.core.region import Region
+
+_MODULUS = 1 << 64
+
+
+def locate_region(rank: MappedRank, region: Region) -> tuple[Holding, int, list[int]]:
+    """The region's tensor, the address of its first element, and its strides."""
+    index = rank.layout.catalog.index.get(region.tensor)
+    if index is None:
+        raise InputError(f"the rank does not hold tensor {region.tensor!r}")
+    holding = rank.layout.holding(region.tensor)
+    known = 0 <= region.shard < len(holding.boxes)
+    if not (known and (region.box.size == 0 or holding.boxes[region.shard].contains(region.box))):
+        raise InputError(f"shard {region.shard} of tensor {region.tensor!r} lacks {region.box}")
+    shard = rank.layout.first_shard[index] + region.shard
+    strides = rank.memory.strides[shard, : len(holding.shape)].tolist()
+    corners = zip(region.box.offset, holding.boxes[region.shard].offset, strides, strict=True)
+    inside = sum((at - origin) * stride for at, origin, stride in corners)
+    return holding, int(rank.addresses[shard]) + inside, strides
+
+
+def checksum(region: Region, holding: Holding, address: int, strides: Sequence[int]) -> int:
+    """Of a region whose first element is at `address` in host memory. Strides are in bytes."""
+    if not can_copy(holding.dtype, region.dtype):
+        raise InputError(f"tensor {region.tensor!r} cannot be cast to {region.dtype}")
+    if region.box.size == 0:
+        return 0
+    steps = _index_steps(holding, region.dims)
+    first = sum(at * step for at, step in zip(region.box.offset, steps, strict=True))
+    dims = [dim for dim in zip(region.box.extent, strides, steps, strict=True) if dim[0] > 1]
+    # A sum has no order, so take the one that reads memory best.
+    dims.sort(key=lambda dim: abs(dim[1]))
+    packed = b"".join(struct.pack("qqQ", *dim) for dim in dims or [(1, 0, 0)])
+    held, cast = holding.dtype, region.dtype
+    return _native.checksum(
+        address, first % _MODULUS, packed, held, held.itemsize, cast, cast.itemsize
+    )
+
+
+def _index_steps(holding: Holding, dims: tuple[str, ...]) -> list[int]:
+    """How far the global index moves along each of the holding's own dimensions."""
+    count = len(holding.shape)
+    order = [holding.dims.index(dim) for dim in dims] if dims and holding.dims else range(count)
+    steps, step = [0] * count, 1
+    for own in reversed(order):
+        steps[own] = step
+        step = step * holding.shape[own] % _MODULUS
+    return steps

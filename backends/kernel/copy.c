@@ -1,0 +1,144 @@
+/* Walks a range of a stream as two-dimensional blocks, and moves each in the best way for it. */
+#include "host.h"
+
+enum { QUEUED_RUNS = 512, CAST_BATCH = 512, TILE_COLUMNS = 32, TILE_ROWS = 128 };
+
+typedef struct {
+    char *at;
+    tw_i64 step, row_step;
+    int type, itemsize;
+} side;
+
+typedef struct {
+    side from, to;
+    int wire_type;
+    tw_i64 columns, rows;
+} block;
+
+typedef struct {
+    int count, bypass_cache;
+    tw_run runs[QUEUED_RUNS];
+} queue;
+
+static void flush(queue *waiting) {
+    tw_copy_runs(waiting->runs, waiting->count, waiting->bypass_cache);
+    waiting->count = 0;
+}
+
+TW_INLINE void enqueue_rows(queue *waiting, const block *b) {
+    tw_run run = {b->to.at, b->from.at, b->columns * b->to.itemsize};
+    for (tw_i64 row = 0; row < b->rows; row++) {
+        if (waiting->count == QUEUED_RUNS) flush(waiting);
+        waiting->runs[waiting->count++] = run;
+        run.to += b->to.row_step;
+        run.from += b->from.row_step;
+    }
+}
+
+TW_INLINE void move_each(char *to, tw_i64 to_step, const char *from, tw_i64 from_step,
+                         tw_i64 count, int itemsize) {
+#pragma GCC unroll 4
+    for (; count > 0; count--, to += to_step, from += from_step) memcpy(to, from, itemsize);
+}
+
+static void move_elements(char *to, tw_i64 to_step, const char *from, tw_i64 from_step,
+                          tw_i64 count, int itemsize) {
+    switch (itemsize) {
+    case 1: move_each(to, to_step, from, from_step, count, 1); break;
+    case 2: move_each(to, to_step, from, from_step, count, 2); break;
+    case 4: move_each(to, to_step, from, from_step, count, 4); break;
+    default: move_each(to, to_step, from, from_step, count, 8);
+    }
+}
+
+TW_INLINE int is_dense(const side *s) { return s->step == s->itemsize; }
+
+TW_INLINE int casts(const block *b) {
+    return b->from.type != b->wire_type || b->to.type != b->wire_type;
+}
+
+/* Up to CAST_BATCH elements: gathered, cast through the wire's type, and scattered. */
+static void cast_elements(const block *b, char *to, const char *from, tw_i64 count) {
+    char first[CAST_BATCH * 8], second[CAST_BATCH * 8];
+    int type = b->from.type;
+    if (!is_dense(&b->from)) {
+        move_elements(first, b->from.itemsize, from, b->from.step, count, b->from.itemsize);
+        from = first;
+    }
+    if (b->wire_type != type && b->wire_type != b->to.type) {
+        tw_cast_run(second, b->wire_type, from, type, count);
+        from = second;
+        type = b->wire_type;
+    }
+    char *cast = is_dense(&b->to) ? to : from == first ? second : first;
+    tw_cast_run(cast, b->to.type, from, type, count);
+    if (cast != to) move_elements(to, b->to.step, cast, b->to.itemsize, count, b->to.itemsize);
+}
+
+TW_INLINE int is_transposed(const side *s) {
+    return __builtin_llabs(s->row_step) < __builtin_llabs(s->step);
+}
+
+/* A transpose goes tile by tile, so that each cache line is fetched once. */
+static void move_tiles(const block *b) {
+    int tiled = b->rows > 1 && (is_transposed(&b->from) || is_transposed(&b->to));
+    tw_i64 width = tiled ? TILE_COLUMNS : CAST_BATCH, height = tiled ? TILE_ROWS : 1;
+    for (tw_i64 top = 0; top < b->rows; top += height)
+        for (tw_i64 left = 0; left < b->columns; left += width)
+            for (tw_i64 row = top; row < tw_min(top + height, b->rows); row++) {
+                char *to = b->to.at + row * b->to.row_step + left * b->to.step;
+                char *from = b->from.at + row * b->from.row_step + left * b->from.step;
+                tw_i64 count = tw_min(width, b->columns - left);
+                if (casts(b)) cast_elements(b, to, from, count);
+                else move_elements(to, b->to.step, from, b->from.step, count, b->to.itemsize);
+            }
+}
+
+/* The largest block that starts at `position` and ends by `stop`. */
+TW_INLINE block block_at(const tw_stream *stream, const tw_row *row, tw_i64 position, tw_i64 stop) {
+    tw_place place = tw_locate(stream, row, position);
+    const tw_dim *dims = row->dims;
+    tw_i64 wanted = (stop - position) >> tw_log2_itemsize(row->wire_itemsize);
+    block b = {
+        {(char *)place.source, dims[0].source, dims[1].source, row->source_type,
+         row->source_itemsize},
+        {(char *)place.destination, dims[0].destination, dims[1].destination,
+         row->destination_type, row->destination_itemsize},
+        row->wire_type,
+        tw_min(place.left, wanted),
+        1,
+    };
+    if (b.columns == dims[0].extent)
+        b.rows = b.columns * place.runs_left <= wanted ? place.runs_left : wanted / b.columns;
+    return b;
+}
+
+TW_INLINE side packed_side(const char *at, const tw_row *row, tw_i64 columns) {
+    int itemsize = row->wire_itemsize;
+    return (side){(char *)at, itemsize, columns * itemsize, row->wire_type, itemsize};
+}
+
+tw_i64 tw_copy(const tw_stream *stream, tw_i64 start, tw_i64 stop, const char *packed_from,
+               char *packed_to, int bypass_cache) {
+    queue waiting;
+    waiting.count = 0;
+    waiting.bypass_cache = bypass_cache;
+    tw_i64 written = 0;
+    const tw_row *row = tw_find_row(stream, start);
+    for (tw_i64 position = start; position < stop;) {
+        if (position == tw_row_stop(stream, row)) {
+            row++;
+            __builtin_prefetch(row + 4);
+            __builtin_prefetch(&row[4].dims[1]);
+        }
+        block b = block_at(stream, row, position, stop);
+        if (packed_from) b.from = packed_side(packed_from + (position - start), row, b.columns);
+        if (packed_to) b.to = packed_side(packed_to + (position - start), row, b.columns);
+        if (is_dense(&b.from) && is_dense(&b.to) && !casts(&b)) enqueue_rows(&waiting, &b);
+        else move_tiles(&b);
+        position += b.rows * b.columns * row->wire_itemsize;
+        written += b.rows * b.columns * b.to.itemsize;
+    }
+    flush(&waiting);
+    return written;
+}

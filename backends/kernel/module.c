@@ -1,0 +1,140 @@
+/* The kernel as a Python module; _native.pyi describes it. All work runs outside the GIL. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <errno.h>
+
+#include "host.h"
+
+#ifdef TW_X86
+#include <cpuid.h>
+#endif
+
+int tw_vectors;
+
+static int has_vectors(void) {
+#ifdef TW_X86
+    unsigned a, b, c, d;
+    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+#else
+    return 0;
+#endif
+}
+
+static int is_boundary(const tw_stream *stream, tw_i64 position) {
+    const tw_row *row = tw_find_row(stream, position);
+    return (position - tw_row_start(stream, row)) % row->wire_itemsize == 0;
+}
+
+static int read_stream(tw_stream *stream, const char *packed, Py_ssize_t size, tw_i64 start,
+                       tw_i64 stop) {
+    if (size == sizeof *stream) {
+        memcpy(stream, packed, size);
+        if (stream->row_count > 0 && 0 <= start && start <= stop &&
+            stop <= tw_row_stop(stream, stream->rows + stream->row_count - 1) &&
+            is_boundary(stream, start) && is_boundary(stream, stop))
+            return 1;
+    }
+    PyErr_Format(PyExc_ValueError, "bytes %lld:%lld are not whole elements of the stream", start,
+                 stop);
+    return 0;
+}
+
+static PyObject *copy(PyObject *module, PyObject *arguments) {
+    const char *packed;
+    Py_ssize_t size;
+    tw_i64 start, stop, from, to, written;
+    int bypass_cache;
+    tw_stream stream;
+    if (!PyArg_ParseTuple(arguments, "y#LLLLp", &packed, &size, &start, &stop, &from, &to,
+                          &bypass_cache) ||
+        !read_stream(&stream, packed, size, start, stop))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    written = tw_copy(&stream, start, stop, (char *)from, (char *)to, bypass_cache);
+    Py_END_ALLOW_THREADS
+    return PyLong_FromLongLong(written);
+}
+
+typedef struct {
+    tw_socket socket;
+    PyObject *tick;
+    PyThreadState *thread;
+} python_socket;
+
+static int call_tick(tw_socket *socket) {
+    python_socket *self = (python_socket *)socket;
+    PyEval_RestoreThread(self->thread);
+    PyObject *deadline = PyObject_CallFunction(self->tick, "L", socket->moved);
+    if (deadline) socket->deadline = PyFloat_AsDouble(deadline);
+    Py_XDECREF(deadline);
+    int failed = PyErr_Occurred() != NULL;
+    self->thread = PyEval_SaveThread();
+    return failed;
+}
+
+static PyObject *transfer(PyObject *module, PyObject *arguments) {
+    python_socket self = {.socket.tick = call_tick};
+    tw_socket *socket = &self.socket;
+    const char *header, *packed;
+    Py_ssize_t header_size, size;
+    tw_i64 start, stop, slot, slot_size;
+    tw_stream stream;
+    if (!PyArg_ParseTuple(arguments, "ipy#y#LLLLdO", &socket->fd, &socket->outgoing, &header,
+                          &header_size, &packed, &size, &start, &stop, &slot, &slot_size,
+                          &socket->deadline, &self.tick) ||
+        (size && !read_stream(&stream, packed, size, start, stop)))
+        return NULL;
+    if (stop < start || slot_size < (size ? 8 : stop - start))
+        return PyErr_Format(PyExc_ValueError, "a slot of %lld bytes is too small", slot_size);
+    self.thread = PyEval_SaveThread();
+    int error = size ? tw_transfer_stream(socket, header, header_size, &stream, start, stop,
+                                          (char *)slot, slot_size)
+                     : tw_transfer_bytes(socket, header, header_size, (char *)slot, stop - start);
+    PyEval_RestoreThread(self.thread);
+    if (error == 0) return PyLong_FromLongLong(socket->written);
+    if (error == TW_STOPPED) return NULL;
+    if (error == TW_CLOSED) return PyErr_Format(PyExc_EOFError, "the connection was closed");
+    errno = error;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static PyObject *checksum(PyObject *module, PyObject *arguments) {
+    tw_region region;
+    const char *dims;
+    Py_ssize_t size;
+    tw_u64 first, first_index, sum;
+    if (!PyArg_ParseTuple(arguments, "KKy#iiii", &first, &first_index, &dims, &size, &region.type,
+                          &region.itemsize, &region.as_type, &region.as_itemsize))
+        return NULL;
+    if (size == 0 || size % sizeof(tw_dim) || (size_t)size > sizeof region.dims)
+        return PyErr_Format(PyExc_ValueError, "a region has 1 to %d dimensions", TW_MAX_DIMS);
+    memcpy(region.dims, dims, size);
+    region.ndim = (int)(size / sizeof(tw_dim));
+    Py_BEGIN_ALLOW_THREADS
+    sum = tw_checksum(&region, (char *)first, first_index);
+    Py_END_ALLOW_THREADS
+    return PyLong_FromUnsignedLongLong(sum);
+}
+
+static PyObject *use_vectors(PyObject *module, PyObject *wanted) {
+    tw_vectors = wanted == Py_True && has_vectors();
+    return PyBool_FromLong(tw_vectors);
+}
+
+static PyMethodDef methods[] = {
+    {"copy", copy, METH_VARARGS, NULL},
+    {"transfer", transfer, METH_VARARGS, NULL},
+    {"checksum", checksum, METH_VARARGS, NULL},
+    {"use_vectors", use_vectors, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1,
+                                        .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    tw_vectors = has_vectors();
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddIntConstant(module, "ROW_SIZE", sizeof(tw_row))) Py_CLEAR(module);
+    return module;
+}

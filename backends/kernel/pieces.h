@@ -1,0 +1,184 @@
+/* The table of strided pieces, its index arithmetic, and the casts.
+ *
+ * This file is compiled as C for the host and as C++ by NVRTC, so it includes nothing.
+ * table.py mirrors the structs.
+ */
+#ifndef TENSORWAY_PIECES_H
+#define TENSORWAY_PIECES_H
+
+#ifdef __CUDACC__
+#define TW_INLINE static __device__ __forceinline__
+#else
+#define TW_INLINE static inline __attribute__((always_inline))
+#endif
+
+#define TW_MAX_DIMS 8
+#define TW_MAX_PAGED_DIMS 4
+
+typedef long long tw_i64;
+typedef unsigned long long tw_u64;
+typedef unsigned int tw_u32;
+
+/* The numbers of core.dtypes.DType that can be cast. Any other type is only ever copied. */
+enum { TW_FLOAT16 = 10, TW_BFLOAT16 = 11, TW_FLOAT32 = 12, TW_FLOAT64 = 13 };
+
+typedef struct {
+    tw_i64 extent;
+    tw_i64 source, destination; /* strides, in bytes */
+} tw_dim;
+
+/* One box of one tensor. In the stream it takes `size` bytes for each page in turn. */
+typedef struct {
+    tw_i64 start, size;         /* bytes of a one-page stream; `size` is never 0 */
+    tw_i64 source, destination; /* addresses of the first element */
+    unsigned char source_type, wire_type, destination_type;
+    unsigned char source_itemsize, wire_itemsize, destination_itemsize;
+    unsigned char ndim; /* at least 1 */
+    unsigned char unused;
+    tw_dim dims[TW_MAX_DIMS]; /* innermost first; past `ndim`, extents are 1 */
+    tw_i64 source_page[TW_MAX_PAGED_DIMS], destination_page[TW_MAX_PAGED_DIMS]; /* strides */
+} tw_row;
+
+/* A table, with one run's pages. With no paged dimension there is one page. */
+typedef struct {
+    const tw_row *rows;
+    tw_i64 row_count, pages, paged_dims;
+    const tw_i64 *source_pages, *destination_pages; /* [page][paged dim] */
+} tw_stream;
+
+/* Where an element of the stream lies. */
+typedef struct {
+    tw_i64 source, destination;
+    tw_i64 left;      /* elements from it to the end of dims[0], itself included */
+    tw_i64 runs_left; /* likewise along dims[1] */
+} tw_place;
+
+TW_INLINE tw_i64 tw_row_start(const tw_stream *stream, const tw_row *row) {
+    return row->start * stream->pages;
+}
+
+TW_INLINE tw_i64 tw_row_stop(const tw_stream *stream, const tw_row *row) {
+    return (row->start + row->size) * stream->pages;
+}
+
+/* The row that holds byte `position` of the stream. */
+TW_INLINE const tw_row *tw_find_row(const tw_stream *stream, tw_i64 position) {
+    tw_i64 low = 0, high = stream->row_count - 1;
+    while (low < high) {
+        tw_i64 middle = (low + high + 1) >> 1;
+        if (tw_row_start(stream, stream->rows + middle) <= position) low = middle;
+        else high = middle - 1;
+    }
+    return stream->rows + low;
+}
+
+/* Leaves the quotient in *value. Dividing 32 bits is several times quicker, on a GPU above all. */
+TW_INLINE tw_i64 tw_divide(tw_i64 *value, tw_i64 by) {
+    tw_i64 whole = *value;
+    if (whole < by) *value = 0;
+    else if (whole >> 32) *value = whole / by;
+    else *value = (tw_u32)whole / (tw_u32)by;
+    return whole - *value * by;
+}
+
+TW_INLINE int tw_log2_itemsize(int itemsize) { return (itemsize >> 1) - (itemsize >> 3); }
+
+/* The element that starts at byte `position` of the stream, which `row` holds. */
+TW_INLINE tw_place tw_locate(const tw_stream *stream, const tw_row *row, tw_i64 position) {
+    tw_place place = {row->source, row->destination, 1, 1};
+    tw_i64 page = position - tw_row_start(stream, row);
+    tw_i64 element = tw_divide(&page, row->size) >> tw_log2_itemsize(row->wire_itemsize);
+    for (int dim = 0; dim < stream->paged_dims; dim++) {
+        tw_i64 at = page * stream->paged_dims + dim;
+        place.source += stream->source_pages[at] * row->source_page[dim];
+        place.destination += stream->destination_pages[at] * row->destination_page[dim];
+    }
+    for (int dim = 0; dim < row->ndim; dim++) {
+        tw_i64 index = tw_divide(&element, row->dims[dim].extent);
+        place.source += index * row->dims[dim].source;
+        place.destination += index * row->dims[dim].destination;
+        if (dim == 0) place.left = row->dims[0].extent - index;
+        if (dim == 1) place.runs_left = row->dims[1].extent - index;
+    }
+    return place;
+}
+
+/* Casts work on bits, go through float32 and round to nearest even, as torch's do.
+ *
+ * A NaN keeps its sign and the top of its payload, and is not made quiet, which hardware would do.
+ * So widening and then narrowing gives back the very same bits, on every device.
+ */
+
+#ifdef __CUDACC__
+TW_INLINE tw_u32 tw_round_double(tw_u64 bits) {
+    return __float_as_uint(__double2float_rn(__longlong_as_double((tw_i64)bits)));
+}
+TW_INLINE tw_u64 tw_widen_float(tw_u32 bits) {
+    return (tw_u64)__double_as_longlong((double)__uint_as_float(bits));
+}
+#else
+TW_INLINE tw_u32 tw_round_double(tw_u64 bits) {
+    union { tw_u64 bits; double value; } wide = {bits};
+    union { float value; tw_u32 bits; } narrow = {(float)wide.value};
+    return narrow.bits;
+}
+TW_INLINE tw_u64 tw_widen_float(tw_u32 bits) {
+    union { tw_u32 bits; float value; } narrow = {bits};
+    union { double value; tw_u64 bits; } wide = {narrow.value};
+    return wide.bits;
+}
+#endif
+
+/* A NaN whose payload lay all in the bits that were cut must not become an infinity. */
+TW_INLINE tw_u32 tw_nan_payload(tw_u32 kept, tw_u32 quiet_bit) { return kept ? kept : quiet_bit; }
+
+TW_INLINE tw_u32 tw_shift_rounding(tw_u32 value, int by) {
+    return (value + (1u << (by - 1)) - 1 + ((value >> by) & 1)) >> by;
+}
+
+TW_INLINE tw_u32 tw_float32_of_float16(tw_u32 bits) {
+    tw_u32 sign = (bits & 0x8000) << 16, rest = bits & 0x7fff, exponent = 112;
+    if (rest >= 0x7c00) return sign | 0x7f800000 | rest << 13;
+    if (rest == 0) return sign;
+    for (; rest < 0x400; rest <<= 1) exponent--;
+    return sign | ((rest << 13) + (exponent << 23));
+}
+
+TW_INLINE tw_u32 tw_float16_of_float32(tw_u32 bits) {
+    tw_u32 sign = (bits >> 16) & 0x8000, rest = bits & 0x7fffffff;
+    if (rest > 0x7f800000) return sign | 0x7c00 | tw_nan_payload((rest >> 13) & 0x3ff, 0x200);
+    if (rest >= 0x47800000) return sign | 0x7c00;                                 /* 2**16 */
+    if (rest >= 0x38800000) return sign | tw_shift_rounding(rest - (112u << 23), 13); /* 2**-14 */
+    if (rest < 0x33000000) return sign;                                           /* 2**-25 */
+    return sign | tw_shift_rounding((rest & 0x7fffff) | 0x800000, 126 - (int)(rest >> 23));
+}
+
+TW_INLINE tw_u32 tw_bfloat16_of_float32(tw_u32 bits) {
+    if ((bits & 0x7fffffff) <= 0x7f800000) return tw_shift_rounding(bits, 16);
+    return (bits >> 16) | tw_nan_payload((bits >> 16) & 0x7f, 0x40);
+}
+
+TW_INLINE tw_u32 tw_float32_of_float64(tw_u64 bits) {
+    if (bits << 1 <= 0x7ffULL << 53) return tw_round_double(bits);
+    return (tw_u32)(bits >> 63) << 31 | 0x7f800000 |
+           tw_nan_payload((tw_u32)(bits >> 29) & 0x7fffff, 0x400000);
+}
+
+TW_INLINE tw_u64 tw_float64_of_float32(tw_u32 bits) {
+    if ((bits & 0x7fffffff) <= 0x7f800000) return tw_widen_float(bits);
+    return (tw_u64)(bits >> 31) << 63 | 0x7ffULL << 52 | (tw_u64)(bits & 0x7fffff) << 29;
+}
+
+TW_INLINE tw_u64 tw_cast(tw_u64 bits, int from, int to) {
+    if (from == to) return bits;
+    tw_u32 single = from == TW_FLOAT16    ? tw_float32_of_float16((tw_u32)bits)
+                    : from == TW_BFLOAT16 ? (tw_u32)bits << 16
+                    : from == TW_FLOAT64  ? tw_float32_of_float64(bits)
+                                          : (tw_u32)bits;
+    return to == TW_FLOAT16    ? tw_float16_of_float32(single)
+           : to == TW_BFLOAT16 ? tw_bfloat16_of_float32(single)
+           : to == TW_FLOAT64  ? tw_float64_of_float32(single)
+                               : single;
+}
+
+#endif

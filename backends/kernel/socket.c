@@ -1,0 +1,150 @@
+/* Moves part of a stream through a socket: long runs in place, and the rest through a slot. */
+#include <errno.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <time.h>
+
+#include "host.h"
+
+enum {
+    LONG_RUN = 2048,   /* bytes; below this, packing costs less than the system's work per run */
+    BATCH = 256 << 10, /* what is packed is still in the core's cache when it is sent */
+    MAX_PARTS = 256,
+};
+
+typedef struct {
+    tw_i64 start, stop;
+} range;
+
+typedef struct {
+    tw_i64 start, stop, in_place;
+    int part_count, packed_count;
+    struct iovec parts[MAX_PARTS];
+    range packed[MAX_PARTS]; /* each lies in the slot at its distance from `start` */
+} batch;
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+static int must_stop(tw_socket *socket) { return now() > socket->deadline && socket->tick(socket); }
+
+static void wait_until_ready(const tw_socket *socket) {
+    struct pollfd wanted = {socket->fd, socket->outgoing ? POLLOUT : POLLIN, 0};
+    double seconds = socket->deadline - now();
+    poll(&wanted, 1, seconds < 0 ? 0 : seconds > 1 ? 1000 : (int)(seconds * 1000) + 1);
+}
+
+static void skip(struct msghdr *message, size_t bytes) {
+    while (message->msg_iovlen && bytes >= message->msg_iov->iov_len) {
+        bytes -= message->msg_iov->iov_len;
+        message->msg_iov++;
+        message->msg_iovlen--;
+    }
+    if (message->msg_iovlen) {
+        message->msg_iov->iov_base = (char *)message->msg_iov->iov_base + bytes;
+        message->msg_iov->iov_len -= bytes;
+    }
+}
+
+/* Never blocks inside a receive, which could write to memory long after the deadline. */
+static int transfer_parts(tw_socket *socket, struct iovec *parts, int count) {
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
+    for (skip(&message, 0); message.msg_iovlen;) {
+        if (must_stop(socket)) return TW_STOPPED;
+        ssize_t moved = socket->outgoing
+                            ? sendmsg(socket->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
+                            : recvmsg(socket->fd, &message, MSG_DONTWAIT);
+        if (moved == 0) return TW_CLOSED;
+        if (moved < 0 && errno != EAGAIN && errno != EINTR) return errno;
+        if (moved > 0) {
+            socket->moved += moved;
+            skip(&message, moved);
+        }
+        if (message.msg_iovlen) wait_until_ready(socket);
+    }
+    return 0;
+}
+
+int tw_transfer_bytes(tw_socket *socket, const char *header, tw_i64 header_size, char *bytes,
+                      tw_i64 size) {
+    struct iovec parts[] = {{(char *)header, header_size}, {bytes, size}};
+    socket->moved = -header_size;
+    return transfer_parts(socket, parts, 2);
+}
+
+static void add_part(batch *b, char *at, tw_i64 size) {
+    struct iovec *next = b->parts + b->part_count;
+    if (b->part_count && (char *)next[-1].iov_base + next[-1].iov_len == at) {
+        next[-1].iov_len += size;
+    } else {
+        *next = (struct iovec){at, size};
+        b->part_count++;
+    }
+    b->stop += size;
+}
+
+static void add_packed(batch *b, char *slot, tw_i64 stop) {
+    range *next = b->packed + b->packed_count;
+    if (b->packed_count && next[-1].stop == b->stop) next[-1].stop = stop;
+    else b->packed[b->packed_count++] = (range){b->stop, stop};
+    add_part(b, slot + (b->stop - b->start), stop - b->stop);
+}
+
+static int has_long_runs(const tw_row *row, int outgoing) {
+    int type = outgoing ? row->source_type : row->destination_type;
+    tw_i64 step = outgoing ? row->dims[0].source : row->dims[0].destination;
+    return type == row->wire_type && step == row->wire_itemsize &&
+           row->dims[0].extent * step >= LONG_RUN;
+}
+
+static void fill(batch *b, const tw_stream *stream, tw_i64 limit, char *slot, int outgoing) {
+    const tw_row *row = tw_find_row(stream, b->start);
+    while (b->stop < limit && b->part_count < MAX_PARTS && b->packed_count < MAX_PARTS) {
+        if (b->stop == tw_row_stop(stream, row)) row++;
+        if (!has_long_runs(row, outgoing)) {
+            add_packed(b, slot, tw_min(limit, tw_row_stop(stream, row)));
+            continue;
+        }
+        tw_place place = tw_locate(stream, row, b->stop);
+        tw_i64 size = tw_min(place.left * row->wire_itemsize, limit - b->stop);
+        add_part(b, (char *)(outgoing ? place.source : place.destination), size);
+        b->in_place += size;
+    }
+}
+
+static int send_batch(tw_socket *socket, batch *b, const tw_stream *stream, char *slot) {
+    for (range *r = b->packed; r < b->packed + b->packed_count; r++)
+        tw_copy(stream, r->start, r->stop, NULL, slot + (r->start - b->start), 0);
+    return transfer_parts(socket, b->parts, b->part_count);
+}
+
+static int receive_batch(tw_socket *socket, batch *b, const tw_stream *stream, char *slot) {
+    int error = transfer_parts(socket, b->parts, b->part_count);
+    if (error) return error;
+    if (must_stop(socket)) return TW_STOPPED;
+    socket->written += b->in_place;
+    for (range *r = b->packed; r < b->packed + b->packed_count; r++)
+        socket->written += tw_copy(stream, r->start, r->stop, slot + (r->start - b->start), NULL, 1);
+    return 0;
+}
+
+int tw_transfer_stream(tw_socket *socket, const char *header, tw_i64 header_size,
+                       const tw_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
+                       tw_i64 slot_size) {
+    tw_i64 most = tw_min(BATCH, slot_size) & ~7LL;
+    batch b;
+    socket->moved = -header_size;
+    for (b.stop = start; b.stop < stop;) {
+        b.start = b.stop;
+        b.in_place = b.part_count = b.packed_count = 0;
+        if (b.start == start && header_size)
+            b.parts[b.part_count++] = (struct iovec){(char *)header, header_size};
+        fill(&b, stream, tw_min(stop, b.start + most), slot, socket->outgoing);
+        int error = (socket->outgoing ? send_batch : receive_batch)(socket, &b, stream, slot);
+        if (error) return error;
+    }
+    return 0;
+}

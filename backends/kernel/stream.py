@@ -1,0 +1,31 @@
+"""A table with one run's pages, in host memory."""
+
+import struct
+
+from tensorway.backends.kernel import _native
+from tensorway.backends.kernel.table import Table, checked_pages
+from tensorway.core.run import Picks
+
+_TW_STREAM = struct.Struct("PqqqPP")
+
+
+class Stream:
+    """Each method takes a byte range of whole elements, and returns the bytes that it wrote."""
+
+    def __init__(self, table: Table, source: Picks, destination: Picks) -> None:
+        """For a table of one stage, both picks are that stage's."""
+        count = len(source.pages)
+        reads = checked_pages(source, table.source_limits, count)
+        writes = checked_pages(destination, table.destination_limits, count)
+        self._arrays = (table.rows, reads, writes)
+        rows, *pages = (array.__array_interface__["data"][0] for array in self._arrays)
+        self.descriptor = _TW_STREAM.pack(rows, len(table.rows), count, reads.shape[1], *pages)
+
+    def copy(self, start: int, stop: int, bypass_cache: bool = False) -> int:
+        return _native.copy(self.descriptor, start, stop, 0, 0, bypass_cache)
+
+    def pack(self, start: int, stop: int, address: int) -> int:
+        return _native.copy(self.descriptor, start, stop, 0, address, False)
+
+    def unpack(self, start: int, stop: int, address: int) -> int:
+        return _native.copy(self.descriptor, start, stop, address, 0, False)
