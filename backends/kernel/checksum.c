@@ -2,19 +2,12 @@
 #include "host.h"
 
 enum { BATCH = 1024 };
-static const tw_u64 INDEX_FACTOR = 0x9e3779b97f4a7c15ULL;
-
-/* One-to-one in `bits`, so that a single wrong element always changes the sum. */
-TW_INLINE tw_u64 hash(tw_u64 key, tw_u64 bits) {
-    tw_u64 mixed = (key ^ bits) * 0xbf58476d1ce4e5b9ULL;
-    mixed = (mixed ^ mixed >> 32) * 0x94d049bb133111ebULL;
-    return mixed ^ mixed >> 32;
-}
 
 TW_INLINE tw_u64 sum_each(const char *at, tw_i64 step, int itemsize, tw_u64 index,
                           tw_u64 index_step, tw_i64 count) {
-    tw_u64 sum = 0, key = (index + 1) * INDEX_FACTOR, key_step = index_step * INDEX_FACTOR;
-    for (; count > 0; count--, at += step, key += key_step) sum += hash(key, tw_load(at, itemsize));
+    tw_u64 sum = 0, key = tw_hash_key(index), key_step = tw_hash_key(index_step - 1);
+    for (; count > 0; count--, at += step, key += key_step)
+        sum += tw_hash(key, tw_load(at, itemsize));
     return sum;
 }
 

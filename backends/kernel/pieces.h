@@ -181,4 +181,14 @@ TW_INLINE tw_u64 tw_cast(tw_u64 bits, int from, int to) {
                                : single;
 }
 
+/* The checksum's hash, of an element's index in the global tensor and of its bits. */
+TW_INLINE tw_u64 tw_hash_key(tw_u64 index) { return (index + 1) * 0x9e3779b97f4a7c15ULL; }
+
+/* One-to-one in `bits`, so that a single wrong element always changes the sum. */
+TW_INLINE tw_u64 tw_hash(tw_u64 key, tw_u64 bits) {
+    tw_u64 mixed = (key ^ bits) * 0xbf58476d1ce4e5b9ULL;
+    mixed = (mixed ^ mixed >> 32) * 0x94d049bb133111ebULL;
+    return mixed ^ mixed >> 32;
+}
+
 #endif
