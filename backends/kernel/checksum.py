@@ -35,7 +35,7 @@ def checksum(region: Region, holding: Holding, address: int, strides: Sequence[i
         raise InputError(f"tensor {region.tensor!r} cannot be cast to {region.dtype}")
     if region.box.size == 0:
         return 0
-    steps = _index_steps(holding, region.dims)
+    steps = index_steps(holding, region.dims)
     first = sum(at * step for at, step in zip(region.box.offset, steps, strict=True))
     dims = [dim for dim in zip(region.box.extent, strides, steps, strict=True) if dim[0] > 1]
     # A sum has no order, so take the one that reads memory best.
@@ -47,7 +47,7 @@ def checksum(region: Region, holding: Holding, address: int, strides: Sequence[i
     )
 
 
-def _index_steps(holding: Holding, dims: tuple[str, ...]) -> list[int]:
+def index_steps(holding: Holding, dims: tuple[str, ...]) -> list[int]:
     """How far the global index moves along each of the holding's own dimensions."""
     count = len(holding.shape)
     order = [holding.dims.index(dim) for dim in dims] if dims and holding.dims else range(count)
