@@ -8,8 +8,10 @@
 
 #ifdef __CUDACC__
 #define TW_INLINE static __device__ __forceinline__
+#define TW_ROLLED _Pragma("unroll 1") /* unrolled, short loops make the kernel several times larger */
 #else
 #define TW_INLINE static inline __attribute__((always_inline))
+#define TW_ROLLED
 #endif
 
 #define TW_MAX_DIMS 8
@@ -88,12 +90,12 @@ TW_INLINE tw_place tw_locate(const tw_stream *stream, const tw_row *row, tw_i64 
     tw_place place = {row->source, row->destination, 1, 1};
     tw_i64 page = position - tw_row_start(stream, row);
     tw_i64 element = tw_divide(&page, row->size) >> tw_log2_itemsize(row->wire_itemsize);
-    for (int dim = 0; dim < stream->paged_dims; dim++) {
+    TW_ROLLED for (int dim = 0; dim < stream->paged_dims; dim++) {
         tw_i64 at = page * stream->paged_dims + dim;
         place.source += stream->source_pages[at] * row->source_page[dim];
         place.destination += stream->destination_pages[at] * row->destination_page[dim];
     }
-    for (int dim = 0; dim < row->ndim; dim++) {
+    TW_ROLLED for (int dim = 0; dim < row->ndim; dim++) {
         tw_i64 index = tw_divide(&element, row->dims[dim].extent);
         place.source += index * row->dims[dim].source;
         place.destination += index * row->dims[dim].destination;
@@ -140,7 +142,7 @@ TW_INLINE tw_u32 tw_float32_of_float16(tw_u32 bits) {
     tw_u32 sign = (bits & 0x8000) << 16, rest = bits & 0x7fff, exponent = 112;
     if (rest >= 0x7c00) return sign | 0x7f800000 | rest << 13;
     if (rest == 0) return sign;
-    for (; rest < 0x400; rest <<= 1) exponent--;
+    TW_ROLLED for (; rest < 0x400; rest <<= 1) exponent--;
     return sign | ((rest << 13) + (exponent << 23));
 }
 
