@@ -1,0 +1,123 @@
+# The demo in containers: `trainer` and `serve` are on different networks, joined by `gateway`.
+#
+#   export TENSORWAY_TOKEN=$(openssl rand -hex 16)
+#   docker compose run --rm submit
+#   docker compose down
+#
+# For GPU machines, see "Compose" in docs/cli.md.
+name: tensorway
+
+x-tensorway: &tensorway
+  build: .
+  init: true
+  environment: &environment
+    TENSORWAY_TOKEN: ${TENSORWAY_TOKEN:-}
+    TENSORWAY_COORDINATOR: coordinator:7450
+  volumes:
+    - ./examples:/examples:ro
+    - data:/data
+    - models:/var/cache/huggingface
+
+x-health: &health
+  test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:7451/healthz')"]
+  interval: 2s
+  timeout: 5s
+  retries: 5
+  start_period: 60s
+
+x-agent: &agent
+  <<: *tensorway
+  restart: unless-stopped
+  healthcheck: *health
+  depends_on:
+    coordinator: {condition: service_healthy}
+
+services:
+  coordinator:
+    <<: *tensorway
+    command: >-
+      coordinator --listen 0.0.0.0:7450 --http 127.0.0.1:7451
+      --cluster /examples/compose-cluster.yaml
+    restart: unless-stopped
+    healthcheck: *health
+    networks: [east, west]
+
+  trainer:
+    <<: *agent
+    command: agent --name trainer --data-dir /data --http 127.0.0.1:7451
+    networks:
+      east: {ipv4_address: 10.201.1.10}
+
+  gateway:
+    <<: *agent
+    command: agent --name gateway --data-dir /data --http 127.0.0.1:7451
+    networks:
+      east: {ipv4_address: 10.201.1.11}
+      west: {ipv4_address: 10.201.2.11}
+
+  serve:
+    <<: *agent
+    command: agent --name serve --data-dir /data --http 127.0.0.1:7451
+    networks:
+      west: {ipv4_address: 10.201.2.12}
+
+  submit:
+    <<: *tensorway
+    command: submit /examples/job.yaml --repeat 3 --verify
+    networks: [east]
+    depends_on:
+      trainer: {condition: service_healthy}
+      gateway: {condition: service_healthy}
+      serve: {condition: service_healthy}
+
+  # On the machines' own network: this on one of them, and one `gpu-agent` on each.
+  gpu-coordinator:
+    <<: *tensorway
+    profiles: [gpu]
+    command: coordinator --listen 0.0.0.0:7450 --http 127.0.0.1:7452
+    restart: unless-stopped
+    network_mode: host
+    healthcheck:
+      <<: *health
+      test:
+        [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:7452/healthz')"]
+
+  # It takes the machine's host name, and finds all its GPUs.
+  gpu-agent:
+    <<: *tensorway
+    profiles: [gpu]
+    build:
+      context: .
+      args: {EXTRAS: "hf,${TENSORWAY_CUDA:-cuda13}"}
+    command: agent --data-dir /data --http 127.0.0.1:7451
+    environment:
+      <<: *environment
+      TENSORWAY_COORDINATOR: ${TENSORWAY_COORDINATOR:-127.0.0.1:7450}
+    restart: unless-stopped
+    healthcheck: *health
+    network_mode: host
+    # CUDA IPC needs the agent and its clients to share both.
+    ipc: host
+    pid: host
+    ulimits: {memlock: -1}
+    volumes:
+      - data:/data
+      - models:/var/cache/huggingface
+      - socket:/run/tensorway
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+networks:
+  east:
+    ipam:
+      config: [{subnet: 10.201.1.0/24, ip_range: 10.201.1.128/25}]
+  west:
+    ipam:
+      config: [{subnet: 10.201.2.0/24, ip_range: 10.201.2.128/25}]
+
+volumes:
+  data:
+  models:
+  socket:
