@@ -6,6 +6,7 @@ Only the chosen one is imported, so daemons start quickly.
 
 import argparse
 import importlib
+import io
 import json
 import os
 import signal
@@ -45,6 +46,8 @@ class _Version(argparse.Action):
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Filled in by a command that has more to say in JSON when it fails.
     args = argparse.Namespace(report={})
     try:

@@ -20,7 +20,10 @@ class DataDir:
         if "\0" in path or re.match(r"[A-Za-z][A-Za-z0-9+]+://", path):
             raise InputError(f"{path!r} is not a path on the node's disk")
         start = os.path.expanduser(path) if self.root is None else self.root / path
-        return self._confined(Path(os.path.realpath(start)), path)
+        try:
+            return self._confined(Path(os.path.realpath(start)), path)
+        except UnicodeError:
+            raise InputError(f"{path!r} cannot be spelled in the node's locale") from None
 
     def open_file(self, path: str) -> BinaryIO:
         # Not blocking, or a named pipe would hang the open.

@@ -90,8 +90,8 @@ def load_job(path: str | os.PathLike[str]) -> Job:
 def _stanza(value: Value, keys: tuple[str, ...]) -> Stanza:
     fields = value.fields(*keys, required=["name"])
     name = fields["name"].text()
-    if not name.isprintable() or len(name) > 200:
-        raise fields["name"].error("a name is at most 200 printable characters")
+    if min(name) < " " or len(name) > 200:
+        raise fields["name"].error("a name is one line of at most 200 characters")
     if len(fields) == 1:
         return Stanza(name, value, fields)
     nodes = _texts(fields.get("nodes"))

@@ -19,7 +19,7 @@ MAX_YAML_VALUES = 1_000_000
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
-_INDENT = re.compile(r"^[ \t\xa0]+(?=[^\s#])", re.MULTILINE)
+_INDENT = re.compile(r"^[ \t]+(?=[^\s#])", re.MULTILINE)
 _QUOTE_GLOBS = 'a glob that starts with * needs quotes, as in "*.weight"'
 
 
@@ -54,12 +54,14 @@ def _decode(raw: bytes, file: str) -> str:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{file}:{line}: this is not UTF-8 text: save it as UTF-8") from None
-    return re.sub("\r\n?", "\n", text).rstrip("\x1a")
+    # Text pasted from a page brings its no-break spaces and its code fence.
+    text = re.sub("\r\n?", "\n", text).replace("\xa0", " ")
+    return re.sub(r"(?m)^```(ya?ml)? *$", "", text)
 
 
 def _indent_with_spaces(text: str, file: str) -> str:
     """YAML forbids tabs. They are taken when every indented line starts with one."""
-    text = re.sub(r"(?m)^[ \t\xa0]+(?=#|$)", "", text)
+    text = re.sub(r"(?m)^[ \t]+(?=#|$)", "", text)
     indents = list(_INDENT.finditer(text))
     tabbed = next((indent for indent in indents if "\t" in indent[0]), None)
     if tabbed and not all(indent[0][0] == "\t" for indent in indents):
