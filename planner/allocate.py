@@ -9,7 +9,7 @@ from tensorway.core.program import Lane
 from tensorway.core.registers import SLOT_ALIGNMENT
 from tensorway.core.topology import Transport
 from tensorway.planner import tuning
-from tensorway.planner.arrays import Floats, Ints, starts_of
+from tensorway.planner.arrays import Floats, Ints, along_paths, largest_by, starts_of
 from tensorway.planner.channels import Channels, find_channels
 from tensorway.planner.lanes import Division, End, aligned, divide
 from tensorway.planner.network import Network
@@ -93,12 +93,7 @@ def _fill_per_byte(flows: Flows, channels: Channels) -> Floats:
     A connection has the whole time for its bytes, so one byte takes at most 1 / those bytes of it.
     """
     own = np.append(1 / channels.size, 0.0)[channels.of_stage] * (flows.out_port != NONE)
-    total, slowest, ancestor = own.copy(), own.copy(), flows.parent.copy()
-    while len(live := np.flatnonzero(ancestor != NONE)):  # pointer doubling
-        above = ancestor[live]
-        total[live] += total[above]
-        slowest[live] = np.maximum(slowest[live], slowest[above])
-        ancestor[live] = ancestor[above]
+    total, slowest = along_paths(flows.parent, own)
     return np.maximum.reduceat(total - slowest, flows.first_stage[:-1])
 
 
@@ -121,9 +116,7 @@ def _describe_ends(channels: Channels) -> list[End]:
 
 
 def _largest_by_end(channels: Channels, channel: Ints, chunk: Ints) -> Ints:
-    largest = np.zeros(len(channels.sender), np.int64)
-    np.maximum.at(largest, channel, chunk)
-    return np.repeat(largest, 2)
+    return np.repeat(largest_by(channel, chunk, len(channels.sender)), 2)
 
 
 def _divide(
@@ -144,6 +137,5 @@ def _divide(
 
 
 def _sized(division: Division, needed: Ints) -> list[Lane]:
-    sizes = np.zeros(len(division.slot_counts), np.int64)
-    np.maximum.at(sizes, division.lane_of, needed)
+    sizes = largest_by(np.array(division.lane_of), needed, len(division.slot_counts))
     return list(map(Lane, division.slot_counts, sizes.tolist()))

@@ -37,6 +37,27 @@ def distinct(*columns: NDArray[Any]) -> tuple[Ints, Ints]:
     return example, number
 
 
+def along_paths(parent: Ints, values: Floats) -> tuple[Floats, Floats]:
+    """The sum and the maximum of `values` from each vertex of a forest up to its root, at -1."""
+    total, largest, ancestor = values.copy(), values.copy(), parent.copy()
+    for _ in range(len(parent).bit_length()):  # each round doubles the distance covered
+        live = np.flatnonzero(ancestor >= 0)
+        if not len(live):
+            break
+        above = ancestor[live]
+        total[live] += total[above]
+        largest[live] = np.maximum(largest[live], largest[above])
+        ancestor[live] = ancestor[above]
+    return total, largest
+
+
+def largest_by(owner: NDArray[Any], values: NDArray[Any], count: int) -> NDArray[Any]:
+    """For each of `count` owners, the largest of its values, or 0."""
+    largest = np.zeros(count, values.dtype)
+    np.maximum.at(largest, owner, values)
+    return largest
+
+
 def rank_within(owner: NDArray[Any]) -> Ints:
     """0, 1, 2, ... within each run of equal values of a sorted array."""
     return np.arange(len(owner)) - np.searchsorted(owner, owner)

@@ -5,7 +5,15 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tensorway.core.registers import SLOT_ALIGNMENT, RegisterSet
-from tensorway.planner.tuning import CRAMPED_SLOT, MAX_LANES, REGISTER_SHARE, ROOMY_SLOT
+from tensorway.core.topology import Transport
+from tensorway.planner.tuning import (
+    CRAMPED_SLOT,
+    MAX_LANES,
+    MAX_NCCL_LANES,
+    REGISTER_SHARE,
+    ROOMY_GPU_SLOT,
+    ROOMY_SLOT,
+)
 
 
 class End(NamedTuple):
@@ -46,14 +54,15 @@ def divide(
     """
     largest = max(registers.sizes, default=0)
     least = wanted if insist else min(wanted, CRAMPED_SLOT, max(largest // 16, SLOT_ALIGNMENT))
+    roomy = ROOMY_GPU_SLOT if is_gpu else ROOMY_SLOT
     for style in _STYLES:
         lane_of, slot_counts = _arrange(ends, is_gpu, style)
         count = sum(slot_counts)
         if count == 0:
             return Division(lane_of, slot_counts, wanted)
         fitting = _largest_slot(registers, count)
-        if fitting >= (max(least, min(wanted, ROOMY_SLOT)) if style.relay_slots > 2 else least):
-            modest = max(int(registers.total * REGISTER_SHARE) // count, ROOMY_SLOT, least)
+        if fitting >= (max(least, min(wanted, roomy)) if style.relay_slots > 2 else least):
+            modest = max(int(registers.total * REGISTER_SHARE) // count, roomy, least)
             return Division(lane_of, slot_counts, aligned(min(wanted, fitting, modest)))
     return None
 
@@ -69,8 +78,9 @@ def _arrange(ends: Sequence[End], is_gpu: bool, style: _Style) -> tuple[list[int
     lane_of = [0] * len(ends)
     slot_counts: list[int] = []
     plain_slots = style.gpu_slots if is_gpu else 1
-    for members in kinds.values():
-        first, count = len(slot_counts), min(len(members), max(style.lanes, 1))
+    for (transport, _), members in kinds.items():
+        most = MAX_NCCL_LANES if transport == Transport.NCCL else MAX_LANES
+        first, count = len(slot_counts), min(len(members), max(style.lanes, 1), most)
         slot_counts += [0] * count
         for position, number in enumerate(members):
             lane = lane_of[number] = first + position * count // len(members)

@@ -13,7 +13,7 @@ from tensorway.planner.allocate import allocate
 from tensorway.planner.arrays import distinct
 from tensorway.planner.channels import Channels
 from tensorway.planner.demands import find_demands
-from tensorway.planner.match import match
+from tensorway.planner.match import Matching, match
 from tensorway.planner.network import Network
 from tensorway.planner.pack import pack
 from tensorway.planner.place import NONE, Devices
@@ -46,12 +46,19 @@ class Plan:
 
 def plan_copy(topology: Topology, problem: CopyProblem) -> Plan:
     """Raises InputError, naming the cause, if the copy cannot be done."""
+    return plan_matched(*prepare(topology, problem), problem)
+
+
+def prepare(topology: Topology, problem: CopyProblem) -> tuple[Network, Matching]:
+    """The problem restated, with nothing yet chosen: the start of both a plan and a bound."""
     for layout in problem.sources + problem.destinations:
         for device in dict.fromkeys(layout.devices):
             topology.device(device)
-    network = Network(topology, problem.hints, problem.broken_links)
+    return Network(topology, problem.hints, problem.broken_links), match(problem)
+
+
+def plan_matched(network: Network, matching: Matching, problem: CopyProblem) -> Plan:
     devices = Devices(network)
-    matching = match(problem)
     scale = 1.0
     if problem.paged:
         page = sum(group.size for group in matching.groups)

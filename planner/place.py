@@ -138,10 +138,10 @@ class Placer:
 
     def _busiest(self, node: int, shapes: list[Shape], sizes: list[float]) -> float:
         seconds: defaultdict[Resource, float] = defaultdict(float)
-        place = self._devices.place
+        ids = self._devices.ids
         for shape, size in zip(shapes, sizes, strict=True):
             for vertex in shape[1:]:
-                ends = place[shape[vertex.parent].device], place[vertex.device]
+                ends = ids[shape[vertex.parent].device].name, ids[vertex.device].name
                 for resource in inner_resources(self._network.nodes[node], *ends):
                     seconds[resource] += size / resource.bandwidth
         return max(seconds.values())

@@ -5,13 +5,15 @@ from typing import NamedTuple
 from tensorway.core.topology import Node
 
 # Bytes a second.
-HOST_COPY_BANDWIDTH = 10e9  # all of a node's host devices together
+HOST_COPY_BANDWIDTH = 10e9  # into each host device
 GPU_COPY_BANDWIDTH = 500e9  # within one GPU
 GPU_LINK_BANDWIDTH = 25e9  # each GPU, each direction, where no fabric joins the two
 HOST_GPU_BANDWIDTH = 3e9  # each GPU, each direction: these hops are TCP over loopback
 
 # Seconds for a chunk to be noticed and passed on, beside its time on the wire.
 HOP_LATENCY = 150e-6
+# The least time in which a lane handles a chunk, however small.
+CHUNK_OVERHEAD = 15e-6
 
 # All host devices of a node are one place, since one worker copies between them.
 HOST = "cpu"
@@ -40,11 +42,11 @@ def place_of(device: str) -> str:
 
 
 def inner_resources(node: Node, sender: str, receiver: str) -> tuple[Resource, ...]:
-    """What a hop between two places of one node uses."""
-    if sender == receiver:
-        speed = HOST_COPY_BANDWIDTH if sender == HOST else GPU_COPY_BANDWIDTH
-        return (Resource("memory", f"{node.name}/{sender}", "", "", speed, True),)
-    ends = [(place, way) for place, way in ((sender, "out"), (receiver, "in")) if place != HOST]
+    """What a hop between two devices of one node uses."""
+    if place_of(sender) == place_of(receiver):
+        speed = HOST_COPY_BANDWIDTH if place_of(sender) == HOST else GPU_COPY_BANDWIDTH
+        return (Resource("memory", f"{node.name}/{receiver}", "", "", speed, True),)
+    ends = [end for end in ((sender, "out"), (receiver, "in")) if place_of(end[0]) != HOST]
     shared = [f for f in node.fabrics if sender in f.devices and receiver in f.devices]
     if len(ends) == 1:
         name, speed = "host link", HOST_GPU_BANDWIDTH
@@ -54,5 +56,5 @@ def inner_resources(node: Node, sender: str, receiver: str) -> tuple[Resource, .
         name, speed = "GPU link", GPU_LINK_BANDWIDTH
     assumed = len(ends) == 1 or not shared
     return tuple(
-        Resource("fabric", f"{node.name}/{place}", name, way, speed, assumed) for place, way in ends
+        Resource("fabric", f"{node.name}/{gpu}", name, way, speed, assumed) for gpu, way in ends
     )

@@ -20,11 +20,13 @@ _BRIEFEST_CHUNK_SECONDS = 200e-6
 
 # In each direction, on one device.
 MAX_LANES = 16
+MAX_NCCL_LANES = 4  # fewer, since they want larger slots
 MAX_COPY_LANES = 4
 # A plan takes this share of roomy registers, so that other transfers run beside it,
 REGISTER_SHARE = 1 / 3
 # and more only to keep its slots this large.
 ROOMY_SLOT = 256 * KIB
+ROOMY_GPU_SLOT = 1 * MIB
 # Lanes are merged rather than given slots smaller than this.
 CRAMPED_SLOT = 32 * KIB
 

@@ -1,0 +1,198 @@
+"""What `tensorway plan` says of a plan: as JSON, and in a terminal."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tensorway.core.errors import listed
+from tensorway.core.problem import CopyProblem
+from tensorway.core.topology import Topology
+from tensorway.core.units import format_bandwidth, format_seconds, format_size, format_speed
+from tensorway.planner.analysis import Analysis, NodeHop, NodeRoute, analyse
+from tensorway.planner.resources import Resource
+from tensorway.telemetry.text import printable
+
+_ROWS_SHOWN = 12
+_ROUTES_IN_BRIEF = 4
+_LONGEST_CHAIN = 8
+
+
+class Load(NamedTuple):
+    resource: Resource
+    size: int
+
+    @property
+    def seconds(self) -> float:
+        return self.size / self.resource.bandwidth
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    topology: Topology
+    analysis: Analysis
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        """The busiest first."""
+        loads = (Load(*pair) for pair in self.analysis.simulation.loads.items())
+        return sorted(loads, key=lambda load: (-load.seconds, load.resource))
+
+    @cached_property
+    def assumptions(self) -> list[str]:
+        """A sentence for each speed that the plan relies on and the topology does not state."""
+        owners: dict[tuple[str, str, float], set[str]] = {}
+        for resource, _ in self.loads:
+            if resource.assumed:
+                key = (resource.kind, resource.name, resource.bandwidth)
+                owners.setdefault(key, set()).add(resource.owner)
+        return [_assumption(*key, sorted(names)) for key, names in sorted(owners.items())]
+
+    @property
+    def summary(self) -> list[tuple[str, str]]:
+        analysis = self.analysis
+        predicted, bound = analysis.simulation.seconds, analysis.bound
+        rows = [("Written", format_size(analysis.plan.bytes))]
+        if self.loads:
+            over = f"; the plan takes {predicted / bound.seconds:.2f}x" if bound.seconds else ""
+            direct = analysis.direct_seconds
+            rows += [
+                ("Predicted", f"{format_seconds(predicted)} (simulated)"),
+                ("Lower bound", f"{format_seconds(bound.seconds)} (by {bound.method}){over}"),
+                ("Direct sends", f"{format_seconds(direct)}, {direct / predicted:.2f}x the plan"),
+                ("Bottleneck", str(self.loads[0].resource)),
+            ]
+        return [*rows, ("Planned in", format_seconds(analysis.planning_seconds))]
+
+    def json(self) -> dict[str, Any]:
+        analysis = self.analysis
+        return {
+            "bytes": analysis.plan.bytes,
+            "predicted_seconds": analysis.simulation.seconds,
+            "lower_bound_seconds": analysis.bound.seconds,
+            "lower_bound_method": analysis.bound.method,
+            "direct_seconds": analysis.direct_seconds,
+            "planning_seconds": analysis.planning_seconds,
+            "traffic": [
+                _hop_json(*row[:3]) | {"bytes": row.bytes} for row in analysis.plan.traffic
+            ],
+            "routes": [
+                {
+                    "source": route.source,
+                    "hops": [_hop_json(*hop) for hop in route.hops],
+                    "bytes": route.size,
+                    "chunk_size": route.chunk,
+                }
+                for route in analysis.routes
+            ],
+            "loads": [
+                {
+                    "resource": str(load.resource),
+                    "kind": load.resource.kind,
+                    "bytes_per_second": load.resource.bandwidth,
+                    "bytes": load.size,
+                    "seconds": load.seconds,
+                }
+                for load in self.loads
+            ],
+            "bottleneck": str(self.loads[0].resource) if self.loads else None,
+            "assumed": self.assumptions,
+        }
+
+
+def build_report(topology: Topology, problem: CopyProblem) -> PlanReport:
+    return PlanReport(topology, analyse(topology, problem))
+
+
+def print_routes(report: PlanReport, console: Console) -> None:
+    """A line for each of the largest routes."""
+    routes = report.analysis.routes
+    for route in routes[:_ROUTES_IN_BRIEF]:
+        console.print(_plain(f"Route: {describe_route(route)} ({format_size(route.size)})"))
+    if len(routes) > _ROUTES_IN_BRIEF:
+        console.print(f"and {len(routes) - _ROUTES_IN_BRIEF} more routes", highlight=False)
+
+
+def print_report(report: PlanReport, console: Console) -> None:
+    routes = [
+        (describe_route(route), format_size(route.size), format_size(route.chunk))
+        for route in report.analysis.routes[: _ROWS_SHOWN + 1]
+    ]
+    _print_table(console, ("Route", "Bytes", "Chunk"), routes, len(report.analysis.routes))
+    seconds = report.analysis.simulation.seconds
+    loads = [
+        (str(resource), describe_speed(resource), format_size(size), f"{busy / seconds:.0%}")
+        for resource, size, busy in ((*load, load.seconds) for load in report.loads)
+    ]
+    _print_table(console, ("Resource", "Speed", "Bytes", "Busy"), loads, len(loads))
+    summary = Table.grid(padding=(0, 2))
+    summary.add_column(style="bold", no_wrap=True)
+    summary.add_column(overflow="fold")
+    for row in [*report.summary, *(("Assumed", text) for text in report.assumptions)]:
+        summary.add_row(*map(_plain, row))
+    console.print(summary)
+
+
+def describe_route(route: NodeRoute) -> str:
+    """Such as `a -> b -> c`, or `a -> b, c; c -> d` for a tree."""
+    if not route.hops:
+        return f"inside {route.source}"
+    receivers: dict[str, list[NodeHop]] = {}
+    for hop in route.hops:
+        receivers.setdefault(hop.sender, []).append(hop)
+    chains: dict[str, list[str]] = {}  # by the node that each ends in, or fans out from
+    for sender, hops in receivers.items():
+        chain = chains.pop(sender, [sender])
+        names = [hop.receiver for hop in hops]
+        chains[names[0] if len(names) == 1 else sender] = [*chain, _shortened(names, ", ")]
+    return _shortened([_shortened(chain, " -> ") for chain in chains.values()], "; ")
+
+
+def describe_speed(resource: Resource) -> str:
+    on_network = resource.kind in ("nic", "uplink")
+    speed = (format_bandwidth if on_network else format_speed)(resource.bandwidth)
+    return f"{speed} (assumed)" if resource.assumed else speed
+
+
+def _shortened(parts: list[str], separator: str) -> str:
+    if len(parts) > _LONGEST_CHAIN + 2:
+        parts = [*parts[:3], f"({len(parts) - 4} more)", parts[-1]]
+    return separator.join(parts)
+
+
+def _assumption(kind: str, name: str, bandwidth: float, owners: list[str]) -> str:
+    who = listed(owners, 4)
+    if kind == "nic":
+        speed = format_bandwidth(bandwidth)
+        return f"the default of {speed} on network {name!r} for {who}, where none is declared"
+    what = "copies into" if kind == "memory" else f"the {name} of"
+    return f"the default of {format_speed(bandwidth)} for {what} {who}"
+
+
+def _hop_json(sender: str, receiver: str, network: str) -> dict[str, Any]:
+    return {"from": sender, "to": receiver, "network": network}
+
+
+def _plain(text: str) -> Text:
+    return Text(printable(text))
+
+
+def _print_table(
+    console: Console, headings: Sequence[str], rows: Sequence[Sequence[str]], count: int
+) -> None:
+    if not rows:
+        return
+    table = Table(box=None, pad_edge=False)
+    table.add_column(headings[0], overflow="fold")
+    for heading in headings[1:]:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in rows[:_ROWS_SHOWN]:
+        table.add_row(*map(_plain, row))
+    if count > _ROWS_SHOWN:
+        table.add_row(Text(f"and {count - _ROWS_SHOWN} more: see --json or --html", "dim"))
+    console.print(table)
+    console.print()
