@@ -22,7 +22,7 @@ def transfer(
     tick: Callable[[int], float],
     /,
 ) -> int:
-    """Send `header` and a range of `stream`, or receive one. With no stream, the slot's bytes.
+    """Send or receive exactly `header`, then a range of `stream` or else the slot's bytes.
 
     Once the monotonic clock passes `deadline`, `tick` gets the bytes moved so far, and raises or
     returns the next deadline. Returns the bytes written to the stream's destination.

@@ -56,7 +56,8 @@ typedef struct {
 tw_u64 tw_checksum(const tw_region *region, const char *first, tw_u64 first_index);
 
 /* socket.c. Results are 0, an errno, or one of these. */
-enum { TW_CLOSED = -1, TW_STOPPED = -2 };
+enum { TW_CLOSED = -1, TW_STOPPED = -2, TW_UNEXPECTED = -3 };
+enum { TW_MAX_HEADER = 64 };
 
 typedef struct tw_socket {
     int fd, outgoing;
@@ -66,7 +67,7 @@ typedef struct tw_socket {
     int (*tick)(struct tw_socket *);
 } tw_socket;
 
-/* A header (only when sending), and then plain bytes. */
+/* A header, and then plain bytes. A receiver writes nothing unless that very header comes. */
 int tw_transfer_bytes(tw_socket *socket, const char *header, tw_i64 header_size, char *bytes,
                       tw_i64 size);
 /* A header, and then part of a stream. Whatever lies in short runs goes through `slot`. */

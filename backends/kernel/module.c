@@ -86,6 +86,7 @@ static PyObject *transfer(PyObject *module, PyObject *arguments) {
         return NULL;
     if (stop < start || slot_size < (size ? 8 : stop - start))
         return PyErr_Format(PyExc_ValueError, "a slot of %lld bytes is too small", slot_size);
+    if (header_size > TW_MAX_HEADER) return PyErr_Format(PyExc_ValueError, "the header is too long");
     self.thread = PyEval_SaveThread();
     int error = size ? tw_transfer_stream(socket, header, header_size, &stream, start, stop,
                                           (char *)slot, slot_size)
@@ -93,7 +94,9 @@ static PyObject *transfer(PyObject *module, PyObject *arguments) {
     PyEval_RestoreThread(self.thread);
     if (error == 0) return PyLong_FromLongLong(socket->written);
     if (error == TW_STOPPED) return NULL;
-    if (error == TW_CLOSED) return PyErr_Format(PyExc_EOFError, "the connection was closed");
+    if (error == TW_CLOSED) return PyErr_Format(PyExc_ConnectionError, "it was closed");
+    if (error == TW_UNEXPECTED)
+        return PyErr_Format(PyExc_ConnectionError, "a frame came that the program does not expect");
     errno = error;
     return PyErr_SetFromErrno(PyExc_OSError);
 }

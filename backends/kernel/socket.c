@@ -68,11 +68,20 @@ static int transfer_parts(tw_socket *socket, struct iovec *parts, int count) {
     return 0;
 }
 
+static int expect(tw_socket *socket, const char *header, tw_i64 size) {
+    char received[TW_MAX_HEADER];
+    struct iovec part = {received, size};
+    int error = transfer_parts(socket, &part, 1);
+    return error ? error : memcmp(received, header, size) ? TW_UNEXPECTED : 0;
+}
+
 int tw_transfer_bytes(tw_socket *socket, const char *header, tw_i64 header_size, char *bytes,
                       tw_i64 size) {
     struct iovec parts[] = {{(char *)header, header_size}, {bytes, size}};
     socket->moved = -header_size;
-    return transfer_parts(socket, parts, 2);
+    if (socket->outgoing) return transfer_parts(socket, parts, 2);
+    int error = expect(socket, header, header_size);
+    return error ? error : transfer_parts(socket, parts + 1, 1);
 }
 
 static void add_part(batch *b, char *at, tw_i64 size) {
@@ -137,14 +146,14 @@ int tw_transfer_stream(tw_socket *socket, const char *header, tw_i64 header_size
     tw_i64 most = tw_min(BATCH, slot_size) & ~7LL;
     batch b;
     socket->moved = -header_size;
-    for (b.stop = start; b.stop < stop;) {
+    int error = socket->outgoing ? 0 : expect(socket, header, header_size);
+    for (b.stop = start; b.stop < stop && !error;) {
         b.start = b.stop;
         b.in_place = b.part_count = b.packed_count = 0;
-        if (b.start == start && header_size)
+        if (b.start == start && socket->outgoing)
             b.parts[b.part_count++] = (struct iovec){(char *)header, header_size};
         fill(&b, stream, tw_min(stop, b.start + most), slot, socket->outgoing);
-        int error = (socket->outgoing ? send_batch : receive_batch)(socket, &b, stream, slot);
-        if (error) return error;
+        error = (socket->outgoing ? send_batch : receive_batch)(socket, &b, stream, slot);
     }
-    return 0;
+    return error;
 }

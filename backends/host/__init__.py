@@ -1,0 +1,1 @@
+"""The backend of host devices: shared memory inside a node, TCP between nodes."""

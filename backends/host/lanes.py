@@ -1,0 +1,150 @@
+"""A lane at work, and how lanes hand chunks to each other."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tensorway.backends.host.prepared import LanePlan, Prepared, StageId, Step
+from tensorway.backends.interface import Lease
+from tensorway.backends.kernel.stream import Stream
+from tensorway.backends.tcp.transport import Links
+from tensorway.core.errors import CancelledError
+from tensorway.core.program import Chunk, Op, chunk_order
+from tensorway.core.run import Run
+from tensorway.telemetry import tracing
+from tensorway.telemetry.counters import wait_counter
+
+_WAITING = wait_counter("link.slot")
+
+Buffer = tuple[int, int]  # a slot's address and size
+
+
+@dataclass(eq=False)
+class Arrival:
+    """A stage that a RECEIVE fills."""
+
+    landed: int = 0  # chunks
+    readers: list["Lane"] = field(default_factory=list)  # one for each step that it feeds
+    # At a relay: the lane that lent the slots, and for each chunk its slot and the sends to come.
+    lender: "Lane | None" = None
+    slots: dict[int, Buffer] = field(default_factory=dict)
+    unsent: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Shared:
+    """What the lanes of a run have in common. `lock` guards arrivals and free slots."""
+
+    run: Run
+    prepared: Prepared
+    streams: list[Stream]
+    links: Links
+    lease: Lease
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    arrivals: dict[StageId, Arrival] = field(default_factory=dict)
+
+
+class Lane:
+    def __init__(self, shared: Shared, plan: LanePlan, slots: list[Buffer]) -> None:
+        self._shared, self._plan = shared, plan
+        self._program = shared.prepared.plan.programs[plan.program]
+        # A stack, not a ring: the slot that was freed last is still in the cache.
+        self._free = slots[::-1]
+        self._changed = threading.Condition(shared.lock)
+        self._aborted = False
+        self.written = self.copied = 0
+        self._links = {
+            step.channel: shared.links.link(
+                self._program.device, self._program.channels[step.channel]
+            )
+            for step in plan.steps.values()
+            if step.op is not Op.COPY
+        }
+        for step in plan.steps.values():
+            if step.arrival is not None:
+                arrival = shared.arrivals.setdefault(step.arrival, Arrival())
+                if step.op is Op.RECEIVE:
+                    arrival.lender = self
+                else:
+                    arrival.readers.append(self)
+
+    def work(self) -> None:
+        steps = self._plan.steps
+        for chunk in chunk_order(self._program, steps, self._shared.run.pages):
+            step = steps[chunk.step]
+            stream = None if step.pairing is None else self._shared.streams[step.pairing]
+            if step.op is Op.RECEIVE:
+                self._receive(step, chunk, stream)
+            elif stream is None:
+                self._pass_on(step, chunk)
+            elif step.op is Op.SEND:
+                self._await_chunk(step, chunk)
+                self._links[step.channel].send(chunk, *self._free_slot(), stream)
+            else:
+                self._await_chunk(step, chunk)
+                self._copy(chunk, stream)
+
+    def abort(self) -> None:
+        with self._changed:
+            self._aborted = True
+            self._changed.notify()
+
+    def _receive(self, step: Step, chunk: Chunk, stream: Stream | None) -> None:
+        slot = self._free_slot()
+        self.written += self._links[step.channel].receive(chunk, *slot, stream)
+        arrival = self._arrival(step)
+        if not arrival.readers:
+            return
+        with self._changed:
+            if stream is None:
+                self._free.remove(slot)
+                arrival.slots[chunk.number] = slot
+                arrival.unsent[chunk.number] = len(arrival.readers)
+            arrival.landed += 1
+            for reader in arrival.readers:
+                reader._changed.notify()
+
+    def _pass_on(self, step: Step, chunk: Chunk) -> None:
+        self._await_chunk(step, chunk)
+        arrival = self._arrival(step)
+        self._links[step.channel].send(chunk, *arrival.slots[chunk.number])
+        with self._changed:
+            arrival.unsent[chunk.number] -= 1
+            if not arrival.unsent[chunk.number] and arrival.lender:
+                del arrival.unsent[chunk.number]
+                arrival.lender._free.append(arrival.slots.pop(chunk.number))
+                arrival.lender._changed.notify()
+
+    def _copy(self, chunk: Chunk, stream: Stream) -> None:
+        self._check()
+        self._shared.lease.check()
+        size, device = chunk.stop - chunk.start, self._program.device.name
+        with tracing.span("copy", device, transfer=self._shared.run.transfer, bytes=size):
+            self.written += stream.copy(chunk.start, chunk.stop)
+        self.copied += size
+
+    def _arrival(self, step: Step) -> Arrival:
+        assert step.arrival is not None
+        return self._shared.arrivals[step.arrival]
+
+    def _await_chunk(self, step: Step, chunk: Chunk) -> None:
+        if step.arrival is not None:
+            arrival = self._arrival(step)
+            self._wait(lambda: arrival.landed > chunk.number)
+
+    def _free_slot(self) -> Buffer:
+        """It stays on the stack, from which only this lane takes."""
+        self._wait(self._free.__len__)
+        return self._free[-1]
+
+    def _wait(self, is_ready: Callable[[], object]) -> None:
+        if is_ready():
+            return
+        with _WAITING.waiting(), self._changed:
+            while not is_ready():
+                self._check()
+                self._changed.wait()
+
+    def _check(self) -> None:
+        if self._aborted:
+            raise CancelledError("the run was aborted")

@@ -1,0 +1,176 @@
+"""One run, from its start to the moment that it touches nothing any more."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorway.backends.host.copiers import Copiers
+from tensorway.backends.host.lanes import Lane, Shared
+from tensorway.backends.host.memory import Registers
+from tensorway.backends.host.prepared import DirectCopy, LanePlan, Prepared
+from tensorway.backends.interface import Lease
+from tensorway.backends.kernel.stream import Stream
+from tensorway.backends.kernel.table import Table
+from tensorway.backends.tcp.transport import Transport
+from tensorway.backends.threads import Task, ThreadPool
+from tensorway.core.run import Outcome, Progress, Run
+from tensorway.telemetry import tracing
+
+# A copy up to this size is over sooner than another thread could be woken for it.
+SMALL_COPY = 1 << 20
+_SLICE_SIZES = (256 << 10, 4 << 20)
+_SLICES_PER_COPIER = 8
+# A larger copy would leave the cache before anyone read it, and evict all else on its way.
+_CACHED_COPY = 8 << 20
+
+
+class Resources(NamedTuple):
+    """What all the runs of a backend share."""
+
+    registers: Mapping[str, Registers]
+    transport: Transport
+    threads: ThreadPool
+    copiers: Copiers
+    lease: Lease
+
+
+class Running:
+    def __init__(self, resources: Resources, run: Run, done: Callable[[Outcome], None]) -> None:
+        self._resources, self._run, self._done = resources, run, done
+        self._links = resources.transport.links(run)
+        self._lock = threading.Lock()
+        self._lanes: list[Lane] = []
+        self._error: Exception | None = None
+        self._unfinished = 1
+        self._written = self._copied = 0
+
+    def begin(self, prepare: Callable[[], Prepared]) -> None:
+        """Starts every part, and works on one of them in this thread."""
+        self._part(partial(self._begin, prepare))
+
+    def fail(self, error: Exception) -> None:
+        """The first error is the cause, and the rest its effects."""
+        with self._lock:
+            if self._error is not None or not self._unfinished:
+                return
+            self._error = error
+            self._links.abort()
+            for lane in self._lanes:
+                lane.abort()
+
+    def progress(self) -> Progress:
+        copied = self._copied + sum(lane.copied for lane in self._lanes)
+        return Progress(self._total_written(), copied + self._links.moved, self._links.waiting_for)
+
+    def _total_written(self) -> int:
+        return self._written + sum(lane.written for lane in self._lanes)
+
+    def _begin(self, prepare: Callable[[], Prepared]) -> None:
+        prepared = prepare()
+        streams = prepared.streams(self._run)
+        if prepared.lanes:
+            shared = Shared(self._run, prepared, streams, self._links, self._resources.lease)
+            lanes = [Lane(shared, plan, self._slots(prepared, plan)) for plan in prepared.lanes]
+            with self._lock:
+                if self._error is not None:
+                    return
+                self._lanes = lanes
+        parts: list[Task] = [lane.work for lane in self._lanes]
+        if prepared.copies:
+            parts.append(partial(self._copy_all, prepared, streams))
+        for part in parts[:-1]:
+            self._add_part()
+            try:
+                self._resources.threads.submit(partial(self._part, part))
+            except RuntimeError:
+                self._end_part()
+                raise
+        if parts:
+            parts[-1]()
+
+    def _slots(self, prepared: Prepared, lane: LanePlan) -> list[tuple[int, int]]:
+        device = prepared.plan.programs[lane.program].device.name
+        slots = [self._run.slots[device][number] for number in lane.slots]
+        return [(self._resources.registers[device].address(slot), slot.size) for slot in slots]
+
+    def _part(self, work: Task) -> None:
+        try:
+            work()
+        except Exception as error:
+            self.fail(error)
+        self._end_part()
+
+    def _add_part(self) -> None:
+        with self._lock:
+            self._unfinished += 1
+
+    def _end_part(self) -> None:
+        with self._lock:
+            self._unfinished -= 1
+            if self._unfinished:
+                return
+        self._links.close(self._error is None)
+        self._done(Outcome(self._error, self._links.sent, self._total_written()))
+
+    def _copy_all(self, prepared: Prepared, streams: list[Stream]) -> None:
+        total, copiers = prepared.copied_bytes * self._run.pages, self._resources.copiers
+        least, most = _SLICE_SIZES
+        if total <= SMALL_COPY:
+            for task in self._slices(prepared, streams, most, False):
+                task()
+            return
+        size = min(max(total // (copiers.count * _SLICES_PER_COPIER), least), most) & -4096
+        slices = self._slices(prepared, streams, size, total > _CACHED_COPY)
+        self._add_part()
+        copiers.share(slices, -(-total // size), self._end_part)
+
+    def _slices(
+        self, prepared: Prepared, streams: list[Stream], size: int, bypass_cache: bool
+    ) -> Iterator[Task]:
+        for copy in prepared.copies:
+            end = copy.stop * self._run.pages
+            for start in range(copy.start * self._run.pages, end, size):
+                if self._error is not None:
+                    return
+                stream, stop = streams[copy.pairing], min(start + size, end)
+                yield partial(self._copy, prepared, copy, stream, start, stop, bypass_cache)
+
+    def _copy(
+        self,
+        prepared: Prepared,
+        copy: DirectCopy,
+        stream: Stream,
+        start: int,
+        stop: int,
+        bypass_cache: bool,
+    ) -> None:
+        try:
+            self._resources.lease.check()
+            began = time.monotonic_ns()
+            written = stream.copy(start, stop, bypass_cache)
+            with self._lock:
+                self._written += written
+                self._copied += stop - start
+            if tracing.is_tracing():
+                _trace(self._run, prepared, copy, start, stop, began)
+        except Exception as error:
+            self.fail(error)
+
+
+def _trace(
+    run: Run, prepared: Prepared, copy: DirectCopy, start: int, stop: int, began: int
+) -> None:
+    """A span on each device that the slice wrote to."""
+    ended = time.monotonic_ns()
+    rows = prepared.pairings[copy.pairing].table.rows
+    first = int(np.searchsorted(rows["start"], start // run.pages, "right")) - 1
+    touched = slice(first, int(np.searchsorted(rows["start"], stop / run.pages)))
+    programs = copy.program_of_row[touched]
+    for program in np.unique(programs).tolist():
+        size = Table(rows[touched][programs == program], (), ()).written(start, stop, run.pages)
+        device = prepared.plan.programs[program].device.name
+        tracing.add_span("copy", device, began, ended, transfer=run.transfer, bytes=size)

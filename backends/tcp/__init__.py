@@ -1,0 +1,1 @@
+"""Data connections between workers, for every backend."""

@@ -1,0 +1,69 @@
+"""Socket options, and how a dead peer is told from a slow one."""
+
+import contextlib
+import math
+import select
+import socket
+import struct
+import time
+from collections.abc import Callable
+
+_CHECK_SECONDS = 0.05
+_TCP_INFO = struct.Struct("2xBB52xI")  # retransmits, probes, milliseconds since the last ack
+
+Check = Callable[[], object]  # called during a wait; raises to end it
+
+
+def tune(connection: socket.socket, timeout: float) -> None:
+    """A peer's machine that acknowledges nothing for `timeout` breaks the connection."""
+    half = min(max(1, math.floor(timeout / 2)), 127)
+    connection.setblocking(False)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (
+        (socket.TCP_NODELAY, 1),
+        (socket.TCP_KEEPIDLE, half),
+        (socket.TCP_KEEPINTVL, 1),
+        (socket.TCP_KEEPCNT, max(half, 2)),
+        (socket.TCP_USER_TIMEOUT, math.ceil(timeout * 1000)),
+    ):
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def allow_slow_reader(connection: socket.socket) -> None:
+    """TCP_USER_TIMEOUT also ends a connection whose reader is alive but has not yet come to it.
+
+    So the sender of chunks goes without, and asks `is_unanswered` instead.
+    """
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+
+
+def is_unanswered(connection: socket.socket, timeout: float) -> bool:
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    retransmits, probes, silence = _TCP_INFO.unpack(info)
+    return bool((retransmits > 0 or probes > 1) and silence > timeout * 1000)
+
+
+def reset(connection: socket.socket) -> None:
+    """Close, and drop whatever has not been sent."""
+    with contextlib.suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.close()
+
+
+def wait_for(connection: socket.socket, event: int, deadline: float, check: Check) -> None:
+    poller = select.poll()
+    poller.register(connection, event)
+    while not poller.poll(1000 * max(0.0, min(_CHECK_SECONDS, deadline - time.monotonic()))):
+        check()
+        if time.monotonic() >= deadline:
+            raise TimeoutError("no answer in time")
+
+
+def read_exactly(connection: socket.socket, size: int, deadline: float, check: Check) -> bytes:
+    data = b""
+    while len(data) < size:
+        wait_for(connection, select.POLLIN, deadline, check)
+        if not (more := connection.recv(size - len(data))):
+            raise ConnectionError("it closed the connection")
+        data += more
+    return data
