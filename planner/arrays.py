@@ -51,6 +51,18 @@ def along_paths(parent: Ints, values: Floats) -> tuple[Floats, Floats]:
     return total, largest
 
 
+def components(left: Ints, right: Ints) -> Ints:
+    """For each vertex of the graph with these edges, the lowest vertex that it is joined to."""
+    label = np.arange(max(left.max(initial=-1), right.max(initial=-1)) + 1)
+    while len(left):
+        np.minimum.at(label, np.maximum(left, right), np.minimum(left, right))
+        while not np.array_equal(label, label[label]):
+            label = label[label]
+        left, right = label[left], label[right]
+        left, right = left[left != right], right[left != right]
+    return label
+
+
 def largest_by(owner: NDArray[Any], values: NDArray[Any], count: int) -> NDArray[Any]:
     """For each of `count` owners, the largest of its values, or 0."""
     largest = np.zeros(count, values.dtype)

@@ -12,14 +12,13 @@ from numpy.typing import NDArray
 from tensorway.core.limits import check_limit
 from tensorway.core.registers import SLOT_ALIGNMENT
 from tensorway.core.topology import Transport
-from tensorway.planner.arrays import Ints, distinct, ranges, starts_of
+from tensorway.planner.arrays import Ints, ranges, starts_of
 from tensorway.planner.demands import Demand, Route, Routing
 from tensorway.planner.limits import MAX_STAGES
 from tensorway.planner.match import Matching
-from tensorway.planner.network import Network, Tree
+from tensorway.planner.network import Hop, Network, Tree
 from tensorway.planner.place import NONE, Devices, Placer, Shape, Sink, Vertex
 from tensorway.planner.resources import HOST
-from tensorway.planner.tuning import MAX_STREAMS, SMALLEST_STRIPE, STREAM_BANDWIDTH
 
 # Two routes do not divide a group if one would get less than this much of its own bytes from it.
 _SLIVER = 0.002
@@ -32,7 +31,6 @@ class _Flow(NamedTuple):
     stop: int
     supplier: int
     shape: int
-    stripe: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +63,6 @@ def pack(
     devices: Devices,
     demands: Sequence[Demand],
     routing: Routing,
-    scale: float,
 ) -> Flows:
     least = sum(len(matching.crowds[group.sinks]) + 1 for group in matching.groups)
     check_limit("MAX_STAGES", MAX_STAGES, least, "stages")
@@ -73,12 +70,7 @@ def pack(
     packer.add_local_flows()
     for demand, routes in zip(demands, routing, strict=True):
         packer.add_routed_flows(demand, routes)
-    ordered = sorted(packer.flows, key=packer.starting_turn)
-    flows = packer.lay_out(ordered)
-    stripes = _stripe_counts(flows, network, scale)
-    if stripes.max(initial=1) == 1:
-        return flows
-    return packer.lay_out(list(chain.from_iterable(map(_striped, ordered, stripes.tolist()))))
+    return packer.lay_out(sorted(packer.flows, key=packer.starting_turn))
 
 
 class _Packer:
@@ -128,7 +120,7 @@ class _Packer:
         return (receiver - self._placer.device_of[flow.supplier]) % len(self._devices.ids)
 
     def lay_out(self, flows: list[_Flow]) -> Flows:
-        group, start, stop, supplier, shape, stripe = _columns(flows, len(_Flow._fields))
+        group, start, stop, supplier, shape = _columns(flows, len(_Flow._fields))
         vertices = _columns(list(chain.from_iterable(self._shapes)), len(Vertex._fields))
         lengths = np.array([len(each) for each in self._shapes], np.int64)
         counts = lengths[shape]
@@ -145,7 +137,7 @@ class _Packer:
         duplicate, out_port, in_port, depth = rest
         transport = self._transports(parent, device, out_port, in_port, depth)
         stages = (flow, parent, device, party, duplicate, out_port, in_port, depth, transport)
-        return Flows(group, start, stop, stripe, first, *stages)
+        return Flows(group, start, stop, np.zeros_like(group), first, *stages)
 
     def _transports(
         self, parent: Ints, device: Ints, out_port: Ints, in_port: Ints, depth: Ints
@@ -173,7 +165,7 @@ def _columns(rows: Sequence[tuple[int, ...]], width: int) -> Ints:
 
 def _by_root(network: Network, forest: Tree) -> dict[int, Tree]:
     root_of: dict[int, int] = {}
-    trees: dict[int, list] = {}
+    trees: dict[int, list[Hop]] = {}
     for hop in forest:
         sender = network.node_of[hop.sender]
         root = root_of[network.node_of[hop.receiver]] = root_of.get(sender, sender)
@@ -199,33 +191,3 @@ def _divide(sizes: list[int], shares: list[float]) -> Iterator[tuple[int, int, i
             due += shares[route] * total
         yield group, route, start, size
         passed += size
-
-
-def _stripe_counts(flows: Flows, network: Network, scale: float) -> Ints:
-    """Into how many to cut each flow, so that fast links carry enough TCP connections."""
-    counts = np.ones(len(flows.group), np.int64)
-    hops = np.flatnonzero((flows.transport == Transport.TCP) & (flows.out_port != NONE))
-    if not len(hops):
-        return counts
-    out_port, in_port, flow = flows.out_port[hops], flows.in_port[hops], flows.flow[hops]
-    _, link = distinct(out_port, in_port)
-    examples, _ = distinct(link, flows.device[flows.parent[hops]], flows.device[hops])
-    # Every connection of a NIC helps to fill it, whichever peer it leads to.
-    ports = len(network.node_of)
-    sending = np.bincount(out_port[examples], minlength=ports)[out_port]
-    receiving = np.bincount(in_port[examples], minlength=ports)[in_port]
-    speed = np.minimum(
-        network.bandwidth[2 * out_port] / sending, network.bandwidth[2 * in_port + 1] / receiving
-    )
-    wanted = np.minimum(np.ceil(speed / STREAM_BANDWIDTH), -(-MAX_STREAMS // sending))
-    np.maximum.at(counts, flow, wanted.astype(np.int64))
-    affordable = np.minimum(flows.size * scale // SMALLEST_STRIPE, flows.size // SLOT_ALIGNMENT)
-    return np.clip(affordable.astype(np.int64), 1, counts)
-
-
-def _striped(flow: _Flow, count: int) -> Iterator[_Flow]:
-    size = (flow.stop - flow.start) // count // SLOT_ALIGNMENT * SLOT_ALIGNMENT
-    for stripe in range(count):
-        start = flow.start + stripe * size
-        stop = flow.stop if stripe == count - 1 else start + size
-        yield flow._replace(start=start, stop=stop, stripe=stripe)

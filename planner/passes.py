@@ -19,6 +19,7 @@ from tensorway.planner.pack import pack
 from tensorway.planner.place import NONE, Devices
 from tensorway.planner.route import route
 from tensorway.planner.schedule import schedule
+from tensorway.planner.stripes import add_stripes
 from tensorway.planner.tuning import TYPICAL_PAGED_REQUEST
 
 
@@ -65,7 +66,8 @@ def plan_matched(network: Network, matching: Matching, problem: CopyProblem) -> 
         scale = max(TYPICAL_PAGED_REQUEST / max(page, 1), 2.0)
     demands = find_demands(matching, network, scale)
     routing, is_final = route(network, demands, problem.hints.max_paths)
-    flows = pack(matching, network, devices, demands, routing, scale)
+    flows = pack(matching, network, devices, demands, routing)
+    flows = add_stripes(flows, network, scale)
     allocation = allocate(flows, network, devices, problem.hints.chunk_size, scale)
     return Plan(
         schedule(matching, network, devices, flows, allocation),

@@ -3,14 +3,22 @@
 Candidates come simplest first, and one replaces another only if it is clearly faster.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from tensorway.planner.demands import Demand, Routing, busy_seconds, endpoint_seconds
 from tensorway.planner.greedy import balanced_routing, direct_routing
 from tensorway.planner.network import Network
 from tensorway.planner.resources import HOP_LATENCY
+from tensorway.planner.steiner import Tolls, grow_tree
 from tensorway.planner.tuning import WORTHWHILE, smallest_chunk
+
+# Where filling a chain takes this share of the time, trees that are this wide are tried.
+_SLOW_FILL = 0.1
+_WIDTHS = (2, 4)
+_BOTTLENECKS_TRIED = 3
 
 
 class Routes(NamedTuple):
@@ -19,40 +27,87 @@ class Routes(NamedTuple):
     is_final: bool
 
 
+class _Candidate(NamedTuple):
+    routing: Routing
+    busiest: float
+    seconds: float  # with the time to fill its longest pipeline
+
+
 def route(network: Network, demands: Sequence[Demand], max_paths: int | None = None) -> Routes:
     if not demands:
         return Routes([], True)
-    best = direct_routing(network, demands)
-    best_seconds = estimate(network, demands, best)
-    floor = endpoint_seconds(network, demands)
-    candidates = _candidates(network, demands, floor, max_paths)
-    # Anything else has a relay or a second path, and so at least one more hop to pay for.
-    while best_seconds * WORTHWHILE > floor + 2 * HOP_LATENCY:
-        candidate = next(candidates, None)
-        if candidate is None:
-            busiest = busy_seconds(network, demands, best).max()
-            return Routes(best, busiest * WORTHWHILE <= floor)
-        seconds = estimate(network, demands, candidate)
-        if seconds < best_seconds * WORTHWHILE:
-            best, best_seconds = candidate, seconds
-    return Routes(best, True)
+    search = _Search(network, demands)
+    floor = search.floor
+    if search.can_gain():
+        chains = search.consider(balanced_routing(network, demands, floor))
+        if chains and chains.seconds > chains.busiest * (1 + _SLOW_FILL):
+            for width in _WIDTHS:
+                search.consider(balanced_routing(network, demands, floor * width, 1.0))
+    if search.can_gain() and search.needs_solver():
+        from tensorway.planner.packing import pack_trees
+
+        seeds = [candidate.routing for candidate in search.tried]
+        search.consider(pack_trees(network, demands, seeds, floor, max_paths))
+    at_floor = min(candidate.busiest for candidate in search.tried) * WORTHWHILE <= floor
+    return Routes(search.best.routing, at_floor or not search.can_gain())
 
 
-def _candidates(
-    network: Network, demands: Sequence[Demand], floor: float, max_paths: int | None
-) -> Iterator[Routing]:
-    if balanced := balanced_routing(network, demands, floor):
-        yield balanced
+class _Search:
+    def __init__(self, network: Network, demands: Sequence[Demand]) -> None:
+        self._network = network
+        self._demands = demands
+        self.best = self._judge(direct_routing(network, demands))
+        self.tried = [self.best]
+        self.floor = endpoint_seconds(network, demands)
 
+    def can_gain(self) -> bool:
+        """Any other routing has a relay or a second path, and so one more hop to wait for."""
+        return self.best.seconds * WORTHWHILE > self.floor + 2 * HOP_LATENCY
 
-def estimate(network: Network, demands: Sequence[Demand], routing: Routing) -> float:
-    """The busiest resource's time, plus the time to fill the longest pipeline."""
-    speeds = network.bandwidth.tolist()
-    fill = 0.0
-    for demand, routes in zip(demands, routing, strict=True):
-        for tree, share in routes:
-            speed = min(speeds[resource] for resource in network.uses(tree))
-            chunk = min(demand.size * share, smallest_chunk(speed))
-            depth = network.depth(tree)
-            fill = max(fill, (depth + len(routes) - 1) * HOP_LATENCY + (depth - 1) * chunk / speed)
-    return float(busy_seconds(network, demands, routing).max()) + fill
+    def consider(self, routing: Routing | None) -> _Candidate | None:
+        if routing is None:
+            return None
+        candidate = self._judge(routing)
+        self.tried.append(candidate)
+        if candidate.seconds < self.best.seconds * WORTHWHILE:
+            self.best = candidate
+        return candidate
+
+    def needs_solver(self) -> bool:
+        """Not if some routing is already held back only by a load that it cannot shed."""
+        lightest = min(self.tried, key=lambda candidate: candidate.busiest)
+        goal = lightest.busiest * WORTHWHILE
+        if goal <= self.floor:
+            return False
+        busy = busy_seconds(self._network, self._demands, lightest.routing)
+        busiest = np.argsort(-busy, kind="stable")[:_BOTTLENECKS_TRIED].tolist()
+        return all(
+            self._least_seconds(resource, lightest.routing) < goal
+            for resource in busiest
+            if busy[resource] >= goal
+        )
+
+    def _least_seconds(self, resource: int, routing: Routing) -> float:
+        """How long a resource would work if every tree did all it could to spare it."""
+        network = self._network
+        tolls = Tolls(lambda other, _: float(other == resource), 1e-6)
+        load = 0.0
+        for demand, [(tree, _)] in zip(self._demands, routing, strict=True):
+            if uses := list(network.uses(tree)).count(resource):
+                spare = grow_tree(network, demand.suppliers, demand.needers, tolls) or tree
+                load += demand.size * min(uses, list(network.uses(spare)).count(resource))
+        return load / float(network.bandwidth[resource])
+
+    def _judge(self, routing: Routing) -> _Candidate:
+        network = self._network
+        speeds = network.bandwidth.tolist()
+        fill = 0.0
+        for demand, routes in zip(self._demands, routing, strict=True):
+            for tree, share in routes:
+                speed = min(speeds[resource] for resource in network.uses(tree))
+                chunk = min(demand.size * share, smallest_chunk(speed))
+                depth = network.depth(tree)
+                waits = depth + len(routes) - 1
+                fill = max(fill, waits * HOP_LATENCY + (depth - 1) * chunk / speed)
+        busiest = float(busy_seconds(network, self._demands, routing).max())
+        return _Candidate(routing, busiest, busiest + fill)

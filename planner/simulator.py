@@ -11,18 +11,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorway.core.program import NodePlan
 from tensorway.core.problem import Hints
-from tensorway.core.topology import Topology
+from tensorway.core.program import NodePlan
+from tensorway.core.topology import Topology, Transport
 from tensorway.planner.arrays import (
     Floats,
     Ints,
     along_paths,
+    components,
     distinct,
     largest_by,
 )
 from tensorway.planner.network import Hop, Network
-from tensorway.planner.resources import CHUNK_OVERHEAD, HOP_LATENCY, Resource, inner_resources
+from tensorway.planner.resources import (
+    CHUNK_OVERHEAD,
+    HOP_LATENCY,
+    SOCKET_BUFFER,
+    Resource,
+    inner_resources,
+)
 from tensorway.planner.sharing import Work, finish_times
 from tensorway.planner.wiring import Connection, Wiring, wire
 
@@ -99,21 +106,17 @@ def _convoys(wiring: Wiring) -> Ints:
     first_lane = count + int(flow.max()) + 1
     others = (count + flow, first_lane + wiring.sending_lane, first_lane + wiring.receiving_lane)
     left, right = np.tile(wiring.connection, 3), np.concatenate(others)
-    label = np.arange(right.max() + 1)
-    while len(left):
-        np.minimum.at(label, np.maximum(left, right), np.minimum(left, right))
-        while not np.array_equal(label, label[label]):
-            label = label[label]
-        left, right = label[left], label[right]
-        left, right = left[left != right], right[left != right]
-    return np.unique(label[:count], return_inverse=True)[1]
+    return np.unique(components(left, right)[:count], return_inverse=True)[1]
 
 
 def _lane_seconds(wiring: Wiring, alone: Floats, convoy: Ints, convoys: int) -> Floats:
     """For each convoy, how long its busiest lane takes with the links to itself."""
     size = wiring.size
     chunks = -(-size // wiring.stages["chunk"][wiring.target])
-    seconds = np.maximum(size * alone[wiring.connection], chunks * CHUNK_OVERHEAD)
+    # A socket goes on moving a chunk that fits its buffers while the lane turns to the next.
+    is_tcp = np.array([each.transport is Transport.TCP for each in wiring.connections])
+    attended = size - chunks * SOCKET_BUFFER * is_tcp[wiring.connection]
+    seconds = np.maximum(attended * alone[wiring.connection], chunks * CHUNK_OVERHEAD)
     is_sent = wiring.sending_lane != wiring.receiving_lane
     lanes = np.concatenate((wiring.receiving_lane, wiring.sending_lane[is_sent]))
     busy = np.bincount(lanes, np.concatenate((seconds, seconds[is_sent])))

@@ -35,6 +35,8 @@ STREAM_BANDWIDTH = 0.63e9
 MAX_STREAMS = 4
 # as long as each gets this many bytes.
 SMALLEST_STRIPE = 4 * MIB
+# A path takes up to this many connections to win its planned share of a link from the others.
+MAX_WEIGHT = 12
 
 # Paged copies are planned for a request of this size.
 TYPICAL_PAGED_REQUEST = 32 * MIB
