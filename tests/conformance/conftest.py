@@ -1,0 +1,29 @@
+"""Every test here runs on every platform. harness.py says what a platform is."""
+
+import pkgutil
+
+import pytest
+
+from tests.conformance.harness import Cluster
+
+PLATFORMS = {"host": "tests.conformance.harness:HostPlatform"}
+
+
+@pytest.fixture(scope="session", params=PLATFORMS)
+def platform(request):
+    made = pkgutil.resolve_name(PLATFORMS[request.param])()
+    yield made
+    getattr(made, "close", lambda: None)()
+
+
+@pytest.fixture(scope="session")
+def running_cluster(platform):
+    cluster = Cluster(platform, token="conformance")
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    yield running_cluster
+    running_cluster.clear()

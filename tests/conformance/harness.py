@@ -1,0 +1,322 @@
+"""Drives real backends as their workers would, with no coordinator or agent.
+
+A platform supplies what differs between backends:
+
+    device(node, number) -> "cpu:N" or "cuda:N"
+    backend(config) -> a Backend, or a proxy for one in another process
+    memory(device_id, size) -> .segment, .fds, .write(offset, uint8 array), .read(offset, size)
+"""
+
+import itertools
+import random
+from concurrent.futures import Future
+from dataclasses import replace
+
+import numpy as np
+
+from tensorway.backends.host.backend import HostBackend
+from tensorway.backends.interface import BackendConfig
+from tensorway.core.limits import MAX_DIMS
+from tensorway.core.memory_map import MemoryMap, Segment
+from tensorway.core.problem import CopyProblem, Hints
+from tensorway.core.registers import RegisterSet
+from tensorway.core.run import Endpoint, Picks, Run
+from tensorway.core.topology import Device, DeviceId, Membership, Node, Topology
+from tensorway.memory.memfd import SharedBuffer
+from tensorway.planner import plan_copy
+
+TIMEOUT = 60
+DEVICES = {"a": 2, "b": 2, "c": 1, "d": 1}
+REGISTERS = RegisterSet.uniform(4, 1 << 20)
+FILLER = 0xA5  # in every byte that is no shard's, and in destinations before a copy
+
+_ids = itertools.count((1 << 63) + 1)
+
+
+class HostMemory:
+    def __init__(self, size):
+        self._buffer = SharedBuffer.allocate(size)
+        self.segment, self.fds = Segment(size), [self._buffer.fd]
+
+    def write(self, offset, data):
+        self._buffer.array()[offset : offset + len(data)] = data
+
+    def read(self, offset, size):
+        return self._buffer.array()[offset : offset + size].copy()
+
+
+class HostPlatform:
+    def device(self, node, number):
+        return f"cpu:{number}"
+
+    def backend(self, config):
+        return HostBackend(config)
+
+    def memory(self, device, size):
+        return HostMemory(size)
+
+
+def dense(shape, itemsize):
+    """A way of storing a shard gives its strides, in elements, and a gap to leave before it."""
+    return [int(np.prod(shape[dim + 1 :])) for dim in range(len(shape))], 0
+
+
+def transposed(shape, itemsize):
+    return dense(shape[::-1], itemsize)[0][::-1], 0
+
+
+def every_other(shape, itemsize):
+    return [2 * stride for stride in dense([n + 1 for n in shape], itemsize)[0]], 1
+
+
+def backwards(shape, itemsize):
+    return [-stride for stride in dense(shape, itemsize)[0]], 0
+
+
+def any_way(rng: random.Random):
+    def store(shape, itemsize):
+        strides, step = [0] * len(shape), rng.choice([1, 1, 1, 2])
+        dims = list(reversed(range(len(shape))))
+        for dim in rng.sample(dims, len(dims)) if rng.random() < 0.3 else dims:
+            strides[dim] = step * rng.choice([1, 1, 1, 1, -1])
+            step *= shape[dim] + rng.choice([0, 0, 1])
+        return strides, rng.randrange(4)
+
+    return store
+
+
+class Rank:
+    """One rank's memory, with a copy on this side in which its shards are NumPy views."""
+
+    def __init__(self, cluster, layout, device, store):
+        self.layout, self.device, self.id = layout, device, next(_ids) % (1 << 31)
+        self._shards, size = [], 16
+        for name, holding in layout.items():
+            itemsize = holding.dtype.itemsize
+            for box in holding.boxes:
+                strides, gap = store(box.extent, itemsize)
+                strides = [stride * itemsize for stride in strides]
+                reach = [max(n - 1, 0) * s for n, s in zip(box.extent, strides, strict=True)]
+                first = -(-size // 16) * 16 + gap * itemsize - sum(min(r, 0) for r in reach)
+                size = first + sum(max(r, 0) for r in reach) + itemsize + 16
+                self._shards.append((name, holding, box, first, strides))
+        self.size, self.memory = size, cluster.platform.memory(device, size)
+        rows = [strides + [0] * (MAX_DIMS - len(strides)) for *_, strides in self._shards]
+        self.map = MemoryMap(
+            (self.memory.segment,),
+            np.zeros(len(rows), np.int32),
+            np.array([shard[3] for shard in self._shards], np.int64),
+            np.array(rows, np.int64).reshape(-1, MAX_DIMS),
+        )
+        self.fill()
+        cluster.backend(device).map(self.id, layout, self.map, self.memory.fds)
+
+    def image(self, whole=None):
+        """Every byte of the memory, were its shards cut from `whole(name, holding)`."""
+        image = np.full(self.size, FILLER, np.uint8)
+        for name, holding, box, first, strides in self._shards if whole else ():
+            if box.size and (tensor := whole(name, holding)) is not None:
+                bits = f"u{holding.dtype.itemsize}"
+                view = np.ndarray(box.extent, bits, image, first, strides)
+                view[...] = np.asarray(tensor).view(bits)[box.slices]
+        return image
+
+    def fill(self, whole=None):
+        self.memory.write(0, self.image(whole))
+
+    def read(self):
+        return self.memory.read(0, self.size)
+
+    def check(self, whole=None):
+        """Also finds a byte that was written between the shards."""
+        np.testing.assert_array_equal(self.read(), self.image(whole), err_msg=str(self.device))
+
+
+class Cluster:
+    """Workers start when they are first needed, and serve test after test."""
+
+    def __init__(self, platform, registers=REGISTERS, **config):
+        self.platform, self.registers, self._config = platform, registers, config
+        self._backends, self._ranks, self._plans = {}, [], []
+
+    def device(self, text):
+        """The second device of node a is "a1"."""
+        return DeviceId(text[0], self.platform.device(text[0], int(text[1:] or 0)))
+
+    def topology(self, registers=None, bandwidth=None, **networks):
+        """What the planner is told: perhaps smaller registers, or `a="east west"`."""
+        nodes = []
+        for name, count in DEVICES.items():
+            names = [self.platform.device(name, number) for number in range(count)]
+            devices = tuple(Device(each, registers or self.registers) for each in names)
+            joined = networks.get(name, "default").split()
+            nodes.append(Node(name, devices, tuple(Membership(net, bandwidth) for net in joined)))
+        return Topology(tuple(nodes))
+
+    def worker(self, device):
+        node = self.topology().node(device.node)
+        hosts = tuple(each.name for each in node.devices if not each.is_gpu)
+        return device.node, (device.name,) if device.is_gpu else hosts
+
+    def backend(self, device):
+        node, devices = key = self.worker(device)
+        if key not in self._backends:
+            config = BackendConfig(self.topology().node(node), devices, **self._config)
+            self._backends[key] = self.platform.backend(config)
+        return self._backends[key]
+
+    def stop(self, device):
+        """A later use starts it again, on another port and with nothing mapped."""
+        self._backends.pop(self.worker(device)).close()
+
+    def attach(self, layout, store=dense):
+        pairs = zip(layout.ranks, layout.devices, strict=True)
+        ranks = [Rank(self, rank, device, store) for rank, device in pairs]
+        self._ranks += ranks
+        return ranks
+
+    def plan(self, problem, topology=None):
+        topology = topology or self.topology()
+        copy = Copy(self, topology, plan_copy(topology, problem))
+        self._plans.append(copy)
+        return copy
+
+    def clear(self):
+        for copy in self._plans:
+            copy.unload()
+        for rank in self._ranks:
+            if backend := self._backends.get(self.worker(rank.device)):
+                backend.unmap(rank.id)
+        self._ranks, self._plans = [], []
+
+    def close(self):
+        while self._backends:
+            self._backends.popitem()[1].close()
+
+
+class Copy:
+    """A plan, loaded on its workers."""
+
+    def __init__(self, cluster, topology, plan):
+        self.cluster, self.topology, self.plan = cluster, topology, plan
+        self.id = next(_ids).to_bytes(16, "little")
+        self.programs = [program for node in plan.nodes.values() for program in node.programs]
+        self.workers = {cluster.worker(p.device): cluster.backend(p.device) for p in self.programs}
+        self.attempts = []
+        for (node, _), backend in self.workers.items():
+            backend.load(self.id, plan.nodes[node])
+
+    def attempt(self, sets, source=None, destination=None, beside=None):
+        """`sets` maps names to ranks. Its slots are clear of those of the attempt `beside`."""
+        slots = {}
+        for program in self.programs:
+            taken = beside.slots.get(program.device, ()) if beside else ()
+            slots[program.device] = self.cluster.registers.place(program.slot_sizes, taken)
+        run = Run(
+            next(_ids),
+            self.id,
+            {(name, n): rank.id for name, ranks in sets.items() for n, rank in enumerate(ranks)},
+            {},
+            {
+                (channel.peer, network): Endpoint("127.0.0.1", self._port(channel.peer))
+                for program in self.programs
+                for channel in program.channels
+                for network in [channel.peer_network if channel.outgoing else channel.network]
+            },
+            source or Picks(),
+            destination or Picks(),
+        )
+        self.attempts.append(Attempt(self, run, slots))
+        return self.attempts[-1]
+
+    def run(self, sets, **picks):
+        attempt = self.attempt(sets, **picks)
+        attempt.start()
+        return attempt.succeed()
+
+    def unload(self):
+        for attempt in self.attempts:
+            if not all(future.done() for future in attempt.outcomes.values()):
+                attempt.abort()
+                attempt.wait()
+        for backend in self.workers.values():
+            backend.unload(self.id)
+
+    def _port(self, device):
+        return self.cluster.backend(device).port
+
+
+class Attempt:
+    def __init__(self, copy, run, slots):
+        self.copy, self.run, self.slots, self.outcomes = copy, run, slots, {}
+
+    def start(self, nodes=None):
+        """On the workers of `nodes`, such as "ab"; by default on all that have not started."""
+        for worker, backend in self.copy.workers.items():
+            node, devices = worker
+            if worker not in self.outcomes and (nodes is None or node in nodes):
+                slots = {d.name: s for d, s in self.slots.items() if d.node == node}
+                self.outcomes[worker] = future = Future()
+                own = {name: slots[name] for name in devices if name in slots}
+                backend.start(replace(self.run, slots=own), future.set_result)
+
+    def abort(self, nodes=None):
+        for (node, _), backend in self.copy.workers.items():
+            if nodes is None or node in nodes:
+                backend.abort(self.run.attempt)
+
+    def progress(self, node):
+        backends = [backend for (own, _), backend in self.copy.workers.items() if own == node]
+        return [each for b in backends if (each := b.progress().get(self.run.attempt))]
+
+    def wait(self, nodes=None):
+        chosen = [f for (node, _), f in self.outcomes.items() if nodes is None or node in nodes]
+        return [future.result(TIMEOUT) for future in chosen]
+
+    def succeed(self):
+        for outcome in (outcomes := self.wait()):
+            if outcome.error is not None:
+                raise outcome.error
+        return outcomes
+
+    def traffic(self):
+        """(sender, receiver) -> bytes, between nodes."""
+        counted = {}
+        for (node, _), future in self.outcomes.items():
+            for (peer, _), size in future.result(TIMEOUT).sent.items():
+                counted[node, peer] = counted.get((node, peer), 0) + size
+        return counted
+
+
+class Scene:
+    """A source that holds `whole`, some destinations, and a plan between them."""
+
+    def __init__(
+        self, cluster, source, destinations, whole, topology=None, stores=(dense, dense), **hints
+    ):
+        self.whole = whole
+        self.sources = cluster.attach(source, stores[0])
+        self.sets = {source.name: self.sources}
+        self.sets |= {each.name: cluster.attach(each, stores[1]) for each in destinations}
+        self.destinations = [rank for each in destinations for rank in self.sets[each.name]]
+        for rank in self.sources:
+            rank.fill(whole)
+        problem = CopyProblem((source,), tuple(destinations), hints=Hints(**hints))
+        self.copy = cluster.plan(problem, topology)
+
+    def attempt(self, **options):
+        return self.copy.attempt(self.sets, **options)
+
+    def check(self):
+        for rank in self.sources + self.destinations:
+            rank.check(self.whole)
+
+    def run_and_check(self):
+        for rank in self.destinations:
+            rank.fill()
+        attempt = self.attempt()
+        attempt.start()
+        outcomes = attempt.succeed()
+        self.check()
+        assert sum(outcome.written for outcome in outcomes) == self.copy.plan.bytes
+        return attempt
