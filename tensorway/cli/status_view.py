@@ -1,6 +1,5 @@
 """What `tensorway status` draws. Every cell is a `Text`, so no name is ever read as markup."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -97,11 +96,10 @@ def _set_row(tensor_set: Status) -> list[object]:
 
 
 def _shown_transfers(transfers: list[Status]) -> list[Status]:
-    """All that are under way, and the latest that ended."""
-    newest_first = sorted(transfers, key=lambda transfer: transfer["id"], reverse=True)
-    ended = (transfer for transfer in newest_first if transfer["state"] in _ENDED)
+    """The latest that ended, and all that are under way."""
+    ended = [transfer for transfer in transfers if transfer["state"] in _ENDED]
     going = [transfer for transfer in transfers if transfer["state"] not in _ENDED]
-    return [*going, *itertools.islice(ended, _ENDED_SHOWN)]
+    return ended[-_ENDED_SHOWN:] + going
 
 
 def _transfer_row(transfer: Status, earlier: Status | None) -> list[object]:

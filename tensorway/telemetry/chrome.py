@@ -58,14 +58,16 @@ def notes(source: Source) -> list[str]:
 class _Drawing:
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
-        self._origin = min((s.recording.start_ns + s.clock_offset_ns for s in sources), default=0)
+        # A daemon that did not answer has a note, and no times.
+        starts = [s.recording.start_ns + s.clock_offset_ns for s in sources if s.recording.end_ns]
+        self._origin = min(starts, default=0)
         self._ids = itertools.count(1)
         self._sent: dict[str, _Placed] = {}
         self._received: list[tuple[str, _Placed]] = []
 
     def events(self) -> Iterator[Event]:
         for source in self._sources:
-            shift = source.clock_offset_ns - self._origin
+            shift = source.clock_offset_ns - self._origin if source.recording.end_ns else 0
             yield from self._overview(source, shift)
             tracks: dict[str, dict[str, list[Span]]] = defaultdict(lambda: defaultdict(list))
             for span in source.recording.spans:

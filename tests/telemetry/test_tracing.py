@@ -119,3 +119,12 @@ def test_names_stay_text_and_samples_become_counters():
     assert events(trace, "X")[1]["args"] == {"set": name}
     ((series, at, args),) = ((e["name"], e["ts"], e["args"]) for e in events(trace, "C"))
     assert (series, at, args) == ("net eth0", 3, {"value": 1.5})
+
+
+def test_a_daemon_that_did_not_answer_leaves_a_note_and_does_not_shift_the_rest():
+    trace = draw(
+        Source("up", Recording(5_000_000, 5_002_000)),
+        Source("down", Recording(0, 0, notes=["it did not answer"])),
+    )
+    assert [(event["ts"], event["dur"]) for event in events(trace, "X")] == [(0, 2), (0, 0)]
+    assert trace["otherData"]["notes"] == ["down: it did not answer"]
