@@ -192,7 +192,8 @@ def _interface_addresses() -> list[tuple[str, socket.AddressFamily, bytes]]:
     libc, first = ctypes.CDLL(None), ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)):
         return []
-    places = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}  # offset and size in a sockaddr
+    # The offset and size of the address in a sockaddr.
+    places: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
     addresses, at = [], first.value
     while at:
         entry = _InterfaceAddress.from_address(at)

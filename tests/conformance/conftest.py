@@ -5,8 +5,13 @@ import pkgutil
 import pytest
 
 from tests.conformance.harness import Cluster
+from tests.gpu.machines import BEST
 
-PLATFORMS = {"host": "tests.conformance.harness:HostPlatform"}
+PLATFORMS = {
+    "host": "tests.conformance.harness:HostPlatform",
+    f"gpu-{BEST}": "tests.gpu.platforms:GpuPlatform",
+    f"mixed-{BEST}": "tests.gpu.platforms:MixedPlatform",
+}
 
 
 @pytest.fixture(scope="session", params=PLATFORMS)

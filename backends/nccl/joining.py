@@ -1,0 +1,119 @@
+"""Sets up a link's socket and communicator, on a thread of its own."""
+
+import contextlib
+import json
+import socket
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from tensorway.backends.nccl.communicator import UNIQUE_ID_BYTES, Communicator, make_unique_id
+from tensorway.backends.nccl.gpu import Gpu
+from tensorway.backends.nccl.link import Link
+from tensorway.backends.tcp.transport import Transport
+from tensorway.core.errors import LinkError, TensorwayError
+from tensorway.core.run import Endpoint
+from tensorway.core.topology import DeviceId
+from tensorway.memory.cuda_driver import poll
+from tensorway.telemetry.connection_log import record_failure
+from tensorway.telemetry.counters import wait_counter
+
+_KIND = "nccl"
+# NCCL takes seconds over a process's first communicators. A dead peer is noticed much sooner.
+_SET_UP_TIMEOUTS = 6
+_SET_UPS = wait_counter("communicator.setup")
+
+Joined = tuple[socket.socket, Communicator]
+
+
+class Joiner:
+    def __init__(self, gpu: Gpu, device: DeviceId, transport: Transport, timeout: float) -> None:
+        self._gpu, self._device, self._transport, self._timeout = gpu, device, transport, timeout
+        self.is_closed = False
+
+    def dial(
+        self, link: Link, endpoint: Endpoint, done: Callable[[Joined | TensorwayError], None]
+    ) -> None:
+        _in_background(lambda: done(self._dial(link, endpoint)))
+
+    def serve(self, done: Callable[[DeviceId, Joined | TensorwayError], None]) -> None:
+        def answer(connection: socket.socket, key: bytes) -> None:
+            if peer := _caller(key, self._device):
+                done(peer, self._join(connection, peer, is_sender=False))
+            else:
+                connection.close()
+
+        self._transport.serve(_KIND, lambda *call: _in_background(partial(answer, *call)))
+
+    def _dial(self, link: Link, endpoint: Endpoint) -> Joined | TensorwayError:
+        key = json.dumps([*self._device, *link.peer]).encode()
+        try:
+            connection = self._transport.dial(endpoint, link.peer, _KIND, key)
+        except TensorwayError as error:
+            return error
+        link.is_joining = True
+        return self._join(connection, link.peer, is_sender=True)
+
+    def _join(
+        self, connection: socket.socket, peer: DeviceId, is_sender: bool
+    ) -> Joined | LinkError:
+        self._gpu.bind()
+        communicator = Communicator(is_sender)
+        try:
+            with _SET_UPS.waiting():
+                self._initialise(connection, communicator, is_sender)
+        except (OSError, TensorwayError) as error:
+            connection.close()
+            communicator.abort(self._gpu.bind)
+            record = record_failure(
+                self._device, peer, error, retry_limit=0, rank=communicator.rank, size=2
+            )
+            return LinkError(str(record), peer.node)
+        return connection, communicator
+
+    def _initialise(
+        self, connection: socket.socket, communicator: Communicator, is_sender: bool
+    ) -> None:
+        limit = self._timeout * _SET_UP_TIMEOUTS
+        connection.settimeout(limit)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if is_sender:
+            unique_id = make_unique_id()
+            connection.sendall(unique_id)
+        else:
+            unique_id = _receive_unique_id(connection)
+        connection.setblocking(False)
+        communicator.join(unique_id)
+
+        def is_ready() -> bool:
+            if communicator.is_idle():
+                return True
+            with contextlib.suppress(BlockingIOError):
+                if self.is_closed or not connection.recv(1, socket.MSG_PEEK):
+                    raise ConnectionResetError("it left while NCCL was setting up")
+            return False
+
+        if not poll(is_ready, limit):
+            raise TimeoutError(f"NCCL did not set up a communicator in {limit:g} s")
+
+
+def _receive_unique_id(connection: socket.socket) -> bytes:
+    unique_id = b""
+    while len(unique_id) < UNIQUE_ID_BYTES:
+        if not (part := connection.recv(UNIQUE_ID_BYTES - len(unique_id))):
+            raise ConnectionResetError("it left before NCCL was set up")
+        unique_id += part
+    return unique_id
+
+
+def _caller(key: bytes, own: DeviceId) -> DeviceId | None:
+    """None unless the call is for this GPU: a port may have passed to another worker."""
+    try:
+        node, name, *callee = json.loads(key)
+    except (ValueError, TypeError):
+        return None
+    return DeviceId(str(node), str(name)) if callee == list(own) else None
+
+
+def _in_background(work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name="nccl-join", daemon=True).start()

@@ -1,0 +1,116 @@
+"""Builds kernels.cu with NVRTC, and launches its kernels."""
+
+import contextlib
+import ctypes
+import os
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensorway.backends.kernel.table import HEADER
+from tensorway.core.layout import digest_of
+from tensorway.memory.cuda_driver import INSTALL_HINT, CudaError, call, driver
+
+SOURCE = Path(__file__).with_name("kernels.cu")
+
+_TILE = 8192  # bytes of the stream for each warp
+_THREADS = 128
+_DIGEST_BYTES = len(digest_of())
+_BLOCK_BYTES = _TILE * _THREADS // 32
+# A tw_copy_launch. A tw_checksum_launch is the same without its last field.
+_LAUNCH = struct.Struct("10q")
+
+
+class DeviceStream(NamedTuple):
+    """A `tw_stream`: a table with one run's pages, all in device memory."""
+
+    rows: int
+    row_count: int
+    pages: int = 1
+    paged_dims: int = 0
+    source_pages: int = 0
+    destination_pages: int = 0
+
+
+class Build(NamedTuple):
+    cubin: bytes
+    log: str
+
+
+def compile_kernels(architecture: str, *options: str) -> Build:
+    """For a GPU such as "sm_90". A cubin, unlike PTX, also loads on a driver older than NVRTC."""
+    try:
+        from cuda.bindings import nvrtc
+
+        status, program = nvrtc.nvrtcCreateProgram(
+            SOURCE.read_bytes(), SOURCE.name.encode(), 1, [HEADER.read_bytes()], [b"pieces.h"]
+        )
+    except (ImportError, RuntimeError) as error:
+        raise CudaError(f"cannot load NVRTC ({error}): {INSTALL_HINT}") from None
+    if status:
+        raise CudaError(f"NVRTC cannot start: {status.name}")
+    try:
+        flags = [flag.encode() for flag in (f"--gpu-architecture={architecture}", *options)]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        raw_log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        log = raw_log.rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise CudaError(f"NVRTC cannot build the copy kernel for {architecture}: {log.strip()}")
+        return Build(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cubin_for(architecture: str) -> bytes:
+    """Built once for a machine's user, since that takes seconds. A file starts with its digest."""
+    driver_version = str(call("cuDriverGetVersion")).encode()
+    key = digest_of(SOURCE.read_bytes(), HEADER.read_bytes(), driver_version).hex()
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    path = Path(cache, "tensorway", f"kernels-{architecture}-{key}")
+    with contextlib.suppress(OSError):
+        saved = path.read_bytes()
+        if digest_of(saved[_DIGEST_BYTES:]) == saved[:_DIGEST_BYTES]:
+            return saved[_DIGEST_BYTES:]
+    cubin = compile_kernels(architecture).cubin
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(digest_of(cubin) + cubin)
+    return cubin
+
+
+def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
+    status, size = get_size(program)
+    buffer = bytearray(size or 0)
+    if status := status or get(program, buffer)[0]:
+        raise CudaError(f"NVRTC failed: {status.name}")
+    return bytes(buffer)
+
+
+def architecture_of(ordinal: int) -> str:
+    names, device = driver().CUdevice_attribute, call("cuDeviceGet", ordinal)
+    major = call("cuDeviceGetAttribute", names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = call("cuDeviceGetAttribute", names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    return f"sm_{major}{minor}"
+
+
+class Kernel:
+    """One thread at a time may launch it."""
+
+    def __init__(self, module: Any, name: str) -> None:
+        self._function = call("cuModuleGetFunction", module, name.encode())
+        self._argument = ctypes.create_string_buffer(_LAUNCH.size)
+        self._arguments = ctypes.c_void_p(ctypes.addressof(self._argument))
+        self._arguments_address = ctypes.addressof(self._arguments)
+        self._launch = driver().cuLaunchKernel
+
+    def launch(
+        self, on: Any, table: DeviceStream, start: int, stop: int, first: int = 0, second: int = 0
+    ) -> None:
+        """`first` and `second` are the fields that follow `stop` in the kernel's launch struct."""
+        _LAUNCH.pack_into(self._argument, 0, *table, start, stop, first, second)
+        blocks = (stop - start + _BLOCK_BYTES - 1) // _BLOCK_BYTES or 1
+        (status,) = self._launch(
+            self._function, blocks, 1, 1, _THREADS, 1, 1, 0, on, self._arguments_address, 0
+        )
+        if status:
+            raise CudaError(f"cuLaunchKernel failed: {status.name}")

@@ -1,0 +1,233 @@
+/* libnccl: non-blocking communicators of two ranks, over a Unix socket.
+ *
+ * As in NCCL: a call that is in progress has launched nothing yet, and the communicator takes no
+ * other until it ends; the first operation waits for the peer's; operations match in order; a dead
+ * peer raises no error; and an aborted receive ends with rubbish in its buffer.
+ * More strictly than NCCL: a send waits for its receive, and unequal counts are an error.
+ *
+ * While the folder TENSORWAY_DOUBLE_FAULTS holds a file `stall`, no byte moves; with `hang`, abort
+ * does nothing too and never returns; with `refuse`, set-up fails; with `error`, operations do.
+ */
+#include "device.h"
+
+#include <errno.h>
+#include <sys/random.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+enum { SUCCESS, CUDA_ERROR, SYSTEM_ERROR, INTERNAL, INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR,
+       IN_PROGRESS };
+enum { UINT8 = 1, MAX_GROUP = 256 };
+enum { DIALLING, GREETING, READY, CONNECTING, LAUNCHING };
+
+typedef struct { char bytes[128]; } unique_id;
+typedef struct { char host[120]; int gpu, rank; } greeting;
+typedef struct { uint64_t address, size; } operation;
+
+typedef struct communicator {
+    int rank, gpu, listener, fd, phase, polls, is_connected;
+    _Atomic int error, is_aborted;
+    _Atomic long launched, finished;
+    struct sockaddr_un address;
+    greeting own;
+    struct group *pending;
+} communicator;
+
+typedef struct group {
+    work base;
+    communicator *comm;
+    void *stream;
+    int sends, count, done, is_matched;
+    long number;
+    uint64_t moved;
+    operation operations[MAX_GROUP];
+} group;
+
+static __thread group *open_group;
+static __thread int group_depth, group_error;
+
+static int has_fault(const char *name) {
+    char path[4096];
+    const char *folder = getenv("TENSORWAY_DOUBLE_FAULTS");
+    return folder && snprintf(path, sizeof path, "%s/%s", folder, name) && !access(path, F_OK);
+}
+
+int ncclGetVersion(int *version) { return *version = 22809, SUCCESS; }
+const char *ncclGetErrorString(int status) { return "raised by the test double"; }
+
+/* A real id has zero bytes in it, too. */
+int ncclGetUniqueId(unique_id *id) {
+    memset(id, 0, sizeof *id);
+    return getrandom(id->bytes + 112, 16, 0) == 16 ? SUCCESS : SYSTEM_ERROR;
+}
+
+int ncclCommInitRankConfig(communicator **made, int size, unique_id id, int rank, void *config) {
+    if (double_status()) return CUDA_ERROR;
+    if (size != 2 || rank >> 1 || !setting_is("NCCL_COMM_BLOCKING", "0") || getenv("NCCL_COMM_ID"))
+        return double_misuse(INVALID_USAGE, "not a non-blocking communicator of two ranks");
+    communicator *comm = *made = calloc(1, sizeof(communicator));
+    comm->rank = comm->own.rank = rank;
+    comm->gpu = comm->own.gpu = double_current_gpu();
+    snprintf(comm->own.host, sizeof comm->own.host, "%s", getenv("NCCL_HOSTID") ?: "this machine");
+    comm->address.sun_family = AF_UNIX;
+    memcpy(comm->address.sun_path + 1, id.bytes + 112, 16);
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    comm->listener = rank ? -1 : fd, comm->fd = rank ? fd : -1;
+    if (!rank && (bind(fd, (void *)&comm->address, sizeof comm->address) || listen(fd, 1)))
+        comm->error = SYSTEM_ERROR;
+    if (has_fault("refuse")) comm->error = SYSTEM_ERROR;
+    double_counters[COMMUNICATORS]++, double_counters[COMMUNICATORS_MADE]++;
+    return IN_PROGRESS;
+}
+
+static int take(communicator *comm, void *into, ssize_t size) {
+    return recv(comm->fd, into, size, MSG_PEEK) == size && recv(comm->fd, into, size, 0) == size;
+}
+
+static int give(communicator *comm, const void *from, ssize_t size) {
+    return send(comm->fd, from, size, MSG_NOSIGNAL) == size;
+}
+
+static void set_up(communicator *comm) {
+    greeting peer;
+    if (comm->phase == DIALLING) {
+        if (!comm->rank) comm->fd = accept4(comm->listener, 0, 0, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        else if (connect(comm->fd, (void *)&comm->address, sizeof comm->address)) return;
+        if (comm->fd >= 0) give(comm, &comm->own, sizeof comm->own), comm->phase = GREETING;
+    } else if (take(comm, &peer, sizeof peer)) {
+        if (peer.gpu == comm->gpu && !strcmp(peer.host, comm->own.host))
+            comm->error = double_misuse(INVALID_USAGE, "two ranks on one GPU of one host");
+        comm->phase = READY;
+    }
+}
+
+static int spoil(group *queued) {
+    for (int n = queued->done; n < queued->count && !queued->sends; n++) {
+        operation each = queued->operations[n];
+        char *bytes = double_resolve(each.address, each.size, ON_DEVICE);
+        if (bytes) memset(bytes, 0xee, each.size);
+    }
+    return queued->comm->finished++, FINISHED;
+}
+
+static int match(group *queued, uint64_t size) {
+    uint64_t wanted = size;
+    if (!(queued->sends ? take : (int (*)(communicator *, void *, ssize_t))give)(
+            queued->comm, &wanted, sizeof wanted))
+        return BLOCKED;
+    if (wanted != size) queued->comm->error = double_misuse(INVALID_USAGE, "unequal counts");
+    return queued->is_matched = 1, ADVANCED;
+}
+
+static int run_group(work *item) {
+    group *queued = (group *)item;
+    communicator *comm = queued->comm;
+    if (queued->number != comm->finished) return BLOCKED;
+    if (comm->is_aborted) return spoil(queued);
+    if (has_fault("error")) comm->error = REMOTE_ERROR;
+    if (comm->error || has_fault("stall") || has_fault("hang")) return BLOCKED;
+    operation now = queued->operations[queued->done];
+    char *bytes = double_resolve(now.address, now.size, ON_DEVICE);
+    if (!bytes) return double_fault("memory went away under NCCL"), spoil(queued);
+    if (!queued->is_matched) return match(queued, now.size);
+    size_t left = (double_is_dry() ? 1 : now.size) - queued->moved;
+    ssize_t moved = queued->sends ? send(comm->fd, bytes + queued->moved, left, MSG_NOSIGNAL)
+                                  : recv(comm->fd, bytes + queued->moved, left, 0);
+    if (moved <= 0) return BLOCKED;
+    queued->moved += moved;
+    if ((size_t)moved < left) return ADVANCED;
+    queued->moved = queued->is_matched = 0;
+    return ++queued->done < queued->count ? ADVANCED : (comm->finished++, FINISHED);
+}
+
+/* NCCL does this on a thread of its own. Doing it when polled makes it as late as it can be. */
+int ncclCommGetAsyncError(communicator *comm, int *status) {
+    char token;
+    if (!comm || comm->is_aborted) return double_misuse(INVALID_ARGUMENT, "a dead communicator");
+    if (comm->error) return *status = comm->error, SUCCESS;
+    if (comm->phase < READY) set_up(comm);
+    else if (comm->phase == CONNECTING && take(comm, &token, 1)) comm->phase = LAUNCHING;
+    else if (comm->phase == LAUNCHING && ++comm->polls % 2 == 0) {
+        comm->pending->number = comm->launched;
+        if (double_enqueue(comm->pending->stream, &comm->pending->base, run_group))
+            comm->error = CUDA_ERROR;
+        else comm->launched++;
+        comm->pending = NULL, comm->phase = READY;
+    }
+    *status = comm->error ?: comm->phase == READY ? SUCCESS : IN_PROGRESS;
+    return SUCCESS;
+}
+
+int ncclGroupStart(void) { return group_depth++, SUCCESS; }
+
+int ncclGroupEnd(void) {
+    if (!group_depth) return double_misuse(INVALID_USAGE, "no group to end");
+    if (--group_depth) return SUCCESS;
+    group *ended = open_group;
+    int error = group_error;
+    open_group = NULL, group_error = 0;
+    if (error || !ended) return free(ended), error;
+    communicator *comm = ended->comm;
+    comm->pending = ended;
+    comm->phase = comm->is_connected++ ? LAUNCHING : (give(comm, "!", 1), CONNECTING);
+    double_counters[GROUPS]++;
+    return IN_PROGRESS;
+}
+
+static int check(int sends, operation wanted, int type, int peer, communicator *comm, void *stream) {
+    if (!comm || comm->is_aborted) return double_misuse(INVALID_ARGUMENT, "a dead communicator");
+    if (comm->error) return comm->error;
+    if (comm->phase != READY) return double_misuse(INVALID_ARGUMENT, "a call is still in progress");
+    if (double_check_stream(stream) || double_current_gpu() != comm->gpu) return CUDA_ERROR;
+    if (type != UINT8 || peer != 1 - comm->rank || !wanted.size)
+        return double_misuse(INVALID_ARGUMENT, "a wrong type, peer or count");
+    if (!double_resolve(wanted.address, wanted.size, ON_DEVICE))
+        return double_misuse(INVALID_ARGUMENT, "a buffer that leaves its allocation");
+    if (open_group && (open_group->comm != comm || open_group->stream != stream ||
+                       open_group->sends != sends || open_group->count == MAX_GROUP))
+        return double_misuse(INVALID_USAGE, "a group that the double cannot run");
+    return SUCCESS;
+}
+
+static int post(int sends, operation wanted, int type, int peer, communicator *comm, void *stream) {
+    ncclGroupStart();
+    int status = check(sends, wanted, type, peer, comm, stream);
+    if (status) group_error = status;
+    else {
+        if (!open_group) open_group = calloc(1, sizeof(group));
+        open_group->comm = comm, open_group->stream = stream, open_group->sends = sends;
+        open_group->operations[open_group->count++] = wanted;
+        double_counters[sends ? SENDS : RECEIVES]++;
+    }
+    return ncclGroupEnd() ?: status;
+}
+
+int ncclSend(uint64_t address, size_t size, int type, int peer, communicator *comm, void *stream) {
+    return post(1, (operation){address, size}, type, peer, comm, stream);
+}
+
+int ncclRecv(uint64_t address, size_t size, int type, int peer, communicator *comm, void *stream) {
+    return post(0, (operation){address, size}, type, peer, comm, stream);
+}
+
+/* Never freed, so that a later use is caught. It frees GPU memory, which waits for the device. */
+int ncclCommAbort(communicator *comm) {
+    if (comm->is_aborted) return double_misuse(INVALID_ARGUMENT, "aborted twice");
+    while (has_fault("hang")) pause();
+    comm->is_aborted = 1;
+    double_drain_all();
+    free(comm->pending);
+    close(comm->fd), close(comm->listener);
+    double_counters[COMMUNICATORS]--;
+    return SUCCESS;
+}
+
+int ncclCommDestroy(communicator *comm) {
+    return double_misuse(INVALID_USAGE, "ncclCommDestroy may wait for a dead peer: abort instead");
+}
+
+/* CuPy's binding links against these. */
+#define UNUSED(name) int name(void) { return double_misuse(INVALID_USAGE, #name); }
+UNUSED(ncclAllGather) UNUSED(ncclAllReduce) UNUSED(ncclBcast) UNUSED(ncclBroadcast)
+UNUSED(ncclCommCount) UNUSED(ncclCommCuDevice) UNUSED(ncclCommInitAll) UNUSED(ncclCommInitRank)
+UNUSED(ncclCommSplit) UNUSED(ncclCommUserRank) UNUSED(ncclReduce) UNUSED(ncclReduceScatter)

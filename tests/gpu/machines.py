@@ -1,0 +1,30 @@
+"""Where GPU tests run: on this machine's GPUs if it has any, and otherwise on the doubles."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from tensorway.nodeagent.gpus import find_gpus
+from tests import doubles
+
+REAL_UUIDS = tuple(gpu.uuid for gpu in find_gpus())
+BEST = "real" if REAL_UUIDS else "doubles"
+
+needs_real_gpu = pytest.mark.skipif(not REAL_UUIDS, reason="this machine has no GPU")
+
+
+@dataclass(frozen=True)
+class Machine:
+    uuids: tuple
+    environment: dict
+    is_real: bool
+
+
+def on_doubles(**settings):
+    uuids = tuple(map(doubles.uuid_of, range(settings.setdefault("gpus", 6))))
+    visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(uuids))))}
+    return Machine(uuids, doubles.environment(**settings) | visible, False)
+
+
+def best_machine(**settings_of_doubles):
+    return Machine(REAL_UUIDS, {}, True) if REAL_UUIDS else on_doubles(**settings_of_doubles)
