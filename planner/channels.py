@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorway.core.limits import check_limit
 from tensorway.planner.arrays import Ints, distinct, rank_within
+from tensorway.planner.limits import MAX_CHANNELS
 from tensorway.planner.pack import NO_CHANNEL, Flows
 from tensorway.planner.place import NONE
 
@@ -40,6 +42,7 @@ def find_channels(flows: Flows) -> Channels:
     of_stage = np.full(len(flows.flow), NONE)
     of_stage[hops] = channel
     count = len(example)
+    check_limit("MAX_CHANNELS", MAX_CHANNELS, count, "connections")
     size = np.zeros(count, np.int64)
     np.add.at(size, channel, flows.size[flow])
     return Channels(

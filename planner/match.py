@@ -28,10 +28,7 @@ from tensorway.planner.holders import (
     find_twins,
     reorder,
 )
-from tensorway.planner.limits import MAX_PIECES, MAX_PLAN_RANKS
-
-# Byte positions are int64, with room for a paged run to multiply them.
-MAX_COPY_BYTES = 1 << 60
+from tensorway.planner.limits import MAX_COPY_BYTES, MAX_PIECES, MAX_PLAN_RANKS
 
 # Parties in order. One that holds a piece in two overlapping shards is there twice.
 Crowd = tuple[int, ...]

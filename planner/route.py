@@ -19,6 +19,8 @@ from tensorway.planner.tuning import WORTHWHILE, smallest_chunk
 _SLOW_FILL = 0.1
 _WIDTHS = (2, 4)
 _BOTTLENECKS_TRIED = 3
+# With more peers than this for each node, fewer connections count for more than fewer hops.
+_SPRAWL = 8
 
 
 class Routes(NamedTuple):
@@ -31,6 +33,13 @@ class _Candidate(NamedTuple):
     routing: Routing
     busiest: float
     seconds: float  # with the time to fill its longest pipeline
+    links: int  # distinct hops
+    sprawls: bool
+
+    def beats(self, simpler: "_Candidate") -> bool:
+        if simpler.sprawls and self.links * 2 < simpler.links:
+            return self.seconds * WORTHWHILE < simpler.seconds
+        return self.seconds < simpler.seconds * WORTHWHILE
 
 
 def route(network: Network, demands: Sequence[Demand], max_paths: int | None = None) -> Routes:
@@ -38,7 +47,7 @@ def route(network: Network, demands: Sequence[Demand], max_paths: int | None = N
         return Routes([], True)
     search = _Search(network, demands)
     floor = search.floor
-    if search.can_gain():
+    if search.can_gain() or search.best.sprawls:
         chains = search.consider(balanced_routing(network, demands, floor))
         if chains and chains.seconds > chains.busiest * (1 + _SLOW_FILL):
             for width in _WIDTHS:
@@ -69,7 +78,7 @@ class _Search:
             return None
         candidate = self._judge(routing)
         self.tried.append(candidate)
-        if candidate.seconds < self.best.seconds * WORTHWHILE:
+        if candidate.beats(self.best):
             self.best = candidate
         return candidate
 
@@ -110,4 +119,6 @@ class _Search:
                 waits = depth + len(routes) - 1
                 fill = max(fill, waits * HOP_LATENCY + (depth - 1) * chunk / speed)
         busiest = float(busy_seconds(network, self._demands, routing).max())
-        return _Candidate(routing, busiest, busiest + fill)
+        links = set().union(*(tree for routes in routing for tree, _ in routes))
+        sprawls = len(links) > _SPRAWL * len({port for hop in links for port in hop})
+        return _Candidate(routing, busiest, busiest + fill, len(links), sprawls)

@@ -187,8 +187,9 @@ class _Writer:
         rest = (table.transport, table.out_port, table.in_port, table.stripe)
         columns = (peers, outgoing, *(column[channel] for column in rest))
         ids, network_of = self._devices.ids, self._network_of
+        kinds = {int(transport): transport for transport in Transport}
         return tuple(
-            Channel(ids[peer], out, Transport(kind), network_of[first], network_of[last], stripe)
+            Channel(ids[peer], out, kinds[kind], network_of[first], network_of[last], stripe)
             for peer, out, kind, first, last, stripe in zip(
                 *(column.tolist() for column in columns), strict=True
             )

@@ -56,7 +56,7 @@ class Wiring:
 
 
 def require(holds: NDArray[np.bool_] | bool, complaint: str) -> None:
-    if not np.all(holds):
+    if holds is not True and not np.all(holds):
         raise InvalidPlanError(complaint)
 
 
