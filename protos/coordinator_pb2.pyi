@@ -167,7 +167,7 @@ class Downstream(_message.Message):
     def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("heartbeat", "reply", "call", "prepare", "start", "abort", "verify", "commit", "release")
+    __slots__ = ("heartbeat", "reply", "call", "prepare", "start", "abort", "verify", "commit", "release", "evict")
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
@@ -177,6 +177,7 @@ class Command(_message.Message):
     VERIFY_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    EVICT_FIELD_NUMBER: _ClassVar[int]
     heartbeat: Heartbeat
     reply: _requests_pb2.Reply
     call: Call
@@ -186,7 +187,8 @@ class Command(_message.Message):
     verify: Verify
     commit: Commit
     release: Release
-    def __init__(self, heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., start: _Optional[int] = ..., abort: _Optional[int] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ...) -> None: ...
+    evict: Evict
+    def __init__(self, heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., start: _Optional[int] = ..., abort: _Optional[int] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("sent_at", "runs", "deadline")
@@ -206,8 +208,16 @@ class Detach(_message.Message):
     died: bool
     def __init__(self, attachment: _Optional[int] = ..., died: bool = ...) -> None: ...
 
+class Evict(_message.Message):
+    __slots__ = ("attachment", "reason")
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    attachment: int
+    reason: str
+    def __init__(self, attachment: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
 class Prepare(_message.Message):
-    __slots__ = ("run", "plan", "forget_plans", "sources", "destinations", "version", "tensors", "start", "retry", "brief")
+    __slots__ = ("run", "plan", "forget_plans", "sources", "destinations", "version", "tensors", "start", "retry", "brief", "pulls")
     RUN_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     FORGET_PLANS_FIELD_NUMBER: _ClassVar[int]
@@ -218,6 +228,7 @@ class Prepare(_message.Message):
     START_FIELD_NUMBER: _ClassVar[int]
     RETRY_FIELD_NUMBER: _ClassVar[int]
     BRIEF_FIELD_NUMBER: _ClassVar[int]
+    PULLS_FIELD_NUMBER: _ClassVar[int]
     run: _runs_pb2.Run
     plan: bytes
     forget_plans: _containers.RepeatedScalarFieldContainer[bytes]
@@ -228,7 +239,8 @@ class Prepare(_message.Message):
     start: bool
     retry: bool
     brief: bool
-    def __init__(self, run: _Optional[_Union[_runs_pb2.Run, _Mapping]] = ..., plan: _Optional[bytes] = ..., forget_plans: _Optional[_Iterable[bytes]] = ..., sources: _Optional[_Iterable[int]] = ..., destinations: _Optional[_Iterable[int]] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., tensors: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., start: bool = ..., retry: bool = ..., brief: bool = ...) -> None: ...
+    pulls: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, run: _Optional[_Union[_runs_pb2.Run, _Mapping]] = ..., plan: _Optional[bytes] = ..., forget_plans: _Optional[_Iterable[bytes]] = ..., sources: _Optional[_Iterable[int]] = ..., destinations: _Optional[_Iterable[int]] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., tensors: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., start: bool = ..., retry: bool = ..., brief: bool = ..., pulls: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Prepared(_message.Message):
     __slots__ = ("attempt", "refusal", "refusing_set")

@@ -38,7 +38,7 @@ class Memory(_message.Message):
     def __init__(self, banks: _Optional[_Iterable[_Union[MemoryMap, _Mapping]]] = ..., originals: _Optional[_Union[MemoryMap, _Mapping]] = ..., process: _Optional[bytes] = ...) -> None: ...
 
 class ToAgent(_message.Message):
-    __slots__ = ("id", "request", "attach", "remap", "lock", "unlock", "suspend", "detach", "finalized", "pong")
+    __slots__ = ("id", "request", "attach", "remap", "lock", "unlock", "suspend", "detach", "finalized", "pong", "abandon")
     ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +49,7 @@ class ToAgent(_message.Message):
     DETACH_FIELD_NUMBER: _ClassVar[int]
     FINALIZED_FIELD_NUMBER: _ClassVar[int]
     PONG_FIELD_NUMBER: _ClassVar[int]
+    ABANDON_FIELD_NUMBER: _ClassVar[int]
     id: int
     request: _requests_pb2.Request
     attach: Attach
@@ -59,7 +60,8 @@ class ToAgent(_message.Message):
     detach: int
     finalized: _requests_pb2.Reply
     pong: bool
-    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[_requests_pb2.Request, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., remap: _Optional[_Union[Remap, _Mapping]] = ..., lock: _Optional[_Union[Lock, _Mapping]] = ..., unlock: _Optional[_Union[Unlock, _Mapping]] = ..., suspend: _Optional[_Union[Suspend, _Mapping]] = ..., detach: _Optional[int] = ..., finalized: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., pong: bool = ...) -> None: ...
+    abandon: int
+    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[_requests_pb2.Request, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., remap: _Optional[_Union[Remap, _Mapping]] = ..., lock: _Optional[_Union[Lock, _Mapping]] = ..., unlock: _Optional[_Union[Unlock, _Mapping]] = ..., suspend: _Optional[_Union[Suspend, _Mapping]] = ..., detach: _Optional[int] = ..., finalized: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., pong: bool = ..., abandon: _Optional[int] = ...) -> None: ...
 
 class ToClient(_message.Message):
     __slots__ = ("welcome", "reply", "finalize", "ping")
@@ -70,8 +72,8 @@ class ToClient(_message.Message):
     welcome: Welcome
     reply: _requests_pb2.Reply
     finalize: Finalize
-    ping: bool
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., finalize: _Optional[_Union[Finalize, _Mapping]] = ..., ping: bool = ...) -> None: ...
+    ping: float
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., finalize: _Optional[_Union[Finalize, _Mapping]] = ..., ping: _Optional[float] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("node", "deadline")
@@ -112,14 +114,12 @@ class Lock(_message.Message):
     def __init__(self, attachment: _Optional[int] = ..., write: _Optional[int] = ..., timeout: _Optional[float] = ...) -> None: ...
 
 class Unlock(_message.Message):
-    __slots__ = ("attachment", "lock", "whole")
+    __slots__ = ("attachment", "lock")
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     LOCK_FIELD_NUMBER: _ClassVar[int]
-    WHOLE_FIELD_NUMBER: _ClassVar[int]
     attachment: int
     lock: int
-    whole: bool
-    def __init__(self, attachment: _Optional[int] = ..., lock: _Optional[int] = ..., whole: bool = ...) -> None: ...
+    def __init__(self, attachment: _Optional[int] = ..., lock: _Optional[int] = ...) -> None: ...
 
 class Suspend(_message.Message):
     __slots__ = ("attachment", "timeout")

@@ -1,1 +1,50 @@
 """Copy sharded tensors between groups of processes that shard them differently."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tensorway.core.errors import CancelledError, InputError, TensorwayError, WaitTimeoutError
+
+if TYPE_CHECKING:
+    from tensorway.client import Client, CopyResult, Selection, TensorSet, Transfer, connect
+    from tensorway.core.problem import Hints
+    from tensorway.core.registers import RegisterSet
+    from tensorway.core.shard import Shard
+    from tensorway.launch.local import LocalCluster
+
+__all__ = [
+    "CancelledError",
+    "Client",
+    "CopyResult",
+    "Hints",
+    "InputError",
+    "LocalCluster",
+    "RegisterSet",
+    "Selection",
+    "Shard",
+    "TensorSet",
+    "TensorwayError",
+    "Transfer",
+    "WaitTimeoutError",
+    "connect",
+]
+
+# Loaded at first use, so that no process pays for a part that it never touches.
+_HOMES = {
+    "Hints": "core.problem",
+    "LocalCluster": "launch.local",
+    "RegisterSet": "core.registers",
+    "Shard": "core.shard",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'tensorway' has no attribute {name!r}")
+    value = getattr(importlib.import_module(f"tensorway.{_HOMES.get(name, 'client')}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

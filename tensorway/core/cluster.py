@@ -9,7 +9,7 @@ from tensorway.core.topology import Topology
 
 @dataclass(frozen=True)
 class Cluster:
-    """A node with no devices is left to its agent, which gives `registers` to each that it finds."""
+    """A node with no devices is left to its agent, which gives `registers` to each it finds."""
 
     topology: Topology
     registers: Mapping[str, RegisterSet] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from tensorway.core.errors import InputError
 DEFAULT_DEADLINE = 10.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Deadlines:
     """A fault ends each transfer that it touches within `total` seconds."""
 
@@ -16,6 +16,10 @@ class Deadlines:
     def __post_init__(self) -> None:
         if not 0.5 <= self.total <= 86_400:
             raise InputError(f"a deadline is from 0.5 to 86,400 seconds, not {self.total}")
+
+    def follow(self, total: float) -> None:
+        """A restarted coordinator may have another deadline, and all must count alike."""
+        self.total = Deadlines(total).total
 
     @property
     def heartbeat(self) -> float:
@@ -35,6 +39,11 @@ class Deadlines:
     def stall(self) -> float:
         """No byte of a transfer moves. Longer than `node_lost`, which names the cause better."""
         return self.total * 0.75
+
+    @property
+    def give_up(self) -> float:
+        """By now every other node has noticed a fault and drained, so no byte moves."""
+        return self.total * 0.9
 
     @property
     def drain(self) -> float:

@@ -22,7 +22,7 @@ class CancelledError(TensorwayError):
 class LinkError(TensorwayError):
     """The data connection to `node` could not be made, or broke."""
 
-    def __init__(self, message: str, node: str) -> None:
+    def __init__(self, message: str, node: str = "") -> None:
         super().__init__(message)
         self.node = node
 

@@ -5,6 +5,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import resource
 import threading
 import weakref
 
@@ -26,8 +27,8 @@ class SharedBuffer(mmap.mmap):
     address: int
 
     @classmethod
-    def allocate(cls, size: int) -> "SharedBuffer":
-        """Zeroed, and faulted in now, because a first touch is twenty times slower than a copy."""
+    def allocate(cls, size: int, *, sparse: bool = False) -> "SharedBuffer":
+        """Zeroed. Unless `sparse`, faulted in now: a first touch is far slower than a copy."""
         size = max(size, 1)
         if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
             raise InputError(f"{size:,} bytes of shared memory is more than this machine has")
@@ -46,7 +47,9 @@ class SharedBuffer(mmap.mmap):
         buffer.fd = fd
         buffer.address = buffer.array().ctypes.data
         weakref.finalize(buffer, os.close, fd)
-        populate(buffer.address, size)
+        if not sparse:
+            populate(buffer.address, size)
+        _leave_room_above(fd)
         with _live_lock:
             _live.add(buffer)
         return buffer
@@ -64,6 +67,14 @@ def shared_buffers() -> list[SharedBuffer]:
 def populate(address: int, size: int) -> None:
     """Fault pages in, outside the GIL. Kernels before 5.14 refuse, and fault on first touch."""
     _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)
+
+
+def _leave_room_above(fd: int) -> None:
+    """A buffer takes two descriptors, and they must not be the ones that the user's code needs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if fd > soft // 2 > 0:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * soft, hard), hard))
 
 
 def check_descriptor(fd: int, size: int) -> None:

@@ -1,0 +1,258 @@
+"""One try at a copy: lock everywhere, run, verify if asked, commit.
+
+It is over only when every node that is still there has said that its workers have stopped.
+"""
+
+import secrets
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
+
+from tensorway.coordinator.blame import Fault, blame
+from tensorway.coordinator.launch import Launch
+from tensorway.coordinator.nodes import NodeRecord, Slots
+from tensorway.coordinator.sets import RankRecord
+from tensorway.coordinator.verification import Verification
+from tensorway.coordinator.versions import fidelity_after
+from tensorway.core.deadlines import Deadlines
+from tensorway.core.errors import CancelledError, TensorwayError
+from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.runs import encode_regions
+from tensorway.protos.runs_pb2 import Finished, RunProgress
+from tensorway.protos.values import decode_error
+
+# Hashing and clients' functions report no progress, so they get a fixed allowance.
+_SETTLING_DEADLINE = 3600.0
+
+
+class Phase(Enum):
+    PREPARING = auto()
+    RUNNING = auto()
+    VERIFYING = auto()
+    COMMITTING = auto()
+    ABORTING = auto()
+    COMMITTED = auto()
+    ABORTED = auto()
+
+
+class Attempt:
+    def __init__(
+        self,
+        launch: Launch,
+        nodes: Mapping[str, NodeRecord],
+        slots: dict[str, Slots],
+        deadlines: Deadlines,
+    ) -> None:
+        self.id = secrets.randbits(64)
+        self.launch = launch
+        self.bytes = launch.plan.bytes * (launch.selected.pages if launch.selected else 1)
+        self.traffic: Counter[tuple[str, str, str]] = Counter()
+        self.refusal: pb.Prepared | None = None
+        self.failed: dict[str, TensorwayError] = {}  # by destination, when the rest commit
+        self.verify_seconds = 0.0
+        self.verified: dict[str, bool] = {}
+        self._nodes = {name: nodes[name] for name in launch.nodes}
+        self._slots = slots
+        self._deadlines = deadlines
+        self._running = set(self._nodes)
+        self._lost: dict[str, TensorwayError] = {}
+        self._errors: dict[str, TensorwayError] = {}
+        self._broken_sets: dict[str, TensorwayError] = {}
+        self._fatal: TensorwayError | None = None
+        self._progress: dict[str, RunProgress] = {}
+        self._not_before = 0.0
+        self._verification = (
+            Verification(launch.sources[0], launch.destinations, launch.names)
+            if launch.verify
+            else None
+        )
+        self._sums: dict[RankRecord, Sequence[int]] = {}
+        self._versions = self._versions_to_commit()
+        commands = launch.prepares(self.id, nodes, slots)
+        at_once = next(iter(commands.values())).prepare.start
+        self._enter(Phase.RUNNING if at_once else Phase.PREPARING, self._nodes)
+        for name, some in slots.items():
+            nodes[name].take(some)
+        for name, command in commands.items():
+            nodes[name].peer.send(command)
+
+    @property
+    def over(self) -> bool:
+        return self.phase in (Phase.COMMITTED, Phase.ABORTED)
+
+    @property
+    def written(self) -> int:
+        return sum(progress.written for progress in self._progress.values())
+
+    def fault(self) -> Fault | None:
+        if self._fatal is not None and not self._lost:
+            return Fault(self._fatal)
+        return blame(self._lost, self._errors, self._broken_sets)
+
+    def waiting_for(self) -> str:
+        if self.phase is not Phase.RUNNING:
+            return f"{self.phase.name.lower()} on {', '.join(sorted(self._awaited)[:4])}"
+        waits = [
+            f"{node} waits for {peer.node}/{peer.name}"
+            for node, progress in self._progress.items()
+            for peer in progress.waiting_for[:2]
+        ]
+        return ", ".join(waits[:4])
+
+    def prepared(self, node: str, message: pb.Prepared) -> None:
+        if message.refusal:
+            self.refusal = self.refusal or message
+            self._running.discard(node)
+            self.abort()
+            self._answered(node)
+        elif self.phase is Phase.PREPARING:
+            self._answered(node)
+
+    def finished(self, node: str, message: Finished) -> None:
+        self._running.discard(node)
+        self._progress[node] = RunProgress(written=message.written)
+        for hop in message.traffic:
+            self.traffic[node, hop.receiver, hop.network] += hop.bytes
+        if message.HasField("error"):
+            error = decode_error(message.error)
+            if not (isinstance(error, CancelledError) and self.phase is Phase.ABORTING):
+                self._errors[node] = error
+                self._broken_sets |= dict.fromkeys(message.broken_sets, error)
+            self.abort()
+        self._answered(node)
+
+    def checksums(self, node: str, message: pb.Checksums) -> None:
+        if self.phase is not Phase.VERIFYING or self._verification is None:
+            return
+        if message.HasField("error"):
+            self._errors[node] = decode_error(message.error)
+            self.abort()
+            return
+        for rank in self._verification.regions:
+            if rank.device.node == node:
+                self._sums[rank] = list(message.sums[rank.state.attachment].sums)
+        self._answered(node)
+
+    def committed(self, node: str, message: pb.Committed) -> None:
+        self.failed |= {name: decode_error(error) for name, error in message.errors.items()}
+        self._answered(node)
+
+    def progress(self, node: str, message: RunProgress) -> None:
+        if node in self._running:
+            if message.moved != self._progress.get(node, RunProgress()).moved:
+                self._moved_at = time.monotonic()
+            self._progress[node] = message
+
+    def lose(self, record: NodeRecord, error: TensorwayError, silent: bool) -> None:
+        node = record.node.name
+        if self._nodes.get(node) is not record:
+            return
+        del self._nodes[node]
+        owners = [rank.owner for rank in self.launch.written if rank.device.node == node]
+        if self.phase is not Phase.COMMITTING or node in self._awaited:
+            self.failed |= {owner.name: error for owner in owners}
+        if node in self._running and not silent and not all(owner.versioned for owner in owners):
+            # No lock guards its pages, so give its agent the time that it takes to stop workers.
+            self._not_before = time.monotonic() + self._deadlines.drain
+        if node in self._running or self.phase is Phase.VERIFYING:
+            self._lost[node] = error
+            self._running.discard(node)
+            self.abort()
+        self._answered(node)
+
+    def abort(self) -> None:
+        """Too late once the commit has begun."""
+        if self.phase in (Phase.PREPARING, Phase.RUNNING, Phase.VERIFYING):
+            self._enter(Phase.ABORTING, self._running)
+            self._tell(self._running, pb.Command(abort=self.id))
+            self._answered("")
+
+    def tick(self, now: float) -> None:
+        quiet = now - self._moved_at
+        if self.phase is Phase.RUNNING and quiet > self._deadlines.stall:
+            who = self.waiting_for() or f"{', '.join(sorted(self._running))} did not finish"
+            self._fatal = TensorwayError(f"no byte moved for {quiet:.1f} s: {who}")
+            self.abort()
+        elif self.phase is Phase.VERIFYING and quiet > _SETTLING_DEADLINE:
+            self._fatal = TensorwayError(f"timed out {self.waiting_for()}")
+            self.abort()
+        self._answered("")
+
+    def free_slots(self) -> None:
+        for name, slots in self._slots.items():
+            if name in self._nodes:
+                self._nodes[name].give_back(slots)
+
+    def release(self, keep_sources: bool = False) -> None:
+        """Let the locks of an aborted attempt go."""
+        if not self.launch.brief:
+            release = pb.Release(attempt=self.id, keep_sources=keep_sources)
+            self._tell(self._nodes, pb.Command(release=release))
+
+    def _enter(self, phase: Phase, awaited: Iterable[str]) -> None:
+        self.phase, self._awaited = phase, set(awaited)
+        self._moved_at = time.monotonic()
+
+    def _tell(self, nodes: Iterable[str], command: pb.Command) -> None:
+        for name in nodes:
+            self._nodes[name].peer.send(command)
+
+    def _answered(self, node: str) -> None:
+        self._awaited.discard(node)
+        if self._awaited or self.over:
+            return
+        if self.phase is Phase.PREPARING:
+            self._enter(Phase.RUNNING, self._nodes)
+            self._tell(self._nodes, pb.Command(start=self.id))
+        elif self.phase is Phase.ABORTING:
+            if time.monotonic() >= self._not_before:
+                self.phase = Phase.ABORTED
+        elif self.phase is Phase.RUNNING and self._verification is not None:
+            self._verify(self._verification)
+        elif self.phase is Phase.COMMITTING or self.launch.brief:
+            self.phase = Phase.COMMITTED
+        else:
+            self._commit()
+
+    def _verify(self, verification: Verification) -> None:
+        asked: dict[str, pb.Verify] = {}
+        for rank, regions in verification.regions.items():
+            message = asked.setdefault(rank.device.node, pb.Verify(attempt=self.id))
+            message.regions[rank.state.attachment].CopyFrom(encode_regions(regions))
+        self._enter(Phase.VERIFYING, asked)
+        if gone := asked.keys() - self._nodes.keys():
+            self._fatal = TensorwayError(f"cannot verify: node {min(gone)} was lost")
+            self.abort()
+            return
+        for name, message in asked.items():
+            self._nodes[name].peer.send(pb.Command(verify=message))
+        self._answered("")
+
+    def _commit(self) -> None:
+        if self._verification is not None:
+            self.verify_seconds = time.monotonic() - self._moved_at
+            wrong = self._verification.mismatches(self._sums)
+            self.verified = {d.name: d.name not in wrong for d in self.launch.destinations}
+            self.failed |= wrong
+        versions = {name: v for name, v in self._versions.items() if name not in self.failed}
+        self._tell(self._nodes, pb.Command(commit=pb.Commit(attempt=self.id, versions=versions)))
+        # Sources and relays have nothing more to say, so one that is frozen holds nobody up.
+        written = {rank.device.node for rank in self.launch.written}
+        self._enter(Phase.COMMITTING, written & self._nodes.keys())
+        self._answered("")
+
+    def _versions_to_commit(self) -> dict[str, pb.Version]:
+        launch, version = self.launch, self.launch.version
+        if version is None:
+            return {}
+        return {
+            each.name: pb.Version(
+                origin=version.origin,
+                epoch=version.epoch,
+                number=version.number,
+                fidelity=fidelity_after(launch.read_sets, version, each, launch.names),
+            )
+            for each in launch.destinations
+            if each.versioned
+        }

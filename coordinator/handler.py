@@ -1,0 +1,174 @@
+"""The gRPC service. It checks the token, answers heartbeats, and hands the rest to the Executor."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from tensorway.coordinator.config import CoordinatorConfig
+from tensorway.coordinator.executor import Executor
+from tensorway.coordinator.node_calls import NodeCalls
+from tensorway.coordinator.peer import Asker, Peer
+from tensorway.coordinator.tasks import Leave, Onboard, Reports, Tick
+from tensorway.core.deadlines import Deadlines
+from tensorway.core.errors import TensorwayError
+from tensorway.core.limits import MAX_PENDING_REQUESTS
+from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.channels import TOKEN_KEY
+from tensorway.protos.coordinator_pb2_grpc import CoordinatorServicer
+from tensorway.protos.values import encode_node
+
+Context = Any  # grpc.aio.ServicerContext
+
+
+class Handler(CoordinatorServicer):
+    def __init__(
+        self, config: CoordinatorConfig, executor: Executor, record: Callable[[float], bytes]
+    ) -> None:
+        self._config = config
+        self._deadlines = Deadlines(config.deadline)
+        self._executor = executor
+        self._incarnation = secrets.randbits(64)
+        self._agents: dict[str, Peer] = {}
+        self._sessions: set[Peer] = set()
+        self._calls = NodeCalls(self._agents, record)
+
+    async def DescribeNode(
+        self, request: pb.DescribeNodeRequest, context: Context
+    ) -> pb.DescribeNodeResponse:
+        await self._authorize(context)
+        response = pb.DescribeNodeResponse(deadline=self._deadlines.total)
+        cluster = self._config.cluster
+        if cluster is not None and request.name in cluster.topology.by_name:
+            response.node.CopyFrom(encode_node(cluster.topology.node(request.name)))
+            response.registers.sizes.extend(cluster.registers_of(request.name).sizes)
+        return response
+
+    async def OnboardNodeAgent(
+        self, request: pb.OnboardNodeAgentRequest, context: Context
+    ) -> pb.OnboardNodeAgentResponse:
+        await self._authorize(context)
+        name = request.node.name
+        while (holder := self._agents.get(name)) is not None:
+            if holder.incarnation == request.incarnation:
+                self._drop(holder, "it has connected again")
+            elif await self._is_alive(holder):
+                message = f"an agent named {name!r} is already running"
+                await context.abort(grpc.StatusCode.ALREADY_EXISTS, message)
+        peer = self._agents[name] = Peer(name, request.incarnation)
+        task = Onboard(peer, request)
+        self._executor.post(task)
+        try:
+            await asyncio.shield(asyncio.wrap_future(task.done))
+        except (TensorwayError, ValueError) as error:
+            self._drop(peer, "it was refused")
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        peer.heard_at = time.monotonic()
+        return pb.OnboardNodeAgentResponse(
+            link=peer.link, incarnation=self._incarnation, deadline=self._deadlines.total
+        )
+
+    async def Link(self, _: object, context: Context) -> None:
+        await self._authorize(context)
+        first = await asyncio.wait_for(context.read(), self._deadlines.total)
+        link = 0 if first is grpc.aio.EOF else first.link
+        peer = next((each for each in self._agents.values() if each.link == link), None)
+        if peer is None or peer.streaming:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "onboard again")
+            return
+        peer.streaming = True
+        self._receive(peer, first)
+        await self._serve(peer, context)
+
+    async def Session(self, _: object, context: Context) -> None:
+        await self._authorize(context)
+        peer = Peer()
+        self._sessions.add(peer)
+        await self._serve(peer, context)
+
+    async def watch(self) -> None:
+        """Gives silent agents up. On the loop, so a busy Executor is never taken for a death."""
+        while True:
+            await asyncio.sleep(self._deadlines.heartbeat)
+            now = time.monotonic()
+            for peer in list(self._agents.values()):
+                if (quiet := now - peer.heard_at) > self._deadlines.node_lost:
+                    self._drop(peer, f"it has been silent for {quiet:.1f} s", silent=True)
+            self._executor.post(Tick())
+
+    def close(self) -> None:
+        for peer in [*self._agents.values(), *self._sessions]:
+            peer.closed.set()
+
+    async def _authorize(self, context: Context) -> None:
+        presented = dict(context.invocation_metadata()).get(TOKEN_KEY)
+        if not self._config.access.admits(presented):
+            message = "the token is wrong" if presented else "it needs a token: set TENSORWAY_TOKEN"
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+
+    async def _is_alive(self, peer: Peer) -> bool:
+        """Waits for its next heartbeat, or for it to be given up."""
+        asked_at = time.monotonic() + self._deadlines.heartbeat
+        while peer.heard_at < asked_at and not peer.closed.is_set():
+            await asyncio.sleep(self._deadlines.heartbeat / 4)
+        return not peer.closed.is_set()
+
+    async def _serve(self, peer: Peer, context: Context) -> None:
+        async def read() -> None:
+            while (batch := await context.read()) is not grpc.aio.EOF:
+                self._receive(peer, batch)
+
+        async def write() -> None:
+            while True:
+                await context.write(pb.Downstream(commands=await peer.outbox.take()))
+
+        tasks = [asyncio.create_task(work) for work in (read(), write(), peer.closed.wait())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._drop(peer, "its connection closed")
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _receive(self, peer: Peer, batch: pb.Upstream) -> None:
+        if peer.closed.is_set():
+            return
+        peer.heard_at = time.monotonic()
+        if reports := [report for report in batch.reports if not self._handle_here(peer, report)]:
+            self._executor.post(Reports(peer, reports))
+
+    def _handle_here(self, peer: Peer, report: pb.Report) -> bool:
+        match report.WhichOneof("kind"):
+            case "heartbeat":
+                sent_at = report.heartbeat.sent_at
+                echo = pb.Heartbeat(sent_at=sent_at, deadline=self._deadlines.total)
+                peer.send(pb.Command(heartbeat=echo))
+                return not report.heartbeat.runs
+            case "reply":
+                self._calls.answer(peer, report.reply)
+                return True
+            case "request" if report.request.WhichOneof("kind") in ("node_call", "trace_ms"):
+                self._calls.start(peer, report.request)
+                return True
+            case "request" if (
+                self._executor.backlog > MAX_PENDING_REQUESTS and report.request.HasField("copy")
+            ):
+                busy = TensorwayError("the coordinator is at its limit MAX_PENDING_REQUESTS")
+                Asker(peer, report.request.id).fail(busy)
+                return True
+        return False
+
+    def _drop(self, peer: Peer, reason: str, silent: bool = False) -> None:
+        if self._agents.get(peer.node) is peer:
+            del self._agents[peer.node]
+        elif peer in self._sessions:
+            self._sessions.remove(peer)
+        else:
+            return
+        peer.closed.set()
+        self._calls.drop(peer)
+        self._executor.post(Leave(peer, reason, silent))

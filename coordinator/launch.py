@@ -1,0 +1,112 @@
+"""What one attempt will do, and the Prepare message that tells each of its nodes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorway.coordinator.nodes import NodeRecord, Slots
+from tensorway.coordinator.selection import Names, Selected
+from tensorway.coordinator.sets import RankRecord, SetRecord, VersionId
+from tensorway.coordinator.transfers import Delivery
+from tensorway.core.errors import TensorwayError
+from tensorway.planner import CachedPlan
+from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.runs import encode_picks
+
+
+@dataclass(frozen=True)
+class Launch:
+    deliveries: list[Delivery]
+    sources: list[SetRecord]
+    destinations: list[SetRecord]
+    version: VersionId | None
+    names: Names
+    selected: Selected | None
+    plan: CachedPlan
+
+    @property
+    def verify(self) -> bool:
+        return self.deliveries[0].transfer.request.verify
+
+    @property
+    def brief(self) -> bool:
+        """With no locks to take and nothing to commit, it is one message each way."""
+        return self.version is None and not self.verify
+
+    @cached_property
+    def read(self) -> list[RankRecord]:
+        if self.verify:
+            return list(self.sources[0].ranks.values())
+        by_name = {source.name: source for source in self.sources}
+        used = (used for share in self.plan.nodes.values() for used in share.sources)
+        return [by_name[name].ranks[rank] for name, rank in dict.fromkeys(used)]
+
+    @cached_property
+    def read_sets(self) -> list[SetRecord]:
+        return list(dict.fromkeys(rank.owner for rank in self.read))
+
+    @cached_property
+    def written(self) -> list[RankRecord]:
+        """Every rank takes the lock and the version, even one whose shards are all empty."""
+        return [rank for each in self.destinations for rank in each.ranks.values()]
+
+    @cached_property
+    def nodes(self) -> list[str]:
+        holding = (rank.device.node for rank in self.read + self.written)
+        return list(dict.fromkeys((*self.plan.nodes, *holding)))
+
+    def find_slots(self, nodes: Mapping[str, NodeRecord]) -> dict[str, Slots] | str:
+        """All the slots that it needs, or why it must wait."""
+        if stopping := [name for name in self.nodes if nodes[name].draining]:
+            raise TensorwayError(f"node {stopping[0]} is shutting down")
+        found: dict[str, Slots] = {}
+        for name, share in self.plan.nodes.items():
+            for device, sizes in share.slot_sizes.items():
+                if device not in nodes[name].ports:
+                    return f"the worker of {name}/{device} is restarting"
+                if (slots := nodes[name].find_slots(device, sizes)) is None:
+                    return f"the registers of {name}/{device} are in use by other transfers"
+                found.setdefault(name, {})[device] = slots
+        return found
+
+    def prepares(
+        self, attempt: int, nodes: Mapping[str, NodeRecord], slots: Mapping[str, Slots]
+    ) -> dict[str, pb.Command]:
+        shared = pb.Command()
+        self._fill_shared(shared.prepare, attempt)
+        commands = {name: pb.Command(prepare=shared.prepare) for name in self.nodes}
+        for rank in self.read:
+            commands[rank.device.node].prepare.sources.append(rank.state.attachment)
+        for rank in self.written:
+            commands[rank.device.node].prepare.destinations.append(rank.state.attachment)
+        for name, share in self.plan.nodes.items():
+            prepare, record = commands[name].prepare, nodes[name]
+            if self.plan.id not in record.plans:
+                prepare.plan = share.payload
+            prepare.forget_plans.extend(record.plans.put(self.plan.id, None))
+            for device, some in slots[name].items():
+                prepare.run.slots.add(device=device, slots=[n for slot in some for n in slot])
+            for peer, network in share.peers:
+                host, port = nodes[peer.node].endpoint(peer.name, network)
+                endpoint = prepare.run.endpoints.add(network=network, host=host, port=port)
+                endpoint.device.node, endpoint.device.name = peer
+        return commands
+
+    def _fill_shared(self, prepare: pb.Prepare, attempt: int) -> None:
+        prepare.run.attempt = attempt
+        prepare.run.transfer = self.deliveries[0].transfer.id
+        prepare.run.plan_id = self.plan.id
+        prepare.brief = self.brief
+        prepare.start = self.brief or len(self.nodes) == 1
+        prepare.retry = any(delivery.retrying for delivery in self.deliveries)
+        if self.selected is not None:
+            prepare.run.source.CopyFrom(encode_picks(self.selected.source_picks))
+            prepare.run.destination.CopyFrom(encode_picks(self.selected.destination_picks))
+        if self.version is not None:
+            prepare.version.origin, prepare.version.epoch, prepare.version.number = self.version
+            if self.names is not None:
+                prepare.tensors.SetInParent()
+                prepare.tensors.names.extend(self.names)
+        for delivery in self.deliveries:
+            if delivery.transfer.is_pull:
+                prepare.pulls.append(delivery.destination)

@@ -1,0 +1,109 @@
+"""Requests that the Handler passes on to agents: a job's steps, and traces."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable, Mapping
+
+from tensorway.coordinator.peer import Asker, Peer
+from tensorway.core.errors import InputError, TensorwayError, listed
+from tensorway.core.limits import MAX_PENDING_REQUESTS, check_limit
+from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.requests_pb2 import Reply, Request, Traces
+from tensorway.protos.values import decode_error
+from tensorway.telemetry.recording import Recording, check_duration
+
+_CLOCK_SAMPLES = 8
+_TRACE_SLACK = 20.0
+
+
+class NodeCalls:
+    """A call ends with its answer, or when either end's stream does."""
+
+    def __init__(self, agents: Mapping[str, Peer], record: Callable[[float], bytes]) -> None:
+        self._agents = agents
+        self._record = record
+        self._ids = itertools.count(1)
+        self._answers: dict[int, tuple[Peer, asyncio.Future[Reply]]] = {}
+        self._tasks: dict[asyncio.Task[None], Peer] = {}
+        self._called: dict[Peer, set[Peer]] = {}
+
+    def start(self, session: Peer, request: Request) -> None:
+        task = asyncio.create_task(self._serve(Asker(session, request.id), request))
+        self._tasks[task] = session
+        task.add_done_callback(self._tasks.pop)
+
+    def answer(self, peer: Peer, reply: Reply) -> None:
+        agent, future = self._answers.get(reply.id, (None, None))
+        if agent is peer and future is not None and not future.done():
+            future.set_result(reply)
+
+    def drop(self, peer: Peer) -> None:
+        for agent, future in self._answers.values():
+            if agent is peer and not future.done():
+                future.set_exception(TensorwayError(f"node {peer.node} was lost"))
+        for task, session in self._tasks.items():
+            if session is peer:
+                task.cancel()
+        for agent in self._called.pop(peer, ()):
+            agent.send(pb.Command(call=pb.Call(session=f"{peer.link:x}", end_session=True)))
+
+    async def _serve(self, asker: Asker, request: Request) -> None:
+        try:
+            check_limit("MAX_PENDING_REQUESTS", MAX_PENDING_REQUESTS, len(self._tasks), "calls")
+            if request.HasField("node_call"):
+                asker.reply(await self._job_step(asker.peer, request))
+            else:
+                asker.reply(Reply(traces=await self._trace(request.trace_ms)))
+        except TensorwayError as error:
+            asker.fail(error)
+
+    async def _job_step(self, session: Peer, request: Request) -> Reply:
+        node = request.node_call.node
+        if (agent := self._agents.get(node)) is None:
+            known = listed(sorted(self._agents)) or "none"
+            raise InputError(f"unknown node {node!r}: the nodes are {known}")
+        self._called.setdefault(session, set()).add(agent)
+        call = pb.Call(session=f"{session.link:x}", job=request.node_call.payload)
+        return await self._call(agent, call)
+
+    async def _call(self, agent: Peer, call: pb.Call) -> Reply:
+        call.id = next(self._ids)
+        future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._answers[call.id] = agent, future
+        agent.send(pb.Command(call=call))
+        try:
+            reply = await future
+        finally:
+            del self._answers[call.id]
+        if reply.HasField("error"):
+            raise decode_error(reply.error)
+        return reply
+
+    async def _trace(self, duration_ms: int) -> Traces:
+        check_duration(duration_ms)
+        own, *agents = await asyncio.gather(
+            self._trace_coordinator(duration_ms),
+            *(self._trace_agent(agent, duration_ms) for agent in self._agents.values()),
+        )
+        return Traces(processes=[own, *agents])
+
+    async def _trace_coordinator(self, duration_ms: int) -> Traces.Process:
+        data = await asyncio.to_thread(self._record, duration_ms)
+        return Traces.Process(label="coordinator", data=data)
+
+    async def _trace_agent(self, agent: Peer, duration_ms: int) -> Traces.Process:
+        try:
+            async with asyncio.timeout(duration_ms / 1000 + _TRACE_SLACK):
+                data = (await self._call(agent, pb.Call(trace_ms=duration_ms))).payload
+                # The quickest round trip leaves the least doubt about when the clock was read.
+                _, offset = min([await self._clock(agent) for _ in range(_CLOCK_SAMPLES)])
+        except (TensorwayError, TimeoutError) as error:
+            data, offset = Recording(0, 0, notes=[str(error) or "it did not answer"]).pack([]), 0
+        return Traces.Process(label=agent.node, clock_offset_ns=offset, data=data)
+
+    async def _clock(self, agent: Peer) -> tuple[int, int]:
+        before = time.monotonic_ns()
+        theirs = (await self._call(agent, pb.Call(clock=True))).number
+        after = time.monotonic_ns()
+        return after - before, (before + after) // 2 - theirs

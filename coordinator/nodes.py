@@ -1,0 +1,71 @@
+"""The registry of nodes: their streams, their ports, and the slots that are in use."""
+
+from dataclasses import dataclass, field
+
+from tensorway.coordinator.peer import Peer
+from tensorway.core.address import LOOPBACK
+from tensorway.core.recent import Recent
+from tensorway.core.registers import Slot
+from tensorway.core.run import Endpoint
+from tensorway.core.topology import Node
+from tensorway.telemetry.metrics import set_register_use
+
+_PLANS_PER_NODE = 256
+_LOST_NODES = 1024
+
+Slots = dict[str, list[Slot]]
+
+
+@dataclass(eq=False)
+class NodeRecord:
+    node: Node
+    peer: Peer
+    ports: dict[str, int]  # a device has none while its worker restarts
+    draining: bool = False
+    plans: Recent[bytes, None] = field(default_factory=lambda: Recent(_PLANS_PER_NODE))
+    _taken: dict[str, set[Slot]] = field(default_factory=dict)
+
+    def endpoint(self, device: str, network: str) -> Endpoint:
+        addresses = (member.address for member in self.node.networks if member.network == network)
+        return Endpoint(next(addresses, None) or LOOPBACK, self.ports[device])
+
+    def find_slots(self, device: str, sizes: list[int]) -> list[Slot] | None:
+        if not sizes:
+            return []
+        return self.node.device(device).registers.place(sizes, self._taken.get(device, ()))
+
+    def take(self, slots: Slots) -> None:
+        for device, some in slots.items():
+            if some:
+                self._taken.setdefault(device, set()).update(some)
+                self._report_use(device)
+
+    def give_back(self, slots: Slots) -> None:
+        for device, some in slots.items():
+            if some:
+                self._taken[device].difference_update(some)
+                self._report_use(device)
+
+    def _report_use(self, device: str) -> None:
+        used = sum(slot.size for slot in self._taken[device])
+        total = self.node.device(device).registers.total
+        set_register_use(f"{self.node.name}/{device}", used, total)
+
+
+class Nodes:
+    def __init__(self) -> None:
+        self.ready: dict[str, NodeRecord] = {}
+        self.lost: Recent[str, Node] = Recent(_LOST_NODES)
+
+    def add(self, record: NodeRecord) -> None:
+        self.ready[record.node.name] = record
+        self.lost.pop(record.node.name, None)
+
+    def remove(self, record: NodeRecord) -> None:
+        del self.ready[record.node.name]
+        self.lost.put(record.node.name, record.node)
+
+    def of(self, peer: Peer) -> NodeRecord | None:
+        """None for a stream that has been replaced, so that its late messages change nothing."""
+        record = self.ready.get(peer.node)
+        return record if record is not None and record.peer is peer else None

@@ -1,0 +1,43 @@
+"""The far end of a stream: an agent, or a command line."""
+
+import asyncio
+import secrets
+import time
+from typing import NamedTuple
+
+from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.outbox import Outbox
+from tensorway.protos.requests_pb2 import Reply
+from tensorway.protos.values import encode_error
+
+
+class Peer:
+    """Made on the Handler's loop. The Executor only ever calls `send`."""
+
+    def __init__(self, node: str = "", incarnation: int = 0) -> None:
+        self.node = node
+        self.incarnation = incarnation
+        self.link = secrets.randbits(64)
+        self.outbox: Outbox[pb.Command] = Outbox()
+        self.heard_at = time.monotonic()
+        self.streaming = False
+        self.closed = asyncio.Event()
+
+    def send(self, command: pb.Command) -> None:
+        if not self.closed.is_set():
+            self.outbox.put(command)
+
+
+class Asker(NamedTuple):
+    """Where the reply to a request goes."""
+
+    peer: Peer
+    id: int
+
+    def reply(self, reply: Reply | None = None) -> None:
+        command = pb.Command(reply=reply)
+        command.reply.id = self.id
+        self.peer.send(command)
+
+    def fail(self, error: BaseException) -> None:
+        self.reply(Reply(error=encode_error(error)))

@@ -1,0 +1,80 @@
+"""Joins the ranks' separate calls of `pull` into one transfer."""
+
+from tensorway.coordinator.peer import Asker
+from tensorway.coordinator.sets import SetRecord
+from tensorway.coordinator.transfers import Transfer, Transfers
+from tensorway.core.errors import InputError, listed
+from tensorway.protos import requests_pb2 as pb
+
+
+class Pulls:
+    """Each rank's n-th pending pull goes with every other rank's n-th."""
+
+    def __init__(self, transfers: Transfers) -> None:
+        self._transfers = transfers
+        self._queues: dict[str, list[Transfer]] = {}
+        # A pull that ended before every rank had called: who has, and what the rest will be told.
+        self._spoiled: dict[str, tuple[set[int], InputError]] = {}
+
+    def add(self, asker: Asker, request: pb.Copy, destination: SetRecord) -> None:
+        rank = request.pulling_rank
+        self._check_spoiled(destination, rank)
+        queue = self._queue(destination.name)
+        transfer = next((each for each in queue if rank not in each.askers), None)
+        if transfer is None:
+            transfer = self._transfers.open(request)
+            self._queues[destination.name] = [*queue, transfer]
+        others = list(transfer.askers)
+        self._transfers.join(transfer, asker, rank)
+        transfer.hooked |= request.hooked
+        if others and _describe(request) != _describe(transfer.request):
+            error = InputError(
+                f"rank {rank} of {destination.name} pulls {_shown(request)}, "
+                f"but rank {others[0]} pulls {_shown(transfer.request)}"
+            )
+            self._spoiled[destination.name] = {rank, *others}, error
+            self._transfers.end(transfer.deliveries[0], error)
+
+    def hold_up(self, transfer: Transfer, destination: SetRecord) -> str | None:
+        """Why this pull cannot start yet, if it cannot."""
+        if len(transfer.askers) < destination.world_size:
+            rank = next(r for r in range(destination.world_size) if r not in transfer.askers)
+            return f"rank {rank} of {destination.name} has not called pull"
+        if self._queue(destination.name)[0] is not transfer:
+            return f"an earlier pull of {destination.name} has not ended"
+        return None
+
+    def abandon(self, name: str) -> list[Transfer]:
+        """A rank has left, so the calls no longer pair up. Returns the pulls that were pending."""
+        pending = self._queue(name)
+        self._queues.pop(name, None)
+        self._spoiled.pop(name, None)
+        return pending
+
+    def _queue(self, name: str) -> list[Transfer]:
+        return [each for each in self._queues.get(name, ()) if each in self._transfers.live]
+
+    def _check_spoiled(self, destination: SetRecord, rank: int) -> None:
+        if destination.name in self._spoiled:
+            told, error = self._spoiled[destination.name]
+            if rank not in told:
+                told.add(rank)
+                raise error.with_traceback(None)
+            del self._spoiled[destination.name]
+
+
+def _describe(request: pb.Copy) -> tuple[object, ...]:
+    return _shown(request), sorted(request.destinations[0].tensors.names), request.hints
+
+
+def _shown(request: pb.Copy) -> str:
+    if request.HasField("version"):
+        version = f"version {request.version}"
+    elif request.HasField("min_version"):
+        version = f"version {request.min_version} or later"
+    else:
+        version = "the newest version"
+    wanted = request.destinations[0]
+    tensors = f", tensors {listed(sorted(wanted.tensors.names))}"
+    subset = tensors if wanted.HasField("tensors") else ""
+    return f"{version} of {request.source.set}{subset}{', verified' if request.verify else ''}"

@@ -1,0 +1,98 @@
+"""Acts on what clients and the command line ask."""
+
+import json
+from dataclasses import dataclass
+
+from tensorway.coordinator.nodes import Nodes
+from tensorway.coordinator.peer import Asker, Peer
+from tensorway.coordinator.planning import Planning
+from tensorway.coordinator.scheduler import Scheduler
+from tensorway.coordinator.sets import Sets
+from tensorway.coordinator.status import describe_cluster
+from tensorway.core.errors import CancelledError, InputError, TensorwayError, listed
+from tensorway.protos import requests_pb2 as pb
+from tensorway.protos.layouts import encode_set_layout
+from tensorway.protos.values import encode_error, encode_topology
+
+
+@dataclass(frozen=True)
+class Requests:
+    nodes: Nodes
+    sets: Sets
+    planning: Planning
+    scheduler: Scheduler
+
+    def handle(self, peer: Peer, request: pb.Request) -> None:
+        asker = Asker(peer, request.id)
+        match request.WhichOneof("kind"):
+            case "copy":
+                self._copy(asker, request.copy)
+            case "cancel":
+                self.cancel(Asker(peer, request.cancel), CancelledError("it was cancelled"))
+            case "inspect":
+                asker.reply(pb.Reply(progress=self._inspect(Asker(peer, request.inspect))))
+            case "ready":
+                self.scheduler.tags.mark_ready(request.ready)
+            case "await_tag":
+                self.scheduler.tags.wait(asker, request.await_tag)
+            case "describe":
+                asker.reply(self._describe(request.describe))
+            case "topology":
+                asker.reply(pb.Reply(topology=encode_topology(self.planning.planner.topology)))
+            case "status":
+                parts = self.nodes, self.sets, self.scheduler.transfers, self.planning
+                asker.reply(pb.Reply(payload=json.dumps(describe_cluster(*parts)).encode()))
+            case _:
+                raise InputError("this coordinator does not know that request: upgrade it")
+
+    def cancel(self, asker: Asker, error: TensorwayError) -> None:
+        scheduler = self.scheduler
+        scheduler.tags.stop_waiting(asker, error)
+        if (transfer := scheduler.transfers.by_asker.get(asker)) is None:
+            return
+        destination = self.sets.attached.get(transfer.deliveries[0].destination)
+        if destination is not None and 1 < len(transfer.askers) < destination.world_size:
+            # Not every rank has called yet, so the others' calls still stand.
+            rank = next(rank for rank, each in transfer.askers.items() if each == asker)
+            scheduler.transfers.dismiss(transfer, rank, pb.Reply(error=encode_error(error)))
+            return
+        for delivery in transfer.deliveries:
+            scheduler.end(delivery, error)
+
+    def drop(self, peer: Peer, error: TensorwayError) -> None:
+        """Nobody is left to hear how this peer's requests end."""
+        for asker in [*self.scheduler.transfers.by_asker, *self.scheduler.tags.askers()]:
+            if asker.peer is peer:
+                self.cancel(asker, error)
+
+    def _copy(self, asker: Asker, request: pb.Copy) -> None:
+        scheduler = self.scheduler
+        if scheduler.transfers.is_repeat(asker):
+            return
+        names = [destination.set for destination in request.destinations]
+        if not names or len(set(names)) < len(names):
+            raise InputError(f"a copy needs each of its destinations once, not [{listed(names)}]")
+        if request.HasField("pulling_rank"):
+            if (destination := self.sets.attached.get(names[0])) is None or request.tag:
+                raise InputError(f"{names[0]} is not attached")
+            scheduler.pulls.add(asker, request, destination)
+            return
+        if request.tag:
+            scheduler.tags.check_free(request)
+        transfer = scheduler.transfers.open(request)
+        scheduler.transfers.join(transfer, asker, 0)
+        for delivery in transfer.deliveries if request.tag else ():
+            scheduler.tags.send_off(delivery)
+
+    def _inspect(self, asker: Asker) -> pb.Progress:
+        if (transfer := self.scheduler.transfers.by_asker.get(asker)) is not None:
+            return transfer.progress()
+        return self.scheduler.tags.explain(asker) or pb.Progress()
+
+    def _describe(self, name: str) -> pb.Reply:
+        if (record := self.sets.attached.get(name)) is None:
+            known = listed(sorted(self.sets.attached)) or "none"
+            raise InputError(f"no set named {name!r} is attached: the sets are {known}")
+        if not record.complete:
+            raise InputError(record.absence())
+        return pb.Reply(layout=encode_set_layout(record.layout))

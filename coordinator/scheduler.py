@@ -1,0 +1,269 @@
+"""Gathers the deliveries that can start into attempts, and settles them when those end."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+
+from tensorway.coordinator.attempt import Attempt, Phase
+from tensorway.coordinator.launch import Launch
+from tensorway.coordinator.nodes import Nodes
+from tensorway.coordinator.planning import Planning
+from tensorway.coordinator.pulls import Pulls
+from tensorway.coordinator.readiness import Readiness, Ready, check_not_frozen
+from tensorway.coordinator.sets import SetRecord, Sets
+from tensorway.coordinator.sources import choose_sources
+from tensorway.coordinator.tags import Tags
+from tensorway.coordinator.transfers import Delivery, Transfers
+from tensorway.core.deadlines import Deadlines
+from tensorway.core.errors import TensorwayError
+from tensorway.core.problem import CopyProblem
+from tensorway.protos.values import decode_hints
+from tensorway.telemetry.counters import WaitCounter, wait_counter
+from tensorway.telemetry.metrics import count_link_bytes
+
+log = logging.getLogger(__name__)
+
+_VERSION = wait_counter("transfer.version")
+_LOCKS = wait_counter("transfer.locks")
+_REGISTERS = wait_counter("transfer.registers")
+
+_MAX_FAULTS = 5
+
+
+class Scheduler:
+    def __init__(self, nodes: Nodes, sets: Sets, planning: Planning, deadlines: Deadlines) -> None:
+        self.transfers = Transfers()
+        self.pulls = Pulls(self.transfers)
+        self.tags = Tags()
+        self.attempts: dict[int, Attempt] = {}
+        # Rises whenever an agent may have stopped refusing. Parked deliveries then try again.
+        self.changes = 0
+        self._nodes = nodes
+        self._sets = sets
+        self._planning = planning
+        self._deadlines = deadlines
+        self._readiness = Readiness(sets, self.pulls, deadlines.stall)
+        self._changes_at_start: dict[Attempt, int] = {}
+        # Aborted attempts that still hold their sources, until the retry has taken them over.
+        self._lingering: list[Attempt] = []
+
+    def end(self, delivery: Delivery, error: TensorwayError | None) -> None:
+        if delivery.ended:
+            return
+        if delivery.attempt is not None:
+            delivery.verdict = delivery.verdict or error
+            delivery.attempt.abort()
+            return
+        self.transfers.end(delivery, error)
+        if delivery.transfer.request.tag:
+            destination = self._sets.attached.get(delivery.destination)
+            self.tags.arrive(delivery, destination.world_size if destination else 0)
+
+    def settle(self) -> None:
+        for attempt in [attempt for attempt in self.attempts.values() if attempt.over]:
+            del self.attempts[attempt.id]
+            attempt.free_slots()
+            for delivery in attempt.launch.deliveries:
+                delivery.attempt = None
+            if attempt.phase is Phase.COMMITTED:
+                self._settle_committed(attempt)
+            else:
+                self._settle_aborted(attempt)
+            del self._changes_at_start[attempt]
+
+    def schedule(self) -> None:
+        while self._start_what_can():
+            pass
+        for attempt in list(self._lingering):
+            if not any(each.state == "planning" for each in attempt.launch.deliveries):
+                self._lingering.remove(attempt)
+                attempt.release()
+
+    def _start_what_can(self) -> bool:
+        """Returns whether to look again, because a delivery ended or left its batch."""
+        waiting = [
+            delivery
+            for transfer in self.transfers.live
+            for delivery in transfer.deliveries
+            if delivery.attempt is None and not delivery.ended
+        ]
+        batches: dict[Hashable, list[Ready]] = defaultdict(list)
+        claimed: set[SetRecord] = set()
+        for delivery in waiting:
+            try:
+                if (ready := self._admit(delivery, claimed)) is not None:
+                    batches[_batch_key(ready)].append(ready)
+            except Exception as error:
+                self._fail(delivery, error)
+        regroup = False
+        for batch in batches.values():
+            try:
+                self._launch(batch, claimed)
+            except Exception as error:
+                # One bad destination must not fail the rest: each now answers for itself.
+                regroup = len(batch) > 1 or regroup
+                for ready in batch:
+                    ready.delivery.alone = True
+                if len(batch) == 1:
+                    self._fail(batch[0].delivery, error)
+        return regroup or any(each.ended and each.transfer.is_pull for each in waiting)
+
+    def _admit(self, delivery: Delivery, claimed: set[SetRecord]) -> Ready | None:
+        ready = self._readiness.assess(delivery)
+        if isinstance(ready, str):
+            delivery.enter("waiting", ready, _VERSION)
+            return None
+        destination = ready.destination
+        if destination.versioned:
+            if destination in claimed or self._is_in_use(destination):
+                delivery.enter("parked", f"{destination.name} is part of another transfer", _LOCKS)
+                claimed.add(destination)
+                return None
+            claimed.add(destination)
+        delivery.version = delivery.transfer.pinned = ready.version
+        if not ready.holders:
+            self.end(delivery, None)
+            return None
+        if delivery.refused_at == self.changes:
+            if (refusing := self._sets.attached.get(delivery.refused_by)) is not None:
+                check_not_frozen(refusing)
+            return None
+        return ready
+
+    def _is_in_use(self, record: SetRecord) -> bool:
+        return any(
+            record in attempt.launch.destinations or record in attempt.launch.read_sets
+            for attempt in self.attempts.values()
+        )
+
+    def _launch(self, batch: list[Ready], claimed: set[SetRecord]) -> None:
+        # Replicas call in any order; the plan is the same.
+        batch = sorted(batch, key=lambda ready: ready.destination.name)
+        first, deliveries = batch[0], [ready.delivery for ready in batch]
+        request = first.delivery.transfer.request
+        busy = self._is_in_use(first.holders[0])
+        sources = choose_sources(batch, request.source.set, claimed, busy, self._nodes)
+        plan = self._planning.plan(_problem(batch, sources))
+        if plan is None:
+            return _enter(deliveries, "planning", "its first plan is being made")
+        destinations = [ready.destination for ready in batch]
+        launch = Launch(
+            deliveries, sources, destinations, first.version, first.names, first.selected, plan
+        )
+        ranks = (rank.rank for rank in launch.read)
+        if request.when_ready and (reason := self.tags.hold_up(request, ranks)):
+            check_not_frozen(sources[0])
+            return _enter(deliveries, "waiting", reason, _VERSION)
+        if reason := self._being_written(launch):
+            return _enter(deliveries, "parked", reason, _LOCKS)
+        if isinstance(slots := launch.find_slots(self._nodes.ready), str):
+            return _enter(deliveries, "parked", slots, _REGISTERS)
+        attempt = Attempt(launch, self._nodes.ready, slots, self._deadlines)
+        self.attempts[attempt.id] = attempt
+        self._changes_at_start[attempt] = self.changes
+        seconds = self._planning.charge(plan)
+        for transfer in {delivery.transfer for delivery in deliveries}:
+            transfer.planning_seconds += seconds
+        for delivery in deliveries:
+            delivery.attempt, delivery.retrying = attempt, False
+        return _enter(deliveries, "running", "")
+
+    def _being_written(self, launch: Launch) -> str | None:
+        for attempt in self.attempts.values():
+            for record in attempt.launch.destinations:
+                if record.versioned and record in launch.read_sets:
+                    return f"{record.name} is being written by another transfer"
+        return None
+
+    def _settle_committed(self, attempt: Attempt) -> None:
+        deliveries = attempt.launch.deliveries
+        for (sender, receiver, network), count in attempt.traffic.items():
+            count_link_bytes(sender, receiver, network, count)
+        for transfer in {delivery.transfer for delivery in deliveries}:
+            transfer.bytes += attempt.bytes
+            transfer.traffic += attempt.traffic
+            transfer.verify_seconds += attempt.verify_seconds
+        for delivery in deliveries:
+            if (verified := attempt.verified.get(delivery.destination)) is not None:
+                delivery.transfer.verified = verified and delivery.transfer.verified is not False
+            self.end(delivery, attempt.failed.get(delivery.destination))
+
+    def _settle_aborted(self, attempt: Attempt) -> None:
+        fault, refusal = attempt.fault(), attempt.refusal
+        attempt.release(keep_sources=refusal is None)
+        if refusal is None:
+            self._lingering.append(attempt)
+        destinations = {delivery.destination for delivery in attempt.launch.deliveries}
+        for delivery in attempt.launch.deliveries:
+            name = delivery.destination
+            delivery.enter("waiting")
+            delivery.retrying = refusal is None
+            error = delivery.verdict or attempt.failed.get(name)
+            if error is None and fault is not None:
+                error = delivery.learn(fault, _MAX_FAULTS)
+            if error is not None:
+                self.end(delivery, error)
+            elif fault is not None:
+                log.warning(
+                    "trying again: %s", fault.error, extra={"transfer": delivery.transfer.id}
+                )
+            elif refusal is not None and refusal.refusing_set not in destinations - {name}:
+                delivery.refused_at = self._changes_at_start[attempt]
+                delivery.refused_by = refusal.refusing_set
+                delivery.enter("parked", refusal.refusal, _LOCKS)
+
+    def _fail(self, delivery: Delivery, error: Exception) -> None:
+        if not isinstance(error, TensorwayError):
+            log.error("scheduling failed", exc_info=error, extra={"transfer": delivery.transfer.id})
+            error = TensorwayError(f"the coordinator could not start this copy: {error!r}")
+        elif delivery.faults and error is not delivery.faults[-1]:
+            # The user needs the cause, more than the dead end that it led to.
+            cause = delivery.faults[-1]
+            error = TensorwayError(f"{cause}; no other way was left: {error}")
+        self.end(delivery, error)
+
+
+def _batch_key(ready: Ready) -> Hashable:
+    """Deliveries with equal keys share one plan, so one broadcast serves them all."""
+    delivery, request = ready.delivery, ready.delivery.transfer.request
+    if delivery.alone or ready.selected is not None:
+        return delivery
+    return (
+        delivery.transfer if request.when_ready else None,
+        ready.holders[0].name,
+        ready.version,
+        ready.names,
+        request.hints.SerializeToString(),
+        request.verify,
+        delivery.broken_links,
+        # The same unversioned set may be wanted twice, and one plan can fill it only once.
+        None if ready.destination.versioned else delivery.transfer,
+    )
+
+
+def _problem(batch: list[Ready], sources: list[SetRecord]) -> CopyProblem:
+    first = batch[0]
+    problem = CopyProblem(
+        tuple(source.layout for source in sources),
+        tuple(ready.destination.layout for ready in batch),
+        first.names,
+        decode_hints(first.delivery.transfer.request.hints),
+        first.delivery.broken_links,
+    )
+    if (selected := first.selected) is None:
+        return problem
+    return replace(
+        problem,
+        sources=(selected.source,),
+        destinations=(selected.destination,),
+        paged=bool(selected.source_picks.paged_dims),
+        variant=selected.variant,
+    )
+
+
+def _enter(
+    deliveries: list[Delivery], state: str, reason: str, counter: WaitCounter | None = None
+) -> None:
+    for delivery in deliveries:
+        delivery.enter(state, reason, counter)

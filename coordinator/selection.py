@@ -1,0 +1,216 @@
+"""Turns a request's `select`s into layouts for the planner and indices for the workers.
+
+A dimension that no rank splits is *paged*: the planner sees one page of it, so one plan serves
+every list. A dimension that some rank splits is *fixed*: the list changes who sends to whom, so
+the planner sees the layouts as they are after selecting.
+"""
+
+import fnmatch
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorway.core.box import Box
+from tensorway.core.errors import InputError, listed
+from tensorway.core.layout import Holding, RankLayout, SetLayout, digest_of
+from tensorway.core.limits import MAX_SELECTED_DIMS, MAX_SELECTED_INDICES, check_limit
+from tensorway.core.run import Picks
+from tensorway.protos import requests_pb2 as pb
+
+Indices = NDArray[np.int64]
+Names = frozenset[str] | None
+
+
+@dataclass(frozen=True)
+class Selected:
+    source: SetLayout
+    destination: SetLayout
+    source_picks: Picks = field(default_factory=Picks)
+    destination_picks: Picks = field(default_factory=Picks)
+    variant: bytes = b""
+
+    @property
+    def pages(self) -> int:
+        return len(self.source_picks.pages)
+
+
+class _Dim(NamedTuple):
+    sizes: frozenset[int]
+    split: bool
+
+
+def selected_names(source: pb.Selection, wanted: pb.Selection, destination: SetLayout) -> Names:
+    """The tensors to copy; None for all of the destination's."""
+    named = {
+        _expand(destination, tuple(side.tensors.names))
+        for side in (source, wanted)
+        if side.HasField("tensors")
+    }
+    if len(named) > 1:
+        only_one_side = sorted(frozenset.symmetric_difference(*named))
+        raise InputError(f"the two sides select different tensors: {listed(only_one_side)}")
+    return named.pop() if named else None
+
+
+def select(
+    source: SetLayout,
+    from_source: pb.Selection,
+    destination: SetLayout,
+    wanted: pb.Selection,
+    names: Names,
+) -> Selected | None:
+    """None if the selection is empty."""
+    dims = sorted({each.dim for each in (*from_source.dims, *wanted.dims)})
+    check_limit("MAX_SELECTED_DIMS", MAX_SELECTED_DIMS, len(dims), "selected dimensions")
+    tensors = _all_names(destination) if names is None else names
+    reads, writes, fixed = {}, {}, []
+    for dim in dims:
+        written, read = _describe(destination, tensors, dim), _describe(source, tensors, dim)
+        reads[dim] = _indices(source.name, from_source, dim, read)
+        writes[dim] = _indices(destination.name, wanted, dim, written)
+        _check_pairing(dim, source.name, reads[dim], destination.name, writes[dim])
+        if read.split or written.split:
+            fixed.append(dim)
+    count = prod(map(len, reads.values()))
+    check_limit("MAX_SELECTED_INDICES", MAX_SELECTED_INDICES, count, "selected indices")
+    if count == 0:
+        return None
+    if source is destination:
+        _check_apart(source.name, reads, writes)
+    paged = tuple(dim for dim in dims if dim not in fixed)
+    lists = [tuple((dim, side[dim].tobytes()) for dim in fixed) for side in (reads, writes)]
+    return Selected(
+        _project(source, paged, lists[0]),
+        _project(destination, paged, lists[1]),
+        _picks(reads, fixed, paged),
+        _picks(writes, fixed, paged),
+        digest_of(repr((paged, lists)).encode()),
+    )
+
+
+@lru_cache(1024)
+def _expand(destination: SetLayout, patterns: tuple[str, ...]) -> frozenset[str]:
+    held = destination.tensors
+    found = {p: [p] if p in held else fnmatch.filter(held, p) for p in patterns}
+    if missing := [pattern for pattern, names in found.items() if not names]:
+        raise InputError(f"{destination.name} has no tensor {listed(missing)}")
+    return frozenset(itertools.chain.from_iterable(found.values()))
+
+
+@lru_cache(256)
+def _all_names(layout: SetLayout) -> frozenset[str]:
+    return frozenset(layout.tensors)
+
+
+@lru_cache(1024)
+def _describe(layout: SetLayout, tensors: frozenset[str], dim: str) -> _Dim:
+    if missing := sorted(tensors - layout.tensors.keys()):
+        raise InputError(f"{layout.name} lacks the tensors {listed(missing)}")
+    sizes, split = set(), False
+    for rank in layout.ranks:
+        examples = {holding: name for name, holding in rank.items() if name in tensors}
+        for holding, name in examples.items():
+            if dim not in holding.dims:
+                known = listed(holding.dims) or "not named: give Shard(..., dims=...)"
+                raise InputError(
+                    f"unknown dimension {dim!r}: those of tensor {name!r} of {layout.name} "
+                    f"are {known}"
+                )
+            axis = holding.dims.index(dim)
+            sizes.add(holding.shape[axis])
+            split |= any(b.size and b.extent[axis] < holding.shape[axis] for b in holding.boxes)
+    return _Dim(frozenset(sizes or {0}), split)
+
+
+def _indices(name: str, selection: pb.Selection, dim: str, described: _Dim) -> Indices:
+    chosen = next((each for each in selection.dims if each.dim == dim), pb.DimSelection())
+    size = min(described.sizes)
+    if chosen.HasField("indices"):
+        indices = np.frombuffer(chosen.indices, np.int64)
+        outside = indices[indices.view(np.uint64) >= size]
+        if len(outside):
+            raise InputError(f"{dim} {outside[0]} is out of range: {name} has {size}")
+        return indices
+    if len(described.sizes) > 1:
+        raise InputError(f"the tensors of {name} differ in the size of {dim!r}: select with a list")
+    start, stop, step = (
+        getattr(chosen.slice, part) if chosen.slice.HasField(part) else None
+        for part in ("start", "stop", "step")
+    )
+    if step == 0 or any(bound is not None and abs(bound) > size for bound in (start, stop)):
+        raise InputError(f"{dim} slice({start}, {stop}, {step}) is out of range: {name} has {size}")
+    span = range(size)[start:stop:step]
+    check_limit("MAX_SELECTED_INDICES", MAX_SELECTED_INDICES, len(span), "selected indices")
+    return np.arange(span.start, span.stop, span.step, dtype=np.int64)
+
+
+def _check_pairing(
+    dim: str, source: str, read: Indices, destination: str, written: Indices
+) -> None:
+    if len(read) != len(written):
+        raise InputError(
+            f"the {dim!r} lists are of unequal length: {len(read)} of {source}, "
+            f"{len(written)} of {destination}"
+        )
+    ordered = np.sort(written)
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    if len(repeated):
+        raise InputError(f"{dim} {repeated[0]} of {destination} is repeated")
+
+
+def _check_apart(name: str, reads: Mapping[str, Indices], writes: Mapping[str, Indices]) -> None:
+    shared = {dim: np.intersect1d(reads[dim], writes[dim]) for dim in reads}
+    if all(map(len, shared.values())):
+        where = ", ".join(f"{dim} {indices[0]}" for dim, indices in shared.items())
+        raise InputError(f"{where} of {name} would be both read and written: they overlap")
+
+
+def _picks(lists: Mapping[str, Indices], fixed: list[str], paged: tuple[str, ...]) -> Picks:
+    kept = {dim: lists[dim] for dim in fixed}
+    if not paged:
+        return Picks(kept)
+    if len(paged) == 1:
+        return Picks(kept, paged, lists[paged[0]][:, None])
+    grid = np.meshgrid(*(lists[dim] for dim in paged), indexing="ij")
+    return Picks(kept, paged, np.stack(grid, axis=-1).reshape(-1, len(paged)))
+
+
+@lru_cache(256)
+def _project(
+    layout: SetLayout, paged: tuple[str, ...], fixed: tuple[tuple[str, bytes], ...]
+) -> SetLayout:
+    lists = {dim: np.frombuffer(indices, np.int64) for dim, indices in fixed}
+    lists |= dict.fromkeys(paged, np.zeros(1, np.int64))
+    ranks = (
+        RankLayout(rank.catalog, tuple(_project_holding(each, lists) for each in rank.holdings))
+        for rank in layout.ranks
+    )
+    return SetLayout(layout.name, tuple(ranks), layout.devices)
+
+
+def _project_holding(holding: Holding, lists: Mapping[str, Indices]) -> Holding:
+    if not lists.keys() <= set(holding.dims):
+        return holding  # of a tensor that is not being copied
+    boxes = []
+    for box in holding.boxes:
+        spans = [
+            _runs(lists[dim], at, n) if dim in lists else [(at, n)]
+            for dim, at, n in zip(holding.dims, *box, strict=True)
+        ]
+        boxes += [Box(*zip(*corner, strict=True)) for corner in itertools.product(*spans)]
+    shape = zip(holding.dims, holding.shape, strict=True)
+    sizes = tuple(len(lists[dim]) if dim in lists else size for dim, size in shape)
+    return Holding(holding.dtype, sizes, tuple(boxes), holding.dims)
+
+
+def _runs(indices: Indices, offset: int, extent: int) -> list[tuple[int, int]]:
+    """(position, length) of each stretch of the list that counts up by one inside a shard."""
+    inside = np.flatnonzero((indices >= offset) & (indices < offset + extent))
+    jumps = np.flatnonzero((np.diff(inside) != 1) | (np.diff(indices[inside]) != 1)) + 1
+    return [(int(run[0]), len(run)) for run in np.split(inside, jumps) if len(run)]

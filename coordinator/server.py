@@ -1,0 +1,87 @@
+"""The coordinator as a process."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from tensorway.coordinator.config import CoordinatorConfig
+from tensorway.coordinator.executor import Executor
+from tensorway.coordinator.handler import Handler
+from tensorway.coordinator.tasks import Drain
+from tensorway.core.address import Address
+from tensorway.core.daemon import run_daemon
+from tensorway.core.deadlines import Deadlines
+from tensorway.core.errors import InputError
+from tensorway.protos.channels import MESSAGE_OPTIONS
+from tensorway.protos.coordinator_pb2_grpc import add_CoordinatorServicer_to_server
+from tensorway.telemetry.instruments import Instruments
+
+log = logging.getLogger(__name__)
+
+_SERVER_OPTIONS = (
+    *MESSAGE_OPTIONS,
+    # Two coordinators on one port would each get some of the agents.
+    ("grpc.so_reuseport", 0),
+    # Finds a command line whose machine has gone, so that its job's sets are released.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+)
+
+
+def run_coordinator(config: CoordinatorConfig, ready: Callable[[Address], None]) -> None:
+    """Serve until SIGTERM or SIGINT, then let running transfers end."""
+    config.access.check_listen(config.listen.host, "the coordinator")
+    run_daemon(lambda stopping: serve(config, ready, stopping))
+
+
+async def serve(
+    config: CoordinatorConfig, ready: Callable[[Address], None], stopping: asyncio.Event
+) -> None:
+    deadlines = Deadlines(config.deadline)
+    executor = Executor(deadlines, config.cluster.topology.uplinks if config.cluster else ())
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    checks = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    async with contextlib.AsyncExitStack() as stack:
+        instruments = Instruments("coordinator", config.http, config.trace, config.access)
+        handler = Handler(config, executor, stack.enter_context(instruments).record)
+        add_CoordinatorServicer_to_server(handler, server)
+        address = _bind(server, config)
+        executor.start()
+        stack.callback(executor.stop)
+        await server.start()
+        stack.push_async_callback(server.stop, deadlines.drain)
+        stack.callback(handler.close)
+        stack.callback(asyncio.create_task(handler.watch()).cancel)
+        log.info("the coordinator is listening", extra={"address": str(address)})
+        ready(address)
+        await stopping.wait()
+        await checks.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
+        drain = Drain()
+        executor.post(drain)
+        await asyncio.wait([asyncio.wrap_future(drain.done)], timeout=deadlines.total)
+        # The last replies are still in the outboxes.
+        await asyncio.sleep(0.02)
+
+
+def _bind(server: grpc.aio.Server, config: CoordinatorConfig) -> Address:
+    access, wanted = config.access, str(config.listen)
+    if access.tls_ca is not None and access.tls_cert is None:
+        raise InputError("a coordinator with --tls-ca needs --tls-cert and --tls-key too")
+    try:
+        if access.tls_cert is None:
+            port = server.add_insecure_port(wanted)
+        else:
+            credentials = grpc.ssl_server_credentials(
+                [(access.tls_key, access.tls_cert)], access.tls_ca, access.tls_ca is not None
+            )
+            port = server.add_secure_port(wanted, credentials)
+    except RuntimeError:
+        causes = "the port is taken, or the address is not this machine's"
+        certificate = ", or the certificate and key are not a pair" if access.tls_cert else ""
+        raise InputError(f"cannot listen on {wanted}: {causes}{certificate}") from None
+    return config.listen._replace(port=port)

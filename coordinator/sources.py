@@ -1,0 +1,38 @@
+"""Which of a version's holders the planner may draw on."""
+
+from collections.abc import Collection, Iterable
+
+from tensorway.coordinator.nodes import Nodes
+from tensorway.coordinator.readiness import Ready
+from tensorway.coordinator.sets import SetRecord
+
+# Each further source is another plan to make, and another set whose locks can hold a copy up.
+_MOST_REPLICAS = 3
+
+
+def choose_sources(
+    batch: list[Ready], origin: str, claimed: Collection[SetRecord], busy: bool, nodes: Nodes
+) -> list[SetRecord]:
+    """The best holder, and the replicas that would help it.
+
+    They help if they are nearer to a destination, if it is `busy`, or if it is a replica itself,
+    which may hold only part of what is wanted. `claimed` sets are about to be overwritten.
+    """
+    best, *others = batch[0].holders
+    if not others or batch[0].delivery.transfer.request.verify:
+        return [best]
+    others = [
+        other
+        for other in others
+        if other not in claimed and all(other in ready.holders for ready in batch)
+    ]
+    unreached = _places((ready.destination for ready in batch), nodes) - _places([best], nodes)
+    near = [other for other in others if unreached & _places([other], nodes)]
+    spare = others if busy or best.name != origin else []
+    return [best, *list(dict.fromkeys(near + spare))[:_MOST_REPLICAS]]
+
+
+def _places(sets: Iterable[SetRecord], nodes: Nodes) -> set[tuple[str, str]]:
+    names = {device.node for record in sets for device in record.layout.devices}
+    networks = {member.network for name in names for member in nodes.ready[name].node.networks}
+    return {("node", name) for name in names} | {("network", name) for name in networks}

@@ -1,0 +1,77 @@
+"""What `tensorway status` shows, ready for JSON."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from tensorway.coordinator.nodes import Nodes
+from tensorway.coordinator.planning import Planning
+from tensorway.coordinator.sets import SetRecord, Sets
+from tensorway.coordinator.transfers import Transfer, Transfers
+from tensorway.core.layout import RankLayout
+from tensorway.core.topology import Node
+
+Json = dict[str, Any]
+
+
+def describe_cluster(nodes: Nodes, sets: Sets, transfers: Transfers, planning: Planning) -> Json:
+    described = [_node(record.node, "ready") for record in nodes.ready.values()]
+    described += [_node(node, "lost") for node in nodes.lost.values()]
+    return {
+        "nodes": sorted(described, key=lambda node: node["name"]),
+        "sets": [_set(record) for _, record in sorted(sets.attached.items())],
+        "transfers": [_transfer(each) for each in (*transfers.history, *transfers.live)],
+        "plan_cache": {"hits": planning.hits, "misses": planning.misses},
+    }
+
+
+def _node(node: Node, state: str) -> Json:
+    return {
+        "name": node.name,
+        "state": state,
+        "devices": [{"name": d.name, "registers": list(d.registers.sizes)} for d in node.devices],
+        "networks": [member.network for member in node.networks],
+    }
+
+
+def _set(record: SetRecord) -> Json:
+    newest = max(record.held, key=lambda version: version.number, default=None)
+    ranks = [rank for _, rank in sorted(record.ranks.items())]
+    return {
+        "name": record.name,
+        "world_size": record.world_size,
+        "ranks": len(ranks),
+        "devices": [str(rank.device) for rank in ranks],
+        "versioned": record.versioned,
+        "valid": newest is not None if record.versioned else record.complete,
+        "version": newest and newest.number,
+        "origin": newest and newest.origin,
+        "bytes": sum(_bytes(rank.layout) for rank in ranks),
+    }
+
+
+def _bytes(layout: RankLayout) -> int:
+    counts = np.bincount(layout.catalog.holding_of, minlength=len(layout.holdings)).tolist()
+    return sum(
+        count * holding.dtype.itemsize * sum(box.size for box in holding.boxes)
+        for count, holding in zip(counts, layout.holdings, strict=True)
+    )
+
+
+def _transfer(transfer: Transfer) -> Json:
+    progress, request = transfer.progress(), transfer.request
+    asked = request.version if request.HasField("version") else None
+    error = next((each.error for each in transfer.deliveries if each.error), None)
+    return {
+        "id": transfer.id,
+        "source": request.source.set,
+        "destinations": [delivery.destination for delivery in transfer.deliveries],
+        "state": transfer.state,
+        "version": transfer.pinned.number if transfer.pinned else asked,
+        "bytes": progress.total,
+        "written": progress.written,
+        "seconds": transfer.seconds or time.monotonic() - transfer.started,
+        "waiting_for": progress.waiting_for,
+        "error": error and str(error),
+    }

@@ -1,0 +1,101 @@
+"""Tags: source ranks say that their part is ready, and destination ranks hear of its arrival."""
+
+from collections.abc import Iterable
+
+from tensorway.coordinator.peer import Asker
+from tensorway.coordinator.transfers import Delivery
+from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.limits import MAX_PENDING_REQUESTS, MAX_TAGS, check_limit
+from tensorway.core.recent import Recent
+from tensorway.protos import requests_pb2 as pb
+
+Key = tuple[str, str]  # set, tag
+
+
+class Tags:
+    def __init__(self) -> None:
+        self._ready: Recent[Key, set[int]] = Recent(MAX_TAGS)
+        self._on_the_way: dict[Key, Delivery] = {}
+        # How a copy ended, and the ranks that have yet to hear it.
+        self._arrived: Recent[Key, tuple[TensorwayError | None, set[int]]] = Recent(MAX_TAGS)
+        self._waiting: dict[Key, dict[Asker, int]] = {}
+        self._keys: dict[Asker, Key] = {}
+
+    def check_free(self, request: pb.Copy) -> None:
+        for destination in request.destinations:
+            if (destination.set, request.tag) in self._on_the_way:
+                raise InputError(
+                    f"a copy tagged {request.tag!r} is already on its way to {destination.set}"
+                )
+
+    def send_off(self, delivery: Delivery) -> None:
+        key = delivery.destination, delivery.transfer.request.tag
+        self._on_the_way[key] = delivery
+        self._arrived.pop(key, None)
+
+    def arrive(self, delivery: Delivery, world_size: int) -> None:
+        request = delivery.transfer.request
+        key = delivery.destination, request.tag
+        del self._on_the_way[key]
+        if all(each.ended for each in delivery.transfer.deliveries):
+            self._ready.pop((request.source.set, request.tag), None)
+        untold = set(range(world_size))
+        for asker, rank in self._waiting.pop(key, {}).items():
+            del self._keys[asker]
+            untold.discard(rank)
+            _tell(asker, delivery.error)
+        if untold:
+            self._arrived.put(key, (delivery.error, untold))
+
+    def mark_ready(self, tag: pb.Tag) -> None:
+        key = tag.set, tag.tag
+        self._ready.put(key, self._ready.get(key, set()) | {tag.rank})
+
+    def hold_up(self, request: pb.Copy, ranks: Iterable[int]) -> str | None:
+        late = set(ranks) - self._ready.get((request.source.set, request.tag), set())
+        if not late:
+            return None
+        return f"rank {min(late)} of {request.source.set} has not said {request.tag!r} is ready"
+
+    def wait(self, asker: Asker, tag: pb.Tag) -> None:
+        key = tag.set, tag.tag
+        error, untold = self._arrived.get(key, (None, set()))
+        if tag.rank in untold:
+            untold.remove(tag.rank)
+            if not untold:
+                del self._arrived[key]
+            _tell(asker, error)
+            return
+        check_limit("MAX_PENDING_REQUESTS", MAX_PENDING_REQUESTS, len(self._keys), "awaited tags")
+        self._waiting.setdefault(key, {})[asker] = tag.rank
+        self._keys[asker] = key
+
+    def explain(self, asker: Asker) -> pb.Progress | None:
+        if (key := self._keys.get(asker)) is None:
+            return None
+        if key in self._on_the_way:
+            return self._on_the_way[key].transfer.progress()
+        return pb.Progress(waiting_for=f"nobody has asked for a copy tagged {key[1]!r} to {key[0]}")
+
+    def askers(self) -> list[Asker]:
+        return list(self._keys)
+
+    def stop_waiting(self, asker: Asker, error: TensorwayError) -> None:
+        if (key := self._keys.pop(asker, None)) is not None:
+            del self._waiting[key][asker]
+            if not self._waiting[key]:
+                del self._waiting[key]
+            asker.fail(error)
+
+    def forget(self, name: str) -> None:
+        """What a set's old ranks said or were owed is nothing to new ones."""
+        for table in (self._ready, self._arrived):
+            for key in [key for key in table if key[0] == name]:
+                del table[key]
+
+
+def _tell(asker: Asker, error: TensorwayError | None) -> None:
+    if error is None:
+        asker.reply()
+    else:
+        asker.fail(error)

@@ -1,0 +1,61 @@
+"""Everything that the Executor can be asked to do."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from tensorway.coordinator.peer import Peer
+from tensorway.core.errors import TensorwayError
+from tensorway.core.topology import Topology
+from tensorway.planner import CachedPlan
+from tensorway.protos import coordinator_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Onboard:
+    peer: Peer
+    request: pb.OnboardNodeAgentRequest
+    done: Future[None] = field(default_factory=Future)
+
+
+@dataclass(frozen=True)
+class Leave:
+    peer: Peer
+    reason: str
+    # Its lease has lapsed, so its workers are known to have stopped writing.
+    silent: bool = False
+
+
+@dataclass(frozen=True)
+class Reports:
+    """From one stream, in order: attaching, requests for copies, and completions."""
+
+    peer: Peer
+    reports: Sequence[pb.Report]
+
+
+@dataclass(frozen=True)
+class PlanMade:
+    key: bytes
+    topology: Topology
+    plan: CachedPlan | TensorwayError
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed: look at the deadlines."""
+
+
+@dataclass(frozen=True)
+class Drain:
+    """Start nothing more. `done` is set once nothing runs."""
+
+    done: Future[None] = field(default_factory=Future)
+
+
+@dataclass(frozen=True)
+class Stop:
+    pass
+
+
+ExecutorTask = Onboard | Leave | Reports | PlanMade | Tick | Drain | Stop

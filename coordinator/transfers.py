@@ -1,0 +1,194 @@
+"""Copies that have been asked for, from the request to the reply."""
+
+import logging
+import secrets
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tensorway.coordinator.blame import Fault
+from tensorway.coordinator.peer import Asker
+from tensorway.coordinator.sets import VersionId
+from tensorway.core.errors import CancelledError, TensorwayError
+from tensorway.core.limits import MAX_PENDING_REQUESTS
+from tensorway.core.recent import Recent
+from tensorway.protos import requests_pb2 as pb
+from tensorway.protos.values import encode_error
+from tensorway.protos.values_pb2 import Traffic
+from tensorway.telemetry.counters import WaitCounter
+from tensorway.telemetry.metrics import observe_transfer
+
+if TYPE_CHECKING:
+    from tensorway.coordinator.attempt import Attempt
+
+log = logging.getLogger(__name__)
+
+_HISTORY = 64
+_REPLIES = 1024
+
+
+@dataclass(eq=False)
+class Delivery:
+    """What one destination is owed. Each ends by itself, whichever others share its attempts."""
+
+    transfer: "Transfer"
+    selection: pb.Selection
+    state: str = "waiting"
+    waiting_for: str = ""
+    attempt: "Attempt | None" = None
+    error: TensorwayError | None = None
+    version: VersionId | None = None
+    # Set while it runs, it ends the delivery once the attempt has drained.
+    verdict: TensorwayError | None = None
+    # What earlier attempts have taught.
+    faults: list[TensorwayError] = field(default_factory=list)
+    bad_sources: frozenset[str] = frozenset()
+    broken_links: frozenset[tuple[str, str]] = frozenset()
+    alone: bool = False
+    refused_at: int | None = None  # `Scheduler.changes` when an agent refused it
+    refused_by: str = ""
+    retrying: bool = False
+    _wait: tuple[WaitCounter, int] | None = None
+
+    @property
+    def destination(self) -> str:
+        return self.selection.set
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ("done", "failed", "cancelled")
+
+    def learn(self, fault: Fault, most_faults: int) -> TensorwayError | None:
+        """Take note for the next attempt, or return the error if there should be none."""
+        self.faults.append(fault.error)
+        self.bad_sources |= frozenset(fault.sets)
+        self.broken_links |= fault.links
+        if self.destination in fault.sets:
+            return fault.sets[self.destination]
+        return None if fault.retry and len(self.faults) < most_faults else fault.error
+
+    def enter(self, state: str, reason: str = "", counter: WaitCounter | None = None) -> None:
+        self.state, self.waiting_for = state, reason
+        if self._wait is not None and self._wait[0] is not counter:
+            self._wait[0].end(self._wait[1])
+            self._wait = None
+        if counter is not None and self._wait is None:
+            self._wait = counter, counter.begin()
+
+
+@dataclass(eq=False)
+class Transfer:
+    """One `copy`, or one `pull` by all the ranks of a set."""
+
+    request: pb.Copy
+    askers: dict[int, Asker] = field(default_factory=dict)  # by pulling rank
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    started: float = field(default_factory=time.monotonic)
+    seconds: float | None = None
+    deliveries: list[Delivery] = field(default_factory=list)
+    hooked: bool = False
+    # So that destinations served at different times get the same "newest".
+    pinned: VersionId | None = None
+    bytes: int = 0
+    traffic: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    planning_seconds: float = 0.0
+    verify_seconds: float = 0.0
+    verified: bool | None = None
+
+    @property
+    def is_pull(self) -> bool:
+        return self.request.HasField("pulling_rank")
+
+    @property
+    def state(self) -> str:
+        states = {delivery.state for delivery in self.deliveries}
+        order = ("running", "planning", "parked", "waiting", "failed", "cancelled", "done")
+        return next(state for state in order if state in states)
+
+    def progress(self) -> pb.Progress:
+        attempts = {d.attempt for d in self.deliveries if d.attempt is not None}
+        reasons = [d.waiting_for for d in self.deliveries] + [a.waiting_for() for a in attempts]
+        return pb.Progress(
+            written=self.bytes + sum(attempt.written for attempt in attempts),
+            total=self.bytes + sum(attempt.bytes for attempt in attempts),
+            waiting_for="; ".join([*dict.fromkeys(filter(None, reasons))][:4]),
+        )
+
+    def result(self) -> pb.CopyResult:
+        return pb.CopyResult(
+            destinations=[
+                pb.CopyResult.Destination(
+                    name=d.destination,
+                    error=d.error and encode_error(d.error),
+                    version=d.version.number if d.version and d.error is None else None,
+                )
+                for d in self.deliveries
+            ],
+            bytes=self.bytes,
+            traffic=[
+                Traffic(sender=sender, receiver=receiver, network=network, bytes=count)
+                for (sender, receiver, network), count in sorted(self.traffic.items())
+            ],
+            planning_seconds=self.planning_seconds,
+            verify_seconds=self.verify_seconds,
+            verified=self.verified,
+        )
+
+
+class Transfers:
+    def __init__(self) -> None:
+        self.live: dict[Transfer, None] = {}  # in order of arrival
+        self.history: deque[Transfer] = deque(maxlen=_HISTORY)
+        self.by_asker: dict[Asker, Transfer] = {}
+        self._replies: Recent[tuple[int, int], pb.Reply] = Recent(_REPLIES)
+
+    def is_repeat(self, asker: Asker) -> bool:
+        """Whether this request has been seen. One that has ended is answered again."""
+        if (reply := self._replies.get((asker.peer.link, asker.id))) is not None:
+            asker.reply(reply)
+        return reply is not None or asker in self.by_asker
+
+    def open(self, request: pb.Copy) -> Transfer:
+        if len(self.live) >= MAX_PENDING_REQUESTS:
+            raise TensorwayError(
+                f"the coordinator is at its limit MAX_PENDING_REQUESTS of {MAX_PENDING_REQUESTS:,}"
+            )
+        transfer = Transfer(request)
+        transfer.deliveries = [Delivery(transfer, wanted) for wanted in request.destinations]
+        self.live[transfer] = None
+        return transfer
+
+    def join(self, transfer: Transfer, asker: Asker, rank: int) -> None:
+        transfer.askers[rank] = asker
+        self.by_asker[asker] = transfer
+
+    def dismiss(self, transfer: Transfer, rank: int, reply: pb.Reply) -> None:
+        asker = transfer.askers.pop(rank)
+        del self.by_asker[asker]
+        self._replies.put((asker.peer.link, asker.id), reply)
+        asker.reply(reply)
+
+    def end(self, delivery: Delivery, error: TensorwayError | None) -> None:
+        delivery.error = error
+        cancelled = isinstance(error, CancelledError)
+        delivery.enter("done" if error is None else "cancelled" if cancelled else "failed")
+        transfer = delivery.transfer
+        if error is not None and not cancelled:
+            fields = {"transfer": transfer.id, "destination": delivery.destination}
+            log.warning("transfer failed: %s", error, extra=fields)
+        if all(each.ended for each in transfer.deliveries):
+            self._close(transfer)
+
+    def _close(self, transfer: Transfer) -> None:
+        reply = pb.Reply(result=transfer.result())
+        for rank in list(transfer.askers):
+            self.dismiss(transfer, rank, reply)
+        del self.live[transfer]
+        transfer.seconds = time.monotonic() - transfer.started
+        self.history.append(transfer)
+        observe_transfer(transfer.seconds, transfer.state)
+        # Page copies come by the thousand.
+        level = logging.INFO if transfer.pinned else logging.DEBUG
+        fields = {"transfer": transfer.id, "bytes": transfer.bytes}
+        log.log(level, "transfer %s", transfer.state, extra=fields)

@@ -1,0 +1,100 @@
+"""Compares each destination shard's checksum with the source's. It never looks at the plan."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tensorway.coordinator.selection import Names
+from tensorway.coordinator.sets import RankRecord, SetRecord
+from tensorway.core.box import Box
+from tensorway.core.errors import TensorwayError
+from tensorway.core.layout import Holding
+from tensorway.core.region import Region
+
+Place = tuple[RankRecord, int]  # the n-th region that a rank is asked for
+
+
+@dataclass(frozen=True)
+class _Check:
+    region: Region
+    written: Place
+    read: list[Place]
+
+
+class Verification:
+    def __init__(self, source: SetRecord, destinations: Sequence[SetRecord], names: Names) -> None:
+        self.regions: dict[RankRecord, dict[Region, int]] = defaultdict(dict)
+        self._checks: list[_Check] = []
+        self._suppliers: dict[str, list[tuple[RankRecord, Holding]]] = defaultdict(list)
+        for rank in source.ranks.values():
+            for name, holding in rank.layout.items():
+                self._suppliers[name].append((rank, holding))
+        for rank in (rank for each in destinations for rank in each.ranks.values()):
+            for name, holding in rank.layout.items():
+                if names is None or name in names:
+                    self._add_checks(rank, name, holding)
+
+    def mismatches(self, sums: Mapping[RankRecord, Sequence[int]]) -> dict[str, TensorwayError]:
+        """The first of each destination."""
+        found: dict[str, TensorwayError] = {}
+        for check in reversed(self._checks):
+            rank, number = check.written
+            if sums[rank][number] != sum(sums[r][n] for r, n in check.read) % 2**64:
+                found[rank.owner.name] = TensorwayError(
+                    f"verification failed: shard {check.region.box} of tensor "
+                    f"{check.region.tensor!r} on {rank} differs from the source"
+                )
+        return found
+
+    def _add_checks(self, rank: RankRecord, name: str, holding: Holding) -> None:
+        suppliers = self._suppliers[name]
+        supplied = tuple(each for _, each in suppliers)
+        dims = supplied[0].dims if supplied and holding.dims else ()
+        for shard, box in enumerate(holding.boxes):
+            if not box.size:
+                continue
+            order = [holding.dims.index(dim) for dim in dims]
+            wanted = Box(*(tuple(side[axis] for axis in order) for side in box)) if dims else box
+            read = [
+                self._ask(suppliers[supplier][0], Region(name, number, part, holding.dtype, dims))
+                for supplier, number, part in _cover(wanted, supplied)
+            ]
+            region = Region(name, shard, box, holding.dtype, dims)
+            self._checks.append(_Check(region, self._ask(rank, region), read))
+
+    def _ask(self, rank: RankRecord, region: Region) -> Place:
+        regions = self.regions[rank]
+        return rank, regions.setdefault(region, len(regions))
+
+
+@lru_cache(4096)
+def _cover(wanted: Box, supplied: tuple[Holding, ...]) -> list[tuple[int, int, Box]]:
+    """(supplier, shard, box) for disjoint boxes that make up `wanted`."""
+    parts, left = [], [wanted]
+    for supplier, holding in enumerate(supplied):
+        for shard, box in enumerate(holding.boxes):
+            overlaps = [(each, _intersect(each, box)) for each in left]
+            parts += [(supplier, shard, common) for _, common in overlaps if common.size]
+            left = [rest for each, common in overlaps for rest in _subtract(each, common)]
+    return parts
+
+
+def _intersect(a: Box, b: Box) -> Box:
+    pairs = list(zip(a.slices, b.slices, strict=True))
+    starts = tuple(max(x.start, y.start) for x, y in pairs)
+    stops = (min(x.stop, y.stop) for x, y in pairs)
+    return Box(starts, tuple(max(stop - at, 0) for at, stop in zip(starts, stops, strict=True)))
+
+
+def _subtract(box: Box, hole: Box) -> Iterator[Box]:
+    if not hole.size:
+        yield box
+        return
+    for axis, (outer, inner) in enumerate(zip(box.slices, hole.slices, strict=True)):
+        for start, stop in ((outer.start, inner.start), (inner.stop, outer.stop)):
+            if start < stop:
+                yield Box(
+                    (*hole.offset[:axis], start, *box.offset[axis + 1 :]),
+                    (*hole.extent[:axis], stop - start, *box.extent[axis + 1 :]),
+                )

@@ -1,0 +1,223 @@
+"""One client's connection to the agent. When it ends, so does all that the client held."""
+
+import asyncio
+import itertools
+import logging
+import socket
+from collections.abc import Callable, Sequence
+
+from google.protobuf.message import DecodeError
+
+from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.limits import MAX_PENDING_REQUESTS, check_limit
+from tensorway.nodeagent.background import Background
+from tensorway.nodeagent.forwarding import Forwarding
+from tensorway.nodeagent.frames import Frames
+from tensorway.nodeagent.link import Link
+from tensorway.nodeagent.liveness import Liveness
+from tensorway.nodeagent.rank import Rank
+from tensorway.nodeagent.ranks import Ranks
+from tensorway.protos import local_pb2 as pb
+from tensorway.protos.coordinator_pb2 import Report
+from tensorway.protos.framing import close_all
+from tensorway.protos.requests_pb2 import Reply, Request, Selection
+from tensorway.protos.values import decode_error, encode_error
+from tensorway.protos.values_pb2 import Names
+
+log = logging.getLogger(__name__)
+
+# For copying out of staging and for the function that a pull names.
+_FINALIZE_DEADLINE = 1800.0
+_CLIENT_REQUESTS = ("copy", "cancel", "inspect", "ready", "await_tag")
+
+
+class ClientConnection:
+    def __init__(
+        self,
+        sock: socket.socket,
+        pid: int,
+        ranks: Ranks,
+        link: Link,
+        forwarding: Forwarding,
+        on_close: Callable[["ClientConnection"], None],
+    ) -> None:
+        self.frozen = False
+        self._ranks, self._link, self._forwarding = ranks, link, forwarding
+        self._on_close = on_close
+        self._liveness = Liveness(pid, link.deadlines)
+        self._own: dict[int, Rank] = {}
+        self._evicted: dict[int, str] = {}
+        self._locking: dict[int, asyncio.Task[None]] = {}
+        self._finalizing: dict[int, asyncio.Future[None]] = {}
+        self._ids = itertools.count(1)
+        self._background = Background()
+        self.frames = Frames(sock, self._on_frame, lambda: self._background.run(self._closed()))
+
+    def ping(self) -> None:
+        if self._liveness.should_ping():
+            self.frames.send(pb.ToClient(ping=self._link.deadlines.total))
+        self._set_frozen(self._liveness.is_frozen())
+
+    async def finalize(self, rank: Rank, tensors: Names | None, pull: int) -> None:
+        if self.frozen or self.frames.closed:
+            raise TensorwayError(f"the process of {rank} is {'frozen' if self.frozen else 'gone'}")
+        message = pb.Finalize(
+            id=next(self._ids), attachment=rank.attachment, tensors=tensors, pull=pull
+        )
+        future = self._finalizing[message.id] = asyncio.get_running_loop().create_future()
+        self.frames.send(pb.ToClient(finalize=message))
+        try:
+            await asyncio.wait_for(future, _FINALIZE_DEADLINE)
+        except TimeoutError:
+            raise TensorwayError(f"{rank} did not take the new version in time") from None
+        except TensorwayError as error:
+            raise TensorwayError(f"{rank} could not take the new version: {error}") from None
+        finally:
+            del self._finalizing[message.id]
+
+    def evict(self, rank: Rank, reason: str) -> None:
+        self._evicted[rank.attachment] = reason
+        self._own.pop(rank.attachment, None)
+        self._background.run(self._ranks.detach(rank, "was replaced"))
+
+    def _on_frame(self, body: bytes, fds: list[int]) -> None:
+        try:
+            message = pb.ToAgent.FromString(body)
+        except DecodeError:
+            close_all(fds)
+            raise
+        self._liveness.heard()
+        self._set_frozen(False)
+        try:
+            self._dispatch(message, fds)
+        except TensorwayError as error:
+            self._reply(Reply(id=message.id, error=encode_error(error)))
+        finally:
+            close_all(fds)
+
+    def _dispatch(self, message: pb.ToAgent, fds: list[int]) -> None:
+        match message.WhichOneof("kind"):
+            case "request":
+                self._forward(message.id, message.request)
+            case "pong":
+                pass
+            case "finalized":
+                self._finalized(message.finalized)
+            case _:
+                pending = len(self._background.tasks)
+                check_limit("MAX_PENDING_REQUESTS", MAX_PENDING_REQUESTS, pending, "requests")
+                taken = fds.copy()
+                fds.clear()
+                task = self._background.run(self._answer(message, taken))
+                task.add_done_callback(lambda _: close_all(taken))
+                if message.HasField("lock"):
+                    self._locking[message.id] = task
+                    task.add_done_callback(lambda _: self._locking.pop(message.id, None))
+
+    async def _answer(self, message: pb.ToAgent, fds: list[int]) -> None:
+        try:
+            reply = Reply(id=message.id, number=await self._act(message, fds))
+        except Exception as error:
+            if not isinstance(error, TensorwayError):
+                log.exception("a client's request failed")
+            reply = Reply(id=message.id, error=encode_error(error))
+        self._reply(reply)
+
+    async def _act(self, message: pb.ToAgent, fds: list[int]) -> int | None:
+        match message.WhichOneof("kind"):
+            case "attach":
+                rank = await self._ranks.attach(self, message.attach, fds)
+                self._own[rank.attachment] = rank
+            case "lock":
+                locks, lock = self._ranks.locks[self._rank(message.lock.attachment)], message.lock
+                if lock.HasField("write"):
+                    return await locks.write(message.id, lock.write, lock.timeout)
+                return await locks.read(message.id, lock.timeout)
+            case "unlock":
+                await self._unlock(self._rank(message.unlock.attachment), message.unlock.lock, True)
+            case "abandon":
+                await self._abandon(message.abandon)
+            case "remap":
+                await self._ranks.remap(self._rank(message.remap.attachment), message.remap, fds)
+            case "suspend":
+                rank = self._rank(message.suspend.attachment)
+                await self._ranks.suspend(rank, message.suspend.timeout)
+            case "detach":
+                self._evicted.pop(message.detach, None)
+                if message.detach in self._own:
+                    await self._ranks.detach(self._own.pop(message.detach))
+            case _:
+                raise InputError("this agent does not know that request: upgrade it")
+        return None
+
+    async def _abandon(self, request: int) -> None:
+        self._forwarding.cancel((self, request))
+        if (waiting := self._locking.get(request)) is not None:
+            waiting.cancel()
+        for rank in [rank for rank in self._own.values() if self._ranks.locks[rank].has(request)]:
+            await self._unlock(rank, request, False)
+
+    async def _unlock(self, rank: Rank, lock: int, whole: bool) -> None:
+        if self._ranks.locks[rank].unlock(lock, whole):
+            # Once `write` returns, a pull from anywhere must find the new version.
+            await self._link.confirm(Report(state=rank.state()))
+
+    def _forward(self, request_id: int, request: Request) -> None:
+        if request.WhichOneof("kind") not in _CLIENT_REQUESTS:
+            raise InputError("a client cannot ask that of its agent")
+        puller = None
+        if request.copy.HasField("pulling_rank"):
+            puller = self._rank_named(request.copy.destinations, request.copy.pulling_rank)
+        request.id = request_id
+        self._forwarding.forward((self, request_id), request, self._reply, puller)
+
+    def _rank_named(self, destinations: Sequence[Selection], number: int) -> Rank:
+        names = [destination.set for destination in destinations]
+        for rank in self._own.values():
+            if [rank.info.set] == names and rank.info.rank == number:
+                return rank
+        raise TensorwayError(f"rank {number} of {', '.join(names)} is no longer attached")
+
+    def _rank(self, attachment: int) -> Rank:
+        if attachment in self._evicted:
+            raise TensorwayError(f"this rank lost its place: {self._evicted[attachment]}")
+        if attachment not in self._own:
+            raise InputError("this rank is not attached")
+        return self._own[attachment]
+
+    def _reply(self, reply: Reply) -> None:
+        if reply.id:
+            self.frames.send(pb.ToClient(reply=reply))
+
+    def _finalized(self, reply: Reply) -> None:
+        future = self._finalizing.get(reply.id)
+        if future is not None and not future.done():
+            if reply.HasField("error"):
+                future.set_exception(decode_error(reply.error))
+            else:
+                future.set_result(None)
+
+    def _fail_finalizing(self, why: str) -> None:
+        for future in self._finalizing.values():
+            if not future.done():
+                future.set_exception(TensorwayError(why))
+
+    def _set_frozen(self, frozen: bool) -> None:
+        if frozen == self.frozen:
+            return
+        self.frozen = frozen
+        if frozen:
+            self._fail_finalizing("its process is frozen")
+        for rank in self._own.values():
+            rank.publish()
+
+    async def _closed(self) -> None:
+        self._fail_finalizing("its process died")
+        # An attach may still be under way, so look again once all else has ended.
+        for _ in range(2):
+            own, self._own = self._own, {}
+            await asyncio.gather(*(self._ranks.detach(rank, "died") for rank in own.values()))
+            self._forwarding.cancel_all(self)
+            others = self._background.tasks - {asyncio.current_task()}
+            await asyncio.gather(*others, return_exceptions=True)
+        self._on_close(self)

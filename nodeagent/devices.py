@@ -1,0 +1,63 @@
+"""Works out the node that an agent onboards: its devices, their registers, its addresses."""
+
+import socket
+from dataclasses import replace
+
+from tensorway.core.address import LOOPBACK, Address, is_loopback
+from tensorway.core.errors import InputError, listed
+from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet
+from tensorway.core.topology import Device, Node
+from tensorway.nodeagent.config import AgentConfig
+from tensorway.nodeagent.gpus import find_fabrics, find_gpus
+from tensorway.protos.coordinator_pb2 import DescribeNodeResponse
+from tensorway.protos.values import decode_node
+
+
+def declared_node(config: AgentConfig, told: DescribeNodeResponse) -> tuple[Node, RegisterSet]:
+    """By the agent's own cluster file, or else the coordinator's; with registers for finds."""
+    if config.cluster is not None:
+        return config.cluster.topology.node(config.name), config.cluster.registers_of(config.name)
+    if told.HasField("node"):
+        return decode_node(told.node), RegisterSet(tuple(told.registers.sizes))
+    return Node(config.name, ()), DEFAULT_REGISTERS
+
+
+def with_devices(node: Node, registers: RegisterSet) -> Node:
+    """A node that lists no devices gets its GPUs, and one host device."""
+    if node.devices and not any(device.is_gpu for device in node.devices):
+        return node
+    gpus = {gpu.name: gpu for gpu in find_gpus()}
+    devices = node.devices or tuple(Device(name, registers) for name in (*gpus, "cpu:0"))
+    for device in devices:
+        if device.is_gpu and device.name not in gpus:
+            found = listed(gpus) or "no GPU"
+            raise InputError(
+                f"node {node.name!r} lists {device.name}, but this machine has {found}"
+            )
+    used = [gpus[device.name] for device in devices if device.is_gpu]
+    devices = tuple(replace(d, uuid=gpus[d.name].uuid) if d.is_gpu else d for d in devices)
+    return replace(
+        node, devices=devices, fabrics=node.fabrics or (find_fabrics(used) if used else ())
+    )
+
+
+def with_addresses(node: Node, config: AgentConfig) -> Node:
+    networks = []
+    for member in node.networks:
+        address = member.address or config.address or _address_towards(config.coordinator)
+        config.access.check_listen(address, f"node {node.name!r}, on network {member.network!r},")
+        networks.append(replace(member, address=address))
+    return replace(node, networks=tuple(networks))
+
+
+def _address_towards(coordinator: Address) -> str:
+    if is_loopback(coordinator.host):
+        return LOOPBACK
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(*coordinator, type=socket.SOCK_DGRAM)[0]
+        # Connecting a datagram socket sends nothing; it only picks the route.
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return probe.getsockname()[0]
+    except OSError as error:
+        raise InputError(f"cannot tell this node's address ({error}): pass --address") from None

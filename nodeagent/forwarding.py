@@ -1,0 +1,132 @@
+"""Passes clients' requests to the coordinator, and sees that each one gets exactly one reply."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from tensorway.core.errors import CancelledError, TensorwayError
+from tensorway.core.limits import MAX_PENDING_REQUESTS
+from tensorway.nodeagent.link import Link
+from tensorway.nodeagent.rank import PendingPull, Rank
+from tensorway.protos.coordinator_pb2 import Report
+from tensorway.protos.requests_pb2 import Reply, Request
+from tensorway.protos.values import decode_error, encode_error
+
+Key = tuple[Hashable, int]  # a client, and its own id for the request
+
+
+@dataclass(eq=False)
+class _Forward:
+    key: Key
+    request: Request
+    reply: Callable[[Reply], None]
+    pull: tuple[Rank, PendingPull] | None = None
+    sent: bool = False
+    # Runs while no coordinator knows of the request.
+    timer: asyncio.TimerHandle | None = None
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether a new coordinator may be asked again. Pages may have been reused since."""
+        if self.pull is not None:
+            return not self.pull[1].started
+        return self.request.copy.HasField("version") and not self.request.copy.tag
+
+
+class Forwarding:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._by_id: dict[int, _Forward] = {}
+        self._by_key: dict[Key, _Forward] = {}
+
+    def forward(
+        self, key: Key, request: Request, reply: Callable[[Reply], None], puller: Rank | None
+    ) -> None:
+        if request.HasField("cancel"):
+            self.cancel((key[0], request.cancel))
+            return
+        if request.HasField("inspect") and not self._can_inspect(key[0], request, reply):
+            return
+        if len(self._by_id) >= MAX_PENDING_REQUESTS:
+            raise TensorwayError(
+                f"the agent is at its limit MAX_PENDING_REQUESTS of {len(self._by_id):,}"
+            )
+        request.id = next(self._link.ids)
+        forward = self._by_id[request.id] = self._by_key[key] = _Forward(key, request, reply)
+        if puller is not None:
+            forward.pull = puller, PendingPull(key[1], request.copy.hooked)
+            puller.pulls.append(forward.pull[1])
+        if self._link.up.is_set():
+            self._send(forward)
+        else:
+            self._fail_later(forward, self._link.deadlines.give_up)
+
+    def cancel(self, key: Key) -> None:
+        if (forward := self._by_key.get(key)) is None:
+            return
+        if forward.timer is None:
+            self._link.send(Report(request=Request(cancel=forward.request.id)))
+        elif not forward.sent or (forward.pull is not None and forward.repeatable):
+            self._fail(forward, CancelledError("it was cancelled"))
+        else:
+            forward.request.ClearField("copy")  # so that it is not asked again
+
+    def cancel_all(self, client: Hashable) -> None:
+        for key in [key for key in self._by_key if key[0] is client]:
+            self.cancel(key)
+
+    def answer(self, reply: Reply) -> None:
+        if (forward := self._by_id.pop(reply.id, None)) is None:
+            return
+        del self._by_key[forward.key]
+        if forward.timer is not None:
+            forward.timer.cancel()
+        if forward.pull is not None:
+            rank, pending = forward.pull
+            rank.pulls.remove(pending)
+            errors = [
+                each.error for each in (reply, *reply.result.destinations) if each.HasField("error")
+            ]
+            rank.failure = decode_error(errors[0]) if errors else None
+        reply.id = forward.key[1]
+        forward.reply(reply)
+
+    def disconnected(self) -> None:
+        deadlines = self._link.deadlines
+        for forward in self._by_id.values():
+            if forward.timer is None:
+                self._fail_later(forward, deadlines.give_up - deadlines.silence)
+
+    def connected(self, same_coordinator: bool) -> None:
+        """One that never went away has already failed the old requests, on every other rank."""
+        for forward in list(self._by_id.values()):
+            if not forward.sent or (forward.repeatable and not same_coordinator):
+                self._send(forward)
+
+    def _send(self, forward: _Forward) -> None:
+        if forward.timer is not None:
+            forward.timer.cancel()
+        forward.sent, forward.timer = True, None
+        self._link.send(Report(request=forward.request))
+        if forward.request.HasField("ready"):
+            self.answer(Reply(id=forward.request.id))
+
+    def _can_inspect(
+        self, client: Hashable, request: Request, reply: Callable[[Reply], None]
+    ) -> bool:
+        target = self._by_key.get((client, request.inspect))
+        if target is not None and target.timer is None:
+            request.inspect = target.request.id
+            return True
+        answer = Reply(id=request.id)
+        answer.progress.waiting_for = "" if target is None else self._link.unreachable()
+        reply(answer)
+        return False
+
+    def _fail_later(self, forward: _Forward, seconds: float) -> None:
+        forward.timer = asyncio.get_running_loop().call_later(
+            seconds, lambda: self._fail(forward, TensorwayError(self._link.unreachable()))
+        )
+
+    def _fail(self, forward: _Forward, error: TensorwayError) -> None:
+        self.answer(Reply(id=forward.request.id, error=encode_error(error)))

@@ -1,0 +1,223 @@
+"""The agent's stream to the coordinator: onboarding, heartbeats, and coming back after a loss."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+import grpc
+
+from tensorway.core.deadlines import Deadlines
+from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
+from tensorway.nodeagent.config import AgentConfig
+from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.channels import call_metadata, open_channel, rpc_error
+from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub
+from tensorway.protos.outbox import Outbox
+from tensorway.protos.requests_pb2 import Reply
+from tensorway.protos.runs_pb2 import RunProgress
+from tensorway.protos.values import decode_error
+from tensorway.telemetry.connection_log import record_failure
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = (0.05, 0.05, 0.1, 0.1, 0.1, 0.25)
+
+
+class Tenant(Protocol):
+    """The rest of the agent."""
+
+    def onboarding(self) -> pb.OnboardNodeAgentRequest: ...
+
+    def progress(self) -> list[RunProgress]: ...
+
+    def connected(self, same_coordinator: bool) -> None: ...
+
+    def command(self, command: pb.Command) -> None: ...
+
+    async def disconnected(self, error: TensorwayError) -> None:
+        """Returns once nothing of the old stream is running."""
+
+
+class Link:
+    def __init__(self, config: AgentConfig) -> None:
+        self.deadlines = Deadlines()
+        # Workers may write until then. It runs from when a heartbeat that was answered was sent,
+        # so it lapses before the coordinator gives this node up, however the stream fails.
+        self.lease_until = 0.0
+        self.ids = itertools.count(1)
+        self.up = asyncio.Event()
+        self.last_failure = "it has not answered yet"
+        self._config = config
+        self._metadata = call_metadata(config.access)
+        self._incarnation = secrets.randbits(64)
+        self._coordinator = 0
+        self._outbox: Outbox[pb.Report] | None = None
+        self._unconfirmed: dict[int, asyncio.Future[None]] = {}
+        self._failures = 0
+
+    async def describe_node(self) -> pb.DescribeNodeResponse:
+        """Waits for the coordinator for as long as it takes."""
+        request = pb.DescribeNodeRequest(name=self._config.name)
+        while True:
+            told = await self._try(
+                lambda stub: stub.DescribeNode(
+                    request, metadata=self._metadata, timeout=self.deadlines.silence
+                )
+            )
+            if told is not None:
+                self.deadlines = Deadlines(told.deadline)
+                return told
+
+    async def keep_up(self, tenant: Tenant) -> None:
+        """Ends only by raising, when the coordinator refuses this agent."""
+        while True:
+            await self._try(lambda stub: self._serve(stub, tenant))
+
+    def send(self, report: pb.Report) -> None:
+        """Dropped while there is no stream: onboarding reports the whole state again."""
+        if self._outbox is not None:
+            self._outbox.put(report)
+
+    def confirm(self, report: pb.Report) -> asyncio.Future[None]:
+        """Send now. The result comes when the coordinator has acted on it, or is lost."""
+        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        if self._outbox is None:
+            future.set_result(None)
+        else:
+            report.id = next(self.ids)
+            self._unconfirmed[report.id] = future
+            self.send(report)
+        return future
+
+    async def wait_connected(self, timeout: float) -> None:
+        try:
+            async with asyncio.timeout(timeout):
+                await self.up.wait()
+        except TimeoutError:
+            raise WaitTimeoutError(self.unreachable()) from None
+
+    def unreachable(self) -> str:
+        name, address = self._config.name, self._config.coordinator
+        return f"node {name} has lost the coordinator at {address}: {self.last_failure}"
+
+    async def _try(self, use: Callable[[CoordinatorStub], Awaitable[T]]) -> T | None:
+        """On a channel of its own, so that no dead connection or stale DNS answer is reused."""
+        config = self._config
+        try:
+            async with open_channel(config.coordinator, config.access, grpc.aio) as channel:
+                return await use(CoordinatorStub(channel))
+        except grpc.aio.AioRpcError as failure:
+            error = rpc_error(failure, config.coordinator)
+            refused = isinstance(error, InputError)
+            record = record_failure(
+                config.name,
+                config.coordinator,
+                failure.details(),
+                retry_count=self._failures,
+                will_retry=not refused,
+            )
+            if refused:
+                raise InputError(f"{error} ({record})") from None
+            self.last_failure = str(record)
+        await asyncio.sleep(_RETRY_SECONDS[min(self._failures, len(_RETRY_SECONDS) - 1)])
+        self._failures += 1
+        return None
+
+    async def _serve(self, stub: CoordinatorStub, tenant: Tenant) -> None:
+        # A quick call first: nothing waits on a coordinator that may not be there.
+        probe = pb.DescribeNodeRequest()
+        await stub.DescribeNode(probe, metadata=self._metadata, timeout=self.deadlines.silence)
+        request = tenant.onboarding()
+        request.incarnation = self._incarnation
+        self._outbox = outbox = Outbox[pb.Report]()
+        try:
+            response = await stub.OnboardNodeAgent(
+                request, metadata=self._metadata, timeout=3 * self.deadlines.total
+            )
+            same, self._coordinator = (
+                response.incarnation == self._coordinator,
+                response.incarnation,
+            )
+            self.deadlines.follow(response.deadline)
+            self.lease_until = time.monotonic() + self.deadlines.silence
+            self._failures = 0
+            self.up.set()
+            tenant.connected(same)
+            log.info("onboarded", extra={"coordinator": str(self._config.coordinator)})
+            self.last_failure = await self._stream(stub, response.link, outbox, tenant)
+            log.warning("%s", self.unreachable())
+        finally:
+            was_up, self._outbox = self.up.is_set(), None
+            self.up.clear()
+            self.lease_until = 0.0
+            for future in self._unconfirmed.values():
+                if not future.done():
+                    future.set_result(None)
+            self._unconfirmed.clear()
+            if was_up:
+                await tenant.disconnected(TensorwayError(self.unreachable()))
+
+    async def _stream(
+        self, stub: CoordinatorStub, link: int, outbox: Outbox[pb.Report], tenant: Tenant
+    ) -> str:
+        """Returns why it ended."""
+        call = stub.Link(metadata=self._metadata)
+
+        async def write() -> str:
+            while True:
+                await call.write(pb.Upstream(link=link, reports=await outbox.take()))
+
+        work = (self._read(call, tenant), write(), self._beat(tenant))
+        tasks = [asyncio.create_task(each) for each in work]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return done.pop().result()
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            return "the connection broke"
+        finally:
+            call.cancel()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _beat(self, tenant: Tenant) -> str:
+        while (now := time.monotonic()) < self.lease_until:
+            self.send(pb.Report(heartbeat=pb.Heartbeat(sent_at=now, runs=tenant.progress())))
+            await asyncio.sleep(self.deadlines.heartbeat)
+        return f"no heartbeat was answered for {self.deadlines.silence:g} s"
+
+    async def _read(self, call: Any, tenant: Tenant) -> str:
+        while (batch := await call.read()) is not grpc.aio.EOF:
+            for command in batch.commands:
+                # After a freeze, what is still in the socket belongs to a stream long given up.
+                if time.monotonic() > self.lease_until:
+                    return "this node was out of touch for too long"
+                try:
+                    self._dispatch(command, tenant)
+                except Exception:
+                    log.exception("a command failed")
+                    return "a command failed"
+        return "it closed the stream"
+
+    def _dispatch(self, command: pb.Command, tenant: Tenant) -> None:
+        if command.HasField("heartbeat"):
+            self.lease_until = command.heartbeat.sent_at + self.deadlines.silence
+        elif command.HasField("reply") and command.reply.id in self._unconfirmed:
+            _settle(self._unconfirmed.pop(command.reply.id), command.reply)
+        else:
+            tenant.command(command)
+
+
+def _settle(future: asyncio.Future[None], reply: Reply) -> None:
+    if future.done():
+        return
+    if reply.HasField("error"):
+        future.set_exception(decode_error(reply.error))
+    else:
+        future.set_result(None)

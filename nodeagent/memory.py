@@ -1,0 +1,119 @@
+"""Memory that a client has passed, checked against what it claims."""
+
+import itertools
+import os
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorway.core.errors import InputError
+from tensorway.core.layout import RankLayout
+from tensorway.core.memory_map import MemoryMap, tensor_of_shard
+from tensorway.memory.memfd import check_descriptor
+from tensorway.protos import local_pb2 as pb
+from tensorway.protos.runs import decode_memory_map
+
+_ids = itertools.count(1)
+# Elements that NumPy may try, to tell interleaved views from overlapping ones.
+_OVERLAP_EFFORT = 100_000
+
+
+@dataclass(frozen=True)
+class _Footprint:
+    map: MemoryMap
+    spaces: list[Hashable]  # what each segment is, the same whoever passes it
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    id: int
+    layout: RankLayout
+    message: pb.MemoryMap
+    fds: list[int]
+    footprints: list[_Footprint]
+
+
+def accept_memory(
+    message: pb.Memory, fds: list[int], layout: RankLayout, gpu: bool
+) -> list[Memory]:
+    """One `Memory` per bank. The caller still owns `fds`."""
+    segments = [segment for bank in message.banks for segment in bank.segments]
+    if any(bool(segment.cuda_handle) != gpu for segment in segments):
+        raise InputError(f"{'host' if gpu else 'GPU'} memory cannot be attached to this device")
+    if len(fds) != (0 if gpu else len(segments)):
+        raise InputError(f"{len(fds)} descriptors were passed for {len(segments)} segments")
+    originals = []
+    if message.HasField("originals"):
+        described = decode_memory_map(message.originals)
+        described.check(layout)
+        originals.append(_Footprint(described, [message.process] * len(described.segments)))
+    memories, unused = [], iter(fds)
+    for bank in message.banks:
+        described = decode_memory_map(bank)
+        described.check(layout)
+        own = [] if gpu else list(itertools.islice(unused, len(bank.segments)))
+        for fd, segment in zip(own, bank.segments, strict=False):
+            check_descriptor(fd, segment.size)
+        spaces: list[Hashable] = [segment.cuda_handle for segment in bank.segments]
+        footprint = _Footprint(described, [os.fstat(fd).st_ino for fd in own] or spaces)
+        memories.append(Memory(next(_ids), layout, bank, own, [footprint, *originals]))
+    return memories
+
+
+def find_overlap(written: Memory, other: Memory) -> tuple[str, str] | None:
+    """A tensor of each that share a byte, if any do."""
+    for ours, theirs in itertools.product(written.footprints, other.footprints):
+        for a, b in _close_pairs(written.layout, ours, other.layout, theirs):
+            views = _phantom(written.layout, ours.map, a), _phantom(other.layout, theirs.map, b)
+            try:
+                if not np.shares_memory(*views, max_work=_OVERLAP_EFFORT):  # type: ignore[call-overload]
+                    continue
+            except np.exceptions.TooHardError:
+                pass
+            return tensor_of_shard(written.layout, a), tensor_of_shard(other.layout, b)
+    return None
+
+
+def _close_pairs(
+    layout: RankLayout, ours: _Footprint, other_layout: RankLayout, theirs: _Footprint
+) -> Iterator[tuple[int, int]]:
+    """Shards whose spans of bytes meet."""
+    if not (common := set(ours.spaces) & set(theirs.spaces)):
+        return
+    low, high, occupied = ours.map.spans(layout)
+    other_low, other_high, other_occupied = theirs.map.spans(other_layout)
+    for space in common:
+        mine = np.flatnonzero(occupied & _lies_in(ours, space))
+        others = np.flatnonzero(other_occupied & _lies_in(theirs, space))
+        others = others[np.argsort(other_low[others])]
+        first = np.searchsorted(np.maximum.accumulate(other_high[others]), low[mine], "right")
+        last = np.searchsorted(other_low[others], high[mine])
+        for at in np.flatnonzero(first < last):
+            yield from ((int(mine[at]), int(b)) for b in others[first[at] : last[at]])
+
+
+def _lies_in(footprint: _Footprint, space: Hashable) -> np.ndarray:
+    segments = [number for number, each in enumerate(footprint.spaces) if each == space]
+    return np.isin(footprint.map.segment, segments)
+
+
+class _Phantom:
+    """Addresses with nothing behind them. NumPy compares them and never reads them."""
+
+    def __init__(self, interface: dict[str, object]) -> None:
+        self.__array_interface__ = interface
+
+
+def _phantom(layout: RankLayout, memory: MemoryMap, shard: int) -> np.ndarray:
+    name = tensor_of_shard(layout, shard)
+    holding = layout.holding(name)
+    extent = holding.boxes[shard - layout.first_shard[layout.catalog.index[name]]].extent
+    interface = {
+        "version": 3,
+        "data": (int(memory.offset[shard]) + 8, True),  # NumPy refuses address 0
+        "typestr": f"|V{holding.dtype.itemsize}",
+        "shape": extent,
+        "strides": tuple(memory.strides[shard, : len(extent)].tolist()),
+    }
+    return np.asarray(_Phantom(interface))

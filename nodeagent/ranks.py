@@ -1,0 +1,128 @@
+"""The ranks attached to this node, from attach to detach."""
+
+import asyncio
+from collections.abc import Iterator
+
+from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
+from tensorway.core.limits import MAX_SNAPSHOTS, check_limit, check_name
+from tensorway.core.topology import Node
+from tensorway.nodeagent.link import Link
+from tensorway.nodeagent.locks import Locks
+from tensorway.nodeagent.memory import accept_memory
+from tensorway.nodeagent.rank import Bank, Owner, Rank
+from tensorway.nodeagent.workers import Workers
+from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos import local_pb2
+from tensorway.protos.framing import close_all
+from tensorway.protos.layouts import decode_rank_layout
+from tensorway.protos.worker_pb2 import ToWorker
+
+
+class Ranks:
+    """Methods that take `fds` take them over, emptying the list, only when they succeed."""
+
+    def __init__(self, node: Node, workers: Workers, link: Link) -> None:
+        self._node, self._workers, self._link = node, workers, link
+        self._ranks: dict[int, Rank] = {}
+        self.locks: dict[Rank, Locks] = {}
+
+    def __iter__(self) -> Iterator[Rank]:
+        return iter(list(self._ranks.values()))
+
+    def get(self, attachment: int) -> Rank | None:
+        return self._ranks.get(attachment)
+
+    async def attach(self, owner: Owner, message: local_pb2.Attach, fds: list[int]) -> Rank:
+        info = pb.Rank()
+        info.CopyFrom(message.rank)
+        check_name(info.set, "a set's name")
+        check_limit("MAX_SNAPSHOTS", MAX_SNAPSHOTS, info.snapshots, "snapshots")
+        worker = self._workers.of[self._node.device(info.device).name]
+        banks = [Bank() for _ in range(info.snapshots or 1)]
+        rank = Rank(info, decode_rank_layout(info.layout), worker, owner, self._link.send, banks)
+        await self._link.wait_connected(message.timeout)
+        await self._map(rank, message.memory, fds)
+        if self._ranks.setdefault(rank.attachment, rank) is not rank:
+            await self._unmap(rank)
+            raise InputError(f"{rank} is already attached")
+        self.locks[rank] = Locks(rank)
+        try:
+            await self._link.confirm(pb.Report(attach=rank.describe()))
+        except TensorwayError:
+            await self.detach(rank, "was refused")
+            raise
+        return rank
+
+    async def remap(self, rank: Rank, message: local_pb2.Remap, fds: list[int]) -> None:
+        await self._unmap(rank, TensorwayError(f"the memory of {rank} was replaced"))
+        try:
+            await self._map(rank, message.memory, fds)
+            rank.suspended = False
+        finally:
+            if not message.keep_version:
+                for bank in rank.banks:
+                    bank.version = None
+            rank.publish()
+            self.locks[rank].released()
+
+    async def suspend(self, rank: Rank, timeout: float) -> None:
+        if self.locks[rank].held_by_client:
+            raise InputError(f"{rank} cannot be suspended inside write or read")
+        was_suspended, rank.suspended = rank.suspended, True
+        rank.publish()
+        try:
+            await asyncio.wait_for(rank.until(lambda: not rank.attempts), timeout)
+        except TimeoutError:
+            rank.suspended = was_suspended
+            rank.publish()
+            raise WaitTimeoutError(f"{rank} was still being copied after {timeout:g} s") from None
+        await self._unmap(rank)
+
+    async def detach(self, rank: Rank, how: str = "has detached") -> None:
+        """Returns once no worker can touch its memory."""
+        if self._ranks.get(rank.attachment) is not rank:
+            return
+        del self._ranks[rank.attachment]
+        rank.closed = True
+        rank.notify()
+        detach = pb.Detach(attachment=rank.attachment, died=how == "died")
+        confirmed = self._link.confirm(pb.Report(detach=detach))
+        await self._unmap(rank, TensorwayError(f"{rank}, on {self._node.name}, {how}"), broken=True)
+        del self.locks[rank]
+        await confirmed
+
+    async def _map(self, rank: Rank, message: local_pb2.Memory, fds: list[int]) -> None:
+        if len(message.banks) != len(rank.banks):
+            raise InputError(f"{rank} needs {len(rank.banks)} banks of memory")
+        gpu = self._node.device(rank.info.device).is_gpu
+        try:
+            memories = accept_memory(message, fds, rank.layout, gpu)
+        except InputError as error:
+            raise InputError(f"{rank}: {error}") from None
+        try:
+            for memory in memories:
+                mapping = ToWorker.Map(
+                    memory=memory.id, layout=rank.info.layout, map=memory.message
+                )
+                await rank.worker.map(mapping, memory.fds)
+        except BaseException:
+            for memory in memories:
+                await rank.worker.unmap(memory.id)
+            raise
+        fds.clear()
+        rank.staged = message.HasField("originals") and not rank.info.snapshots
+        for bank, memory in zip(rank.banks, memories, strict=True):
+            bank.memory = memory
+
+    async def _unmap(
+        self, rank: Rank, error: TensorwayError | None = None, broken: bool = False
+    ) -> None:
+        memories = [bank.memory for bank in rank.banks if bank.memory is not None]
+        for bank in rank.banks:
+            bank.memory = None
+        for attempt in list(rank.attempts) if error is not None else ():
+            attempt.abort(error, [rank.info.set] if broken else [])
+        await rank.until(lambda: not any(attempt.running for attempt in rank.attempts))
+        for memory in memories:
+            await rank.worker.unmap(memory.id)
+            close_all(memory.fds)

@@ -1,0 +1,104 @@
+"""The agent as a process."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from pathlib import Path
+
+from tensorway.core.daemon import run_daemon
+from tensorway.core.sockets import default_socket
+from tensorway.nodeagent.agent import Agent
+from tensorway.nodeagent.config import AgentConfig
+from tensorway.nodeagent.devices import declared_node, with_addresses, with_devices
+from tensorway.nodeagent.jobs.host import JobHost
+from tensorway.nodeagent.link import Link
+from tensorway.nodeagent.listener import Listener
+from tensorway.protos.coordinator_pb2 import DescribeNodeResponse
+from tensorway.telemetry.instruments import Children, Instruments
+
+log = logging.getLogger(__name__)
+
+
+def run_agent(config: AgentConfig, ready: Callable[[Path], None]) -> None:
+    """Serve until SIGTERM or SIGINT, then let running transfers end."""
+    if config.cluster is not None:
+        # What its own file gets wrong is refused now, and not once a coordinator turns up.
+        node = with_devices(*declared_node(config, DescribeNodeResponse()))
+        for member in node.networks:
+            if member.address is not None:
+                config.access.check_listen(member.address, f"node {node.name!r}")
+    run_daemon(lambda stopping: _Service(config, ready).run(stopping))
+
+
+class _Service:
+    def __init__(self, config: AgentConfig, ready: Callable[[Path], None]) -> None:
+        self._config, self._ready = config, ready
+        self._agent: Agent | None = None
+        self._stack = contextlib.AsyncExitStack()
+
+    async def run(self, stopping: asyncio.Event) -> None:
+        async with self._stack:
+            serving = asyncio.create_task(self._serve())
+            await _first_of(serving, self._background(stopping.wait()))
+            try:
+                if self._agent is not None and not serving.done():
+                    await self._agent.drain()
+            finally:
+                serving.cancel()
+                with contextlib.suppress(asyncio.CancelledError):
+                    await serving
+
+    async def _serve(self) -> None:
+        config, stack = self._config, self._stack
+        listener = Listener(config.socket or default_socket(config.name), config.socket_group)
+        stack.callback(listener.close)
+        children = _LateChildren()
+        instruments = Instruments(config.name, config.http, config.trace, config.access, children)
+        stack.enter_context(instruments)
+        link = Link(config)
+        declared = declared_node(config, await link.describe_node())
+        node = with_addresses(with_devices(*declared), config)
+        jobs = JobHost(listener.path, config.data_dir)
+        stack.push_async_callback(jobs.close)
+        agent = Agent(config, node, link, jobs, instruments.record)
+        stack.push_async_callback(agent.workers.stop)
+        await agent.workers.start()
+        self._agent, children.workers = agent, agent.workers
+        self._background(agent.watch())
+        linked = self._background(link.keep_up(agent))
+        await _first_of(linked, self._background(link.up.wait()))
+        if not linked.done():
+            self._background(listener.accept(agent.admit))
+            log.info("the agent is ready", extra={"socket": str(listener.path)})
+            self._ready(listener.path)
+        await asyncio.shield(linked)
+
+    def _background(self, work: Coroutine[None, None, object]) -> asyncio.Task[object]:
+        async def stop() -> None:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+        task = asyncio.create_task(work)
+        self._stack.push_async_callback(stop)
+        return task
+
+
+class _LateChildren:
+    """The instruments come up first, to show why an agent is still waiting for its coordinator."""
+
+    workers: Children | None = None
+
+    def counters(self) -> Sequence[Mapping[str, Mapping[str, int]]]:
+        return self.workers.counters() if self.workers else []
+
+    def start_recording(self) -> None:
+        if self.workers:
+            self.workers.start_recording()
+
+    def stop_recording(self) -> Sequence[bytes]:
+        return self.workers.stop_recording() if self.workers else []
+
+
+async def _first_of(*tasks: asyncio.Task[object]) -> None:
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -1,0 +1,207 @@
+"""The agent's handle on one worker process, which it replaces if it dies or freezes."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import logging
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from tensorway.core.children import start_child
+from tensorway.core.deadlines import Deadlines
+from tensorway.core.errors import TensorwayError
+from tensorway.nodeagent.frames import Frames
+from tensorway.protos.runs_pb2 import Finished, RunProgress
+from tensorway.protos.values import decode_error
+from tensorway.protos.worker_pb2 import FromWorker, ToWorker
+
+log = logging.getLogger(__name__)
+
+# A GPU worker imports CuPy and compiles the kernel.
+_START_DEADLINE = 120.0
+_RESTART_PAUSE = 1.0
+
+
+class Supervisor(Protocol):
+    @property
+    def lease_until(self) -> float: ...
+
+    def worker_finished(self, worker: "Worker", finished: Finished) -> None: ...
+
+    def worker_progress(self, worker: "Worker", progress: RunProgress) -> None: ...
+
+    def worker_lost(self, worker: "Worker", error: TensorwayError) -> None:
+        """Its process has ended, so it writes no more."""
+
+    def ports_changed(self) -> None: ...
+
+
+class Worker:
+    def __init__(
+        self,
+        setup: ToWorker.Setup,
+        environment: Mapping[str, str],
+        deadlines: Deadlines,
+        supervisor: Supervisor,
+    ) -> None:
+        self.devices = tuple(setup.devices)
+        self.label = f"the worker of {setup.node.name}/{','.join(self.devices)}"
+        self.port: int | None = None  # None while it starts
+        self.plans: set[bytes] = set()
+        self.counters = b"{}"
+        self._setup, self._environment = setup, environment
+        self._deadlines, self._supervisor = deadlines, supervisor
+        self._ids = itertools.count(1)
+        self._answers: dict[int, asyncio.Future[FromWorker.Answer]] = {}
+        # What a replacement must map again.
+        self._mapped: dict[int, tuple[ToWorker.Map, Sequence[int]]] = {}
+        self._up = asyncio.Event()
+        self._missed_pings = 0
+        self._killed_for: str | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._keeper: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        await self._spawn()
+        self._keeper = asyncio.create_task(self._keep_alive())
+
+    async def stop(self) -> None:
+        if self._keeper is not None:
+            self._keeper.cancel()
+            await asyncio.gather(self._keeper, return_exceptions=True)
+        await self._reap()
+
+    def send(self, message: ToWorker, fds: Sequence[int] = ()) -> None:
+        message.lease_until = self._supervisor.lease_until
+        self._frames.send(message, fds)
+
+    async def ask(self, message: ToWorker, fds: Sequence[int] = ()) -> FromWorker.Answer:
+        """Ends with the answer or with the process, which is killed if it stops answering pings."""
+        if self._process is None:
+            raise TensorwayError(f"{self.label} has died")
+        message.id = next(self._ids)
+        future = self._answers[message.id] = asyncio.get_running_loop().create_future()
+        try:
+            self.send(message, fds)
+            answer = await future
+        finally:
+            del self._answers[message.id]
+        if answer.HasField("error"):
+            raise decode_error(answer.error)
+        return answer
+
+    async def map(self, message: ToWorker.Map, fds: Sequence[int]) -> None:
+        try:
+            await asyncio.wait_for(self._up.wait(), _START_DEADLINE)
+        except TimeoutError:
+            raise TensorwayError(f"{self.label} is not running") from None
+        await self.ask(ToWorker(map=message), fds)
+        self._mapped[message.memory] = message, fds
+
+    async def unmap(self, memory: int) -> None:
+        if self._mapped.pop(memory, None) is not None:
+            with contextlib.suppress(TensorwayError):  # a dead process maps nothing
+                await self.ask(ToWorker(unmap=memory))
+
+    def ping(self) -> None:
+        """Counted, not timed, so that an agent that was itself held up blames nobody."""
+        if self.port is None:
+            return
+        self._missed_pings += 1
+        if self._missed_pings * self._deadlines.heartbeat > self._deadlines.silence:
+            self.kill("it stopped answering")
+        else:
+            self.send(ToWorker(ping=True))
+
+    def kill(self, reason: str) -> None:
+        if self._process is not None:
+            self._killed_for = self._killed_for or reason
+            self._process.kill()
+            self._frames.close()
+
+    def counter_values(self) -> dict[str, dict[str, int]]:
+        return json.loads(self.counters)
+
+    async def _spawn(self) -> None:
+        self._process, sock = start_child("tensorway.nodeagent.worker_main", self._environment)
+        self._closed = closed = asyncio.Event()
+        self._frames = Frames(sock, self._on_frame, lambda: self._on_close(closed))
+        self._missed_pings, self._killed_for = 0, None
+        self.plans.clear()
+        try:
+            async with asyncio.timeout(_START_DEADLINE):
+                port = (await self.ask(ToWorker(setup=self._setup))).numbers[0]
+                for memory in list(self._mapped):
+                    await self._map_again(memory)
+        except TimeoutError:
+            raise TensorwayError(f"{self.label} did not start in time") from None
+        self.port = port
+        self._up.set()
+
+    async def _map_again(self, memory: int) -> None:
+        if memory in self._mapped:
+            message, fds = self._mapped[memory]
+            try:
+                await self.ask(ToWorker(map=message), fds)
+            except TensorwayError as error:
+                if self._frames.closed:
+                    raise
+                log.warning("%s could not map memory again: %s", self.label, error)
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await self._closed.wait()
+            status = await self._reap()
+            how = (
+                f"was ended: {self._killed_for}" if self._killed_for else f"died (status {status})"
+            )
+            log.warning("%s %s", self.label, how)
+            self._supervisor.worker_lost(self, TensorwayError(f"{self.label} {how}"))
+            try:
+                await self._spawn()
+            except (TensorwayError, OSError) as error:
+                log.error("%s could not be restarted: %s", self.label, error)
+                await self._reap()
+                await asyncio.sleep(_RESTART_PAUSE)
+            else:
+                self._supervisor.ports_changed()
+
+    async def _reap(self) -> int | None:
+        if (process := self._process) is None:
+            return None
+        self._frames.close()
+        process.kill()
+        while process.poll() is None:
+            await asyncio.sleep(0.002)
+        self._process = None
+        self._fail_answers()
+        return process.returncode
+
+    def _on_close(self, closed: asyncio.Event) -> None:
+        if self.port is None:
+            self._fail_answers()
+        self.port = None
+        self._up.clear()
+        closed.set()
+
+    def _fail_answers(self) -> None:
+        for future in self._answers.values():
+            if not future.done():
+                future.set_exception(TensorwayError(f"{self.label} has died"))
+
+    def _on_frame(self, body: bytes, _: list[int]) -> None:
+        message = FromWorker.FromString(body)
+        self._missed_pings = 0
+        match message.WhichOneof("kind"):
+            case "finished":
+                self._supervisor.worker_finished(self, message.finished)
+            case "pong":
+                self.counters = message.pong.counters
+                for progress in message.pong.runs:
+                    self._supervisor.worker_progress(self, progress)
+            case "answer":
+                future = self._answers.get(message.answer.id)
+                if future is not None and not future.done():
+                    future.set_result(message.answer)

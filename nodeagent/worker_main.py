@@ -1,0 +1,141 @@
+"""A worker process: one backend, driven by its agent."""
+
+import contextlib
+import json
+import logging
+import os
+import socket
+import sys
+import threading
+from functools import partial
+
+from tensorway.backends.interface import Backend, BackendConfig, Lease
+from tensorway.core.children import this_child
+from tensorway.core.errors import TensorwayError
+from tensorway.core.run import Outcome
+from tensorway.protos import runs_pb2
+from tensorway.protos.framing import FrameReader, FrameWriter, close_all
+from tensorway.protos.layouts import decode_rank_layout
+from tensorway.protos.plans import decode_node_plan
+from tensorway.protos.runs import decode_memory_map, decode_regions, decode_run
+from tensorway.protos.values import decode_node, encode_error
+from tensorway.protos.worker_pb2 import FromWorker, ToWorker
+from tensorway.telemetry import counters, tracing
+from tensorway.telemetry.logs import set_up_logging
+
+log = logging.getLogger("tensorway.nodeagent.worker")
+
+
+class WorkerService:
+    _backend: Backend
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._reader, self._writer = FrameReader(sock), FrameWriter(sock)
+        self._lease = Lease()
+
+    def serve(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                for body, fds in self._reader.read():
+                    self._handle(ToWorker.FromString(body), fds)
+                    close_all(fds)
+
+    def _handle(self, message: ToWorker, fds: list[int]) -> None:
+        self._lease.until = message.lease_until
+        try:
+            self._dispatch(message, fds)
+        except Exception as error:
+            if not isinstance(error, TensorwayError):
+                log.exception("a command failed")
+            if message.HasField("start"):
+                self._finished(message.start.run.attempt, Outcome(error, {}, 0))
+            elif message.id:
+                self._answer(message.id, error)
+
+    def _dispatch(self, message: ToWorker, fds: list[int]) -> None:
+        answer = partial(self._answer, message.id)
+        match message.WhichOneof("kind"):
+            case "start":
+                bound = {(each.set, each.rank): each.memory for each in message.start.memories}
+                run = decode_run(message.start.run, bound)
+                self._backend.start(run, partial(self._finished, run.attempt))
+            case "ping":
+                self._pong()
+            case "abort":
+                self._backend.abort(message.abort)
+            case "load":
+                self._backend.load(message.load.plan_id, decode_node_plan(message.load.plan))
+            case "unload":
+                self._backend.unload(message.unload)
+            case "map":
+                layout = decode_rank_layout(message.map.layout)
+                self._backend.map(
+                    message.map.memory, layout, decode_memory_map(message.map.map), fds
+                )
+                answer([])
+            case "unmap":
+                self._backend.unmap(message.unmap)
+                answer([])
+            case "checksum":
+                regions = decode_regions(message.checksum.regions)
+                self._backend.checksum(message.checksum.memory, regions, answer)
+            case "record" if message.record:
+                tracing.start_recording()
+            case "record":
+                threading.Thread(
+                    target=lambda: answer(tracing.stop_recording()), daemon=True
+                ).start()
+            case "setup":
+                self._backend = _make_backend(message.setup, self._lease)
+                answer([self._backend.port])
+
+    def _answer(self, request: int, result: list[int] | bytes | Exception) -> None:
+        answer = FromWorker.Answer(id=request)
+        if isinstance(result, Exception):
+            answer.error.CopyFrom(encode_error(result))
+        elif isinstance(result, bytes):
+            answer.trace = result
+        else:
+            answer.numbers.extend(result)
+        self._send(FromWorker(answer=answer))
+
+    def _finished(self, attempt: int, outcome: Outcome) -> None:
+        error = outcome.error and encode_error(outcome.error)
+        finished = runs_pb2.Finished(attempt=attempt, error=error, written=outcome.written)
+        for (receiver, network), count in outcome.sent.items():
+            finished.traffic.add(receiver=receiver, network=network, bytes=count)
+        self._send(FromWorker(finished=finished))
+
+    def _pong(self) -> None:
+        pong = FromWorker.Pong(counters=json.dumps(counters.snapshot()).encode())
+        for attempt, (written, moved, waiting_for) in self._backend.progress().items():
+            progress = pong.runs.add(attempt=attempt, written=written, moved=moved)
+            for node, name in waiting_for:
+                progress.waiting_for.add(node=node, name=name)
+        self._send(FromWorker(pong=pong))
+
+    def _send(self, message: FromWorker) -> None:
+        with contextlib.suppress(OSError):  # the agent has gone, and `serve` is about to end
+            self._writer.send(message)
+
+
+def _make_backend(setup: ToWorker.Setup, lease: Lease) -> Backend:
+    node = decode_node(setup.node)
+    set_up_logging(f"{node.name}/{','.join(setup.devices)}")
+    token = setup.token if setup.HasField("token") else None
+    config = BackendConfig(
+        node, tuple(setup.devices), tuple(setup.listen_hosts), setup.link_timeout, token, lease
+    )
+    if node.device(setup.devices[0]).is_gpu:
+        from tensorway.backends.nccl.backend import NcclBackend
+
+        return NcclBackend(config)
+    from tensorway.backends.host.backend import HostBackend
+
+    return HostBackend(config)
+
+
+if __name__ == "__main__":
+    WorkerService(this_child(sys.argv)).serve()
+    # At once: nothing may write to a user's memory once the agent has gone.
+    os._exit(0)

@@ -1,0 +1,90 @@
+"""A node's workers: one for each GPU, and one for all of its host devices.
+
+Host devices share a process because they share the machine's memory anyway: a copy between them
+then needs no signal between processes.
+"""
+
+import asyncio
+from collections.abc import Iterator
+
+from tensorway.core.address import LOOPBACK
+from tensorway.core.deadlines import Deadlines
+from tensorway.core.errors import TensorwayError
+from tensorway.core.topology import Node, Transport
+from tensorway.nodeagent.gpus import worker_environment
+from tensorway.nodeagent.worker import Supervisor, Worker
+from tensorway.protos.coordinator_pb2 import Ports
+from tensorway.protos.values import encode_node
+from tensorway.protos.worker_pb2 import ToWorker
+
+_TRACE_DEADLINE = 3.0
+
+
+class Workers:
+    def __init__(
+        self, node: Node, token: str | None, deadlines: Deadlines, supervisor: Supervisor
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        hosts = dict.fromkeys((LOOPBACK, *(m.address or LOOPBACK for m in node.networks)))
+        self._workers = [
+            Worker(
+                ToWorker.Setup(
+                    node=encode_node(node),
+                    devices=devices,
+                    listen_hosts=hosts,
+                    link_timeout=deadlines.silence,
+                    token=token,
+                ),
+                environment,
+                deadlines,
+                supervisor,
+            )
+            for devices, environment in _groups(node)
+        ]
+        self.of = {device: worker for worker in self._workers for device in worker.devices}
+
+    def __iter__(self) -> Iterator[Worker]:
+        return iter(self._workers)
+
+    @property
+    def ports(self) -> Ports:
+        return Ports(ports={name: w.port for name, w in self.of.items() if w.port is not None})
+
+    async def start(self) -> None:
+        results = await asyncio.gather(*(each.start() for each in self), return_exceptions=True)
+        for result in results:
+            if result is not None:
+                raise result
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(worker.stop() for worker in self))
+
+    # The rest is telemetry's `Children`, called from its threads.
+
+    def counters(self) -> list[dict[str, dict[str, int]]]:
+        return [worker.counter_values() for worker in self]
+
+    def start_recording(self) -> None:
+        for worker in self:
+            self._loop.call_soon_threadsafe(worker.send, ToWorker(record=True))
+
+    def stop_recording(self) -> list[bytes]:
+        asked = [asyncio.run_coroutine_threadsafe(_trace_of(each), self._loop) for each in self]
+        return [future.result(2 * _TRACE_DEADLINE) for future in asked]
+
+
+async def _trace_of(worker: Worker) -> bytes:
+    try:
+        return (await asyncio.wait_for(worker.ask(ToWorker(record=False)), _TRACE_DEADLINE)).trace
+    except (TensorwayError, TimeoutError):
+        return b""
+
+
+def _groups(node: Node) -> Iterator[tuple[list[str], dict[str, str]]]:
+    if hosts := [device.name for device in node.devices if not device.is_gpu]:
+        yield hosts, {}
+    served = (m.address for m in node.networks if node.gpu_transport(m.network) is Transport.NCCL)
+    address = next(served, None) or LOOPBACK
+    for device in node.devices:
+        if device.is_gpu:
+            yield [device.name], worker_environment(node, device, address)

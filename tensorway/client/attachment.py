@@ -1,0 +1,123 @@
+"""One rank's memory as the agent knows it, kept in step with the user's tensors."""
+
+import secrets
+import threading
+import time
+from collections.abc import Container, Mapping
+from typing import Any
+
+from tensorway.client.calls import DEFAULT_TIMEOUT
+from tensorway.client.collect import Collected, check_same_layout, collect, named_tensors
+from tensorway.client.connection import Connection
+from tensorway.client.gpu_order import finish_queued_work
+from tensorway.client.placement import Placement, Policy
+from tensorway.core.errors import InputError
+from tensorway.protos import local_pb2 as pb
+from tensorway.protos.coordinator_pb2 import Rank
+from tensorway.protos.layouts import encode_rank_layout
+
+
+class Attachment:
+    def __init__(
+        self, connection: Connection, source: Any, collected: Collected, policy: Policy
+    ) -> None:
+        # Time comes first, so that a restarted coordinator can tell which trainer is the later.
+        self.id = (time.time_ns() >> 20) << 20 | secrets.randbits(20)
+        self.policy = policy
+        self.closed = self.suspended = False
+        self._connection = connection
+        self._source = dict(source) if isinstance(source, Mapping) else source
+        self._layout = collected.layout
+        self._placement: Placement | None = Placement(collected, policy)
+        self._changing = threading.RLock()
+
+    @property
+    def placement(self) -> Placement:
+        if self.closed or self.suspended or self._placement is None:
+            state = "closed" if self.closed else "suspended: call resume()"
+            raise InputError(f"{self.policy.who} is {state}")
+        return self._placement
+
+    def attach(self, rank: Rank, timeout: float) -> None:
+        placement = self.placement
+        layout = placement.collected.narrowed(self.policy.snapshot_dtype)
+        rank.layout.CopyFrom(encode_rank_layout(layout))
+        rank.state.attachment = self.id
+        self.finish_queued_work()
+        attach = pb.Attach(rank=rank, memory=placement.message, timeout=timeout)
+        call = self._connection.call(pb.ToAgent(attach=attach), placement.fds)
+        try:
+            call.reply(timeout + DEFAULT_TIMEOUT, "attach")
+        except BaseException:
+            self._connection.send(pb.ToAgent(detach=self.id))
+            raise
+
+    def follow(self) -> bool:
+        """Read the tensors again. Returns whether their memory had been replaced."""
+        with self._changing:
+            placement = self.placement
+            if isinstance(self._source, dict) and not placement.collected.can_move:
+                return False
+            collected = self._collect()
+            moved = not collected.same_memory(placement.collected)
+            if moved and not self.policy.snapshots:
+                self._remap(Placement(collected, self.policy, placement), keep_version=False)
+            else:
+                placement.collected = collected
+            return moved
+
+    def finish_queued_work(self) -> None:
+        finish_queued_work(self.placement.collected.on_gpu)
+
+    def deliver(self, names: Container[str] | None) -> None:
+        if (placement := self._placement) is not None:
+            placement.stage_out(names)
+
+    def suspend(self, timeout: float) -> None:
+        with self._changing:
+            if self.suspended:
+                return
+            placement = self.placement
+            message = pb.ToAgent(suspend=pb.Suspend(attachment=self.id, timeout=timeout))
+            self._connection.call(message).reply(timeout + DEFAULT_TIMEOUT, "suspend")
+            self.suspended = True
+            if self.policy.snapshots:
+                placement.collected = Collected(self._layout, [])
+            else:
+                self._placement = None
+
+    def resume(self, keep_version: bool) -> None:
+        with self._changing:
+            if self.closed:
+                raise InputError(f"{self.policy.who} is closed")
+            if not self.suspended:
+                return
+            placement = Placement(self._collect(), self.policy, self._placement)
+            if keep_version and not self.policy.snapshots:
+                placement.stage_in()
+            finish_queued_work(placement.collected.on_gpu)
+            self._remap(placement, keep_version)
+            self.suspended = False
+
+    def close(self) -> None:
+        with self._changing:
+            try:
+                if not self.closed:
+                    self.closed = True
+                    self._connection.call(pb.ToAgent(detach=self.id)).reply(
+                        DEFAULT_TIMEOUT, "close"
+                    )
+            finally:
+                self._placement = self._source = None
+
+    def _collect(self) -> Collected:
+        collected = collect(named_tensors(self._source), self.policy.who)
+        check_same_layout(self._layout, collected.layout, self.policy.who)
+        return collected
+
+    def _remap(self, placement: Placement, keep_version: bool) -> None:
+        remap = pb.Remap(attachment=self.id, memory=placement.message, keep_version=keep_version)
+        self._connection.call(pb.ToAgent(remap=remap), placement.fds).reply(
+            DEFAULT_TIMEOUT, "remap"
+        )
+        self._placement = placement

@@ -1,0 +1,82 @@
+"""Requests that await their replies."""
+
+import itertools
+import math
+import threading
+from concurrent.futures import Future
+from typing import Protocol
+
+from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
+from tensorway.protos.requests_pb2 import Reply, Request
+from tensorway.protos.values import decode_error, encode_error
+
+DEFAULT_TIMEOUT = 600.0
+_LONGEST_TIMEOUT = 365 * 86_400.0
+
+
+def seconds(timeout: float | None) -> float:
+    """Every wait has a deadline, so None means the default."""
+    if timeout is None:
+        return DEFAULT_TIMEOUT
+    if not isinstance(timeout, int | float) or math.isnan(timeout):
+        raise InputError(f"a timeout is a number of seconds, not {timeout!r}")
+    return min(max(timeout, 0.0), _LONGEST_TIMEOUT)
+
+
+class Call(Future[Reply]):
+    """Its result is the reply, even one that carries an error."""
+
+    def __init__(self, request_id: int) -> None:
+        super().__init__()
+        self.id = request_id
+        self.set_running_or_notify_cancel()  # so that no `await` can cancel it
+
+    def reply(self, timeout: float, what: str) -> Reply:
+        try:
+            reply = self.result(timeout)
+        except TimeoutError:
+            raise WaitTimeoutError(f"no answer to {what} within {timeout:g} s") from None
+        if reply.HasField("error"):
+            raise decode_error(reply.error)
+        return reply
+
+
+class Requester(Protocol):
+    """A way to the coordinator."""
+
+    def request(self, request: Request) -> Call: ...
+
+    def notify(self, request: Request) -> None:
+        """For a request that has no reply."""
+
+
+class Calls:
+    def __init__(self) -> None:
+        self._ids = itertools.count(1)
+        self._pending: dict[int, Call] = {}
+        self._lock = threading.Lock()
+        self.ended: TensorwayError | None = None
+
+    def open(self) -> Call:
+        with self._lock:
+            if self.ended is not None:
+                raise type(self.ended)(str(self.ended))
+            call = Call(next(self._ids))
+            self._pending[call.id] = call
+        return call
+
+    def answer(self, reply: Reply) -> None:
+        if (call := self._pending.pop(reply.id, None)) is not None:
+            call.set_result(reply)
+
+    def pending(self) -> list[Call]:
+        with self._lock:
+            return list(self._pending.copy().values())
+
+    def refuse_more(self, error: TensorwayError) -> None:
+        with self._lock:
+            self.ended = self.ended or error
+
+    def fail(self, calls: list[Call], error: TensorwayError) -> None:
+        for call in calls:
+            self.answer(Reply(id=call.id, error=encode_error(error)))

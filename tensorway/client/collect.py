@@ -1,0 +1,126 @@
+"""Reads what was given to `attach` into a layout and a view of each shard."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from tensorway.client.arrays import View, is_torch, view_of
+from tensorway.core.box import Box
+from tensorway.core.dtypes import CASTABLE, DType
+from tensorway.core.errors import InputError
+from tensorway.core.layout import Holding, RankLayout
+from tensorway.core.memory_map import tensor_of_shard
+from tensorway.core.shard import Shard
+
+_holding = lru_cache(4096)(Holding)
+
+
+@dataclass(frozen=True, eq=False)
+class Collected:
+    layout: RankLayout
+    views: list[View]  # in the layout's numbering
+
+    def name_of(self, shard: int) -> str:
+        return tensor_of_shard(self.layout, shard)
+
+    @cached_property
+    def on_gpu(self) -> list[View]:
+        return [view for view in self.views if view.on_gpu and view.size]
+
+    @cached_property
+    def can_move(self) -> bool:
+        """Whether the same objects can come to stand for other memory, as torch's do."""
+        return any(is_torch(view.data) for view in self.views)
+
+    def same_memory(self, other: "Collected") -> bool:
+        return [view[1:] for view in self.views] == [view[1:] for view in other.views]
+
+    def reread(self) -> "Collected":
+        return Collected(self.layout, [view_of(view.data) for view in self.views])
+
+    def narrowed(self, dtype: DType | None) -> RankLayout:
+        """The layout, with floating-point tensors that are wider than `dtype` cast to it."""
+        if dtype is None:
+            return self.layout
+        holdings = (
+            replace(each, dtype=dtype)
+            if each.dtype in CASTABLE and each.dtype.itemsize > dtype.itemsize
+            else each
+            for each in self.layout.holdings
+        )
+        return RankLayout(self.layout.catalog, tuple(holdings))
+
+
+def named_tensors(source: Any) -> Mapping[str, Any]:
+    """From a mapping, a torch module, or a function that returns either."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(source, torch.nn.Module):
+        from tensorway.client.torch_tensors import tensors_of_module
+
+        return tensors_of_module(source)
+    if callable(source):
+        return named_tensors(source())
+    if not isinstance(source, Mapping):
+        raise InputError(
+            "attach takes a mapping of names to tensors, a torch module, or a function that "
+            f"returns such a mapping, not {type(source).__name__}"
+        )
+    return source
+
+
+def shards_of(tensor: Any) -> list[Shard]:
+    """From a Shard, a list of them, a whole array or a DTensor."""
+    if isinstance(tensor, Shard):
+        return [tensor]
+    if isinstance(tensor, list | tuple):
+        return [shard for each in tensor for shard in shards_of(each)]
+    if is_torch(tensor):
+        from tensorway.client.torch_tensors import shards_of_tensor
+
+        return shards_of_tensor(tensor)
+    if isinstance(tensor, np.generic):
+        raise InputError("a NumPy scalar has no memory of its own: use numpy.array(value)")
+    return [Shard(tensor)]
+
+
+def collect(tensors: Mapping[str, Any], who: str) -> Collected:
+    holdings, views = {}, {}
+    for name, tensor in tensors.items():
+        try:
+            if shards := shards_of(tensor):
+                views[name] = [view_of(shard.data) for shard in shards]
+                holdings[name] = _describe(shards, views[name])
+        except InputError as error:
+            raise InputError(f"tensor {name!r} of {who}: {error}") from None
+    layout = RankLayout.of(holdings)
+    return Collected(layout, [view for name in layout.catalog.names for view in views[name]])
+
+
+def check_same_layout(before: RankLayout, now: RankLayout, who: str) -> None:
+    if before.digest == now.digest:
+        return
+    old, new = dict(before.items()), dict(now.items())
+    name = min(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
+    raise InputError(
+        f"tensor {name!r} of {who} has changed since attach, from {_shown(old.get(name))} to "
+        f"{_shown(new.get(name))}: close the set and attach it again"
+    )
+
+
+def _shown(holding: Holding | None) -> str:
+    if holding is None:
+        return "absent"
+    return f"{holding.dtype} {' '.join(map(str, holding.boxes))} of {holding.shape}"
+
+
+def _describe(shards: list[Shard], views: list[View]) -> Holding:
+    kinds = {(view.dtype, s.shape, s.dims) for s, view in zip(shards, views, strict=True)}
+    if len(kinds) > 1:
+        raise InputError("its shards disagree on the dtype, shape or dims")
+    dtype, shape, dims = kinds.pop()
+    boxes = tuple(Box(s.offset, view.extent) for s, view in zip(shards, views, strict=True))
+    return _holding(dtype, shape, boxes, dims)

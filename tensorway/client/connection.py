@@ -1,0 +1,173 @@
+"""A client's socket to its agent, with the thread that reads it."""
+
+import contextlib
+import os
+import select
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+
+from tensorway.client.calls import Call, Calls
+from tensorway.core.deadlines import Deadlines
+from tensorway.core.errors import InputError, TensorwayError
+from tensorway.protos import local_pb2 as pb
+from tensorway.protos.framing import FrameReader, FrameWriter
+from tensorway.protos.requests_pb2 import Reply, Request
+from tensorway.protos.values import decode_node
+
+# An agent that is only just starting has no socket yet; a mistyped path never will.
+_SOCKET_PATIENCE = 3.0
+
+_open: weakref.WeakSet["Connection"] = weakref.WeakSet()
+
+
+class Connection:
+    def __init__(
+        self, path: str, timeout: float, on_finalize: Callable[[pb.Finalize], None]
+    ) -> None:
+        self._on_finalize = on_finalize
+        self._calls = Calls()
+        self._moving: set[Call] = set()  # requests that may be moving bytes
+        self._socket = _dial(path, timeout)
+        self._reader, self._writer = FrameReader(self._socket), FrameWriter(self._socket)
+        try:
+            while not (frames := self._reader.read()):
+                pass
+        except (OSError, EOFError):
+            self._socket.close()
+            raise TensorwayError(
+                f"the agent at {path} did not answer: it may still be waiting for its coordinator"
+            ) from None
+        welcome = pb.ToClient.FromString(frames[0][0]).welcome
+        self.node = decode_node(welcome.node)
+        self.deadlines = Deadlines(welcome.deadline)
+        self._socket.settimeout(self.deadlines.give_up)
+        self._thread = threading.Thread(
+            target=self._read, args=(frames[1:],), name="tensorway-client", daemon=True
+        )
+        self._thread.start()
+        _open.add(self)
+
+    def call(self, message: pb.ToAgent, fds: Sequence[int] = ()) -> Call:
+        call = self._calls.open()
+        message.id = call.id
+        try:
+            self.send(message, fds)
+        except InputError as error:
+            self._calls.fail([call], error)
+        return call
+
+    def send(self, message: pb.ToAgent, fds: Sequence[int] = ()) -> None:
+        with contextlib.suppress(OSError):  # the reader is about to find the socket closed
+            self._writer.send(message, fds)
+
+    def request(self, request: Request) -> Call:
+        call = self.call(pb.ToAgent(request=request))
+        if request.HasField("copy"):
+            self._moving.add(call)
+            call.add_done_callback(lambda _: self._moving.discard(call))
+        return call
+
+    def notify(self, request: Request) -> None:
+        self.send(pb.ToAgent(request=request))
+
+    def cancel_copies(self) -> None:
+        """Returns once none of this client's copies moves a byte."""
+        moving = list(self._moving.copy())
+        for call in moving:
+            self.notify(Request(cancel=call.id))
+        until = time.monotonic() + self.deadlines.total
+        for call in moving:
+            with contextlib.suppress(TimeoutError):
+                call.result(max(until - time.monotonic(), 0))
+
+    def close(self) -> None:
+        self._calls.refuse_more(InputError("the client is closed"))
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(self.deadlines.total)
+
+    def leave_to_parent(self) -> None:
+        """A forked child's copy of the socket would hide the parent's death from the agent."""
+        self._socket.close()
+        self._calls = Calls()
+        self._calls.refuse_more(InputError("a client does not survive a fork: connect again"))
+
+    def _read(self, frames: list[tuple[bytes, list[int]]]) -> None:
+        with contextlib.suppress(OSError, EOFError):
+            while True:
+                for body, _ in frames:
+                    self._dispatch(pb.ToClient.FromString(body))
+                frames = self._next_frames()
+        error = TensorwayError(f"the agent of node {self.node.name} has gone")
+        self._calls.refuse_more(error)
+        self._socket.close()
+        moving = self._moving.copy()
+        error = self._calls.ended or error
+        self._calls.fail([call for call in self._calls.pending() if call not in moving], error)
+        if moving:
+            # Other nodes are only now being told to stop.
+            time.sleep(self.deadlines.drain)
+        self._calls.fail(self._calls.pending(), error)
+
+    def _next_frames(self) -> list[tuple[bytes, list[int]]]:
+        try:
+            return self._reader.read()
+        except TimeoutError:
+            waiting = select.poll()
+            waiting.register(self._socket, select.POLLIN)
+            if not waiting.poll(0):  # otherwise it was this process that stood still
+                self._give_up_on_pending()
+            return []
+
+    def _give_up_on_pending(self) -> None:
+        pending = self._calls.pending()
+        for call in pending:
+            # For when it wakes: nobody is waiting for these any more.
+            self.send(pb.ToAgent(abandon=call.id))
+        silent = f"has not answered for {self.deadlines.give_up:g} s"
+        self._calls.fail(pending, TensorwayError(f"the agent of node {self.node.name} {silent}"))
+
+    def _dispatch(self, message: pb.ToClient) -> None:
+        match message.WhichOneof("kind"):
+            case "reply":
+                self._calls.answer(message.reply)
+            case "ping":
+                if message.ping != self.deadlines.total:
+                    self.deadlines.follow(message.ping)
+                    self._socket.settimeout(self.deadlines.give_up)
+                self.send(pb.ToAgent(pong=True))
+            case "finalize":
+                self._on_finalize(message.finalize)
+
+    def finalized(self, reply: Reply) -> None:
+        self.send(pb.ToAgent(finalized=reply))
+
+
+def _dial(path: str, timeout: float) -> socket.socket:
+    until = time.monotonic() + min(timeout, _SOCKET_PATIENCE)
+    while True:
+        sock = socket.socket(socket.AF_UNIX)
+        sock.settimeout(max(timeout, 0.001))
+        try:
+            sock.connect(path)
+        except OSError as error:
+            sock.close()
+            not_yet = FileNotFoundError | ConnectionRefusedError | BlockingIOError
+            if not isinstance(error, not_yet) or time.monotonic() > until:
+                reason = error.strerror or error
+                raise TensorwayError(f"cannot reach an agent at {path}: {reason}") from None
+            time.sleep(0.05)
+        else:
+            return sock
+
+
+def _after_fork() -> None:
+    for connection in _open:
+        connection.leave_to_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,174 @@
+"""The command line's session with the coordinator."""
+
+import contextlib
+import json
+import queue
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Self
+
+import grpc
+
+from tensorway.client.calls import Call, Calls
+from tensorway.client.requests import build_copy
+from tensorway.client.transfer import Transfer, start_copy
+from tensorway.core.access import Access
+from tensorway.core.address import Address
+from tensorway.core.deadlines import Deadlines
+from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
+from tensorway.core.layout import SetLayout
+from tensorway.core.problem import Hints
+from tensorway.core.topology import Topology
+from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.channels import call_metadata, open_channel, rpc_error
+from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub
+from tensorway.protos.layouts import decode_set_layout
+from tensorway.protos.requests_pb2 import NodeCall, Reply, Request
+from tensorway.protos.values import decode_topology
+
+_ANSWER_SECONDS = 60.0
+_RETRY_SECONDS = 0.1
+
+
+class ProcessTrace(NamedTuple):
+    label: str
+    clock_offset_ns: int  # added to its monotonic clock, it gives the coordinator's
+    data: bytes
+
+
+class Control:
+    """What a session's jobs hold on the agents is released when it ends."""
+
+    def __init__(self, address: Address, access: Access, timeout: float = 5.0) -> None:
+        self._address = address
+        self._calls = Calls()
+        self._outbox: queue.SimpleQueue[pb.Report | None] = queue.SimpleQueue()
+        self._channel, self._deadlines = _reach(address, access, timeout)
+        self._unanswered_beats = 0
+        stub = CoordinatorStub(self._channel)
+        self._stream = stub.Session(self._batches(), metadata=call_metadata(access))
+        self._thread = threading.Thread(target=self._read, name="tensorway-control", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._end(TensorwayError("the session with the coordinator is closed"))
+        self._channel.close()
+        self._thread.join(_ANSWER_SECONDS)
+
+    def request(self, request: Request) -> Call:
+        call = self._calls.open()
+        request.id = call.id
+        self.notify(request)
+        return call
+
+    def notify(self, request: Request) -> None:
+        self._outbox.put(pb.Report(request=request))
+
+    def topology(self) -> Topology:
+        return decode_topology(self._ask(Request(topology=True)).topology)
+
+    def describe(self, name: str) -> SetLayout:
+        return decode_set_layout(self._ask(Request(describe=name)).layout)
+
+    def status(self) -> dict[str, Any]:
+        return json.loads(self._ask(Request(status=True)).payload)
+
+    def copy(
+        self,
+        source: str,
+        destinations: Sequence[str],
+        hints: Hints | None = None,
+        verify: bool = False,
+    ) -> Transfer:
+        """Moves every byte, even to a destination that already holds the version."""
+        request = build_copy(source, destinations, verify=verify, hints=hints)
+        request.always_move = True
+        return start_copy(self, request)
+
+    def start_node_call(self, node: str, payload: bytes) -> Future[bytes]:
+        def settle(_: object) -> None:
+            try:
+                answer.set_result(call.reply(0, node).payload)
+            except TensorwayError as error:
+                answer.set_exception(error)
+
+        answer: Future[bytes] = Future()
+        answer.set_running_or_notify_cancel()
+        call = self.request(Request(node_call=NodeCall(node=node, payload=payload)))
+        call.add_done_callback(settle)
+        return answer
+
+    def call_node(self, node: str, payload: bytes, timeout: float) -> bytes:
+        answer = self.start_node_call(node, payload)
+        with contextlib.suppress(TimeoutError):
+            answer.exception(timeout)
+        if not answer.done():
+            raise WaitTimeoutError(f"node {node} did not answer within {timeout:g} s")
+        return answer.result()
+
+    def trace(self, duration_ms: float) -> list[ProcessTrace]:
+        call = self.request(Request(trace_ms=max(round(duration_ms), 1)))
+        traces = call.reply(duration_ms / 1000 + _ANSWER_SECONDS, "trace").traces
+        return [ProcessTrace(p.label, p.clock_offset_ns, p.data) for p in traces.processes]
+
+    def _ask(self, request: Request) -> Reply:
+        return self.request(request).reply(_ANSWER_SECONDS, str(request.WhichOneof("kind")))
+
+    def _batches(self) -> Iterator[pb.Upstream]:
+        next_beat = time.monotonic()
+        while self._calls.ended is None:
+            try:
+                report = self._outbox.get(timeout=max(next_beat - time.monotonic(), 0))
+            except queue.Empty:
+                next_beat = time.monotonic() + self._deadlines.heartbeat
+                report = self._beat()
+            if report is not None:
+                yield pb.Upstream(reports=[report])
+
+    def _beat(self) -> pb.Report:
+        self._unanswered_beats += 1
+        if self._unanswered_beats * self._deadlines.heartbeat > self._deadlines.stall:
+            self._end(TensorwayError(f"the coordinator at {self._address} has stopped answering"))
+        return pb.Report(heartbeat=pb.Heartbeat())
+
+    def _read(self) -> None:
+        with contextlib.suppress(grpc.RpcError):
+            for batch in self._stream:
+                self._unanswered_beats = 0
+                for command in batch.commands:
+                    if command.HasField("reply"):
+                        self._calls.answer(command.reply)
+        self._end(TensorwayError(f"lost the coordinator at {self._address}"))
+
+    def _end(self, error: TensorwayError) -> None:
+        self._calls.refuse_more(error)
+        self._outbox.put(None)
+        self._calls.fail(self._calls.pending(), self._calls.ended or error)
+
+
+def _reach(address: Address, access: Access, timeout: float) -> tuple[grpc.Channel, Deadlines]:
+    until = time.monotonic() + timeout
+    while True:
+        channel = open_channel(address, access)
+        try:
+            told = CoordinatorStub(channel).DescribeNode(
+                pb.DescribeNodeRequest(),
+                metadata=call_metadata(access),
+                timeout=max(until - time.monotonic(), 1.0),
+            )
+        except grpc.RpcError as failure:
+            channel.close()
+            error = rpc_error(failure, address)
+            if isinstance(error, InputError) or time.monotonic() > until:
+                raise error from None
+            time.sleep(_RETRY_SECONDS)
+        else:
+            return channel, Deadlines(told.deadline)

@@ -1,0 +1,121 @@
+"""Makes a rank's arrays reachable by its worker: where they are if it can, staged if not."""
+
+import os
+import secrets
+import warnings
+from collections.abc import Container
+from dataclasses import dataclass
+
+from tensorway.client.arrays import is_torch
+from tensorway.client.collect import Collected
+from tensorway.client.segments import Segments, in_this_process
+from tensorway.client.staging import Staging
+from tensorway.core.dtypes import DType
+from tensorway.core.errors import InputError
+from tensorway.core.topology import Device
+from tensorway.memory.memfd import SharedBuffer
+from tensorway.protos import local_pb2 as pb
+from tensorway.protos.runs import encode_memory_map
+
+_THIS_IMPORT = secrets.token_bytes(12)
+
+
+@dataclass(frozen=True)
+class Policy:
+    who: str
+    device: Device
+    versioned: bool
+    share: bool
+    snapshots: int
+    snapshot_dtype: DType | None
+
+
+class Placement:
+    """Keeps alive all that the worker has mapped."""
+
+    def __init__(
+        self, collected: Collected, policy: Policy, previous: "Placement | None" = None
+    ) -> None:
+        self._policy = policy
+        self.collected = collected
+        self._stagings: list[Staging] = []
+        try:
+            if policy.snapshots:
+                self._stagings = previous._stagings if previous else self._make_snapshots()
+            else:
+                self._share_or_stage(previous)
+        except InputError as error:
+            raise InputError(f"{policy.who}: {error}") from None
+        self._buffers: list[SharedBuffer] = []
+        self.message = pb.Memory()
+        segments, views = Segments(policy.device), self.collected.views
+        for twins in [staging.twins for staging in self._stagings] or [{}]:
+            memory, buffers = segments.describe(
+                [twins.get(n, view) for n, view in enumerate(views)]
+            )
+            self.message.banks.append(encode_memory_map(memory))
+            self._buffers += buffers
+        if self._stagings and not policy.snapshots:
+            self.message.originals.CopyFrom(encode_memory_map(in_this_process(views)))
+            self.message.process = _THIS_IMPORT + os.getpid().to_bytes(4, "little")
+
+    @property
+    def fds(self) -> list[int]:
+        return [buffer.fd for buffer in self._buffers]
+
+    def stage_in(self, bank: int = 0) -> None:
+        if self._stagings:
+            self._stagings[bank].fill(self.collected)
+
+    def stage_out(self, names: Container[str] | None) -> None:
+        if self._stagings:
+            self._stagings[0].deliver(self.collected, names)
+
+    def _make_snapshots(self) -> list[Staging]:
+        policy, layout = self._policy, self.collected.narrowed(self._policy.snapshot_dtype)
+        every = [holding.dtype for _, holding in layout.items() for _ in holding.boxes]
+        dtypes = {n: dtype for n, dtype in enumerate(every) if self.collected.views[n].size}
+        return [Staging(self.collected, dtypes, policy.device) for _ in range(policy.snapshots)]
+
+    def _share_or_stage(self, previous: "Placement | None") -> None:
+        policy = self._policy
+        obstacles = self._obstacles()
+        views = [self.collected.views[number] for number in obstacles]
+        movable = [view.data for view in views if is_torch(view.data) and not view.on_gpu]
+        if movable and policy.share and not policy.device.is_gpu:
+            from tensorway.client.torch_tensors import move_to_shared
+
+            move_to_shared(movable, must=not policy.versioned)
+            self.collected = self.collected.reread()
+            obstacles = self._obstacles()
+        if not obstacles:
+            return
+        number, reason = next(iter(obstacles.items()))
+        name = self.collected.name_of(number)
+        if not policy.versioned:
+            raise InputError(
+                f"versioned=False needs memory that can be shared, "
+                f"and tensor {name!r} cannot be: {reason}"
+            )
+        if (
+            previous
+            and previous._stagings
+            and previous._stagings[0].twins.keys() == obstacles.keys()
+        ):
+            self._stagings = previous._stagings
+            return
+        dtypes = {number: self.collected.views[number].dtype for number in obstacles}
+        self._stagings = [Staging(self.collected, dtypes, policy.device)]
+        if policy.device.is_gpu and policy.share:
+            warnings.warn(
+                f"{len(obstacles)} shards of {policy.who}, such as {name!r}, are staged, "
+                f"at the cost of one more copy in GPU memory: {reason}",
+                stacklevel=2,
+            )
+
+    def _obstacles(self) -> dict[int, str]:
+        if self._policy.device.is_gpu and not self._policy.share:
+            return {n: "share=False" for n, view in enumerate(self.collected.views) if view.size}
+        segments = Segments(self._policy.device)
+        found = enumerate(map(segments.obstacle, self.collected.views))
+        return {number: reason for number, reason in found if reason is not None}

@@ -1,0 +1,34 @@
+"""Checks a copy's arguments, and makes its request."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tensorway.client.selection import encode_selection, whole_number
+from tensorway.core.errors import InputError
+from tensorway.core.problem import Hints
+from tensorway.protos.requests_pb2 import Copy
+from tensorway.protos.values import encode_hints
+
+
+def build_copy(
+    source: Any,
+    destinations: Iterable[Any],
+    version: int | None = None,
+    min_version: int | None = None,
+    verify: bool = False,
+    hints: Hints | None = None,
+) -> Copy:
+    if version is not None and min_version is not None:
+        raise InputError("give version or min_version, not both")
+    try:
+        encoded_hints = None if hints is None else encode_hints(hints)
+    except (AttributeError, TypeError, ValueError):
+        raise InputError(f"{hints!r} are not valid Hints") from None
+    return Copy(
+        source=encode_selection(source),
+        destinations=map(encode_selection, destinations),
+        version=None if version is None else whole_number(version, "version"),
+        min_version=None if min_version is None else whole_number(min_version, "min_version"),
+        verify=bool(verify),
+        hints=encoded_hints,
+    )

@@ -1,0 +1,79 @@
+"""Finds the shared allocation that each shard lies in."""
+
+import bisect
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorway.client.arrays import View
+from tensorway.core.limits import MAX_DIMS
+from tensorway.core.memory_map import MemoryMap, Segment
+from tensorway.core.topology import Device
+from tensorway.memory.memfd import SharedBuffer, shared_buffers
+
+# Wider than any process's address space.
+_WHOLE_PROCESS = Segment(1 << 62)
+
+
+class Segments:
+    """Holds the host buffers that it has found, so that their descriptors stay open."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._buffers = [] if device.is_gpu else shared_buffers()
+        self._bases = [buffer.address for buffer in self._buffers]
+        self._segments = [Segment(len(buffer)) for buffer in self._buffers]
+
+    def obstacle(self, view: View) -> str | None:
+        """Why the worker cannot map this shard where it is; None if it can."""
+        if not view.size:
+            return None
+        if view.on_gpu != self._device.is_gpu:
+            return f"it is not on {self._device.name}"
+        if self._find(view.address) is not None:
+            return None
+        if not view.on_gpu:
+            return "it is in ordinary host memory: allocate it with client.empty"
+        from tensorway.memory import cuda
+
+        try:
+            base, segment = cuda.export(view.address)
+        except cuda.NotExportable as error:
+            return str(error)
+        at = bisect.bisect(self._bases, base)
+        self._bases.insert(at, base)
+        self._segments.insert(at, segment)
+        return None
+
+    def describe(self, views: Sequence[View]) -> tuple[MemoryMap, list[SharedBuffer]]:
+        """Of views that have no obstacle."""
+        if self._device.is_gpu:
+            for view in views:
+                self.obstacle(view)
+        found = [self._find(view.address) if view.size else None for view in views]
+        used = {at: n for n, at in enumerate(dict.fromkeys(at for at in found if at is not None))}
+        offsets = [
+            0 if at is None else v.address - self._bases[at]
+            for at, v in zip(found, views, strict=True)
+        ]
+        memory = MemoryMap(
+            tuple(self._segments[at] for at in used),
+            np.array([0 if at is None else used[at] for at in found], np.int32),
+            np.array(offsets, np.int64),
+            _strides(views),
+        )
+        return memory, [self._buffers[at] for at in used] if self._buffers else []
+
+    def _find(self, address: int) -> int | None:
+        at = bisect.bisect(self._bases, address) - 1
+        return at if at >= 0 and address < self._bases[at] + self._segments[at].size else None
+
+
+def in_this_process(views: Sequence[View]) -> MemoryMap:
+    addresses = np.array([view.address for view in views], np.int64)
+    return MemoryMap((_WHOLE_PROCESS,), np.zeros(len(views), np.int32), addresses, _strides(views))
+
+
+def _strides(views: Sequence[View]) -> np.ndarray:
+    padded = [view.strides + (0,) * (MAX_DIMS - len(view.strides)) for view in views]
+    return np.array(padded, np.int64).reshape(-1, MAX_DIMS)

@@ -1,0 +1,92 @@
+"""A set by name, or a part of one."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tensorway.core.errors import InputError
+from tensorway.core.limits import MAX_SELECTED_INDICES, check_limit, check_name
+from tensorway.protos import requests_pb2 as pb
+from tensorway.protos.values_pb2 import Names
+
+
+class Selection:
+    """What `Client.tensors` gives. It is only a description: the set need not exist yet."""
+
+    def __init__(self, name: str) -> None:
+        check_name(name, "a set's name")
+        self.name = name
+        self._message = pb.Selection(set=name)
+
+    def __repr__(self) -> str:
+        return f"<Selection of {self.name!r}>"
+
+    def select(self, tensors: str | Iterable[str] | None = None, **dims: Any) -> "Selection":
+        """Some `tensors`, by name or glob, and some indices of named dimensions.
+
+        Each dimension takes a list, a slice or one index. A copy pairs the two sides' indices by
+        position.
+        """
+        narrowed = Selection(self.name)
+        message = narrowed._message
+        message.CopyFrom(self._message)
+        if tensors is not None:
+            if message.HasField("tensors"):
+                raise InputError(f"the tensors of {self.name} are already selected")
+            message.tensors.CopyFrom(encode_names(tensors))
+        for dim, index in dims.items():
+            if any(each.dim == dim for each in message.dims):
+                raise InputError(f"dimension {dim!r} of {self.name} is already selected")
+            message.dims.append(_encode_index(dim, index))
+        return narrowed
+
+
+def encode_selection(selection: Any) -> pb.Selection:
+    """From a Selection, a set's handle or its name."""
+    if isinstance(selection, Selection):
+        return selection._message
+    return Selection(getattr(selection, "name", selection))._message
+
+
+def encode_names(tensors: str | Iterable[str]) -> Names:
+    try:
+        return Names(names=[tensors] if isinstance(tensors, str) else list(tensors))
+    except (TypeError, ValueError):
+        raise InputError(f"tensors must be a list of names, not {tensors!r}") from None
+
+
+def whole_number(value: Any, what: str) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InputError(f"{what} must be a whole number, not {value!r}") from None
+    if not -(2**63) <= number < 2**63:
+        raise InputError(f"{what} is out of range: {number}")
+    return number
+
+
+def _encode_index(dim: str, index: Any) -> pb.DimSelection:
+    if isinstance(index, slice):
+        start, stop, step = (
+            None if bound is None else whole_number(bound, f"a bound of {dim!r}")
+            for bound in (index.start, index.stop, index.step)
+        )
+        return pb.DimSelection(dim=dim, slice=pb.Slice(start=start, stop=stop, step=step))
+    if isinstance(index, range):
+        check_limit("MAX_SELECTED_INDICES", MAX_SELECTED_INDICES, len(index), "selected indices")
+    # torch and CuPy arrays, wherever they live
+    plain = (
+        index if isinstance(index, np.ndarray) or not hasattr(index, "tolist") else index.tolist()
+    )
+    try:
+        indices = np.atleast_1d(plain)
+    except ValueError:
+        indices = np.array([None])
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+        raise InputError(
+            f"select {dim!r} with a slice or a list of whole numbers, not {index!r:.80}"
+        )
+    check_limit("MAX_SELECTED_INDICES", MAX_SELECTED_INDICES, len(indices), "selected indices")
+    return pb.DimSelection(dim=dim, indices=indices.astype(np.int64).tobytes())

@@ -1,0 +1,100 @@
+"""Shared stand-ins for arrays that the worker cannot map, and for snapshots."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorway.client.arrays import View, dense_strides, is_torch
+from tensorway.client.collect import Collected
+from tensorway.client.gpu_order import finish_queued_work
+from tensorway.core.dtypes import DType
+from tensorway.core.errors import InputError
+from tensorway.core.topology import Device
+from tensorway.memory.arena import aligned, allocate_shared
+
+
+class Staging:
+    """One buffer with a dense twin of each of some shards, in the dtypes given."""
+
+    def __init__(self, collected: Collected, dtypes: Mapping[int, DType], device: Device) -> None:
+        sizes = [aligned(collected.views[n].size * dtype.itemsize) for n, dtype in dtypes.items()]
+        self._buffer, base = allocate_on(device, sum(sizes))
+        self.twins: dict[int, View] = {}
+        offset = 0
+        for (number, dtype), size in zip(dtypes.items(), sizes, strict=True):
+            view = collected.views[number]
+            try:
+                data = _array_like(view, self._buffer, offset, dtype, device)
+            except InputError as error:
+                raise InputError(f"tensor {collected.name_of(number)!r}: {error}") from None
+            strides = dense_strides(view.extent, dtype)
+            self.twins[number] = View(
+                data, base + offset, dtype, view.extent, strides, device.is_gpu
+            )
+            offset += size
+
+    def fill(self, collected: Collected) -> None:
+        for number, twin in self.twins.items():
+            _copy(twin, collected.views[number])
+        finish_queued_work(self.twins.values())
+
+    def deliver(self, collected: Collected, names: Container[str] | None) -> None:
+        for number, twin in self.twins.items():
+            if names is None or collected.name_of(number) in names:
+                _copy(collected.views[number], twin)
+        finish_queued_work(collected.on_gpu)
+
+
+def allocate_on(device: Device, size: int) -> tuple[Any, int]:
+    """Memory that the device's worker can map, and its address."""
+    if not device.is_gpu:
+        array = allocate_shared(size)
+        return array, array.ctypes.data
+    from tensorway.memory.cuda import DeviceBuffer
+
+    buffer = DeviceBuffer.allocate(device.uuid, size)
+    return buffer, buffer.address
+
+
+def array_over(buffer: Any, offset: int, extent: tuple[int, ...], dtype: DType) -> Any:
+    if isinstance(buffer, np.ndarray):
+        return np.ndarray(extent, dtype.numpy, buffer, offset)
+    from tensorway.memory.cuda import as_cupy
+
+    return as_cupy(buffer, extent, dtype, offset)
+
+
+def _array_like(view: View, buffer: Any, offset: int, dtype: DType, device: Device) -> Any:
+    """Of the same library as the view, so that it can do the copying; None if there is none."""
+    if is_torch(view.data):
+        from tensorway.client.torch_tensors import tensor_over
+
+        return tensor_over(buffer, offset, view.extent, dtype)
+    if view.on_gpu != device.is_gpu:
+        where = "on a GPU" if view.on_gpu else "in host memory"
+        raise InputError(f"it is {where}, so it cannot be attached to {device.name}")
+    if not view.on_gpu or type(view.data).__module__.startswith("cupy"):
+        return array_over(buffer, offset, view.extent, dtype)
+    if dtype is not view.dtype or view.strides != dense_strides(view.extent, dtype):
+        raise InputError("only torch and CuPy arrays can be staged with strides or a cast")
+    return view.data
+
+
+def _copy(target: View, source: View) -> None:
+    if is_torch(target.data):
+        from tensorway.client.torch_tensors import copy_tensor
+
+        copy_tensor(target.data, source.data)
+    elif not target.on_gpu:
+        with np.errstate(all="ignore"):  # a narrowing cast may overflow to infinity
+            np.copyto(target.data, source.data, casting="unsafe")
+    elif type(target.data).__module__.startswith("cupy"):
+        with target.data.device:
+            target.data[...] = source.data
+    else:
+        from tensorway.memory import cuda, cuda_driver
+
+        size, stream = target.size * target.dtype.itemsize, cuda.current_stream(source.data)
+        with cuda_driver.on_device(cuda.device_uuid(target.address)):
+            cuda_driver.call("cuMemcpyDtoDAsync", target.address, source.address, size, stream)

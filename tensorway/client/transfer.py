@@ -1,0 +1,134 @@
+"""A copy that has been asked for."""
+
+import contextlib
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from tensorway.client.calls import DEFAULT_TIMEOUT, Call, Requester, seconds
+from tensorway.core.errors import CancelledError, TensorwayError, WaitTimeoutError
+from tensorway.protos import requests_pb2 as pb
+from tensorway.protos.values import decode_error
+
+_INSPECT_SECONDS = 0.5
+_CANCEL_SECONDS = 0.5
+
+
+class Traffic(NamedTuple):
+    sender: str
+    receiver: str
+    network: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class CopyResult:
+    """`bytes` and `traffic` are of the whole broadcast, when other pulls shared it."""
+
+    destinations: dict[str, TensorwayError | None]
+    version: int | None = None
+    bytes: int = 0
+    traffic: list[Traffic] = field(default_factory=list)
+    planning_seconds: float = 0.0
+    verify_seconds: float = 0.0
+    verified: bool | None = None
+
+
+class Transfer:
+    def __init__(
+        self, requester: Requester, call: Call, label: str, destinations: list[str]
+    ) -> None:
+        self._requester, self._call = requester, call
+        self._label, self._destinations = label, destinations
+
+    def __repr__(self) -> str:
+        return f"<Transfer: {self._label}, {'done' if self.done() else 'pending'}>"
+
+    def done(self) -> bool:
+        """Once true, no byte moves: also after a cancel or a failure."""
+        return self._call.done()
+
+    def wait(self, timeout: float | None = DEFAULT_TIMEOUT) -> CopyResult:
+        """Raises if any destination failed. A timeout does not cancel."""
+        timeout = seconds(timeout)
+        try:
+            self._call.result(timeout)
+        except TimeoutError:
+            reason = self._inspect().waiting_for if timeout else ""
+            if not self.done():
+                message = f"{self._label} is not done after {timeout:g} s"
+                raise WaitTimeoutError(f"{message}: {reason}" if reason else message) from None
+        self._raise_failures()
+        return self.result
+
+    def cancel(self) -> None:
+        """Ask it to stop. That mostly takes a moment, which this waits; `done` says for certain."""
+        if not self.done():
+            self._requester.notify(pb.Request(cancel=self._call.id))
+            with contextlib.suppress(TimeoutError):
+                self._call.result(_CANCEL_SECONDS)
+
+    def progress(self) -> tuple[int, int]:
+        """Bytes written, of how many. Both are 0 until it starts."""
+        progress = self._inspect()
+        if self.done():
+            return self.result.bytes, self.result.bytes
+        return progress.written, progress.total
+
+    @cached_property
+    def result(self) -> CopyResult:
+        """How it ended for each destination, failures included."""
+        if not self.done():
+            raise TensorwayError(f"{self._label} is not done")
+        reply = self._call.result()
+        if not reply.HasField("result"):
+            error = decode_error(reply.error) if reply.HasField("error") else None
+            return CopyResult(dict.fromkeys(self._destinations, error))
+        ended, each = reply.result, reply.result.destinations
+        return CopyResult(
+            {d.name: decode_error(d.error) if d.HasField("error") else None for d in each},
+            max((d.version for d in each if d.HasField("version")), default=None),
+            ended.bytes,
+            [Traffic(hop.sender, hop.receiver, hop.network, hop.bytes) for hop in ended.traffic],
+            ended.planning_seconds,
+            ended.verify_seconds,
+            ended.verified if ended.HasField("verified") else None,
+        )
+
+    def __await__(self) -> Generator[Any, None, CopyResult]:
+        import asyncio
+
+        waiting = asyncio.wait([asyncio.wrap_future(self._call)], timeout=DEFAULT_TIMEOUT)
+        yield from waiting.__await__()
+        if not self.done():
+            raise WaitTimeoutError(f"{self._label} is not done after {DEFAULT_TIMEOUT:g} s")
+        return self.wait(0)
+
+    def _inspect(self) -> pb.Progress:
+        if not self.done():
+            with contextlib.suppress(TensorwayError):
+                call = self._requester.request(pb.Request(inspect=self._call.id))
+                return call.reply(_INSPECT_SECONDS, "inspect").progress
+        return pb.Progress()
+
+    def _raise_failures(self) -> None:
+        failed = {name: e for name, e in self.result.destinations.items() if e is not None}
+        if not failed:
+            return
+        kinds = {type(error) for error in failed.values()}
+        if kinds == {CancelledError}:
+            raise CancelledError(f"{self._label} was cancelled")
+        kind = kinds.pop() if len(kinds) == 1 else TensorwayError
+        if len(self._destinations) == 1:
+            raise kind(f"{self._label} failed: {next(iter(failed.values()))}")
+        causes = "; ".join(f"{name}: {error}" for name, error in list(failed.items())[:4])
+        raise kind(f"{self._label} failed for {len(failed)} of its destinations. {causes}")
+
+
+def start_copy(requester: Requester, request: pb.Copy) -> Transfer:
+    names = [destination.set for destination in request.destinations]
+    target = names[0] if len(names) == 1 else f"{len(names)} sets"
+    verb = "pull" if request.HasField("pulling_rank") else "copy"
+    label = f"the {verb} of {request.source.set} to {target}"
+    return Transfer(requester, requester.request(pb.Request(copy=request)), label, names)
