@@ -1,0 +1,36 @@
+import contextlib
+import secrets
+
+import pytest
+
+import tensorway as tw
+
+RELAY_CLUSTER = """
+nodes:
+  trainer: {devices: [cpu:0, cpu:1], networks: {east: 25Gbit}}
+  gateway: {devices: [cpu:0], networks: {east: 25Gbit, west: 10Gbit}}
+  serve: {devices: [cpu:0, cpu:1], networks: {west: 10Gbit}}
+"""
+
+
+@pytest.fixture(scope="session")
+def relay_cluster(tmp_path_factory):
+    """Real daemons, shared by the tests that do them no harm. Only `gateway` reaches `serve`."""
+    path = tmp_path_factory.mktemp("relay") / "cluster.yaml"
+    path.write_text(RELAY_CLUSTER)
+    with tw.LocalCluster(path) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def connect(relay_cluster):
+    """Gives a client on a node of the shared cluster, and closes it after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda node: stack.enter_context(tw.connect(relay_cluster.socket(node)))
+
+
+@pytest.fixture
+def unique():
+    """Makes a set's name this test's own: the coordinator remembers what became of old ones."""
+    suffix = secrets.token_hex(3)
+    return lambda name: f"{name}-{suffix}"
