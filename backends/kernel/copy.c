@@ -118,6 +118,33 @@ TW_INLINE side packed_side(const char *at, const tw_row *row, tw_i64 columns) {
     return (side){(char *)at, itemsize, columns * itemsize, row->wire_type, itemsize};
 }
 
+TW_INLINE tw_i64 page_offset(const tw_stream *stream, const tw_i64 *pages, const tw_i64 *strides,
+                             tw_i64 page) {
+    tw_i64 offset = pages[page * stream->paged_dims] * strides[0];
+    for (int dim = 1; dim < stream->paged_dims; dim++)
+        offset += pages[page * stream->paged_dims + dim] * strides[dim];
+    return offset;
+}
+
+/* `b` is the whole page at `position`, so the pages after it differ only in where they lie.
+ * Returns how many of them were queued. */
+TW_INLINE tw_i64 enqueue_next_pages(queue *waiting, block b, const tw_stream *stream,
+                                    const tw_row *row, tw_i64 position, tw_i64 stop,
+                                    int unpacking, int packing) {
+    tw_i64 first = (position - tw_row_start(stream, row)) / row->size + 1;
+    tw_i64 count = tw_min(stream->pages - first, (stop - position) / row->size - 1);
+    for (tw_i64 page = first; page < first + count; page++) {
+        if (unpacking) b.from.at += row->size;
+        else b.from.at = (char *)row->source +
+                         page_offset(stream, stream->source_pages, row->source_page, page);
+        if (packing) b.to.at += row->size;
+        else b.to.at = (char *)row->destination +
+                       page_offset(stream, stream->destination_pages, row->destination_page, page);
+        enqueue_rows(waiting, &b);
+    }
+    return count;
+}
+
 tw_i64 tw_copy(const tw_stream *stream, tw_i64 start, tw_i64 stop, const char *packed_from,
                char *packed_to, int bypass_cache) {
     queue waiting;
@@ -134,10 +161,17 @@ tw_i64 tw_copy(const tw_stream *stream, tw_i64 start, tw_i64 stop, const char *p
         block b = block_at(stream, row, position, stop);
         if (packed_from) b.from = packed_side(packed_from + (position - start), row, b.columns);
         if (packed_to) b.to = packed_side(packed_to + (position - start), row, b.columns);
-        if (is_dense(&b.from) && is_dense(&b.to) && !casts(&b)) enqueue_rows(&waiting, &b);
-        else move_tiles(&b);
-        position += b.rows * b.columns * row->wire_itemsize;
-        written += b.rows * b.columns * b.to.itemsize;
+        tw_i64 elements = b.rows * b.columns;
+        if (is_dense(&b.from) && is_dense(&b.to) && !casts(&b)) {
+            enqueue_rows(&waiting, &b);
+            if (stream->paged_dims && elements * row->wire_itemsize == row->size)
+                elements *= 1 + enqueue_next_pages(&waiting, b, stream, row, position, stop,
+                                                   packed_from != NULL, packed_to != NULL);
+        } else {
+            move_tiles(&b);
+        }
+        position += elements * row->wire_itemsize;
+        written += elements * b.to.itemsize;
     }
     flush(&waiting);
     return written;

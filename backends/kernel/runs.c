@@ -1,7 +1,111 @@
-/* Copies of runs of bytes. */
+/* Copies of runs of bytes.
+ *
+ * A core copies only as fast as it has cache lines on their way from memory, and its own
+ * prefetcher sees neither the next run nor the next page. So one cursor reads ahead of the copy.
+ */
 #include "host.h"
 
+enum { LINE = 64, READ_AHEAD = 8192 };
+
+typedef struct {
+    const tw_run *run, *last;
+    const char *at, *end;
+} cursor;
+
+TW_INLINE void enter(cursor *ahead, const tw_run *run) {
+    ahead->run = run;
+    ahead->at = (const char *)((tw_u64)run->from & -LINE);
+    ahead->end = run->from + run->size;
+}
+
+TW_INLINE void fetch_line(cursor *ahead) {
+    if (__builtin_expect(ahead->at >= ahead->end, 0)) {
+        if (ahead->run == ahead->last) return;
+        enter(ahead, ahead->run + 1);
+    }
+    __builtin_prefetch(ahead->at, 0, 2);
+    ahead->at += LINE;
+}
+
+TW_INLINE cursor start_ahead(const tw_run *runs, int count) {
+    cursor ahead = {.last = runs + count - 1};
+    enter(&ahead, runs);
+    for (int line = 0; line < READ_AHEAD / LINE; line++) fetch_line(&ahead);
+    return ahead;
+}
+
+/* Fetch for the lines that the run touches but does not copy whole, so as to stay ahead. */
+TW_INLINE void fetch_edges(cursor *ahead, const tw_run *run, tw_i64 whole_lines) {
+    tw_i64 lines = (((tw_u64)run->from & (LINE - 1)) + run->size + LINE - 1) / LINE;
+    for (; lines > whole_lines; lines--) fetch_line(ahead);
+}
+
+TW_INLINE void copy_cached(const tw_run *runs, int count) {
+    cursor ahead = start_ahead(runs, count);
+    for (const tw_run *run = runs; run < runs + count; run++) {
+        char *to = run->to;
+        const char *from = run->from;
+        tw_i64 size = run->size;
+        fetch_edges(&ahead, run, size / LINE);
+        if (size < LINE) {
+            memcpy(to, from, size);
+            continue;
+        }
+        for (; size >= LINE; size -= LINE, to += LINE, from += LINE) {
+            fetch_line(&ahead);
+            memcpy(to, from, LINE);
+        }
+        if (size) memcpy(to + size - LINE, from + size - LINE, LINE);
+    }
+}
+
+#ifdef TW_X86
+TW_AVX2 static void copy_cached_vectors(const tw_run *runs, int count) { copy_cached(runs, count); }
+
+TW_AVX2 TW_INLINE void stream_line(char *to, const char *from) {
+    __m256i low = _mm256_loadu_si256((const __m256i *)from);
+    __m256i high = _mm256_loadu_si256((const __m256i *)from + 1);
+    _mm256_stream_si256((__m256i *)to, low);
+    _mm256_stream_si256((__m256i *)to + 1, high);
+}
+
+/* Whole lines go straight to memory, which spares reading what they held. A line in which one run
+ * ends and the next begins is put together first. */
+TW_AVX2 static void copy_streaming(const tw_run *runs, int count) {
+    cursor ahead = start_ahead(runs, count);
+    char line[LINE];
+    tw_i64 gathered = 0;
+    for (const tw_run *run = runs; run < runs + count; run++) {
+        char *to = run->to;
+        const char *from = run->from;
+        tw_i64 head = tw_min(-(tw_u64)to & (LINE - 1), run->size), size = run->size - head;
+        fetch_edges(&ahead, run, size / LINE);
+        if (head) memcpy(gathered ? line + gathered : to, from, head);
+        if (gathered && (gathered += head) == LINE) {
+            stream_line(to + head - LINE, line);
+            gathered = 0;
+        }
+        for (to += head, from += head; size >= LINE; size -= LINE, to += LINE, from += LINE) {
+            fetch_line(&ahead);
+            stream_line(to, from);
+        }
+        if (size) memcpy(line, from, gathered = size);
+        if (gathered && (run == ahead.last || run[1].to != to + size)) {
+            memcpy(to + size - gathered, line, gathered);
+            gathered = 0;
+        }
+    }
+    _mm_sfence();
+}
+#endif
+
 void tw_copy_runs(const tw_run *runs, int count, int bypass_cache) {
-    (void)bypass_cache;
-    for (int n = 0; n < count; n++) memcpy(runs[n].to, runs[n].from, runs[n].size);
+    if (!count) return;
+#ifdef TW_X86
+    if (tw_vectors) {
+        (bypass_cache ? copy_streaming : copy_cached_vectors)(runs, count);
+        return;
+    }
+#endif
+    copy_cached(runs, count);
 }
