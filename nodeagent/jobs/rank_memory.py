@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorway.client import Client
 from tensorway.core.box import Box
 from tensorway.core.layout import Holding, RankLayout
 from tensorway.core.shard import Shard
 from tensorway.formats.boxes import blocks
-
-if TYPE_CHECKING:
-    from tensorway.client import Client
 
 # Host memory needed to load or save, however large a tensor is.
 BLOCK_BYTES = 16 << 20
@@ -28,7 +26,7 @@ def bits_dtype(holding: Holding) -> np.dtype[Any]:
 
 
 class RankMemory:
-    def __init__(self, client: "Client", layout: RankLayout, device: str, uuid: str) -> None:
+    def __init__(self, client: Client, layout: RankLayout, device: str, uuid: str) -> None:
         self.layout = layout
         self._starts: dict[str, int] = {}
         size = 0

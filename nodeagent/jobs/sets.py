@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 from numpy.typing import NDArray
 
-import tensorway
+from tensorway.client import Client, TensorSet, connect
 from tensorway.core.box import Box
 from tensorway.core.errors import InputError
 from tensorway.core.layout import RankLayout
@@ -24,9 +24,6 @@ from tensorway.nodeagent.jobs.rank_memory import RankMemory, Reader
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.layouts import decode_rank_layout, encode_rank_layout
 
-if TYPE_CHECKING:
-    from tensorway.client import Client
-
 _LOCK_SECONDS = 600.0
 
 
@@ -34,7 +31,7 @@ _LOCK_SECONDS = 600.0
 class _Held:
     spec: pb.Set
     memories: list[RankMemory] = field(default_factory=list)
-    handles: list[Any] = field(default_factory=list)
+    handles: list[TensorSet] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
 
     def close_outputs(self) -> None:
@@ -89,8 +86,8 @@ class JobSets:
             held.close_outputs()
 
     @cached_property
-    def _client(self) -> "Client":
-        return tensorway.connect(self._socket)
+    def _client(self) -> Client:
+        return connect(self._socket)
 
     def _named(self, name: str) -> _Held:
         if name not in self._held:

@@ -1,0 +1,140 @@
+"""From a job file to the problem that the planner is asked. Nothing is loaded or changed."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from tensorway.cli.node_calls import NodeCalls
+from tensorway.core.cluster import Cluster
+from tensorway.core.errors import InputError
+from tensorway.core.layout import Holding, RankLayout, SetLayout
+from tensorway.core.problem import CopyProblem, Hints
+from tensorway.core.topology import Device, Topology
+from tensorway.formats.checkpoint import Checkpoint
+from tensorway.formats.data_dir import DataDir
+from tensorway.formats.job import Job
+from tensorway.formats.job_sets import JobSet, check_stored, expand, lay_out
+from tensorway.formats.value import suggestion
+from tensorway.protos import jobs_pb2 as pb
+from tensorway.protos.layouts import decode_rank_layout
+
+if TYPE_CHECKING:
+    from tensorway.client.control import Control
+
+
+@dataclass(frozen=True)
+class JobProblem:
+    topology: Topology
+    source: JobSet
+    destinations: list[JobSet]
+    layouts: dict[str, SetLayout]
+    hints: Hints
+
+    @property
+    def made(self) -> list[JobSet]:
+        return [each for each in (self.source, *self.destinations) if each.devices]
+
+    @property
+    def copy(self) -> CopyProblem:
+        destinations = tuple(self.layouts[each.name] for each in self.destinations)
+        return CopyProblem((self.layouts[self.source.name],), destinations, hints=self.hints)
+
+
+def problem_on_paper(job: Job, cluster: Cluster) -> JobProblem:
+    """With no daemon: paths are the user's own, and only files' headers are read."""
+
+    def inspect(source: JobSet) -> dict[str, RankLayout]:
+        return dict.fromkeys(source.nodes, Checkpoint(source.stanza.load, DataDir()).stored())
+
+    def describe(name: str) -> SetLayout:
+        raise InputError(f"{name!r} has only a name, so only --coordinator knows its layout")
+
+    return _problem(job, _assume_devices(cluster, job), inspect, describe)
+
+
+def problem_on_cluster(job: Job, control: "Control", calls: NodeCalls, wait: float) -> JobProblem:
+    def inspect(source: JobSet) -> dict[str, RankLayout]:
+        request = pb.Request(inspect=pb.Inspect(path=source.stanza.load, tensors=True))
+        replies = calls.ask(dict.fromkeys(source.nodes, request))
+        if len({reply.save_id for reply in replies.values()}) > 1:
+            raise InputError("its nodes hold rank files of different saves")
+        return {node: decode_rank_layout(reply.stored) for node, reply in replies.items()}
+
+    return _problem(job, _wait_for_nodes(job, control, wait), inspect, control.describe)
+
+
+def _problem(
+    job: Job,
+    topology: Topology,
+    inspect: Callable[[JobSet], dict[str, RankLayout]],
+    describe: Callable[[str], SetLayout],
+) -> JobProblem:
+    sets = expand(job, topology)
+    _check_hints(job.hints, topology)
+    source, *destinations = sets
+    attached = {}
+    for each in sets:
+        if not each.devices:
+            with each.stanza.where.blamed():
+                attached[each.name] = describe(each.name)
+    stored: dict[str, RankLayout] = {}
+    tensors: Mapping[str, Holding] = source.stanza.tensors
+    if source.stanza.load:
+        with source.stanza.fields["load"].blamed():
+            stored = inspect(source)
+        tensors = {name: held for files in stored.values() for name, held in files.items()}
+    elif not source.devices:
+        tensors = attached[source.name].tensors
+    layouts = attached | lay_out(sets, tensors)
+    if stored:
+        with source.stanza.fields["load"].blamed():
+            check_stored(layouts[source.name], stored)
+    return JobProblem(topology, source, destinations, layouts, job.hints)
+
+
+def _check_hints(hints: Hints, topology: Topology) -> None:
+    networks = sorted({member.network for node in topology.nodes for member in node.networks})
+    _check_known("force_relays", hints.force_relays, list(topology.by_name), "node")
+    _check_known("forbid_relays", hints.forbid_relays, list(topology.by_name), "node")
+    _check_known("only_networks", hints.only_networks, networks, "network")
+
+
+def _check_known(hint: str, names: Iterable[str], known: list[str], what: str) -> None:
+    for name in names:
+        if name not in known:
+            advice = suggestion(name, known, f"{what}s")
+            raise InputError(f"hint {hint}: unknown {what} {name!r}: {advice}")
+
+
+def _wait_for_nodes(job: Job, control: "Control", seconds: float) -> Topology:
+    stanzas = (job.source, *job.destinations)
+    names = {device.node for stanza in stanzas if not stanza.nodes for device in stanza.devices}
+    globs = [glob for stanza in stanzas for glob in stanza.nodes]
+    deadline = time.monotonic() + seconds
+    while True:
+        topology = control.topology()
+        ready = topology.by_name.keys()
+        matched = all(glob in ready or any(fnmatchcase(n, glob) for n in ready) for glob in globs)
+        if (matched and {*names, *job.hints.force_relays} <= ready) or time.monotonic() >= deadline:
+            return topology
+        time.sleep(0.1)
+
+
+def _assume_devices(cluster: Cluster, job: Job) -> Topology:
+    """A node that lists none finds its own. Without its agent, take the job's word for them."""
+    named: dict[str, dict[str, None]] = {}
+    for stanza in (job.source, *job.destinations):
+        for node, device in stanza.devices:
+            matching = (
+                n for n in cluster.topology.by_name for g in stanza.nodes if fnmatchcase(n, g)
+            )
+            for each in [node] if node else matching:
+                named.setdefault(each, {})[device] = None
+    nodes = []
+    for declared in cluster.topology.nodes:
+        registers = cluster.registers_of(declared.name)
+        assumed = tuple(Device(name, registers) for name in named.get(declared.name, ["cpu:0"]))
+        nodes.append(replace(declared, devices=declared.devices or assumed))
+    return replace(cluster.topology, nodes=tuple(nodes))

@@ -1,0 +1,169 @@
+"""The steps of a submitted job, after its plan: check, load, copy, save, finish."""
+
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from tensorway.cli.job_problem import JobProblem
+from tensorway.cli.node_calls import NodeCalls, parts_by_node
+from tensorway.client import CopyResult, Transfer
+from tensorway.client.control import Control
+from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
+from tensorway.core.units import format_size
+from tensorway.formats.job_sets import JobSet
+from tensorway.formats.placement import held_bytes
+from tensorway.protos import jobs_pb2 as pb
+from tensorway.protos.values_pb2 import Names
+
+_PROGRESS_SECONDS = 0.1
+
+
+class JobRun:
+    """A destination that fails is noted in `errors`, and the others go on."""
+
+    def __init__(self, problem: JobProblem, control: Control, calls: NodeCalls) -> None:
+        self.errors: dict[str, TensorwayError] = {}
+        self._problem = problem
+        self._control = control
+        self._calls = calls
+        self._companions: dict[str, dict[str, bytes]] = {}
+        # Replicas of one stanza may share a folder, so they share the id too.
+        save_ids = {each.stanza: secrets.token_hex(8) for each in problem.made}
+        self._parts = {
+            each.name: self._describe(each, save_ids[each.stanza]) for each in problem.made
+        }
+
+    @property
+    def standing(self) -> list[JobSet]:
+        return [each for each in self._problem.destinations if each.name not in self.errors]
+
+    def check(self) -> None:
+        """Everything that a node would refuse later."""
+        attached = {each["name"] for each in self._control.status()["sets"]}
+        for each in self._problem.made:
+            if each.name in attached:
+                raise each.stanza.fields["name"].error(
+                    f"a set named {each.name!r} is already attached: use it by its name alone, "
+                    "or free it with `tensorway release`"
+                )
+        requests = self._by_node(self._problem.made)
+        replies = self._calls.ask({node: pb.Request(check=sets) for node, sets in requests.items()})
+        self._check_memory(replies)
+        for each in self._problem.made:
+            if each.save_model:
+                self._companions[each.name] = self._read_companions(each)
+
+    def load(self) -> None:
+        requests = self._by_node(self._problem.made)
+        self._calls.ask({node: pb.Request(create=sets) for node, sets in requests.items()})
+
+    def copy(
+        self, verify: bool, timeout: float, show: Callable[[int, int], None]
+    ) -> tuple[float, CopyResult]:
+        """The seconds from the request to the last byte, and what happened."""
+        names = [each.name for each in self.standing]
+        started = time.perf_counter()
+        transfer = self._control.copy(
+            self._problem.source.name, names, hints=self._problem.hints, verify=verify
+        )
+        try:
+            _follow(transfer, timeout, show)
+        finally:
+            if not transfer.done():
+                transfer.cancel()
+        seconds = time.perf_counter() - started
+        result = transfer.result
+        self.errors |= {name: error for name, error in result.destinations.items() if error}
+        return seconds - result.verify_seconds, result
+
+    def save(self) -> list[JobSet]:
+        """No file is replaced until every file of its set is written, on every node."""
+        candidates = (self._problem.source, *self.standing)
+        saving = [each for each in candidates if each.folders]
+        for config_from in {each.stanza.config_from for each in saving}:
+            group = [each for each in saving if each.stanza.config_from == config_from]
+            requests = self._by_node(group)
+            for each in group:
+                requests[each.nodes[0]].companions.update(self._companions.get(each.name, {}))
+            self._step(group, {node: pb.Request(stage=sets) for node, sets in requests.items()})
+        for step in ("commit", "prune"):
+            saving = [each for each in saving if each.name not in self.errors]
+            names = {
+                node: Names(names=[part.name for part in sets.sets])
+                for node, sets in self._by_node(saving).items()
+            }
+            self._step(saving, {node: pb.Request(**{step: x}) for node, x in names.items()})  # type: ignore[arg-type]
+        return [each for each in saving if each.name not in self.errors]
+
+    def finish(self) -> list[str]:
+        """The names of the sets that stay. A job that reached no destination keeps nothing."""
+        standing = self.standing
+        keep = [each for each in (self._problem.source, *standing) if standing and each.stanza.keep]
+        self._note_failures(keep, self._calls.finish([each.name for each in keep]))
+        return [each.name for each in keep if each.name not in self.errors]
+
+    def _describe(self, made: JobSet, save_id: str) -> dict[str, pb.Set]:
+        stanza = made.stanza
+        template = pb.Set(
+            save=made.save, save_model=made.save_model, save_id=save_id, cast=stanza.dtype
+        )
+        if stanza.load:
+            template.load = stanza.load
+        elif stanza.tensors:
+            template.pattern = True
+        return parts_by_node(self._problem.layouts[made.name], self._problem.topology, template)
+
+    def _by_node(self, sets: Iterable[JobSet]) -> dict[str, pb.Sets]:
+        requests: dict[str, pb.Sets] = {}
+        for each in sets:
+            for node, part in self._parts[each.name].items():
+                requests.setdefault(node, pb.Sets()).sets.append(part)
+        return requests
+
+    def _step(self, sets: list[JobSet], requests: dict[str, pb.Request]) -> None:
+        self._note_failures(sets, self._calls.ask_each(requests))
+
+    def _note_failures(
+        self, sets: list[JobSet], replies: dict[str, pb.Reply | TensorwayError]
+    ) -> None:
+        for each in sets:
+            for node in each.nodes:
+                if isinstance(reply := replies[node], TensorwayError):
+                    self.errors.setdefault(each.name, TensorwayError(str(reply)))
+
+    def _check_memory(self, replies: dict[str, pb.Reply]) -> None:
+        needed: Counter[str] = Counter()
+        for each in self._problem.made:
+            layout = self._problem.layouts[each.name]
+            for device, rank in zip(layout.devices, layout.ranks, strict=True):
+                needed[replies[device.node].machine] += 0 if device.is_gpu else held_bytes(rank)
+        for node, reply in replies.items():
+            if needed[reply.machine] > reply.available_memory:
+                raise InputError(
+                    f"the job needs {format_size(needed[reply.machine])} of memory on the machine "
+                    f"of node {node!r}, which has {format_size(reply.available_memory)} available"
+                )
+
+    def _read_companions(self, made: JobSet) -> dict[str, bytes]:
+        for other in self._problem.made:
+            if other.stanza is made.stanza and other.name in self._companions:
+                return self._companions[other.name]
+        source, stanza = self._problem.source, made.stanza
+        node = (made if stanza.config_from else source).nodes[0]
+        asked = pb.Inspect(path=stanza.config_from or source.stanza.load, companions=True)
+        with stanza.fields.get("config_from", stanza.fields["save_model"]).blamed():
+            return dict(self._calls.ask({node: pb.Request(inspect=asked)})[node].companions)
+
+
+def _follow(transfer: Transfer, timeout: float, show: Callable[[int, int], None]) -> None:
+    deadline = time.monotonic() + timeout
+    while not transfer.done():
+        try:
+            transfer.wait(_PROGRESS_SECONDS)
+        except WaitTimeoutError as waiting:
+            if time.monotonic() > deadline:
+                raise TensorwayError(f"the copy took over {timeout:g} s: {waiting}") from None
+            show(*transfer.progress())
+        except TensorwayError:
+            return  # The result says which destinations failed.

@@ -1,0 +1,53 @@
+"""What `submit` and `probe` show while they work. Names are never read as markup."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
+from rich.text import Text
+
+from tensorway.telemetry.text import printable
+
+
+class JobView:
+    """Silent when stdout is for JSON."""
+
+    def __init__(self, silent: bool) -> None:
+        # A pipe has no width, and a sentence that is wrapped cannot be searched for.
+        width = None if sys.stdout.isatty() else 10_000
+        self.console = Console(quiet=silent, width=width, highlight=False)
+
+    def line(self, label: str, text: str, style: str = "") -> None:
+        self.console.print(Text.assemble((f"{label:<9} ", "bold"), (printable(text), style)))
+
+    @contextmanager
+    def busy(self, doing: str) -> Iterator[None]:
+        if self.console.is_interactive and not self.console.quiet:
+            with self.console.status(Text(printable(doing))):
+                yield
+        else:
+            yield
+
+    @contextmanager
+    def bar(self, label: str, total: int) -> Iterator["Bar"]:
+        progress = Progress(
+            TextColumn("{task.description:<9}", style="bold"),
+            BarColumn(30),
+            DownloadColumn(binary_units=True),
+            TextColumn("{task.fields[note]}"),
+            console=self.console,
+            auto_refresh=False,
+            disable=self.console.quiet,
+        )
+        task = progress.add_task(label, total=total, note="")
+
+        def show(written: int, note: str) -> None:
+            progress.update(task, completed=written, note=note, refresh=True)
+
+        with progress:
+            yield show
+
+
+Bar = Callable[[int, str], None]

@@ -1,0 +1,56 @@
+"""`tensorway plan`: how a job would be routed. No tensor is loaded or moved."""
+
+import argparse
+import json
+import os
+
+from tensorway.cli import job_options, options
+from tensorway.cli.job_problem import problem_on_cluster, problem_on_paper
+from tensorway.cli.job_view import JobView
+from tensorway.cli.node_calls import NodeCalls
+from tensorway.cli.plan_report import build_report, print_report
+from tensorway.formats.cluster import load_cluster
+from tensorway.formats.data_dir import DataDir
+from tensorway.formats.output import Output, check_output
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    options.add_coordinator(where)
+    where.add_argument("--cluster", metavar="CLUSTER", help="plan for this file, with no daemon")
+    parser.add_argument("--html", metavar="FILE", help="also write the plan as one web page")
+    job_options.add_job(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    job = job_options.job_of(args)
+    view = JobView(args.json)
+    if args.html:
+        folder, name = os.path.split(DataDir().resolve(args.html))
+        check_output(folder, DataDir(), [name], 0)
+    with view.busy("Planning"):
+        if args.cluster is not None:
+            problem = problem_on_paper(job, load_cluster(args.cluster))
+        else:
+            options.coordinator_of(args, "--cluster CLUSTER")
+            with options.connect(args) as control, NodeCalls(control, args.timeout) as calls:
+                problem = problem_on_cluster(job, control, calls, args.wait)
+        report = build_report(problem.topology, problem.copy)
+    if args.html:
+        from tensorway.cli.plan_html import render_html
+
+        _write_page(folder, name, render_html(report))
+    if args.json:
+        print(json.dumps(report.json()))
+    else:
+        print_report(report, view.console)
+    return 0
+
+
+def _write_page(folder: str, name: str, page: str) -> None:
+    output = Output(folder, DataDir())
+    try:
+        output.write(name, [page.encode()])
+        output.commit()
+    finally:
+        output.close()

@@ -1,0 +1,157 @@
+"""`tensorway submit`: plan, load, copy, verify and save."""
+
+import argparse
+import json
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tensorway.cli import job_options, options
+from tensorway.cli.job_problem import JobProblem, problem_on_cluster
+from tensorway.cli.job_run import JobRun
+from tensorway.cli.job_view import JobView
+from tensorway.cli.node_calls import NodeCalls
+from tensorway.cli.plan_report import build_report, print_routes
+from tensorway.client.control import Control
+from tensorway.core.access import Access
+from tensorway.core.address import Address
+from tensorway.core.errors import InputError, TensorwayError, listed
+from tensorway.core.units import format_seconds, format_speed
+from tensorway.formats.job import Job
+from tensorway.formats.job_sets import check_saves_apart
+from tensorway.launch.local import LocalCluster
+
+_FROM_THE_PLAN = ("predicted_seconds", "lower_bound_seconds", "planning_seconds")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    options.add_coordinator(where)
+    where.add_argument(
+        "--local", metavar="CLUSTER", help="start this cluster file's daemons here, for this job"
+    )
+    parser.add_argument(
+        "--repeat", type=options.count, default=1, metavar="N", help="copy N times, and time each"
+    )
+    parser.add_argument(
+        "--verify", action="store_true", help="compare every destination shard with the source"
+    )
+    job_options.add_job(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    # Filled in as the job goes, so that a failure reports what is known by then.
+    report: dict[str, Any] = args.report
+    report |= dict.fromkeys(_FROM_THE_PLAN)
+    report |= {"bytes": 0, "traffic": [], "destinations": [], "runs": [], "verified": None}
+    job = job_options.job_of(args)
+    _note_destinations(report, [stanza.name for stanza in job.destinations], done=())
+    view = JobView(args.json)
+    with _session(args, view) as control, NodeCalls(control, args.timeout) as calls:
+        _run_job(job, args, control, calls, view)
+    if args.json:
+        print(json.dumps(report | {"state": "done", "error": None}))
+    return 0
+
+
+@contextmanager
+def _session(args: argparse.Namespace, view: JobView) -> Iterator[Control]:
+    if args.local is None:
+        options.coordinator_of(args, "--local CLUSTER")
+        with options.connect(args) as control:
+            yield control
+        return
+    # These agents write wherever this user can, so other users of the machine are kept out.
+    token = secrets.token_hex(16)
+    unset = ("TOKEN_FILE", "TLS_CERT", "TLS_KEY", "TLS_CA")
+    env = {"TENSORWAY_TOKEN": token} | {f"TENSORWAY_{name}": "" for name in unset}
+    with view.busy("Starting the cluster"):
+        cluster = LocalCluster(args.local, data_dir=None, env=env)
+    with cluster, Control(Address.parse(cluster.coordinator), Access(token)) as control:
+        view.line("Cluster", f"a coordinator and agents for {', '.join(cluster.nodes)}")
+        yield control
+
+
+def _run_job(
+    job: Job, args: argparse.Namespace, control: Control, calls: NodeCalls, view: JobView
+) -> None:
+    report = args.report
+    with view.busy("Planning"):
+        problem = problem_on_cluster(job, control, calls, 0 if args.local else args.wait)
+        names = [each.name for each in problem.destinations]
+        _note_destinations(report, names, done=())
+        check_saves_apart(problem.made, one_disk=bool(args.local))
+        plan = build_report(problem.topology, problem.copy)
+        steps = JobRun(problem, control, calls)
+        steps.check()
+    planned = plan.json()
+    report |= {key: planned[key] for key in _FROM_THE_PLAN}
+    print_routes(plan, view.console)
+    _load(problem, steps, view)
+    for number in range(args.repeat):
+        if steps.standing:
+            _copy(steps, args, view, f"Copy {number + 1}", planned["bytes"])
+    if report["verified"]:
+        view.line("Verified", "every byte matches the source", "green")
+    if steps.standing:
+        with view.busy("Saving"):
+            saved = steps.save()
+        for each in saved:
+            view.line("Saved", f"{each.name} to {' and '.join(each.folders)}")
+    if (kept := steps.finish()) and not args.local:
+        view.line("Kept", ", ".join(kept))
+    _note_destinations(report, names, done=[each.name for each in steps.standing])
+    if steps.errors:
+        raise _failure(steps.errors, moved=bool(report["bytes"] or report["traffic"]))
+
+
+def _load(problem: JobProblem, steps: JobRun, view: JobView) -> None:
+    source = problem.source
+    what = source.stanza.load or source.name
+    started = time.perf_counter()
+    with view.busy(f"Loading {what}"):
+        steps.load()
+    if source.devices:
+        count = len(problem.layouts[source.name].tensors)
+        took = format_seconds(time.perf_counter() - started)
+        view.line("Loaded", f"{what}: {count:,} tensors on {len(source.devices)} devices in {took}")
+
+
+def _copy(steps: JobRun, args: argparse.Namespace, view: JobView, label: str, total: int) -> None:
+    report = args.report
+    with view.bar(label, total) as show:
+        started = time.perf_counter()
+
+        def show_progress(written: int, _total: int) -> None:
+            show(written, format_speed(written / (time.perf_counter() - started)))
+
+        seconds, result = steps.copy(args.verify, args.timeout, show_progress)
+        speed = f"in {format_seconds(seconds)}, {format_speed(result.bytes / seconds)}"
+        show(result.bytes, speed if steps.standing else "failed")
+    if not report["runs"]:
+        report["planning_seconds"] = result.planning_seconds
+    if steps.standing:
+        report["runs"].append(seconds)
+    report["bytes"] = result.bytes
+    report["traffic"] = [
+        {"from": hop.sender, "to": hop.receiver, "network": hop.network, "bytes": hop.bytes}
+        for hop in result.traffic
+    ]
+    if report["verified"] is not False:
+        report["verified"] = result.verified
+
+
+def _note_destinations(report: dict[str, Any], names: list[str], done: Iterable[str]) -> None:
+    states = dict.fromkeys(names, "failed") | dict.fromkeys(done, "done")
+    report["destinations"] = [{"name": name, "state": state} for name, state in states.items()]
+
+
+def _failure(errors: dict[str, TensorwayError], moved: bool) -> TensorwayError:
+    by_cause: dict[str, list[str]] = {}
+    for name, error in errors.items():
+        by_cause.setdefault(str(error), []).append(name)
+    message = "\n".join(f"{listed(names)} failed: {cause}" for cause, names in by_cause.items())
+    refused = not moved and all(isinstance(error, InputError) for error in errors.values())
+    return InputError(message) if refused else TensorwayError(message)

@@ -1,0 +1,236 @@
+import json
+import os
+import signal
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import tensorway as tw
+from tensorway.core.dtypes import DType
+from tests.cli.commands import eventually, running, spawn
+
+TRAINER = [f"trainer/cpu:{n}" for n in range(4)]
+NEAR = ["serve-0/cpu:0", "serve-0/cpu:1"]
+FAR = ["serve-1/cpu:0", "serve-1/cpu:1"]
+W = {"w": {"shape": [64, 48], "dtype": "float32"}}
+SOURCE = {"name": "src", "devices": TRAINER, "tensors": W, "layout": {"*": 0}}
+DESTINATION = {"name": "dst", "devices": FAR, "layout": {"*": 1}}
+
+
+def bits(tensor):
+    return tensor.dtype, tuple(tensor.shape), tensor.flatten().view(torch.uint8).tolist()
+
+
+def every_dtype():
+    generator = torch.Generator().manual_seed(0)
+    tensors = {"scalar": torch.tensor(2.5), "empty": torch.zeros(0, 3), "one": torch.ones(1, 1)}
+    for dtype in DType:
+        top = 2 if dtype is DType.bool else 256
+        raw = torch.randint(top, (5, 3 * dtype.itemsize), dtype=torch.uint8, generator=generator)
+        tensors[dtype.name] = raw.view(getattr(torch, dtype.name))
+    return tensors
+
+
+def test_every_dtype_is_resharded_saved_and_loaded_back(site):
+    tensors = every_dtype()
+    save_file(tensors, site.data / "all.safetensors")
+    source = {"name": "src", "devices": TRAINER, "load": "all.safetensors", "layout": {"*": 0}}
+    ran = site.submit(source, DESTINATION | {"save": "all"}, flags=["--verify", "--repeat=2"])
+    assert ran.status == 0, ran.err
+    report, size = ran.json, sum(t.nbytes for t in tensors.values())
+    assert (report["state"], report["error"], report["verified"]) == ("done", None, True)
+    assert report["destinations"] == [{"name": "dst", "state": "done"}]
+    assert len(report["runs"]) == 2
+    assert report["bytes"] == size + tensors["scalar"].nbytes
+    assert 0 < report["lower_bound_seconds"] <= report["predicted_seconds"]
+    assert sorted((hop["from"], hop["to"], hop["network"]) for hop in report["traffic"]) == [
+        ("serve-0", "serve-1", "west"),
+        ("trainer", "serve-0", "east"),
+    ]
+    assert all(hop["bytes"] >= size for hop in report["traffic"])
+    assert site.sets() == []
+
+    for rank, columns in enumerate((slice(0, 2), slice(2, 3))):
+        saved = load_file(site.data / f"all/rank-{rank}.safetensors")
+        expected = {name: t[:, columns] if t.dim() else t for name, t in tensors.items()}
+        expected["one"] = tensors["one"][:, rank:]
+        assert {n: bits(t) for n, t in saved.items()} == {
+            n: bits(t.clone(memory_format=torch.contiguous_format)) for n, t in expected.items()
+        }
+    with safe_open(site.data / "all/rank-1.safetensors", "pt") as file:
+        shards = json.loads(file.metadata()["tensorway.shards"])
+    assert shards["int8"] == {"shape": [5, 3], "offset": [0, 2]}
+
+    mesh = {"devices": [TRAINER[:2], TRAINER[2:]], "layout": {"*": [0, 1]}, "load": "all"}
+    ran = site.submit(source | mesh, {"name": "dst", "devices": NEAR[:1], "save": "all"})
+    assert ran.status == 0, ran.err
+    assert os.listdir(site.data / "all") == ["rank-0.safetensors"]
+    whole = load_file(site.data / "all/rank-0.safetensors")
+    assert {n: bits(t) for n, t in whole.items()} == {n: bits(t) for n, t in tensors.items()}
+
+
+def test_a_kept_set_serves_later_jobs_and_live_clients(site):
+    spread = {"name": "copy", "nodes": "serve-*", "layout": {"*": 1}, "keep": True}
+    source = SOURCE | {"devices": TRAINER[:1], "save": "pattern", "keep": True}
+    assert site.submit(source, spread).status == 0
+    assert site.sets() == ["copy-serve-0", "copy-serve-1", "src"]
+    expected = load_file(site.data / "pattern/rank-0.safetensors")["w"]
+
+    again = site.submit(SOURCE, DESTINATION)
+    assert (again.status, "already attached" in again.err) == (2, True)
+
+    with tw.connect(site.cluster.socket("serve-1")) as client:
+        live = np.zeros((64, 48), np.float32)
+        with client.attach("live", {"w": live}) as handle:
+            cast = {"name": "half", "devices": NEAR[:1], "dtype": "bfloat16", "save": "half"}
+            ran = site.submit({"name": "copy-serve-0"}, {"name": "live"}, cast, flags=["--verify"])
+            assert ran.status == 0, ran.err
+            with handle.read(timeout=10):
+                assert np.array_equal(live, expected.numpy())
+            assert site.run("release", "live").status == 2
+    assert torch.equal(load_file(site.data / "half/rank-0.safetensors")["w"], expected.bfloat16())
+
+    assert site.run("release", "copy-*", "--json").json == {
+        "released": ["copy-serve-0", "copy-serve-1"]
+    }
+    assert site.sets() == ["src"]
+    assert site.run("release", "src").status == 0
+    assert site.run("release", "src").status == 2
+
+
+def test_a_saved_model_opens_in_transformers(site):
+    from tokenizers import Tokenizer, models
+    from transformers import (
+        AutoModelForCausalLM,
+        AutoTokenizer,
+        LlamaConfig,
+        PreTrainedTokenizerFast,
+    )
+
+    config = LlamaConfig(
+        vocab_size=33,
+        hidden_size=16,
+        intermediate_size=21,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+    )
+    model = AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(site.data / "llama", max_shard_size="8KB")
+    assert (site.data / "llama/model.safetensors.index.json").exists()
+    words = Tokenizer(models.WordLevel({"?": 0, "hello": 1}, unk_token="?"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(site.data / "llama")
+
+    source = {"name": "src", "devices": TRAINER, "load": "llama", "layout": {"*": 0}}
+    ran = site.submit(source, DESTINATION | {"dtype": "float16", "save_model": "served"})
+    assert ran.status == 0, ran.err
+    served = AutoModelForCausalLM.from_pretrained(site.data / "served", dtype="auto")
+    assert served.dtype == torch.float16
+    torch.testing.assert_close(served.state_dict(), model.half().state_dict(), rtol=0, atol=0)
+    assert AutoTokenizer.from_pretrained(site.data / "served").encode("hello") == [1]
+
+
+@pytest.mark.parametrize(
+    ("source", "destination", "message"),
+    [
+        (
+            {"tensors": None, "load": "absent"},
+            {},
+            "source.load: node 'trainer': cannot open absent",
+        ),
+        ({"tensors": None, "load": "../x.safetensors"}, {}, "outside the agent's --data-dir"),
+        ({}, {"save": "../out"}, "outside the agent's --data-dir"),
+        ({}, {"save": "cluster.yaml/out"}, "not a folder"),
+        ({}, {"devices": ["nowhere/cpu:0"]}, "unknown node 'nowhere'"),
+        ({}, {"devices": None, "layout": None}, "dst"),
+        ({"tensors": {"w": {"shape": [1 << 22] * 2, "dtype": "int8"}}}, {}, "of memory"),
+    ],
+)
+def test_refusals_come_before_any_byte(site, source, destination, message):
+    before = site.run("status", "--json").json["transfers"]
+    ran = site.submit(SOURCE | source, DESTINATION | destination)
+    assert ran.status == 2
+    assert message in ran.err
+    assert message in ran.json["error"]
+    assert (ran.json["state"], ran.json["runs"], ran.json["traffic"]) == ("failed", [], [])
+    assert ran.json["destinations"] == [{"name": "dst", "state": "failed"}]
+    after = site.run("status", "--json").json
+    assert (after["sets"], len(after["transfers"])) == ([], len(before))
+
+
+def test_incomplete_and_mixed_rank_folders_are_refused(site):
+    first, second = (DESTINATION | {"name": name, "save": name} for name in ("first", "second"))
+    assert site.submit(SOURCE, first, second).status == 0
+    source = SOURCE | {"tensors": None, "load": "first"}
+    os.replace(site.data / "second/rank-1.safetensors", site.data / "first/rank-1.safetensors")
+    assert "different saves" in site.submit(source, DESTINATION).err
+    ran = site.submit(source | {"load": "second"}, DESTINATION)
+    assert (ran.status, "[0:16, 24:48] of tensor 'w'" in ran.err) == (2, True)
+
+
+def test_one_failed_save_leaves_its_files_and_the_other_replica(site):
+    replicas = {"name": "r", "nodes": "serve-*", "devices": ["cpu:0"], "save": "r/{node}"}
+    assert site.submit(SOURCE, replicas).status == 0
+    earlier = (site.data / "r/serve-1/rank-0.safetensors").read_bytes()
+    agent = psutil.Process(site.cluster.process("serve-1").pid)
+    job = site.job({"name": "live"}, replicas)
+    with tw.connect(site.cluster.socket("trainer")) as client:
+        live = client.attach("live", {"w": np.ones((64, 48), np.float32)})
+        submit = spawn("submit", job, "--json", "--coordinator", site.cluster.coordinator)
+        # While the copy waits for a version, this node's disk comes to have room for 4 KiB.
+        eventually(lambda: "r-serve-1" in site.sets())
+        (loader,) = (child for child in agent.children() if "loader" in " ".join(child.cmdline()))
+        loader.rlimit(psutil.RLIMIT_FSIZE, (4096, 4096))
+        with live.write(version=1):
+            pass
+        report = json.loads(submit.communicate(timeout=120)[0])
+    assert load_file(site.data / "r/serve-0/rank-0.safetensors")["w"].eq(1).all()
+    assert submit.returncode == 1
+    assert [each["state"] for each in report["destinations"]] == ["done", "failed"]
+    assert "r/serve-1/rank-0.safetensors" in report["error"]
+    assert os.listdir(site.data / "r/serve-1") == ["rank-0.safetensors"]
+    assert (site.data / "r/serve-1/rank-0.safetensors").read_bytes() == earlier
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_job_leaves_no_set_or_loader(site, number):
+    agents = [psutil.Process(site.cluster.process(node).pid) for node in site.cluster.nodes]
+    before = {child for agent in agents for child in agent.children()}
+    job = site.job(SOURCE | {"keep": True}, DESTINATION | {"save": "never"})
+    submit = spawn(
+        "submit", job, "--json", "--repeat=999999", "--coordinator", site.cluster.coordinator
+    )
+    eventually(lambda: site.sets() == ["dst", "src"])
+    loaders = {child for agent in agents for child in agent.children()} - before
+    assert len(loaders) == 2
+    submit.send_signal(number)
+    out, err = submit.communicate(timeout=60)
+    if number == signal.SIGINT:
+        assert (submit.returncode, json.loads(out)["state"]) == (130, "failed")
+        assert "Traceback" not in err
+    eventually(lambda: site.sets() == [] and not running(loaders))
+    assert not (site.data / "never").exists()
+
+
+def test_plan_asks_the_cluster_and_moves_nothing(site):
+    job = site.job(SOURCE, DESTINATION)
+    ran = site.run("plan", job, "--json")
+    assert [hop["bytes"] for hop in ran.json["traffic"]] == [64 * 48 * 4] * 2
+    assert site.sets() == []
+
+
+def test_probe_measures_each_link(site):
+    ran = site.run("probe", "--size=1MiB", "--json")
+    assert ran.status == 0, ran.err
+    links = ran.json["links"]
+    assert [(x["from"], x["to"], x["networks"], x["declared"]) for x in links] == [
+        ("serve-0", "trainer", ["east"], 3.125e9),
+        ("trainer", "serve-0", ["east"], 3.125e9),
+        ("serve-0", "serve-1", ["west"], None),
+        ("serve-1", "serve-0", ["west"], None),
+    ]
+    assert all(1e5 < link["measured"] < 1e11 for link in links)
+    assert site.sets() == []
