@@ -18,6 +18,7 @@ from tensorway.protos.values import encode_error
 from tensorway.protos.values_pb2 import Traffic
 from tensorway.telemetry.counters import WaitCounter
 from tensorway.telemetry.metrics import observe_transfer
+from tensorway.telemetry.tracing import add_span
 
 if TYPE_CHECKING:
     from tensorway.coordinator.attempt import Attempt
@@ -50,6 +51,7 @@ class Delivery:
     refused_by: str = ""
     retrying: bool = False
     _wait: tuple[WaitCounter, int] | None = None
+    _since_ns: int = field(default_factory=time.monotonic_ns)
 
     @property
     def destination(self) -> str:
@@ -69,12 +71,26 @@ class Delivery:
         return None if fault.retry and len(self.faults) < most_faults else fault.error
 
     def enter(self, state: str, reason: str = "", counter: WaitCounter | None = None) -> None:
+        if state != self.state:
+            self._trace_state()
         self.state, self.waiting_for = state, reason
         if self._wait is not None and self._wait[0] is not counter:
             self._wait[0].end(self._wait[1])
             self._wait = None
         if counter is not None and self._wait is None:
             self._wait = counter, counter.begin()
+
+    def _trace_state(self) -> None:
+        since_ns, self._since_ns = self._since_ns, time.monotonic_ns()
+        add_span(
+            self.state,
+            "transfers",
+            since_ns,
+            self._since_ns,
+            transfer=self.transfer.id,
+            destination=self.destination,
+            waiting_for=self.waiting_for,
+        )
 
 
 @dataclass(eq=False)
@@ -116,11 +132,11 @@ class Transfer:
         )
 
     def result(self) -> pb.CopyResult:
-        return pb.CopyResult(
+        result = pb.CopyResult(
             destinations=[
                 pb.CopyResult.Destination(
                     name=d.destination,
-                    error=d.error and encode_error(d.error),
+                    error=encode_error(d.error) if d.error else None,
                     version=d.version.number if d.version and d.error is None else None,
                 )
                 for d in self.deliveries
@@ -132,8 +148,10 @@ class Transfer:
             ],
             planning_seconds=self.planning_seconds,
             verify_seconds=self.verify_seconds,
-            verified=self.verified,
         )
+        if self.verified is not None:
+            result.verified = self.verified
+        return result
 
 
 class Transfers:

@@ -84,10 +84,7 @@ class Forwarding:
         if forward.pull is not None:
             rank, pending = forward.pull
             rank.pulls.remove(pending)
-            errors = [
-                each.error for each in (reply, *reply.result.destinations) if each.HasField("error")
-            ]
-            rank.failure = decode_error(errors[0]) if errors else None
+            rank.failure = _failure_of(reply)
         reply.id = forward.key[1]
         forward.reply(reply)
 
@@ -130,3 +127,8 @@ class Forwarding:
 
     def _fail(self, forward: _Forward, error: TensorwayError) -> None:
         self.answer(Reply(id=forward.request.id, error=encode_error(error)))
+
+
+def _failure_of(reply: Reply) -> TensorwayError | None:
+    errors = [reply.error, *(destination.error for destination in reply.result.destinations)]
+    return next((decode_error(error) for error in errors if error.ByteSize()), None)

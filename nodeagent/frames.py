@@ -23,7 +23,7 @@ class Frames:
         self,
         sock: socket.socket,
         on_frame: Callable[[bytes, list[int]], None],
-        on_close: Callable[[], None],
+        on_close: Callable[[], object],
     ) -> None:
         sock.setblocking(False)
         self.closed = False

@@ -67,7 +67,7 @@ def find_overlap(written: Memory, other: Memory) -> tuple[str, str] | None:
         for a, b in _close_pairs(written.layout, ours, other.layout, theirs):
             views = _phantom(written.layout, ours.map, a), _phantom(other.layout, theirs.map, b)
             try:
-                if not np.shares_memory(*views, max_work=_OVERLAP_EFFORT):  # type: ignore[call-overload]
+                if not np.shares_memory(*views, max_work=_OVERLAP_EFFORT):  # type: ignore[arg-type]
                     continue
             except np.exceptions.TooHardError:
                 pass

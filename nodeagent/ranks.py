@@ -120,8 +120,9 @@ class Ranks:
         memories = [bank.memory for bank in rank.banks if bank.memory is not None]
         for bank in rank.banks:
             bank.memory = None
-        for attempt in list(rank.attempts) if error is not None else ():
-            attempt.abort(error, [rank.info.set] if broken else [])
+        if error is not None:
+            for attempt in list(rank.attempts):
+                attempt.abort(error, [rank.info.set] if broken else [])
         await rank.until(lambda: not any(attempt.running for attempt in rank.attempts))
         for memory in memories:
             await rank.worker.unmap(memory.id)

@@ -100,7 +100,7 @@ class WorkerService:
         self._send(FromWorker(answer=answer))
 
     def _finished(self, attempt: int, outcome: Outcome) -> None:
-        error = outcome.error and encode_error(outcome.error)
+        error = encode_error(outcome.error) if outcome.error else None
         finished = runs_pb2.Finished(attempt=attempt, error=error, written=outcome.written)
         for (receiver, network), count in outcome.sent.items():
             finished.traffic.add(receiver=receiver, network=network, bytes=count)

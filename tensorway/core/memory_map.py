@@ -52,7 +52,7 @@ class MemoryMap:
         reach = (extents - 1) * self.strides.astype(np.float64)
         low = self.offset + np.minimum(reach, 0).sum(axis=1)
         high = self.offset + np.maximum(reach, 0).sum(axis=1) + itemsizes
-        return low, high, extents.all(axis=1)
+        return low, high, extents.min(axis=1) > 0
 
 
 def shard_extents(layout: RankLayout) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
