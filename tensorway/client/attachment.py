@@ -59,7 +59,7 @@ class Attachment:
             if isinstance(self._source, dict) and not placement.collected.can_move:
                 return False
             collected = self._collect()
-            moved = not collected.same_memory(placement.collected)
+            moved = not collected.same_memory(placement.collected) or placement.was_reallocated()
             if moved and not self.policy.snapshots:
                 self._remap(Placement(collected, self.policy, placement), keep_version=False)
             else:

@@ -55,6 +55,7 @@ class Placement:
             )
             self.message.banks.append(encode_memory_map(memory))
             self._buffers += buffers
+        self.was_reallocated = segments.were_replaced if policy.device.is_gpu else lambda: False
         if self._stagings and not policy.snapshots:
             self.message.originals.CopyFrom(encode_memory_map(in_this_process(views)))
             self.message.process = _THIS_IMPORT + os.getpid().to_bytes(4, "little")

@@ -23,6 +23,15 @@ class Segments:
         self._buffers = [] if device.is_gpu else shared_buffers()
         self._bases = [buffer.address for buffer in self._buffers]
         self._segments = [Segment(len(buffer)) for buffer in self._buffers]
+        self._exported: dict[int, int | None] = {}  # GPU allocations' ids, by address
+
+    def were_replaced(self) -> bool:
+        """A GPU allocation that is freed and made again often has the same address."""
+        if not self._exported:
+            return False
+        from tensorway.memory.cuda import allocation_id
+
+        return any(allocation_id(base) != number for base, number in self._exported.items())
 
     def obstacle(self, view: View) -> str | None:
         """Why the worker cannot map this shard where it is; None if it can."""
@@ -40,6 +49,7 @@ class Segments:
             base, segment = cuda.export(view.address)
         except cuda.NotExportable as error:
             return str(error)
+        self._exported[base] = cuda.allocation_id(base)
         at = bisect.bisect(self._bases, base)
         self._bases.insert(at, base)
         self._segments.insert(at, segment)

@@ -62,6 +62,13 @@ def export(pointer: int) -> tuple[int, Segment]:
     return int(base), Segment(size, ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES))
 
 
+def allocation_id(pointer: int) -> int | None:
+    """Never reused, as an address is once it has been freed. None if nothing is allocated there."""
+    attribute = driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
+    status, number = driver().cuPointerGetAttribute(attribute, pointer)
+    return None if status else int(number)
+
+
 class DeviceBuffer:
     """An exportable allocation. Arrays made over it keep it alive; it goes with the last."""
 

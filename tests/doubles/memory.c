@@ -147,10 +147,11 @@ int cuMemGetAddressRange(uint64_t *base, size_t *size, uint64_t address) {
 }
 
 int cuPointerGetAttribute(int *value, int attribute, uint64_t address) {
-    enum { DEVICE_ORDINAL = 9, IS_LEGACY_IPC_CAPABLE = 10 };
+    enum { BUFFER_ID = 7, DEVICE_ORDINAL = 9, IS_LEGACY_IPC_CAPABLE = 10 };
     allocation *found = find(address, 1);
     if (!found || found->kind != ON_DEVICE) return INVALID_VALUE;
     if (attribute == DEVICE_ORDINAL) *value = double_ordinal(found->header->gpu);
+    else if (attribute == BUFFER_ID) *(uint64_t *)value = found->header->serial;
     else if (attribute == IS_LEGACY_IPC_CAPABLE) *(char *)value = !found->is_pooled;
     else return double_misuse(INVALID_VALUE, "an attribute that the double does not know");
     return OK;

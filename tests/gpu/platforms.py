@@ -83,7 +83,7 @@ class RemoteMemory:
 
 
 class GpuPlatform(HostPlatform):
-    """With too few GPUs to go round, devices share them."""
+    """With too few GPUs to go round, devices share them. `variables` may mention `{node}`."""
 
     host_devices = frozenset()
 
@@ -107,7 +107,8 @@ class GpuPlatform(HostPlatform):
         if len(self.machine.uuids) == 1:  # an agent never gives one GPU two names
             environment["NCCL_HOSTID"] += name
             environment["CUDA_VISIBLE_DEVICES"] = self.machine.uuids[0]
-        environment = self.machine.environment | environment | self._variables
+        variables = {key: text.format(node=node.name) for key, text in self._variables.items()}
+        environment = self.machine.environment | environment | variables
         return RemoteBackend(replace(config, node=node), environment, self.machine.is_real)
 
     def memory(self, device, size):
