@@ -9,6 +9,7 @@ from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.nodeagent.rank import Bank, Rank
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.telemetry.counters import WaitCounter, wait_counter
+from tensorway.telemetry.tracing import span
 
 if TYPE_CHECKING:
     from tensorway.nodeagent.attempts import LocalAttempt
@@ -149,7 +150,7 @@ class Locks:
         self, condition: Callable[[], bool], timeout: float, verb: str, counter: WaitCounter
     ) -> None:
         rank = self._rank
-        with counter.waiting():
+        with counter.waiting(), span(f"wait to {verb}", rank.info.device, set=rank.info.set):
             try:
                 async with asyncio.timeout(timeout):
                     await rank.until(lambda: rank.closed or condition())

@@ -1,6 +1,7 @@
 """Carries out the coordinator's commands about attempts."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
 
 from tensorway.core.deadlines import Deadlines
@@ -18,6 +19,8 @@ from tensorway.protos.runs_pb2 import Finished, Regions
 from tensorway.protos.values import encode_error
 from tensorway.protos.worker_pb2 import ToWorker
 from tensorway.telemetry.metrics import count_link_bytes
+
+log = logging.getLogger(__name__)
 
 _CHECKED_GROUPS = 1024
 
@@ -156,6 +159,9 @@ class Transfers:
         self._link.send(pb.Report(finished=finished))
         for hop in finished.traffic:
             count_link_bytes(self._node, hop.receiver, hop.network, hop.bytes)
+        if finished.HasField("error"):
+            fields = {"transfer": attempt.prepare.run.transfer}
+            log.info("this node's part stopped: %s", finished.error.message, extra=fields)
 
     async def _verify(self, attempt: LocalAttempt, regions: Mapping[int, Regions]) -> None:
         self._link.send(pb.Report(checksums=await attempt.checksums(regions)))

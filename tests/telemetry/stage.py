@@ -13,7 +13,7 @@ import pytest
 
 import tensorway as tw
 from tensorway.core.address import Address
-from tests.telemetry.probes import eventually
+from tests.telemetry.probes import eventually, wait_counters
 
 TOKEN = "hunter2-of-the-stage"
 SERVE_ADDRESS = "127.0.0.3"
@@ -68,6 +68,11 @@ class Stage:
     def trace_port(self, node=None):
         return Address.parse(self.logged(node, "the trace port is open")[-1]["address"])
 
+    def counted(self, node, counter, key):
+        """Waits for it to be above zero: a worker's counters come with its next heartbeat."""
+        address = self.http(node)
+        eventually(lambda: wait_counters(address, TOKEN).get(counter, {}).get(key))
+
     def start(self, *words, **options):
         command = [sys.executable, "-m", "tensorway", *map(str, words)]
         variables = {"TENSORWAY_TOKEN": TOKEN, "TENSORWAY_COORDINATOR": self.cluster.coordinator}
@@ -86,15 +91,16 @@ class Stage:
 
 
 @contextlib.contextmanager
-def staged(folder):
-    (folder / "cluster.yaml").write_text(CLUSTER)
+def staged(folder, nodes=CLUSTER):
+    (folder / "cluster.yaml").write_text(nodes)
     ports = ["--http=127.0.0.1:0", "--trace-port=0"]
     with tw.LocalCluster(
         folder / "cluster.yaml",
+        deadline=60,  # a worker that a test freezes is not given up
         log_dir=folder,
         env={"TENSORWAY_TOKEN": TOKEN, "TENSORWAY_LOG_JSON": "1", "TENSORWAY_SAMPLE_NET": "1"},
         coordinator_args=ports,
-        agent_args={"trainer": ports, "serve": ports},
+        agent_args=dict.fromkeys(("trainer", "gateway", "serve"), ports),
     ) as cluster:
         stage = Stage(cluster)
         with stage.attached:

@@ -1,0 +1,106 @@
+"""The three cases of docs/operations.md: each is staged, and its cause found in the output."""
+
+import json
+import re
+import subprocess
+
+import pytest
+
+import tensorway as tw
+from tests.telemetry.probes import arrows, eventually, scrape, track_names, wait_counters
+from tests.telemetry.stage import SERVE_ADDRESS, TOKEN, in_own_network, row_of, staged, write
+
+
+def shell(command):
+    subprocess.run(command.split(), check=True, capture_output=True)
+
+
+@in_own_network
+def test_a_slow_link(tmp_path):
+    """It is declared at 10 Gbit, and carries 40 Mbit, which is 5 MB/s."""
+    shell("tc qdisc add dev lo root handle 1: htb")
+    shell("tc class add dev lo parent 1: classid 1:1 htb rate 40mbit")
+    shell(f"tc filter add dev lo parent 1: protocol ip u32 match ip dst {SERVE_ADDRESS} flowid 1:1")
+    with staged(tmp_path) as stage:
+        write(stage.attach("trainer", "policy", 64 << 20), version=1)
+        ((weights, _),) = stage.attach("serve", "rollout", 64 << 20)
+        transfer = weights.pull("policy")
+        eventually(lambda: transfer.progress()[0])
+
+        shown = stage.run("status")
+        (entry,) = stage.status()["transfers"]
+        progress = r"running policy rollout 1 \d+% of 256 MiB ([\d.]+) MB/s"
+        assert 1 < float(re.search(progress, row_of(shown, entry["id"]))[1]) < 25
+        assert "serve waits for trainer/cpu:0" in shown
+
+        stage.counted("trainer", "link.send", "active_count")
+        stage.counted("serve", "link.receive", "active_count")
+
+        rate = ("tensorway_net_received_bytes_per_second", "lo")
+        eventually(lambda: 4e6 < scrape(stage.http("serve"), TOKEN).get(rate, 0) < 6e6)
+
+        stage.run("trace", "--duration-ms=1500", "-o", tmp_path / "slow.json")
+        trace = json.loads((tmp_path / "slow.json").read_text())
+        tracks, hops = track_names(trace), arrows(trace)
+        assert {(tracks[a["pid"]], tracks[b["pid"]]) for a, b in hops} == {
+            ("trainer/cpu:0", "serve/cpu:0")
+        }
+        received = [target for _, target in hops]
+        megabytes_a_second = sum(e["args"]["bytes"] for e in received) / sum(
+            e["dur"] for e in received
+        )
+        assert megabytes_a_second < 10
+        transfer.cancel()
+
+
+def test_a_stuck_rank(tmp_path):
+    with staged(tmp_path) as stage:
+        policy = stage.attach("trainer", "policy", 1024, ranks=4)
+        write(policy, version=7)
+        write(policy[:3], version=8)
+        ((weights, array),) = stage.attach("serve", "rollout", 1024)
+        transfer = weights.pull("policy", version=8)
+
+        (entry,) = eventually(lambda: stage.status()["transfers"])
+        shown = stage.run("status")
+        assert f"Transfer {entry['id']}: rank 3 of policy has not written version 8" in shown
+        assert row_of(shown, entry["id"]).startswith(f"{entry['id']} waiting policy rollout 8")
+        assert row_of(shown, "policy").startswith("policy invalid")
+        assert wait_counters(stage.http(), TOKEN)["transfer.version"]["active_count"] == 1
+
+        write(policy[3:], version=8)
+        transfer.wait(timeout=60)
+        assert (array == 8).all()
+        assert "has not written" not in stage.run("status")
+        waits = wait_counters(stage.http(), TOKEN)["transfer.version"]
+        assert waits["active_count"] == 0
+        assert waits["max_time_us"] >= entry["seconds"] * 1e6 / 2
+
+
+@in_own_network
+def test_an_unreachable_peer(tmp_path):
+    """Both nodes reach the coordinator, so both are ready; but no route leads to `serve`."""
+    with staged(tmp_path) as stage:
+        shell(f"ip route add table local unreachable {SERVE_ADDRESS}")
+        write(stage.attach("trainer", "policy", 1024), version=1)
+        ((weights, _),) = stage.attach("serve", "rollout", 1024)
+        cause = rf"could not connect to serve/cpu:0 at {SERVE_ADDRESS}:\d+: No route to host"
+        with pytest.raises(tw.TensorwayError, match=cause):
+            weights.pull("policy").wait(timeout=60)
+
+        shown = stage.run("status")
+        assert row_of(shown, "serve").startswith("serve ready")
+        assert re.search(cause, shown)
+
+        last = stage.logged("trainer", "connection failed", will_retry=False)[-1]
+        assert last["retry_count"] == last["retry_limit"] > 0
+        assert (last["error"], last["rank"], last["size"]) == ("No route to host", None, None)
+        assert "trainer" in last["local"] and SERVE_ADDRESS in last["remote"]
+        attempts = stage.logged("trainer", "connection failed", remote=last["remote"])
+        assert [each["retry_count"] for each in attempts] == list(range(last["retry_limit"] + 1))
+
+        (entry,) = stage.status()["transfers"]
+        assert re.search(
+            cause, stage.logged(None, "transfer failed", transfer=entry["id"])[0]["message"]
+        )
+        assert stage.logged("trainer", "this node's part stopped", transfer=entry["id"])
