@@ -121,7 +121,7 @@ class Scheduler:
                 claimed.add(destination)
                 return None
             claimed.add(destination)
-        delivery.version = delivery.transfer.pinned = ready.version
+        delivery.version = ready.version
         if not ready.holders:
             self.end(delivery, None)
             return None

@@ -104,8 +104,6 @@ class Transfer:
     seconds: float | None = None
     deliveries: list[Delivery] = field(default_factory=list)
     hooked: bool = False
-    # So that destinations served at different times get the same "newest".
-    pinned: VersionId | None = None
     bytes: int = 0
     traffic: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     planning_seconds: float = 0.0
@@ -115,6 +113,11 @@ class Transfer:
     @property
     def is_pull(self) -> bool:
         return self.request.HasField("pulling_rank")
+
+    @property
+    def pinned(self) -> VersionId | None:
+        """So that destinations served at different times get the same "newest"."""
+        return next((d.version for d in self.deliveries if d.state in ("running", "done")), None)
 
     @property
     def state(self) -> str:

@@ -131,4 +131,18 @@ def start_copy(requester: Requester, request: pb.Copy) -> Transfer:
     target = names[0] if len(names) == 1 else f"{len(names)} sets"
     verb = "pull" if request.HasField("pulling_rank") else "copy"
     label = f"the {verb} of {request.source.set} to {target}"
-    return Transfer(requester, requester.request(pb.Request(copy=request)), label, names)
+    if _is_empty(request):
+        call = Call(0)
+        call.set_result(pb.Reply())
+    else:
+        call = requester.request(pb.Request(copy=request))
+    return Transfer(requester, call, label, names)
+
+
+def _is_empty(request: pb.Copy) -> bool:
+    """Whether every side has an empty list for one dimension, and nobody has to be told."""
+    empty = [
+        {each.dim for each in side.dims if each.HasField("indices") and not each.indices}
+        for side in (request.source, *request.destinations)
+    ]
+    return bool(request.destinations and set.intersection(*empty)) and not request.tag

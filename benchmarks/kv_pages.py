@@ -1,0 +1,211 @@
+"""KV-cache pages between two engines: latency, scattered pages, and small copies beside a large one.
+
+The cache has Llama-3.1-8B's shape: 32 layers of keys and values, 8 KV heads of 128 bfloat16
+numbers, and pages of 16 tokens, so a page is 2 MiB in all.
+"""
+
+import contextlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import numpy as np
+
+import tensorway as tw
+from benchmarks.report import Result, best_seconds, show
+
+LAYERS, HEADS, TOKENS, HEAD_DIM = 32, 8, 16, 128
+PAGE_BYTES = LAYERS * 2 * HEADS * TOKENS * HEAD_DIM * 2
+DIMS = ("kv", "page", "head", "token", "dim")
+CLUSTER = """
+nodes:
+  prefill: {devices: [cpu:0, cpu:1, cpu:2, cpu:3], networks: {net: 100Gbit}}
+  decode: {devices: [cpu:0, cpu:1, cpu:2, cpu:3], networks: {net: 100Gbit}}
+"""
+WAIT = 120
+
+
+class Cache:
+    """Every rank of an unversioned, head-sharded cache. Each value says where it started."""
+
+    def __init__(self, client: tw.Client, name: str, ranks: int, pages: int, layers: int = LAYERS):
+        self.pages, self.select = pages, client.tensors(name).select
+        self.arrays, self._handles = [], []
+        own = HEADS // ranks
+        for rank in range(ranks):
+            array = client.empty((layers, 2, pages, own, TOKENS, HEAD_DIM), np.uint16)
+            marks = np.arange(pages)[:, None] * HEADS + np.arange(own) + rank * own
+            array[...] = marks[:, :, None, None]
+            shape, offset = (2, pages, HEADS, TOKENS, HEAD_DIM), (0, 0, rank * own, 0, 0)
+            shards = {f"{n}": tw.Shard(layer, shape, offset, DIMS) for n, layer in enumerate(array)}
+            options = {"rank": rank, "world_size": ranks, "device": f"cpu:{rank}"}
+            self._handles.append(client.attach(name, shards, versioned=False, **options))
+            self.arrays.append(array)
+
+    def check(self, read: np.ndarray, written: np.ndarray) -> None:
+        for rank, array in enumerate(self.arrays):
+            own = array.shape[3]
+            marks = read[:, None] * HEADS + np.arange(own) + rank * own
+            if not (array[:, :, written] == marks[:, :, None, None].astype(np.uint16)).all():
+                raise AssertionError("the wrong pages arrived")
+
+    def close(self) -> None:
+        self.arrays.clear()
+        while self._handles:
+            self._handles.pop().close()
+
+
+class PageCopies:
+    """TP 2 to TP 4, with a new list of pages each time."""
+
+    def __init__(self, source: tw.Client, destination: tw.Client, name: str, pages: int, **shape):
+        self._client, self._random = source, np.random.default_rng(0)
+        self._source = Cache(source, f"{name}-prefill", 2, pages, **shape)
+        self._destination = Cache(destination, f"{name}-decode", 4, pages, **shape)
+
+    def run(self, count: int) -> float:
+        self._lists = [self._random.choice(self._source.pages, count, replace=False) for _ in "rw"]
+        read, written = (each.tolist() for each in self._lists)
+        started = time.perf_counter()
+        sides = self._source.select(page=read), self._destination.select(page=written)
+        self._client.copy(*sides).wait(WAIT)
+        return time.perf_counter() - started
+
+    def close(self) -> None:
+        self._destination.check(*self._lists)
+        self._source.close()
+        self._destination.close()
+
+
+@contextlib.contextmanager
+def contiguous(
+    source: tw.Client, destination: tw.Client, name: str, size: int
+) -> Iterator[Callable]:
+    """Starts a copy of one flat tensor."""
+    arrays = [client.empty(size, np.uint8) for client in (source, destination)]
+    arrays[0][...] = 7
+    with (
+        source.attach(f"{name}-from", {"flat": arrays[0]}, versioned=False) as read,
+        destination.attach(f"{name}-to", {"flat": arrays[1]}, versioned=False) as written,
+    ):
+        yield lambda: source.copy(read, written)
+    if not arrays[1].min() == arrays[1].max() == 7:
+        raise AssertionError("the wrong bytes arrived")
+
+
+@contextlib.contextmanager
+def grpc_echo() -> Iterator[Callable[[], object]]:
+    """A unary call with no work in it, to a server in another process."""
+    command = [sys.executable, "-m", __spec__.name, "--echo"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        with grpc.insecure_channel(f"127.0.0.1:{int(server.stdout.readline())}") as channel:
+            call = channel.unary_unary("/Echo/Call")
+            yield lambda: call(b"x", timeout=WAIT)
+
+
+def serve_echo() -> None:
+    handlers = {"Call": grpc.unary_unary_rpc_method_handler(lambda request, _: request)}
+    server = grpc.server(
+        ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler("Echo", handlers)]
+    )
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    print(port, flush=True)
+    sys.stdin.read()
+
+
+def timed(run: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
+def medians(*rivals: Callable[[], float], rounds: int, each: int) -> list[float]:
+    """They take turns of `each` runs, so that all meet the same noise."""
+    times = [[] for _ in rivals]
+    for _ in range(rounds):
+        for taken, run in zip(times, rivals, strict=True):
+            taken += [run() for _ in range(each)]
+    return [statistics.median(taken) for taken in times]
+
+
+def one_page(client: tw.Client) -> Result:
+    with contextlib.closing(PageCopies(client, client, "one", 64)) as copies, grpc_echo() as echo:
+        page, trip = medians(lambda: copies.run(1), lambda: timed(echo), rounds=10, each=100)
+    detail = f"{page * 1e3:.2f} ms for 2 MiB; a round trip {trip * 1e3:.2f} ms"
+    return Result(
+        "One page inside a node, over a gRPC round trip", page / trip, at_most=5, detail=detail
+    )
+
+
+def scattered(source: tw.Client, destination: tw.Client, where: str) -> Result:
+    size = 256 * PAGE_BYTES
+    with (
+        contextlib.closing(PageCopies(source, destination, where, 512)) as copies,
+        contiguous(source, destination, where, size) as flat,
+    ):
+        best = best_seconds({"pages": lambda: copies.run(256), "flat": lambda: flat().wait(WAIT)})
+    detail = (
+        f"{size / best['pages'] / 1e9:.1f} GB/s; contiguous {size / best['flat'] / 1e9:.1f} GB/s"
+    )
+    measure = f"256 scattered pages {where}, of a contiguous copy"
+    return Result(measure, 100 * best["flat"] / best["pages"], "%", at_least=60, detail=detail)
+
+
+def beside_a_large_copy(source: tw.Client, destination: tw.Client) -> Result:
+    times = []
+    with (
+        contextlib.closing(PageCopies(source, destination, "small", 64, layers=16)) as copies,
+        contiguous(source, destination, "large", 2 << 30) as start_large,
+    ):
+        copies.run(1)
+        while len(times) < 300:
+            large = start_large()
+            while not large.done():
+                times.append(copies.run(1))
+            large.wait(0)
+    detail = f"median {statistics.median(times) * 1e3:.1f} ms, of {len(times)} copies"
+    measure = "1 MiB copies beside a 2 GiB copy, 95th percentile"
+    return Result(measure, float(np.percentile(times, 95)) * 1e3, "ms", at_most=50, detail=detail)
+
+
+def ten_times_the_cache(client: tw.Client) -> Result:
+    """Both caches exceed the processor's, so that neither is copied from a faster memory."""
+    with (
+        contextlib.closing(PageCopies(client, client, "1x", 128)) as small,
+        contextlib.closing(PageCopies(client, client, "10x", 1280)) as large,
+    ):
+        times = medians(lambda: small.run(16), lambda: large.run(16), rounds=20, each=10)
+    detail = f"16 pages: {times[1] * 1e3:.2f} ms of 1,280, {times[0] * 1e3:.2f} ms of 128"
+    # Two runs of the same cache differ by up to 5%.
+    return Result(
+        "Ten times the pages in the cache", times[1] / times[0], at_most=1.05, detail=detail
+    )
+
+
+def main() -> list[Result]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "cluster.yaml")
+        path.write_text(CLUSTER)
+        with (
+            tw.LocalCluster(path) as cluster,
+            tw.connect(cluster.socket("prefill")) as prefill,
+            tw.connect(cluster.socket("decode")) as decode,
+        ):
+            return [
+                one_page(prefill),
+                scattered(prefill, prefill, "inside a node"),
+                scattered(prefill, decode, "between agents"),
+                beside_a_large_copy(prefill, decode),
+                ten_times_the_cache(prefill),
+            ]
+
+
+if __name__ == "__main__":
+    serve_echo() if "--echo" in sys.argv else show(main())
