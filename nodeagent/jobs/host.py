@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 import signal
 import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from tensorway.core.children import start_child
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import check_limit
 from tensorway.protos import jobs_pb2 as pb
@@ -18,6 +17,7 @@ from tensorway.protos.values import decode_error
 
 MAX_JOBS = 64
 LENGTH_BYTES = 8
+DATA_DIR_VARIABLE = "TENSORWAY_JOB_DATA_DIR"
 _GRACE_SECONDS = 2.0
 
 
@@ -25,7 +25,8 @@ class JobHost:
     """Used only on the agent's event loop."""
 
     def __init__(self, socket: Path, data_dir: Path | None) -> None:
-        self._arguments = [str(socket), "" if data_dir is None else str(data_dir.resolve())]
+        root = "" if data_dir is None else str(data_dir.resolve())
+        self._settings = {"TENSORWAY_AGENT": str(socket), DATA_DIR_VARIABLE: root}
         self._sessions: dict[str, _Loader] = {}
         # Loaders whose command has ended, with the sets that each still holds.
         self._keepers: dict[_Loader, set[str]] = {}
@@ -39,7 +40,7 @@ class JobHost:
             return pb.Reply(names=await self._release(request)).SerializeToString()
         if session not in self._sessions:
             check_limit("MAX_JOBS", MAX_JOBS, len(self._sessions) + 1, "jobs on one node")
-            self._sessions[session] = _Loader(self._arguments)
+            self._sessions[session] = _Loader(self._settings)
         loader = self._sessions[session]
         reply = await loader.ask(payload)
         if request.HasField("finish") and self._sessions.get(session) is loader:
@@ -75,21 +76,13 @@ class JobHost:
 
 
 class _Loader:
-    def __init__(self, arguments: list[str]) -> None:
-        self._socket, theirs = socket.socketpair()
+    def __init__(self, settings: dict[str, str]) -> None:
+        try:
+            self._process, self._socket = start_child("tensorway.nodeagent.jobs.loader", settings)
+        except OSError as error:
+            raise TensorwayError(f"cannot start the job's loader: {error}") from None
         self._socket.setblocking(False)
         self._turn = asyncio.Lock()
-        command = [sys.executable, "-P", "-m", "tensorway.nodeagent.jobs.loader"]
-        with theirs:
-            try:
-                self._process = subprocess.Popen(
-                    [*command, str(theirs.fileno()), *arguments],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                )
-            except OSError as error:
-                self._socket.close()
-                raise TensorwayError(f"cannot start the job's loader: {error}") from None
 
     @property
     def alive(self) -> bool:

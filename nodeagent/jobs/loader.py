@@ -14,20 +14,21 @@ from pathlib import Path
 
 from tensorway.core.errors import TensorwayError
 from tensorway.formats.data_dir import DataDir
+from tensorway.nodeagent.jobs.host import DATA_DIR_VARIABLE, LENGTH_BYTES
 from tensorway.nodeagent.jobs.sets import JobSets
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.values import encode_error
 from tensorway.telemetry.logs import set_up_logging
 
-_LENGTH_BYTES = 8
 _GRACE_SECONDS = 2.0
 _log = logging.getLogger("tensorway.jobs")
 
 
 def main() -> None:
-    descriptor, agent_socket, root = sys.argv[1:]
-    channel = socket.socket(fileno=int(descriptor))
-    sets = JobSets(agent_socket, DataDir(Path(root) if root else None))
+    # Not `this_child`, whose SIGKILL at the agent's death would leave no time to remove files.
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    root = os.environ[DATA_DIR_VARIABLE]
+    sets = JobSets(os.environ["TENSORWAY_AGENT"], DataDir(Path(root) if root else None))
     committing = threading.Lock()
     _prepare_process()
     try:
@@ -56,14 +57,14 @@ def _prepare_process() -> None:
 
 def _serve(channel: socket.socket, sets: JobSets, committing: threading.Lock) -> None:
     incoming = channel.makefile("rb")
-    while prefix := incoming.read(_LENGTH_BYTES):
+    while prefix := incoming.read(LENGTH_BYTES):
         length = int.from_bytes(prefix, "little")
         if len(payload := incoming.read(length)) < length:
             return
         request = pb.Request.FromString(payload)
         with committing if request.HasField("commit") else contextlib.nullcontext():
             reply = _answer(sets, request).SerializeToString()
-        channel.sendall(len(reply).to_bytes(_LENGTH_BYTES, "little") + reply)
+        channel.sendall(len(reply).to_bytes(LENGTH_BYTES, "little") + reply)
 
 
 def _answer(sets: JobSets, request: pb.Request) -> pb.Reply:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tensorway.core.box import Box
 from tensorway.core.dtypes import DType
-from tensorway.core.errors import InputError
+from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.layout import RankLayout
 from tensorway.formats.boxes import blocks, overlap, within
 from tensorway.formats.checkpoint import MODEL_FILE
@@ -61,6 +61,9 @@ def prune_ranks(output: Output, spec: pb.Set, data_dir: DataDir) -> None:
     """Removes rank files that an earlier save left, and nothing that Tensorway did not write."""
     folder = LocalFolder(spec.save, data_dir)
     own = {rank_file_name(rank.rank) for rank in spec.ranks}
+    for name in own:
+        if save_id_of(folder.header(name)) != spec.save_id:
+            raise TensorwayError(f"another set was saved over {folder.label(name)}")
     for name in folder.names():
         if RANK_FILE.fullmatch(name) and name not in own:
             with contextlib.suppress(InputError):

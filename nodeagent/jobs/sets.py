@@ -1,9 +1,10 @@
 """The sets that one job holds on one node, and what its command can ask of them."""
 
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.layouts import decode_rank_layout, encode_rank_layout
 
 _LOCK_SECONDS = 600.0
+_LOADING_THREADS = 8
 
 
 @dataclass
@@ -115,12 +117,12 @@ class JobSets:
         if spec.name in self._held:
             raise InputError(f"this job already holds a set {spec.name!r} here")
         held = self._held[spec.name] = _Held(spec)
-        for rank in spec.ranks:
-            layout = decode_rank_layout(rank.layout)
-            memory = RankMemory(self._client, layout, rank.device, rank.uuid)
-            held.memories.append(memory)
-            if spec.HasField("contents"):
-                memory.fill(self._inspected[spec.load].read if spec.load else _pattern(layout))
+        pool = ThreadPoolExecutor(_LOADING_THREADS)
+        try:
+            held.memories += pool.map(partial(self._load, self._client, spec), spec.ranks)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        for rank, memory in zip(spec.ranks, held.memories, strict=True):
             handle = self._client.attach(
                 spec.name,
                 memory.shards(),
@@ -133,6 +135,13 @@ class JobSets:
                 with handle.write(version=1, timeout=_LOCK_SECONDS):
                     pass
         self._inspected.pop(spec.load, None)
+
+    def _load(self, client: Client, spec: pb.Set, rank: pb.Rank) -> RankMemory:
+        layout = decode_rank_layout(rank.layout)
+        memory = RankMemory(client, layout, rank.device, rank.uuid)
+        if spec.HasField("contents"):
+            memory.fill(self._inspected[spec.load].read if spec.load else _pattern(layout))
+        return memory
 
     def _stage(self, held: _Held, companions: Mapping[str, bytes]) -> None:
         with ExitStack() as locks:

@@ -1,12 +1,13 @@
-"""From a job file to the problem that the planner is asked. Nothing is loaded or changed."""
+"""From a job file to its plan. Nothing is loaded or changed."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from tensorway.cli.node_calls import NodeCalls
+from tensorway.cli.plan_report import PlanReport, build_report
 from tensorway.core.cluster import Cluster
 from tensorway.core.errors import InputError
 from tensorway.core.layout import Holding, RankLayout, SetLayout
@@ -22,6 +23,8 @@ from tensorway.protos.layouts import decode_rank_layout
 
 if TYPE_CHECKING:
     from tensorway.client.control import Control
+
+_RELAY_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class JobProblem:
         return CopyProblem((self.layouts[self.source.name],), destinations, hints=self.hints)
 
 
-def problem_on_paper(job: Job, cluster: Cluster) -> JobProblem:
+def plan_on_paper(job: Job, cluster: Cluster) -> tuple[JobProblem, PlanReport]:
     """With no daemon: paths are the user's own, and only files' headers are read."""
 
     def inspect(source: JobSet) -> dict[str, RankLayout]:
@@ -51,10 +54,13 @@ def problem_on_paper(job: Job, cluster: Cluster) -> JobProblem:
     def describe(name: str) -> SetLayout:
         raise InputError(f"{name!r} has only a name, so only --coordinator knows its layout")
 
-    return _problem(job, _assume_devices(cluster, job), inspect, describe)
+    problem = _problem(job, _assume_devices(cluster, job), inspect, describe)
+    return problem, build_report(problem.topology, problem.copy)
 
 
-def problem_on_cluster(job: Job, control: "Control", calls: NodeCalls, wait: float) -> JobProblem:
+def plan_on_cluster(
+    job: Job, control: "Control", calls: NodeCalls, wait: float
+) -> tuple[JobProblem, PlanReport]:
     def inspect(source: JobSet) -> dict[str, RankLayout]:
         request = pb.Request(inspect=pb.Inspect(path=source.stanza.load, tensors=True))
         replies = calls.ask(dict.fromkeys(source.nodes, request))
@@ -62,7 +68,20 @@ def problem_on_cluster(job: Job, control: "Control", calls: NodeCalls, wait: flo
             raise InputError("its nodes hold rank files of different saves")
         return {node: decode_rank_layout(reply.stored) for node, reply in replies.items()}
 
-    return _problem(job, _wait_for_nodes(job, control, wait), inspect, control.describe)
+    deadline = time.monotonic() + wait
+    topology = _wait_until(control, deadline, lambda ready: _has_nodes_of(job, ready))
+    problem = _problem(job, topology, inspect, control.describe)
+    while True:
+        try:
+            return problem, build_report(problem.topology, problem.copy)
+        except InputError:
+            # The job does not name its relays, and one of them may still be starting.
+            known = problem.topology.by_name.keys()
+            patience = min(deadline, time.monotonic() + _RELAY_SECONDS)
+            topology = _wait_until(control, patience, known.__lt__)
+            if not known < topology.by_name.keys():
+                raise
+            problem = replace(problem, topology=topology)
 
 
 def _problem(
@@ -108,18 +127,23 @@ def _check_known(hint: str, names: Iterable[str], known: list[str], what: str) -
             raise InputError(f"hint {hint}: unknown {what} {name!r}: {advice}")
 
 
-def _wait_for_nodes(job: Job, control: "Control", seconds: float) -> Topology:
-    stanzas = (job.source, *job.destinations)
-    names = {device.node for stanza in stanzas if not stanza.nodes for device in stanza.devices}
-    globs = [glob for stanza in stanzas for glob in stanza.nodes]
-    deadline = time.monotonic() + seconds
+def _wait_until(
+    control: "Control", deadline: float, enough: Callable[[Set[str]], bool]
+) -> Topology:
+    """The topology once `enough` nodes are ready, or as it is at the deadline."""
     while True:
         topology = control.topology()
-        ready = topology.by_name.keys()
-        matched = all(glob in ready or any(fnmatchcase(n, glob) for n in ready) for glob in globs)
-        if (matched and {*names, *job.hints.force_relays} <= ready) or time.monotonic() >= deadline:
+        if enough(topology.by_name.keys()) or time.monotonic() >= deadline:
             return topology
         time.sleep(0.1)
+
+
+def _has_nodes_of(job: Job, ready: Set[str]) -> bool:
+    stanzas = (job.source, *job.destinations)
+    names = {device.node for stanza in stanzas if not stanza.nodes for device in stanza.devices}
+    globs = {glob for stanza in stanzas for glob in stanza.nodes} - set(ready)
+    matched = all(any(fnmatchcase(node, glob) for node in ready) for glob in globs)
+    return matched and {*names, *job.hints.force_relays} <= ready
 
 
 def _assume_devices(cluster: Cluster, job: Job) -> Topology:

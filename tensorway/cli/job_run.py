@@ -28,10 +28,11 @@ class JobRun:
         self._control = control
         self._calls = calls
         self._companions: dict[str, dict[str, bytes]] = {}
-        # Replicas of one stanza may share a folder, so they share the id too.
-        save_ids = {each.stanza: secrets.token_hex(8) for each in problem.made}
+        # Equal replicas may share a folder, so they share the id too.
+        save_ids = {(each.stanza, each.mesh): secrets.token_hex(8) for each in problem.made}
         self._parts = {
-            each.name: self._describe(each, save_ids[each.stanza]) for each in problem.made
+            each.name: self._describe(each, save_ids[each.stanza, each.mesh])
+            for each in problem.made
         }
 
     @property

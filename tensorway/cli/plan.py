@@ -5,10 +5,10 @@ import json
 import os
 
 from tensorway.cli import job_options, options
-from tensorway.cli.job_problem import problem_on_cluster, problem_on_paper
+from tensorway.cli.job_problem import plan_on_cluster, plan_on_paper
 from tensorway.cli.job_view import JobView
 from tensorway.cli.node_calls import NodeCalls
-from tensorway.cli.plan_report import build_report, print_report
+from tensorway.cli.plan_report import print_report
 from tensorway.formats.cluster import load_cluster
 from tensorway.formats.data_dir import DataDir
 from tensorway.formats.output import Output, check_output
@@ -30,12 +30,11 @@ def run(args: argparse.Namespace) -> int:
         check_output(folder, DataDir(), [name], 0)
     with view.busy("Planning"):
         if args.cluster is not None:
-            problem = problem_on_paper(job, load_cluster(args.cluster))
+            _, report = plan_on_paper(job, load_cluster(args.cluster))
         else:
             options.coordinator_of(args, "--cluster CLUSTER")
             with options.connect(args) as control, NodeCalls(control, args.timeout) as calls:
-                problem = problem_on_cluster(job, control, calls, args.wait)
-        report = build_report(problem.topology, problem.copy)
+                _, report = plan_on_cluster(job, control, calls, args.wait)
     if args.html:
         from tensorway.cli.plan_html import render_html
 

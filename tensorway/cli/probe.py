@@ -137,7 +137,7 @@ def _temporary_sets(prefix: str, name: str, topology: Topology, size: int) -> pb
 def _row(
     link: _Link, control: Control, topology: Topology, prefix: str, args: argparse.Namespace
 ) -> dict[str, Any]:
-    row = {"from": link.sender, "to": link.receiver, "networks": link.networks}
+    row: dict[str, Any] = {"from": link.sender, "to": link.receiver, "networks": link.networks}
     row["declared"] = link.declared
     try:
         seconds = _fastest_copy(link, control, topology, prefix, args.timeout)

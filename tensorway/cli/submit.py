@@ -9,20 +9,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from tensorway.cli import job_options, options
-from tensorway.cli.job_problem import JobProblem, problem_on_cluster
+from tensorway.cli.job_problem import JobProblem, plan_on_cluster
 from tensorway.cli.job_run import JobRun
 from tensorway.cli.job_view import JobView
 from tensorway.cli.node_calls import NodeCalls
-from tensorway.cli.plan_report import build_report, print_routes
+from tensorway.cli.plan_report import PlanReport, describe_route
 from tensorway.client.control import Control
 from tensorway.core.access import Access
 from tensorway.core.address import Address
 from tensorway.core.errors import InputError, TensorwayError, listed
-from tensorway.core.units import format_seconds, format_speed
+from tensorway.core.units import format_seconds, format_size, format_speed
 from tensorway.formats.job import Job
 from tensorway.formats.job_sets import check_saves_apart
 from tensorway.launch.local import LocalCluster
 
+_ROUTES_SHOWN = 4
 _FROM_THE_PLAN = ("predicted_seconds", "lower_bound_seconds", "planning_seconds")
 
 
@@ -79,16 +80,15 @@ def _run_job(
 ) -> None:
     report = args.report
     with view.busy("Planning"):
-        problem = problem_on_cluster(job, control, calls, 0 if args.local else args.wait)
+        problem, plan = plan_on_cluster(job, control, calls, 0 if args.local else args.wait)
         names = [each.name for each in problem.destinations]
         _note_destinations(report, names, done=())
         check_saves_apart(problem.made, one_disk=bool(args.local))
-        plan = build_report(problem.topology, problem.copy)
         steps = JobRun(problem, control, calls)
         steps.check()
     planned = plan.json()
     report |= {key: planned[key] for key in _FROM_THE_PLAN}
-    print_routes(plan, view.console)
+    _show_routes(plan, view)
     _load(problem, steps, view)
     for number in range(args.repeat):
         if steps.standing:
@@ -107,6 +107,18 @@ def _run_job(
         raise _failure(steps.errors, moved=bool(report["bytes"] or report["traffic"]))
 
 
+def _show_routes(plan: PlanReport, view: JobView) -> None:
+    routes = plan.analysis.routes
+    for route in routes[:_ROUTES_SHOWN]:
+        view.line("Route", f"{describe_route(route)} ({format_size(route.size)})")
+    if len(routes) > _ROUTES_SHOWN:
+        view.line("", f"and {len(routes) - _ROUTES_SHOWN} more: see `tensorway plan`")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def _load(problem: JobProblem, steps: JobRun, view: JobView) -> None:
     source = problem.source
     what = source.stanza.load or source.name
@@ -114,9 +126,11 @@ def _load(problem: JobProblem, steps: JobRun, view: JobView) -> None:
     with view.busy(f"Loading {what}"):
         steps.load()
     if source.devices:
-        count = len(problem.layouts[source.name].tensors)
+        tensors = _counted(len(problem.layouts[source.name].tensors), "tensor")
         took = format_seconds(time.perf_counter() - started)
-        view.line("Loaded", f"{what}: {count:,} tensors on {len(source.devices)} devices in {took}")
+        view.line(
+            "Loaded", f"{what}: {tensors} on {_counted(len(source.devices), 'device')} in {took}"
+        )
 
 
 def _copy(steps: JobRun, args: argparse.Namespace, view: JobView, label: str, total: int) -> None:

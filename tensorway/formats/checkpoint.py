@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import threading
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ class Checkpoint:
         self._pieces: dict[str, dict[Box, str]] = {}
         self._headers: dict[str, Header] = {}
         self._files: dict[str, _File] = {}
+        self._mapping = threading.Lock()
         for file in [name] if name else _choose(self._folder.names(), path):
             if file.endswith(".json"):
                 for part, names in _read_index(self._folder, file).items():
@@ -53,10 +55,11 @@ class Checkpoint:
         )
 
     def read(self, name: str, box: Box, out: NDArray[Any]) -> None:
-        """`out` has the box's extent, and any dtype of the right width."""
+        """`out` has the box's extent, and any dtype of the right width. Threads may overlap."""
         for piece, file_name in self._pieces[name].items():
             if common := overlap(piece, box):
-                file = self._mapped(file_name)
+                with self._mapping:
+                    file = self._mapped(file_name)
                 start = file.header.entries[name].start
                 stored = np.ndarray(piece.extent, out.dtype, file.memory, start)
                 out[within(common, box)] = stored[within(common, piece)]

@@ -122,7 +122,8 @@ def _stanza(value: Value, keys: tuple[str, ...]) -> Stanza:
 
 
 def _mesh(value: Value, per_node: bool) -> tuple[tuple[DeviceId, ...], tuple[int, ...]]:
-    level, mesh = [value], []
+    level = [value]
+    mesh: list[int] = []
     while not mesh or level[0].is_list:
         rows = [row.entries() for row in level]
         if not rows[0]:

@@ -234,3 +234,9 @@ def test_probe_measures_each_link(site):
     ]
     assert all(1e5 < link["measured"] < 1e11 for link in links)
     assert site.sets() == []
+
+
+def test_two_sets_saved_to_one_shared_folder_do_not_both_pass(site):
+    near, far = ({"name": d[0][:7], "devices": d, "save": "shared"} for d in (NEAR, FAR))
+    ran = site.submit(SOURCE, near, far)
+    assert (ran.status, "saved over shared/rank-" in ran.err) == (1, True)
