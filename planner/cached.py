@@ -56,7 +56,7 @@ class CachedPlan:
     def to_bytes(self) -> builtins.bytes:
         return pb.CachedPlan(
             id=self.id,
-            bytes=self.bytes,
+            written=self.bytes,
             seconds=self.seconds,
             nodes=[_encode_share(name, share) for name, share in self.nodes.items()],
             is_improvable=self.is_improvable,
@@ -67,7 +67,7 @@ class CachedPlan:
     def from_bytes(cls, payload: builtins.bytes) -> "CachedPlan":
         m = pb.CachedPlan.FromString(payload)
         nodes = {share.node: _decode_share(share) for share in m.nodes}
-        return cls(m.id, m.bytes, m.seconds, nodes, m.is_improvable, m.fans_out)
+        return cls(m.id, m.written, m.seconds, nodes, m.is_improvable, m.fans_out)
 
 
 def compile_plan(topology: Topology, problem: CopyProblem) -> CachedPlan:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensorway.core.errors import InputError
 from tensorway.planner.demands import Demand, Route, Routing
 from tensorway.planner.network import Network, Tree
-from tensorway.planner.steiner import Tolls, grow_tree
+from tensorway.planner.steiner import Tolls, cheapest_tree, grow_tree
 
 # The sum of the resources' times to this power stands in for their maximum.
 _POWER = 6
@@ -70,7 +70,7 @@ def balanced_routing(
     for family in families(demands):
         size = sum(demand.size for demand in family)
         tolls = loads.steep_tolls(size, seconds, size / total, depth_toll)
-        model = grow_tree(network, family[0].suppliers, family[0].needers, tolls)
+        model = cheapest_tree(network, family[0].suppliers, family[0].needers, tolls)
         if model is None:
             return None
         crown = Crown.of(network, model, family[0].needers)

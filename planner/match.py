@@ -61,6 +61,16 @@ class _Row(NamedTuple):
     size: int
 
 
+class _Overlay(NamedTuple):
+    """The boxes of one class that travel in one dtype, each with the crowd that has it."""
+
+    tensor_class: int
+    wire: DType
+    source: str
+    held: list[tuple[Box, int]]
+    wanted: list[tuple[Box, int]]
+
+
 def match(problem: CopyProblem) -> Matching:
     _check_sets(problem)
     classes = classify(problem)
@@ -69,9 +79,15 @@ def match(problem: CopyProblem) -> Matching:
     destinations = find_twins(problem.destinations, True, classes, parties)
     matcher = _Matcher(classes)
     holders, needers = _by_class(sources), _by_class(destinations)
-    for number in range(len(classes.size)):
-        matcher.add_class(number, holders[number], needers[number])
+    overlays = [
+        overlay
+        for number in range(len(classes.size))
+        for overlay in matcher.overlays(number, holders[number], needers[number])
+    ]
     check_limit("MAX_COPY_BYTES", MAX_COPY_BYTES, matcher.written, "bytes to copy")
+    check_limit("MAX_PIECES", MAX_PIECES, sum(map(_fewest_pieces, overlays)), "pieces")
+    for overlay in overlays:
+        matcher.cut(overlay)
     groups, pieces = matcher.tabulate()
     return Matching(parties, matcher.crowds.all, groups, pieces, classes.class_of, matcher.written)
 
@@ -87,6 +103,18 @@ def _check_sets(problem: CopyProblem) -> None:
     counts = Counter(layout.name for layout in problem.destinations)
     if repeated := [name for name, count in counts.items() if count > 1]:
         raise InputError(f"destination {listed(repeated)} is named more than once")
+
+
+def _fewest_pieces(overlay: _Overlay) -> int:
+    """No piece is longer, in any dimension, than the longest box that is held."""
+    longest = [max(side) for side in zip(*(box.extent for box, _ in overlay.held), strict=True)]
+    return sum(
+        min(
+            prod(-(-n // most) for n, most in zip(box.extent, longest, strict=True)),
+            len(overlay.held),
+        )
+        for box, _ in (overlay.wanted if overlay.held else ())
+    )
 
 
 def _by_class(sides: list[Twins]) -> dict[int, list[Twins]]:
@@ -138,7 +166,9 @@ class _Matcher:
         self._rows: dict[tuple[int, int], list[_Row]] = {}
         self._row_count = 0
 
-    def add_class(self, number: int, holders: list[Twins], needers: list[Twins]) -> None:
+    def overlays(
+        self, number: int, holders: list[Twins], needers: list[Twins]
+    ) -> Iterator[_Overlay]:
         reference = holders[0].spreads[number].tensor
         name, count = self._classes.example[number], int(self._classes.size[number])
         self._dims.append(reference.dims)
@@ -157,14 +187,12 @@ class _Matcher:
                 for twins in holders
                 if can_stand_in(twins.spreads[number].tensor, reference, wire, wanted)
             ]
-            self._add_pieces(number, reference, wire, able, sinks)
+            held, boxes = (list(self._boxes(number, reference, side)) for side in (able, sinks))
+            if boxes:
+                yield _Overlay(number, wire, holders[0].name, held, boxes)
 
-    def _add_pieces(
-        self, number: int, reference: Holding, wire: DType, able: list[Twins], sinks: list[Twins]
-    ) -> None:
-        held, wanted = (list(self._boxes(number, reference, side)) for side in (able, sinks))
-        if not wanted:
-            return
+    def cut(self, overlay: _Overlay) -> None:
+        number, wire, source, held, wanted = overlay
         boxes, crowd_of = zip(*held, *wanted, strict=True)
         # One past the limit is enough to refuse, and nothing more is done for such a class.
         found = list(islice(cells(boxes, len(held)), MAX_PIECES + 1 - self._row_count))
@@ -175,7 +203,7 @@ class _Matcher:
             suppliers = [crowd_of[box] for box in cell.inside if box < len(held)]
             if not suppliers:
                 raise InputError(
-                    f"no rank of source {able[0].name!r} holds {Box(cell.offset, cell.extent)} "
+                    f"no rank of source {source!r} holds {Box(cell.offset, cell.extent)} "
                     f"of tensor {self._classes.example[number]!r}, which a destination needs"
                 )
             needers = [crowd_of[box] for box in cell.inside[len(suppliers) :]]

@@ -70,12 +70,12 @@ def pack(
     packer.add_local_flows()
     for demand, routes in zip(demands, routing, strict=True):
         packer.add_routed_flows(demand, routes)
-    return packer.lay_out(sorted(packer.flows, key=packer.starting_turn))
+    return packer.lay_out(packer.staggered())
 
 
 class _Packer:
     def __init__(self, matching: Matching, network: Network, devices: Devices) -> None:
-        self.flows: list[_Flow] = []
+        self._flows: list[_Flow] = []
         self._groups = matching.groups
         self._network = network
         self._devices = devices
@@ -94,7 +94,7 @@ class _Packer:
             shapes = placer.within(node, [delivery for _, delivery in found])
             for (number, (supplier, _, _)), shape in zip(found, shapes, strict=True):
                 size = self._groups[number].size
-                self.flows.append(_Flow(number, 0, size, supplier, len(self._shapes)))
+                self._flows.append(_Flow(number, 0, size, supplier, len(self._shapes)))
                 self._shapes.append(shape)
 
     def add_routed_flows(self, demand: Demand, routes: list[Route]) -> None:
@@ -112,12 +112,15 @@ class _Packer:
                 if key not in shape_of:
                     shape_of[key] = len(self._shapes)
                     self._shapes.append(placer.across(tree, group.sinks, from_gpu, stop - start))
-                self.flows.append(_Flow(number, start, stop, supplier, shape_of[key]))
+                self._flows.append(_Flow(number, start, stop, supplier, shape_of[key]))
 
-    def starting_turn(self, flow: _Flow) -> int:
-        """Flows in this order have each device start with a different peer."""
-        receiver = self._shapes[flow.shape][1].device
-        return (receiver - self._placer.device_of[flow.supplier]) % len(self._devices.ids)
+    def staggered(self) -> list[_Flow]:
+        """The flows in an order that has each device start with a different peer."""
+        senders = np.array([self._placer.device_of[flow.supplier] for flow in self._flows])
+        receivers = np.array([self._shapes[flow.shape][1].device for flow in self._flows])
+        sender, receiver = (np.unique(end, return_inverse=True)[1] for end in (senders, receivers))
+        turn = (receiver - sender) % (receiver.max(initial=0) + 1)
+        return [self._flows[number] for number in np.argsort(turn, kind="stable").tolist()]
 
     def lay_out(self, flows: list[_Flow]) -> Flows:
         group, start, stop, supplier, shape = _columns(flows, len(_Flow._fields))

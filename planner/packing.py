@@ -15,7 +15,7 @@ from tensorway.planner.demands import Demand, Route, Routing
 from tensorway.planner.greedy import Crown, families
 from tensorway.planner.network import Network, Tree
 from tensorway.planner.solver import LinearProgram
-from tensorway.planner.steiner import Tolls, grow_tree
+from tensorway.planner.steiner import Tolls, cheapest_tree
 
 # Work is counted in hops grown and not in seconds, so that a problem always gets the same plan.
 _MAX_HOPS_GROWN = 120_000
@@ -147,6 +147,8 @@ class _Pricer:
         self._number = {demand: number for number, demand in enumerate(demands)}
         self._families = families(demands)
         self._random = random.Random(0)
+        able = zip(network.has_registers, network.may_forward, strict=True)
+        self._relays = [node for node, conditions in enumerate(able) if all(conditions)]
         self._average: Floats | None = None
         self._shares_crowns = sum(len(d.needers) for d in demands) * 50 > _MAX_HOPS_GROWN
         self.grown = 0
@@ -170,14 +172,15 @@ class _Pricer:
     def _trees(self, prices: Floats, crowding: Floats, hop: float) -> list[tuple[int, Tree]]:
         network, base, step = self._network, prices.tolist(), crowding.tolist()
         tolls = Tolls(lambda resource, used: base[resource] + step[resource] * (used + 1), hop)
+        hubs = self._random.sample(self._relays, min(len(self._relays), 1))
         found = []
         for family in self._families:
             crown = None
             for demand in family:
                 tree = crown.graft(network, demand, tolls) if crown else None
-                self.grown += len(tree) // 4 + 1 if tree else len(demand.needers) + 1
+                self.grown += len(tree) // 4 + 1 if tree else 2 * len(demand.needers)
                 if not tree:
-                    tree = grow_tree(network, demand.suppliers, demand.needers, tolls)
+                    tree = cheapest_tree(network, demand.suppliers, demand.needers, tolls, hubs)
                     if tree and self._shares_crowns:
                         crown = Crown.of(network, tree, demand.needers)
                 if tree:

@@ -36,7 +36,7 @@ class Resource(NamedTuple):
             return f"uplink {self.owner} -> {self.name}"
         if self.kind == "memory":
             return f"{self.owner} memory"
-        return f"{self.owner} {self.direction} on {self.name}"
+        return f"{'into' if self.direction == 'in' else 'out of'} {self.owner} on {self.name}"
 
 
 def place_of(device: str) -> str:

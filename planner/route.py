@@ -12,7 +12,7 @@ from tensorway.planner.demands import Demand, Routing, busy_seconds, endpoint_se
 from tensorway.planner.greedy import balanced_routing, direct_routing
 from tensorway.planner.network import Network
 from tensorway.planner.resources import HOP_LATENCY
-from tensorway.planner.steiner import Tolls, grow_tree
+from tensorway.planner.steiner import Tolls, cheapest_tree
 from tensorway.planner.tuning import WORTHWHILE, smallest_chunk
 
 # Where filling a chain takes this share of the time, trees that are this wide are tried.
@@ -103,7 +103,7 @@ class _Search:
         load = 0.0
         for demand, [(tree, _)] in zip(self._demands, routing, strict=True):
             if uses := list(network.uses(tree)).count(resource):
-                spare = grow_tree(network, demand.suppliers, demand.needers, tolls) or tree
+                spare = cheapest_tree(network, demand.suppliers, demand.needers, tolls) or tree
                 load += demand.size * min(uses, list(network.uses(spare)).count(resource))
         return load / float(network.bandwidth[resource])
 

@@ -25,9 +25,52 @@ def grow_tree(
     """A tree that keeps clear of `avoid`, or None if some needer cannot be reached."""
     if not network.forced:
         return _Growth(network, tolls, suppliers, avoid).reach(needers)
-    if forced := [node for node in suppliers if node in network.forced]:
-        return _Growth(network, tolls, forced, {*suppliers, *avoid}).reach(needers)
-    return _through_forced_relay(network, suppliers, needers, tolls, avoid)
+    # The user has chosen the relays: others are used only where there is no way without them.
+    others = set(range(len(network.nodes))).difference(suppliers, needers, network.forced)
+    alone = _forced_tree(network, suppliers, needers, tolls, others.union(avoid))
+    return alone or _forced_tree(network, suppliers, needers, tolls, avoid)
+
+
+def cheapest_tree(
+    network: Network,
+    suppliers: Sequence[int],
+    needers: Collection[int],
+    tolls: Tolls,
+    hubs: Iterable[int] | None = None,
+) -> Tree | None:
+    """Also tries going by a hub: a node that is on no shortest path may still pay by fanning out.
+
+    The default is the one that sends most cheaply, if any node of the plain tree sends twice.
+    """
+    plain = grow_tree(network, suppliers, needers, tolls)
+    if plain is None or len(needers) < 2 or network.forced:
+        return plain
+    inside = {*suppliers, *(network.node_of[hop.receiver] for hop in plain)}
+    if hubs is None:
+        fans_out = len({network.node_of[hop.sender] for hop in plain}) < len(plain)
+        hubs = _cheapest_hub(network, plain, inside, tolls) if fans_out else ()
+    trees = [plain]
+    for hub in hubs:
+        if hub not in inside:
+            growth = _Growth(network, tolls, suppliers, ())
+            stem = growth.reach([hub], spared=needers)
+            crown = stem and growth.reach(needers)
+            if stem and crown and any(network.node_of[hop.sender] == hub for hop in crown):
+                trees.append(stem + crown)
+    return min(trees, key=lambda tree: tree_cost(network, tree, tolls)) if trees[1:] else plain
+
+
+def _cheapest_hub(network: Network, tree: Tree, inside: set[int], tolls: Tolls) -> list[int]:
+    segments = {network.segment_of[port] for hop in tree for port in hop}
+    offers = [
+        (tolls.price(2 * port, 1), node)
+        for segment in segments
+        for port in network.members[segment]
+        if (node := network.node_of[port]) not in inside
+        and network.has_registers[node]
+        and network.may_forward[node]
+    ]
+    return [min(offers)[1]] if offers else []
 
 
 def tree_cost(network: Network, tree: Tree, tolls: Tolls) -> float:
@@ -39,13 +82,15 @@ def tree_cost(network: Network, tree: Tree, tolls: Tolls) -> float:
     return cost
 
 
-def _through_forced_relay(
+def _forced_tree(
     network: Network,
     suppliers: Sequence[int],
     needers: Collection[int],
     tolls: Tolls,
     avoid: Collection[int],
 ) -> Tree | None:
+    if forced := [node for node in suppliers if node in network.forced]:
+        return _Growth(network, tolls, forced, {*suppliers, *avoid}).reach(needers)
     trees = []
     for relay in network.forced:
         others = set(needers) - {relay}
@@ -92,12 +137,16 @@ class _Growth:
         self._waiting: dict[int, list[int]] = {}
         self._relays: dict[int, list[int]] = {}
         self._needers: set[int] = set()
+        self._spared: set[int] = set()
         for root in roots:
             self._join(root, 0)
 
-    def reach(self, needers: Collection[int]) -> Tree | None:
+    def reach(self, needers: Collection[int], spared: Collection[int] = ()) -> Tree | None:
+        """The hops that add `needers` to the tree, none of them through the nodes `spared`."""
         network = self._network
         self._needers = set(needers)
+        self._spared = self._needers.union(spared)
+        self._waiting, self._relays = {}, {}
         ports = [p for node in needers if network.has_registers[node] for p in network.ports[node]]
         for port in sorted(ports, key=lambda p: (self._prices[2 * p + 1], p), reverse=True):
             self._waiting.setdefault(network.segment_of[port], []).append(port)
@@ -190,7 +239,7 @@ class _Growth:
         for port in network.members[segment] if leads_on else network.gateways[segment]:
             node = network.node_of[port]
             able = network.has_registers[node] and network.may_forward[node]
-            if able and node not in self._needers and node not in self._taken:
+            if able and node not in self._spared and node not in self._taken:
                 (gateways if len(network.ports[node]) > 1 else plain).append(port)
         # Nodes with one port all lead to the same places, so the cheapest stands for them all.
         cheapest = heapq.nsmallest(1, plain, key=lambda p: prices[2 * p] + prices[2 * p + 1])

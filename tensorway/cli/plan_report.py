@@ -53,20 +53,21 @@ class PlanReport:
         return [_assumption(*key, sorted(names)) for key, names in sorted(owners.items())]
 
     @property
-    def summary(self) -> list[tuple[str, str]]:
+    def summary(self) -> list[tuple[str, str, str]]:
+        """Rows of (what, its value, a note)."""
         analysis = self.analysis
         predicted, bound = analysis.simulation.seconds, analysis.bound
-        rows = [("Written", format_size(analysis.plan.bytes))]
+        rows = [("Written", format_size(analysis.plan.bytes), "")]
         if self.loads:
             over = f"; the plan takes {predicted / bound.seconds:.2f}x" if bound.seconds else ""
-            direct = analysis.direct_seconds
+            direct, busiest = analysis.direct_seconds, self.loads[0].resource
             rows += [
-                ("Predicted", f"{format_seconds(predicted)} (simulated)"),
-                ("Lower bound", f"{format_seconds(bound.seconds)} (by {bound.method}){over}"),
-                ("Direct sends", f"{format_seconds(direct)}, {direct / predicted:.2f}x the plan"),
-                ("Bottleneck", str(self.loads[0].resource)),
+                ("Predicted", format_seconds(predicted), "simulated"),
+                ("Lower bound", format_seconds(bound.seconds), f"by {bound.method}{over}"),
+                ("Direct sends", format_seconds(direct), f"{direct / predicted:.2f}x the plan"),
+                ("Bottleneck", str(busiest), describe_speed(busiest)),
             ]
-        return [*rows, ("Planned in", format_seconds(analysis.planning_seconds))]
+        return [*rows, ("Planned in", format_seconds(analysis.planning_seconds), "")]
 
     def json(self) -> dict[str, Any]:
         analysis = self.analysis
@@ -132,8 +133,10 @@ def print_report(report: PlanReport, console: Console) -> None:
     summary = Table.grid(padding=(0, 2))
     summary.add_column(style="bold", no_wrap=True)
     summary.add_column(overflow="fold")
-    for row in [*report.summary, *(("Assumed", text) for text in report.assumptions)]:
-        summary.add_row(*map(_plain, row))
+    for name, value, note in report.summary:
+        summary.add_row(name, _plain(f"{value} ({note})" if note else value))
+    for assumption in report.assumptions:
+        summary.add_row("Assumed", _plain(assumption))
     console.print(summary)
 
 
@@ -155,7 +158,7 @@ def describe_route(route: NodeRoute) -> str:
 def describe_speed(resource: Resource) -> str:
     on_network = resource.kind in ("nic", "uplink")
     speed = (format_bandwidth if on_network else format_speed)(resource.bandwidth)
-    return f"{speed} (assumed)" if resource.assumed else speed
+    return f"{speed}, assumed" if resource.assumed else speed
 
 
 def _shortened(parts: list[str], separator: str) -> str:

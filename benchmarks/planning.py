@@ -1,0 +1,172 @@
+"""The planner on paper: how near its plans come to the bound, and what planning them costs.
+
+Copy times here are simulated. Planning times and memory are measured, each in a fresh process.
+"""
+
+import multiprocessing
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from benchmarks import model_layouts as models
+from benchmarks.hard_topologies import GBIT, hard_case
+from benchmarks.report import Result, show
+from tensorway.core.layout import SetLayout
+from tensorway.core.problem import CopyProblem, Hints
+from tensorway.core.topology import Device, DeviceId, Fabric, Membership, Node, Topology, Uplink
+from tensorway.planner import CachedPlan, Planner, compile_plan, plan_copy
+from tensorway.planner.bound import lower_bound
+from tensorway.planner.simulator import simulate
+from tensorway.protos import values_pb2
+from tensorway.protos.layouts import decode_rank_layout
+from tensorway.protos.plans import decode_node_plan
+
+TOPOLOGIES = 200
+GPUS = tuple(f"cuda:{number}" for number in range(8))
+MIB = 1 << 20
+
+T = TypeVar("T")
+
+
+class Case(NamedTuple):
+    """Nodes of eight GPUs and a 400 Gbit NIC. Each replica is one node."""
+
+    trainer: list[bytes]  # an attach message for each rank
+    replica: list[bytes]
+    replicas: int = 64
+    has_uplink: bool = False
+
+    def topology(self) -> Topology:
+        def node(name: str, network: str) -> Node:
+            nic, switch = Membership(network, 400 * GBIT), Fabric("nvswitch", GPUS, 450e9)
+            return Node(name, tuple(map(Device, GPUS)), (nic,), (switch,))
+
+        far = "west" if self.has_uplink else "east"
+        nodes = [node(f"train{n:03}", "east") for n in range(-(-len(self.trainer) // len(GPUS)))]
+        nodes += [node(f"serve{n:03}", far) for n in range(self.replicas)]
+        uplinks = (Uplink(("east", "west"), 100 * GBIT),) if self.has_uplink else ()
+        return Topology(tuple(nodes), uplinks)
+
+    def problem(self) -> CopyProblem:
+        def attach(name: str, messages: list[bytes], role: str, first_node: int) -> SetLayout:
+            ranks = [decode_rank_layout(values_pb2.RankLayout.FromString(m)) for m in messages]
+            places = (divmod(rank, len(GPUS)) for rank in range(len(ranks)))
+            devices = [DeviceId(f"{role}{first_node + n:03}", GPUS[gpu]) for n, gpu in places]
+            return SetLayout(name, tuple(ranks), tuple(devices))
+
+        replicas = (attach(f"replica{n}", self.replica, "serve", n) for n in range(self.replicas))
+        return CopyProblem((attach("trainer", self.trainer, "train", 0),), tuple(replicas))
+
+
+def main() -> list[Result]:
+    llama, deepseek = models.llama_405b(), models.deepseek_v3()
+    base = llama_case(llama, 512)
+    experts = models.parallel_messages(deepseek, 8, 8)
+    cases = {
+        "Llama-405B, 512 ranks": base,
+        "Llama-405B, 64 ranks": llama_case(llama, 64),
+        "Llama-405B, one uplink": base._replace(has_uplink=True),
+        "DeepSeek-V3, 512 ranks": Case(models.fsdp_messages(deepseek, 512), experts),
+        "DeepSeek-V3, 64 ranks": Case(models.fsdp_messages(deepseek, 64), experts),
+        "DeepSeek-V3, EP 64, one uplink": Case(
+            models.fsdp_with_experts_messages(deepseek, 512, 64), experts, has_uplink=True
+        ),
+    }
+    results = hard_topologies()
+    for name, case in cases.items():
+        results += _in_fresh_process(at_scale, name, case)
+    sixty = base._replace(replicas=60)
+    pairs = {
+        "tensors": (base, llama_case(models.llama_405b(1263), 512)),
+        "source ranks": (llama_case(llama, 48), llama_case(llama, 480)),
+        "destination ranks": (base._replace(replicas=6), sixty),
+    }
+    for what, pair in pairs.items():
+        small, large = (_in_fresh_process(cost, case) for case in pair)
+        for measure, unit, before, after in zip(
+            ("time", "memory"), ("s", "MiB"), small, large, strict=True
+        ):
+            detail = f"{before:.3g} {unit} to {after:.3g} {unit}"
+            name = f"Ten times the {what}: {measure}"
+            results.append(Result(name, after / before, at_most=12, detail=detail))
+    return results
+
+
+def llama_case(model: models.Model, ranks: int) -> Case:
+    return Case(models.fsdp_messages(model, ranks), models.parallel_messages(model, 8, 1))
+
+
+def hard_topologies() -> list[Result]:
+    ours, one_tree = [], []
+    for seed in range(TOPOLOGIES):
+        topology, problem = hard_case(seed)
+        bound = lower_bound(topology, problem, max_variables=10**7).seconds
+        for ratios, hints in ((ours, Hints()), (one_tree, Hints(max_paths=1))):
+            plan = plan_copy(topology, replace(problem, hints=hints))
+            ratios.append(simulate(topology, plan.nodes).seconds / bound)
+    name, detail = "Simulated time over the flow LP", f"{TOPOLOGIES} topologies, 64 GiB"
+    return [
+        Result(f"{name}: median", statistics.median(ours), at_most=1.02, detail=detail),
+        Result(f"{name}: worst", max(ours), at_most=1.10),
+        Result(f"{name}: median with one tree", statistics.median(one_tree), at_least=1.5),
+    ]
+
+
+def at_scale(name: str, case: Case) -> list[Result]:
+    planner = Planner()
+    for node in (topology := case.topology()).nodes:
+        planner.add_participant(node, topology.uplinks)
+    started = time.perf_counter()
+    problem = case.problem()
+    plan = compile_plan(planner.topology, problem)
+    planner.store(planner.key(problem), planner.topology, plan)
+    seconds = time.perf_counter() - started
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+    started = time.perf_counter()
+    if planner.lookup(planner.key(replace(problem))) is not plan:
+        raise RuntimeError("the plan was not cached")
+    again = time.perf_counter() - started
+
+    predicted, bound = _predicted(topology, plan), lower_bound(topology, problem).seconds
+    size = sum(len(share.payload) for share in plan.nodes.values()) / MIB
+    detail = f"{predicted:.2f} s against {bound:.2f} s"
+    return [
+        Result(f"{name}: simulated over bound", predicted / bound, at_most=1.05, detail=detail),
+        Result(f"{name}: planning", seconds, "s", at_most=10),
+        Result(f"{name}: peak memory", peak, "MiB", at_most=2048),
+        Result(f"{name}: programs", size, "MiB", at_most=64),
+        Result(f"{name}: the same copy again", again * 1e3, "ms", at_most=10),
+    ]
+
+
+def cost(case: Case) -> tuple[float, float]:
+    """Seconds, and the MiB that planning allocates at its peak."""
+    topology = case.topology()
+    times = []
+    for _ in range(2):
+        started = time.perf_counter()
+        compile_plan(topology, case.problem())
+        times.append(time.perf_counter() - started)
+    tracemalloc.start()
+    compile_plan(topology, case.problem())
+    return min(times), tracemalloc.get_traced_memory()[1] / MIB
+
+
+def _predicted(topology: Topology, plan: CachedPlan) -> float:
+    nodes = {name: decode_node_plan(share.payload) for name, share in plan.nodes.items()}
+    return simulate(topology, nodes).seconds
+
+
+def _in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result(timeout=300)
+
+
+if __name__ == "__main__":
+    show(main())
