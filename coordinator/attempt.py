@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 
-from tensorway.coordinator.blame import Fault, blame
+from tensorway.coordinator.blame import Fault, blame, stuck_links
 from tensorway.coordinator.launch import Launch
 from tensorway.coordinator.nodes import NodeRecord, Slots
 from tensorway.coordinator.sets import RankRecord
@@ -59,7 +59,11 @@ class Attempt:
         self._lost: dict[str, TensorwayError] = {}
         self._errors: dict[str, TensorwayError] = {}
         self._broken_sets: dict[str, TensorwayError] = {}
-        self._fatal: TensorwayError | None = None
+        self._first_to_fail: str | None = None
+        self._found: Fault | None = None
+        self._every_node = nodes
+        # After a link has broken: one of its ends may be cut off altogether.
+        self._suspects = {node for link in launch.deliveries[0].broken_links for node in link}
         self._progress: dict[str, RunProgress] = {}
         self._not_before = 0.0
         self._verification = (
@@ -86,9 +90,9 @@ class Attempt:
         return sum(progress.written for progress in self._progress.values())
 
     def fault(self) -> Fault | None:
-        if self._fatal is not None and not self._lost:
-            return Fault(self._fatal)
-        return blame(self._lost, self._errors, self._broken_sets)
+        if self._found is not None and not (self._lost or self._broken_sets):
+            return self._found
+        return blame(self._lost, self._errors, self._broken_sets, self._first_to_fail)
 
     def waiting_for(self) -> str:
         if self.phase is not Phase.RUNNING:
@@ -119,6 +123,8 @@ class Attempt:
             if not (isinstance(error, CancelledError) and self.phase is Phase.ABORTING):
                 self._errors[node] = error
                 self._broken_sets |= dict.fromkeys(message.broken_sets, error)
+            if self.phase is not Phase.ABORTING:
+                self._first_to_fail = node
             self.abort()
         self._answered(node)
 
@@ -144,7 +150,7 @@ class Attempt:
                 self._moved_at = time.monotonic()
             self._progress[node] = message
 
-    def lose(self, record: NodeRecord, error: TensorwayError, silent: bool) -> None:
+    def lose(self, record: NodeRecord, error: TensorwayError) -> None:
         node = record.node.name
         if self._nodes.get(node) is not record:
             return
@@ -152,9 +158,10 @@ class Attempt:
         owners = [rank.owner for rank in self.launch.written if rank.device.node == node]
         if self.phase is not Phase.COMMITTING or node in self._awaited:
             self.failed |= {owner.name: error for owner in owners}
-        if node in self._running and not silent and not all(owner.versioned for owner in owners):
-            # No lock guards its pages, so give its agent the time that it takes to stop workers.
-            self._not_before = time.monotonic() + self._deadlines.drain
+        if node in self._running and not all(owner.versioned for owner in owners):
+            # No lock guards its pages, and it may not know that its stream has ended.
+            lease_ends = record.peer.heard_at + self._deadlines.silence
+            self._not_before = max(self._not_before, lease_ends)
         if node in self._running or self.phase is Phase.VERIFYING:
             self._lost[node] = error
             self._running.discard(node)
@@ -172,11 +179,12 @@ class Attempt:
         quiet = now - self._moved_at
         if self.phase is Phase.RUNNING and quiet > self._deadlines.stall:
             who = self.waiting_for() or f"{', '.join(sorted(self._running))} did not finish"
-            self._fatal = TensorwayError(f"no byte moved for {quiet:.1f} s: {who}")
-            self.abort()
+            error, stuck = TensorwayError(f"no byte moved for {quiet:.1f} s: {who}"), self._stuck()
+            self._give_up(Fault(error, retry=bool(stuck), links=stuck))
+        elif self.phase is Phase.RUNNING and now - self._entered_at > self._deadlines.probation:
+            self._check_suspects()
         elif self.phase is Phase.VERIFYING and quiet > _SETTLING_DEADLINE:
-            self._fatal = TensorwayError(f"timed out {self.waiting_for()}")
-            self.abort()
+            self._give_up(Fault(TensorwayError(f"timed out {self.waiting_for()}")))
         self._answered("")
 
     def free_slots(self) -> None:
@@ -192,7 +200,31 @@ class Attempt:
 
     def _enter(self, phase: Phase, awaited: Iterable[str]) -> None:
         self.phase, self._awaited = phase, set(awaited)
-        self._moved_at = time.monotonic()
+        self._entered_at = self._moved_at = time.monotonic()
+
+    def _give_up(self, fault: Fault) -> None:
+        self._found = fault
+        self.abort()
+
+    def _stuck(self) -> frozenset[tuple[str, str]]:
+        reports = {node: self._progress.get(node, RunProgress()) for node in self._running}
+        return stuck_links({node: {p.node for p in r.waiting_for} for node, r in reports.items()})
+
+    def _check_suspects(self) -> None:
+        """Trying each other way to such a node in turn would take a link's timeout apiece."""
+        idle = {
+            node
+            for node in self._suspects & self._progress.keys() & self._running
+            if not self._progress[node].moved
+        }
+        if not idle or not (cut_off := idle & {node for node, _ in self._stuck()}):
+            return
+        node = min(cut_off)
+        error = TensorwayError(f"node {node} is cut off: no data reaches it, or comes from it")
+        ranks = self.launch.read + self.launch.written
+        sets = {rank.owner.name: error for rank in ranks if rank.device.node == node}
+        links = frozenset((node, other) for other in self._every_node if other != node)
+        self._give_up(Fault(error, retry=True, sets=sets, links=links))
 
     def _tell(self, nodes: Iterable[str], command: pb.Command) -> None:
         for name in nodes:
@@ -222,8 +254,8 @@ class Attempt:
             message.regions[rank.state.attachment].CopyFrom(encode_regions(regions))
         self._enter(Phase.VERIFYING, asked)
         if gone := asked.keys() - self._nodes.keys():
-            self._fatal = TensorwayError(f"cannot verify: node {min(gone)} was lost")
-            self.abort()
+            error = TensorwayError(f"cannot verify: node {min(gone)} was lost")
+            self._give_up(Fault(error, retry=True))
             return
         for name, message in asked.items():
             self._nodes[name].peer.send(pb.Command(verify=message))

@@ -1,6 +1,6 @@
 """Finds the cause of a failed attempt among its echoes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from tensorway.core.errors import InputError, LinkError, TensorwayError
@@ -20,11 +20,12 @@ def blame(
     lost: Mapping[str, TensorwayError],
     errors: Mapping[str, TensorwayError],
     sets: Mapping[str, TensorwayError],
+    first: str | None,
 ) -> Fault | None:
-    """From the nodes that were lost and each node's own error.
+    """From the nodes that were lost and each node's own error. `first`'s error ended the attempt.
 
-    A run that fails closes its connections, so its peers all report a broken link. A link is only
-    to blame if nothing else is, and its far end did not fail for a reason of its own.
+    A run that fails or is aborted closes its connections, so its peers all report a broken link.
+    A link is only to blame if nothing else is, and if the first error leads back to it.
     """
     if bad_input := [error for error in errors.values() if isinstance(error, InputError)]:
         return Fault(bad_input[0], retry=bool(sets), sets=sets)
@@ -32,13 +33,24 @@ def blame(
     if causes := [*lost.values(), *own]:
         return Fault(causes[0], retry=True, sets=sets)
     links = {node: error for node, error in errors.items() if isinstance(error, LinkError)}
-    first = {
-        node: error
-        for node, error in links.items()
-        if error.node not in links or links[error.node].node == node
-    } or links
-    if not first:
+    if first not in links:
         return None
-    pairs = frozenset((node, error.node) for node, error in first.items() if node != error.node)
-    node, error = next(iter(first.items()))
-    return Fault(TensorwayError(f"node {node}: {error}"), retry=True, links=pairs)
+    trail = [first]
+    while (peer := links[trail[-1]].node) in links and peer not in trail:
+        trail.append(peer)
+    node = trail[-1]
+    pairs = frozenset([(node, peer)] if node != peer else [])
+    return Fault(TensorwayError(f"node {node}: {links[node]}"), retry=True, links=pairs)
+
+
+def stuck_links(waits: Mapping[str, Collection[str]]) -> frozenset[tuple[str, str]]:
+    """Given whom each running node waits for, while no byte moves.
+
+    A link is stuck if each end waits for the other, or one waits and the other has finished.
+    """
+    return frozenset(
+        (node, peer)
+        for node, peers in waits.items()
+        for peer in peers
+        if peer != node and node in waits.get(peer, [node])
+    )

@@ -113,8 +113,8 @@ class Executor:
                     done.set_result(None)
                 except Exception as error:
                     done.set_exception(error)
-            case Leave(peer, reason, silent):
-                self._leave(peer, reason, silent)
+            case Leave(peer, reason):
+                self._leave(peer, reason)
             case PlanMade():
                 self._planning.finish(task)
             case Tick():
@@ -140,7 +140,7 @@ class Executor:
         self._scheduler.changes += 1
         log.info("node onboarded", extra={"node": node.name, "devices": len(node.devices)})
 
-    def _leave(self, peer: Peer, reason: str, silent: bool) -> None:
+    def _leave(self, peer: Peer, reason: str) -> None:
         if (record := self._nodes.of(peer)) is None:
             self._requests.drop(peer, CancelledError("the command that asked for it has ended"))
             return
@@ -149,7 +149,7 @@ class Executor:
         self._nodes.remove(record)
         self._planning.planner.remove_participant(peer.node)
         for attempt in self._scheduler.attempts.values():
-            attempt.lose(record, error, silent)
+            attempt.lose(record, error)
         for rank in self._sets.ranks_on(peer.node):
             self._detach(rank, f"{rank} is gone, as {error}", died=True)
         self._requests.drop(peer, error)

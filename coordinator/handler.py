@@ -96,7 +96,7 @@ class Handler(CoordinatorServicer):
             now = time.monotonic()
             for peer in list(self._agents.values()):
                 if (quiet := now - peer.heard_at) > self._deadlines.node_lost:
-                    self._drop(peer, f"it has been silent for {quiet:.1f} s", silent=True)
+                    self._drop(peer, f"it has been silent for {quiet:.1f} s")
             self._executor.post(Tick())
 
     def close(self) -> None:
@@ -162,7 +162,7 @@ class Handler(CoordinatorServicer):
                 return True
         return False
 
-    def _drop(self, peer: Peer, reason: str, silent: bool = False) -> None:
+    def _drop(self, peer: Peer, reason: str) -> None:
         if self._agents.get(peer.node) is peer:
             del self._agents[peer.node]
         elif peer in self._sessions:
@@ -171,4 +171,4 @@ class Handler(CoordinatorServicer):
             return
         peer.closed.set()
         self._calls.drop(peer)
-        self._executor.post(Leave(peer, reason, silent))
+        self._executor.post(Leave(peer, reason))

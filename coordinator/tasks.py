@@ -22,8 +22,6 @@ class Onboard:
 class Leave:
     peer: Peer
     reason: str
-    # Its lease has lapsed, so its workers are known to have stopped writing.
-    silent: bool = False
 
 
 @dataclass(frozen=True)

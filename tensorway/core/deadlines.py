@@ -46,6 +46,11 @@ class Deadlines:
         return self.total * 0.9
 
     @property
+    def probation(self) -> float:
+        """After a link has broken, for each of its ends to show that another way reaches it."""
+        return self.total * 0.25
+
+    @property
     def drain(self) -> float:
         """For a worker to stop after an abort, before it is killed."""
         return self.total * 0.2
