@@ -141,14 +141,14 @@ class Sets:
         self.attached: dict[str, SetRecord] = {}
         # Sets whose last rank has left, kept to say what became of them.
         self._ended: Recent[str, SetRecord] = Recent(_ENDED_SETS)
-        self._ranks: dict[int, RankRecord] = {}
+        # Ranks that attach in the same millisecond, on different nodes, may draw the same id.
+        self._ranks: dict[tuple[str, int], RankRecord] = {}
 
     def find(self, name: str) -> SetRecord | None:
         return self.attached.get(name) or self._ended.get(name)
 
     def rank(self, node: str, attachment: int) -> RankRecord | None:
-        record = self._ranks.get(attachment)
-        return record if record is not None and record.device.node == node else None
+        return self._ranks.get((node, attachment))
 
     def ranks_on(self, node: str) -> list[RankRecord]:
         return [record for record in self._ranks.values() if record.device.node == node]
@@ -168,7 +168,7 @@ class Sets:
         device = DeviceId(node, message.device)
         state = pb.RankState()
         state.CopyFrom(message.state)  # or it would keep the whole message alive
-        record = self._ranks[state.attachment] = RankRecord(
+        record = self._ranks[node, state.attachment] = RankRecord(
             owner, message.rank, device, layout, state
         )
         owner.add(record)
@@ -176,7 +176,7 @@ class Sets:
         self._ended.pop(owner.name, None)
 
     def detach(self, record: RankRecord, reason: str, died: bool) -> None:
-        del self._ranks[record.state.attachment]
+        del self._ranks[record.device.node, record.state.attachment]
         owner = record.owner
         owner.remove(record, reason, died)
         if not owner.ranks:
