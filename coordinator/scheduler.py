@@ -125,11 +125,9 @@ class Scheduler:
         if not ready.holders:
             self.end(delivery, None)
             return None
-        if delivery.refused_at == self.changes:
-            if (refusing := self._sets.attached.get(delivery.refused_by)) is not None:
-                check_not_frozen(refusing)
-            return None
-        return ready
+        if (refusing := self._sets.attached.get(delivery.refused_by)) is not None:
+            check_not_frozen(refusing)
+        return None if delivery.refused_at == self.changes else ready
 
     def _is_in_use(self, record: SetRecord) -> bool:
         return any(
@@ -166,7 +164,7 @@ class Scheduler:
         for transfer in {delivery.transfer for delivery in deliveries}:
             transfer.planning_seconds += seconds
         for delivery in deliveries:
-            delivery.attempt, delivery.retrying = attempt, False
+            delivery.attempt, delivery.retrying, delivery.refused_by = attempt, False, ""
         return _enter(deliveries, "running", "")
 
     def _being_written(self, launch: Launch) -> str | None:

@@ -35,6 +35,7 @@ def find_version(
         version: able
         for version, records in holders.items()
         if _is_wanted(request, version.number)
+        and not _is_older(version, delivery.transfer.pinned)
         and (able := [r for r in records if _can_serve(r, source, version, destination, names)])
     }
     if not fitting:
@@ -96,6 +97,11 @@ def _is_wanted(request: Copy, number: int) -> bool:
     if request.HasField("version"):
         return number == request.version
     return not request.HasField("min_version") or number >= request.min_version
+
+
+def _is_older(version: VersionId, pinned: VersionId | None) -> bool:
+    """Once a request has seen a version, losing it must not bring a stale replica's instead."""
+    return pinned is not None and version.epoch == pinned.epoch and version.number < pinned.number
 
 
 def _can_serve(
