@@ -4,6 +4,7 @@ from tensorway.coordinator.peer import Asker
 from tensorway.coordinator.sets import SetRecord
 from tensorway.coordinator.transfers import Transfer, Transfers
 from tensorway.core.errors import InputError, listed
+from tensorway.core.limits import MAX_PENDING_PULLS, check_limit
 from tensorway.protos import requests_pb2 as pb
 
 
@@ -22,6 +23,8 @@ class Pulls:
         queue = self._queue(destination.name)
         transfer = next((each for each in queue if rank not in each.askers), None)
         if transfer is None:
+            what = f"pending pulls of {destination.name}"
+            check_limit("MAX_PENDING_PULLS", MAX_PENDING_PULLS, len(queue) + 1, what)
             transfer = self._transfers.open(request)
             self._queues[destination.name] = [*queue, transfer]
         others = list(transfer.askers)
@@ -40,7 +43,8 @@ class Pulls:
         if len(transfer.askers) < destination.world_size:
             rank = next(r for r in range(destination.world_size) if r not in transfer.askers)
             return f"rank {rank} of {destination.name} has not called pull"
-        if self._queue(destination.name)[0] is not transfer:
+        queue, live = self._queues[destination.name], self._transfers.live
+        if next(each for each in queue if each in live) is not transfer:
             return f"an earlier pull of {destination.name} has not ended"
         return None
 
