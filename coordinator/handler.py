@@ -1,6 +1,7 @@
 """The gRPC service. It checks the token, answers heartbeats, and hands the rest to the Executor."""
 
 import asyncio
+import math
 import secrets
 import time
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from tensorway.coordinator.peer import Asker, Peer
 from tensorway.coordinator.tasks import Leave, Onboard, Reports, Tick
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
-from tensorway.core.limits import MAX_PENDING_REQUESTS
+from tensorway.core.limits import MAX_PENDING_REQUESTS, MAX_UNREAD_MESSAGES
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.channels import TOKEN_KEY
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorServicer
@@ -60,13 +61,15 @@ class Handler(CoordinatorServicer):
                 await context.abort(grpc.StatusCode.ALREADY_EXISTS, message)
         peer = self._agents[name] = Peer(name, request.incarnation)
         task = Onboard(peer, request)
+        # Its silence counts only from when the Executor has come to it.
+        peer.heard_at = math.inf
+        task.done.add_done_callback(lambda _: peer.hear())
         self._executor.post(task)
         try:
             await asyncio.shield(asyncio.wrap_future(task.done))
         except (TensorwayError, ValueError) as error:
             self._drop(peer, "it was refused")
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        peer.heard_at = time.monotonic()
         return pb.OnboardNodeAgentResponse(
             link=peer.link, incarnation=self._incarnation, deadline=self._deadlines.total
         )
@@ -97,6 +100,9 @@ class Handler(CoordinatorServicer):
             for peer in list(self._agents.values()):
                 if (quiet := now - peer.heard_at) > self._deadlines.node_lost:
                     self._drop(peer, f"it has been silent for {quiet:.1f} s")
+            for peer in [*self._agents.values(), *self._sessions]:
+                if peer.outbox.backlog > MAX_UNREAD_MESSAGES:
+                    self._drop(peer, "it has passed the limit MAX_UNREAD_MESSAGES")
             self._executor.post(Tick())
 
     def close(self) -> None:
@@ -137,7 +143,7 @@ class Handler(CoordinatorServicer):
     def _receive(self, peer: Peer, batch: pb.Upstream) -> None:
         if peer.closed.is_set():
             return
-        peer.heard_at = time.monotonic()
+        peer.hear()
         if reports := [report for report in batch.reports if not self._handle_here(peer, report)]:
             self._executor.post(Reports(peer, reports))
 
@@ -155,7 +161,8 @@ class Handler(CoordinatorServicer):
                 self._calls.start(peer, report.request)
                 return True
             case "request" if (
-                self._executor.backlog > MAX_PENDING_REQUESTS and report.request.HasField("copy")
+                self._executor.backlog > MAX_PENDING_REQUESTS
+                and report.request.WhichOneof("kind") not in ("cancel", "ready")
             ):
                 busy = TensorwayError("the coordinator is at its limit MAX_PENDING_REQUESTS")
                 Asker(peer, report.request.id).fail(busy)

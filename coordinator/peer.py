@@ -23,6 +23,9 @@ class Peer:
         self.streaming = False
         self.closed = asyncio.Event()
 
+    def hear(self) -> None:
+        self.heard_at = time.monotonic()
+
     def send(self, command: pb.Command) -> None:
         if not self.closed.is_set():
             self.outbox.put(command)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from tensorway.core.errors import TensorwayError
+from tensorway.core.limits import MAX_CLIENTS
 from tensorway.core.topology import Node
 from tensorway.nodeagent.background import Background
 from tensorway.nodeagent.client import ClientConnection
@@ -25,8 +26,6 @@ from tensorway.protos.runs_pb2 import Finished, RunProgress
 from tensorway.protos.values import encode_error, encode_node, encode_uplink
 
 log = logging.getLogger(__name__)
-
-_MOST_CLIENTS = 4096
 
 
 class Agent:
@@ -49,8 +48,10 @@ class Agent:
         self._background = Background()
 
     def admit(self, sock: socket.socket, pid: int) -> None:
-        if len(self._clients) >= _MOST_CLIENTS:
-            log.warning("refused a client: the agent is at its limit of %d", _MOST_CLIENTS)
+        if len(self._clients) >= MAX_CLIENTS:
+            log.warning(
+                "refused a client: the agent is at its limit MAX_CLIENTS of %d", MAX_CLIENTS
+            )
             sock.close()
             return
         client = ClientConnection(

@@ -10,12 +10,10 @@ from collections.abc import Callable, Sequence
 from google.protobuf.message import DecodeError, Message
 
 from tensorway.core.errors import InputError
+from tensorway.core.limits import MAX_UNREAD_MESSAGES
 from tensorway.protos.framing import FrameReader, close_all, packets
 
 log = logging.getLogger(__name__)
-
-# A peer that has left this many messages unread is not coming back for them.
-_MOST_UNSENT = 100_000
 
 
 class Frames:
@@ -40,7 +38,7 @@ class Frames:
             return
         for data, passed in packets(message, fds):
             self._unsent.append((memoryview(data), [os.dup(fd) for fd in passed]))
-        if len(self._unsent) > _MOST_UNSENT:
+        if len(self._unsent) > MAX_UNREAD_MESSAGES:
             self.close()
         elif not self._awaiting_room:
             self._write()

@@ -21,6 +21,10 @@ class Outbox(Generic[M]):
         self._filled = asyncio.Event()
         self._signalled = False
 
+    @property
+    def backlog(self) -> int:
+        return len(self._messages)
+
     def put(self, message: M) -> None:
         self._messages.append(message)
         if self._signalled:
