@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import socket
 from collections.abc import Callable, Sequence
 
@@ -48,6 +49,8 @@ class ClientConnection:
         self._own: dict[int, Rank] = {}
         self._evicted: dict[int, str] = {}
         self._locking: dict[int, asyncio.Task[None]] = {}
+        self._attaching: dict[int, asyncio.Task[None]] = {}
+        self._unanswered: dict[int, Rank] = {}
         self._finalizing: dict[int, asyncio.Future[None]] = {}
         self._ids = itertools.count(1)
         self._background = Background()
@@ -65,6 +68,7 @@ class ClientConnection:
             id=next(self._ids), attachment=rank.attachment, tensors=tensors, pull=pull
         )
         future = self._finalizing[message.id] = asyncio.get_running_loop().create_future()
+        self._unanswered[message.id], rank.finalizing = rank, True
         self.frames.send(pb.ToClient(finalize=message))
         try:
             await asyncio.wait_for(future, _FINALIZE_DEADLINE)
@@ -113,6 +117,10 @@ class ClientConnection:
                 if message.HasField("lock"):
                     self._locking[message.id] = task
                     task.add_done_callback(lambda _: self._locking.pop(message.id, None))
+                elif message.HasField("attach"):
+                    attachment = message.attach.rank.state.attachment
+                    self._attaching[attachment] = task
+                    task.add_done_callback(lambda _: self._attaching.pop(attachment, None))
 
     async def _answer(self, message: pb.ToAgent, fds: list[int]) -> None:
         try:
@@ -124,6 +132,10 @@ class ClientConnection:
         self._reply(reply)
 
     async def _act(self, message: pb.ToAgent, fds: list[int]) -> int | None:
+        if any(
+            math.isnan(each.timeout) for each in (message.attach, message.lock, message.suspend)
+        ):
+            raise InputError("a timeout must be a number")  # it would disorder the loop's timers
         match message.WhichOneof("kind"):
             case "attach":
                 rank = await self._ranks.attach(self, message.attach, fds)
@@ -143,6 +155,9 @@ class ClientConnection:
                 rank = self._rank(message.suspend.attachment)
                 await self._ranks.suspend(rank, message.suspend.timeout)
             case "detach":
+                # A client that tires of waiting for an attach detaches, and must leave nothing.
+                if (attaching := self._attaching.get(message.detach)) is not None:
+                    await asyncio.wait([attaching])
                 self._evicted.pop(message.detach, None)
                 if message.detach in self._own:
                     await self._ranks.detach(self._own.pop(message.detach))
@@ -190,6 +205,10 @@ class ClientConnection:
             self.frames.send(pb.ToClient(reply=reply))
 
     def _finalized(self, reply: Reply) -> None:
+        if (rank := self._unanswered.pop(reply.id, None)) is not None:
+            rank.finalizing = False
+            if not rank.closed:
+                self._ranks.locks[rank].released()
         future = self._finalizing.get(reply.id)
         if future is not None and not future.done():
             if reply.HasField("error"):

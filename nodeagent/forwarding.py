@@ -1,6 +1,7 @@
 """Passes clients' requests to the coordinator, and sees that each one gets exactly one reply."""
 
 import asyncio
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
@@ -44,6 +45,8 @@ class Forwarding:
     ) -> None:
         if request.HasField("cancel"):
             self.cancel((key[0], request.cancel))
+            return
+        if key in self._by_key:  # a repeat, which the first one's reply answers
             return
         if request.HasField("inspect") and not self._can_inspect(key[0], request, reply):
             return
@@ -89,16 +92,21 @@ class Forwarding:
         forward.reply(reply)
 
     def disconnected(self) -> None:
-        deadlines = self._link.deadlines
+        """Other nodes may go on writing until the coordinator has missed this one."""
+        left = self._link.heard_at + self._link.deadlines.give_up - time.monotonic()
         for forward in self._by_id.values():
             if forward.timer is None:
-                self._fail_later(forward, deadlines.give_up - deadlines.silence)
+                # After a freeze that time has passed, but this node's workers have yet to stop.
+                self._fail_later(forward, max(left, self._link.deadlines.drain))
 
     def connected(self, same_coordinator: bool) -> None:
         """One that never went away has already failed the old requests, on every other rank."""
         for forward in list(self._by_id.values()):
             if not forward.sent or (forward.repeatable and not same_coordinator):
                 self._send(forward)
+            elif forward.pull is not None:
+                # Now, or it would pass for the pull that comes after it.
+                self._fail(forward, TensorwayError(self._link.unreachable()))
 
     def _send(self, forward: _Forward) -> None:
         if forward.timer is not None:

@@ -50,6 +50,7 @@ class Link:
         # Workers may write until then. It runs from when a heartbeat that was answered was sent,
         # so it lapses before the coordinator gives this node up, however the stream fails.
         self.lease_until = 0.0
+        self.heard_at = 0.0  # when the lease last began
         self.ids = itertools.count(1)
         self.up = asyncio.Event()
         self.last_failure = "it has not answered yet"
@@ -145,7 +146,7 @@ class Link:
                 response.incarnation,
             )
             self.deadlines.follow(response.deadline)
-            self.lease_until = time.monotonic() + self.deadlines.silence
+            self._renew(time.monotonic())
             self._failures = 0
             self.up.set()
             tenant.connected(same)
@@ -205,9 +206,12 @@ class Link:
                     return "a command failed"
         return "it closed the stream"
 
+    def _renew(self, since: float) -> None:
+        self.heard_at, self.lease_until = since, since + self.deadlines.silence
+
     def _dispatch(self, command: pb.Command, tenant: Tenant) -> None:
         if command.HasField("heartbeat"):
-            self.lease_until = command.heartbeat.sent_at + self.deadlines.silence
+            self._renew(command.heartbeat.sent_at)
         elif command.HasField("reply") and command.reply.id in self._unconfirmed:
             _settle(self._unconfirmed.pop(command.reply.id), command.reply)
         else:

@@ -115,7 +115,7 @@ class Locks:
             return self._refuse(f"{rank} is inside write")
         if self.held_by_client:
             return self._refuse(f"{rank} is inside read")
-        if bank.writer is not None or bank.readers:
+        if bank.writer is not None or bank.readers or rank.finalizing:
             return self._refuse(f"{rank} is part of another transfer")
         return self._refuse(self._absence()) or bank
 
@@ -144,7 +144,7 @@ class Locks:
     def _can_write(self) -> bool:
         if self._rank.info.snapshots:
             return not self._rank.writing
-        return not self._holders()
+        return not (self._holders() or self._rank.finalizing)
 
     async def _wait(
         self, condition: Callable[[], bool], timeout: float, verb: str, counter: WaitCounter

@@ -64,6 +64,8 @@ class Rank:
     staged: bool = False
     suspended: bool = False
     closed: bool = False
+    # Its client may still be copying out of staging: one that was frozen goes on when it wakes.
+    finalizing: bool = False
     attempts: set["LocalAttempt"] = field(default_factory=set)
     pulls: list[PendingPull] = field(default_factory=list)
     published: int | None = None  # the last number written whole
