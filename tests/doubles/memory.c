@@ -218,6 +218,13 @@ static char *side(uint64_t address, size_t size, int kind) {
     return kind ? double_resolve(address, size, kind) : (char *)address;
 }
 
+/* Zeroed pages are given back, so a test can have gigabytes that it hardly touches. */
+static void fill(char *to, int byte, size_t size) {
+    size_t holes = byte || (uintptr_t)to % PAGE ? 0 : size / PAGE * PAGE;
+    if (holes < 1 << 26 || madvise(to, holes, MADV_REMOVE)) holes = 0;
+    memset(to + holes, byte, size - holes);
+}
+
 static int move_bytes(work *item) {
     transfer *move = (transfer *)item;
     char *to = side(move->to, move->size, move->to_kind);
@@ -225,7 +232,7 @@ static int move_bytes(work *item) {
     if (!to || (move->from && !from)) double_fault("memory went away under a queued copy");
     else if (double_is_dry() && move->size > 1 << 16) return FINISHED;
     else if (from) memcpy(to, from, move->size);
-    else memset(to, move->fill, move->size);
+    else fill(to, move->fill, move->size);
     return FINISHED;
 }
 

@@ -1,0 +1,108 @@
+"""GPUs, fabrics and workers' environments, on the stand-in for NVML."""
+
+import ctypes
+
+import pytest
+
+from tensorway.core.topology import Device, Fabric, Node
+from tensorway.memory.cuda_driver import visible_uuids
+from tensorway.nodeagent.gpus import find_fabrics, find_gpus, worker_environment
+from tests.doubles import uuid_of
+from tests.gpu.machines import REAL_UUIDS, on_doubles
+from tests.gpu.remote import Remote
+
+FOUR = ("cuda:0", "cuda:1", "cuda:2", "cuda:3")
+PCIE_5_X16 = pytest.approx(63e9, rel=0.01)
+
+
+@pytest.fixture(scope="module")
+def agent():
+    with Remote(on_doubles(gpus=4).environment) as remote:
+        yield remote
+
+
+def discover(variables):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("CUDA_VISIBLE_DEVICES")
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        gpus = find_gpus()
+        found = gpus, find_fabrics(gpus)
+    assert not ctypes.CDLL(None).double_is_initialised()
+    return found
+
+
+@pytest.mark.skipif(bool(REAL_UUIDS), reason="this machine has a GPU")
+def test_a_machine_with_no_driver_has_no_gpus():
+    assert find_gpus() == []
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("0,1,2,3", [0, 1, 2, 3]),
+        ("3, 1", [3, 1]),
+        (f"{uuid_of(2)},{uuid_of(0)[:8]}", [2, 0]),
+        ("1,9,2", [1]),
+        ("2,-1,0", [2]),
+        ("GPU-d", []),
+        ("", []),
+    ],
+)
+def test_visible_devices_are_numbered_as_cuda_numbers_them(agent, setting, expected):
+    gpus, _ = agent.call(discover, {"CUDA_VISIBLE_DEVICES": setting})
+    assert gpus == [(f"cuda:{n}", uuid_of(gpu)) for n, gpu in enumerate(expected)]
+
+
+def test_a_gpu_that_is_denied_is_left_out(agent):
+    gpus, _ = agent.call(discover, {"TENSORWAY_DOUBLE_DENIED": "1"})
+    assert [gpu.uuid for gpu in gpus] == [uuid_of(0), uuid_of(2), uuid_of(3)]
+
+
+def test_a_switch_is_one_fabric(agent):
+    _, fabrics = agent.call(discover, {})
+    assert fabrics == (Fabric("nvswitch", FOUR, 450e9), Fabric("pcie", FOUR, PCIE_5_X16))
+
+
+def test_bridges_join_pairs_under_the_agents_own_names(agent):
+    variables = {"TENSORWAY_DOUBLE_LINKS": "pairs", "CUDA_VISIBLE_DEVICES": "3,0,2"}
+    _, fabrics = agent.call(discover, variables)
+    found = [(fabric.devices, fabric.bandwidth) for fabric in fabrics]
+    assert found == [(("cuda:0", "cuda:2"), 300e9), (FOUR[:3], PCIE_5_X16)]
+
+
+def test_without_peer_access_pcie_is_crossed_twice(agent):
+    _, (pcie,) = agent.call(discover, {"TENSORWAY_DOUBLE_LINKS": "none"})
+    assert pcie.devices == FOUR and 2 * pcie.bandwidth == PCIE_5_X16
+
+
+def environment_of(name, address="127.0.0.1"):
+    devices = (
+        Device("cuda:0", uuid=uuid_of(1)),
+        Device("cpu:0"),
+        Device("cuda:1", uuid=uuid_of(3)),
+    )
+    return worker_environment(Node(name, devices), devices[2], address)
+
+
+def test_a_worker_sees_its_own_gpu_first():
+    with Remote(on_doubles().environment | environment_of("a")) as worker:
+        assert worker.call(visible_uuids) == (uuid_of(3), uuid_of(1))
+
+
+def test_two_agents_are_two_hosts_to_nccl(monkeypatch):
+    monkeypatch.delenv("NCCL_HOSTID", raising=False)
+    assert environment_of("a")["NCCL_HOSTID"] != environment_of("b")["NCCL_HOSTID"]
+
+
+def test_nccl_binds_the_interface_that_has_the_address(monkeypatch):
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    assert environment_of("a", "127.0.0.2")["NCCL_SOCKET_IFNAME"] == "=lo"
+    assert "NCCL_SOCKET_IFNAME" not in environment_of("a", "203.0.113.7")
+
+
+def test_a_user_may_tune_nccl_but_not_make_it_block(monkeypatch):
+    monkeypatch.setenv("NCCL_MAX_CTAS", "4")
+    monkeypatch.setenv("NCCL_COMM_BLOCKING", "1")
+    environment = environment_of("a")
+    assert (environment["NCCL_MAX_CTAS"], environment["NCCL_COMM_BLOCKING"]) == ("4", "0")

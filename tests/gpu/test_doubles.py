@@ -1,0 +1,114 @@
+"""The doubles catch what they claim to. Nothing here tests the product."""
+
+import ctypes
+import time
+
+import numpy as np
+import pytest
+
+from tensorway.backends.kernel.table import ROW
+from tensorway.backends.nccl.communicator import Communicator, NcclError, make_unique_id
+from tensorway.backends.nccl.gpu import Gpu
+from tensorway.backends.nccl.kernels import DeviceStream
+from tensorway.core.registers import RegisterSet
+from tensorway.memory.cuda import DeviceBuffer
+from tensorway.memory.cuda_driver import CudaError, call, has_happened, on_device, poll
+from tests import doubles
+from tests.gpu.machines import on_doubles
+from tests.gpu.remote import Remote
+
+FIRST, SECOND = doubles.uuid_of(0), doubles.uuid_of(1)
+_kept = []  # freeing would wait for work that never ends
+
+
+@pytest.fixture
+def process():
+    with Remote(on_doubles().environment) as remote:
+        yield remote
+
+
+def read_on_the_host():
+    buffer = DeviceBuffer.allocate(FIRST, 8)
+    ctypes.string_at(buffer.address, 8)
+
+
+def test_the_host_cannot_read_device_memory(process):
+    with pytest.raises(ChildProcessError):
+        process.call(read_on_the_host)
+
+
+def copy_past_the_end():
+    gpu, buffer = Gpu(FIRST, RegisterSet(())), DeviceBuffer.allocate(FIRST, 64)
+    row = np.zeros(1, ROW)
+    row["source"], row["destination"], row["size"] = buffer.address, buffer.address + 33, 32
+    row["source_itemsize"] = row["wire_itemsize"] = row["destination_itemsize"] = row["ndim"] = 1
+    row["dims"][0, 0] = (32, 1, 1)
+    stream = gpu.take_stream()
+    table = gpu.upload(row, stream)
+    gpu.copy.launch(stream.handle, DeviceStream(table.address, 1), 0, 32)
+    gpu.finish(stream)
+
+
+def test_a_kernel_cannot_leave_its_allocation(process):
+    with pytest.raises(CudaError, match="ILLEGAL_ADDRESS"):
+        process.call(copy_past_the_end)
+
+
+def misuse_nccl():
+    gpus = [Gpu(uuid, RegisterSet(())) for uuid in (FIRST, SECOND)]
+    buffers = [DeviceBuffer.allocate(gpu.uuid, 64) for gpu in gpus]
+    _kept.extend(buffers)
+    ends, streams, unique_id = [Communicator(True), Communicator(False)], [], make_unique_id()
+    for gpu, end in zip(gpus, ends, strict=True):
+        gpu.bind()
+        end.join(unique_id)
+        streams.append(gpu.take_stream())
+
+    def are_idle():
+        idle = []
+        for gpu, end in zip(gpus, ends, strict=True):
+            gpu.bind()
+            idle.append(end.is_idle())
+        return all(idle)
+
+    def post(side, size):
+        gpus[side].bind()
+        ends[side].post([(buffers[side].address, size)], streams[side].address)
+
+    _kept.extend(ends)
+    with pytest.raises(NcclError, match="INVALID_ARGUMENT"):
+        post(1, 8)  # set-up is still in progress
+    assert poll(are_idle, 30)
+    post(0, 8)
+    assert not poll(are_idle, 0.05), "the first operation must wait for the peer's"
+    post(1, 8)
+    assert poll(are_idle, 30)
+
+    post(0, 16)
+    assert poll(are_idle, 30)
+    gpus[0].bind()
+    sent = gpus[0].record(streams[0])
+    time.sleep(0.05)
+    assert not has_happened(sent), "a send must wait for its receive"
+    post(1, 24)
+    with pytest.raises(NcclError, match="INVALID_USAGE"):
+        poll(lambda: are_idle() and False, 30)
+
+
+def test_nccl_is_the_double_and_is_strict(process):
+    process.call(misuse_nccl)
+    assert process.call(doubles.counters)["sends"] == 2
+
+
+def queue_behind_a_slow_kernel():
+    buffer = DeviceBuffer.allocate(FIRST, 4)
+    with on_device(FIRST):
+        stream = call("cuStreamCreate", 1)
+        doubles.occupy(int(stream), 600)
+        call("cuMemsetD8Async", buffer.address, 7, 4, stream)
+    _kept.append(buffer)
+    return buffer.read(0, 4).tolist()
+
+
+def test_streams_are_asynchronous(process):
+    assert process.call(queue_behind_a_slow_kernel) == [0, 0, 0, 0]

@@ -1,0 +1,310 @@
+"""What the NCCL backend does beyond the conformance suite, seen through the doubles' counters."""
+
+import contextlib
+import json
+import signal
+import time
+
+import numpy as np
+import pytest
+
+from tensorway.core.errors import CancelledError, LinkError
+from tensorway.core.registers import RegisterSet
+from tensorway.telemetry import tracing
+from tests.conformance.harness import Cluster, Scene, every_other, transposed
+from tests.conformance.tensors import random_bits, split
+from tests.conformance.test_runs import broadcast, until
+from tests.gpu.machines import on_doubles
+from tests.gpu.platforms import GpuPlatform
+
+SMALL, LARGE = {"w": (64, 64)}, {"w": (2048, 1024)}
+MODEST = RegisterSet((1 << 20,))
+MOST_COMMUNICATORS = 3
+
+
+class Fleet(Cluster):
+    def __init__(self, folder, most=MOST_COMMUNICATORS, **settings):
+        variables = {
+            "TENSORWAY_DOUBLE_FAULTS": f"{folder}/{{node}}",
+            "TENSORWAY_CONNECTION_LOG_FILE": f"{folder}/connections",
+            "TENSORWAY_MAX_COMMUNICATORS": str(most),
+        }
+        super().__init__(GpuPlatform(on_doubles(**settings), **variables), link_timeout=10.0)
+        self.folder = folder
+
+    def of(self, name):
+        return self.backend(self.device(name))
+
+    @contextlib.contextmanager
+    def fault(self, node, name):
+        (self.folder / node).mkdir(exist_ok=True)
+        (self.folder / node / name).touch()
+        try:
+            yield
+        finally:
+            (self.folder / node / name).unlink()
+
+    @contextlib.contextmanager
+    def counting(self, name):
+        """Fills a dict with how much each of a worker's counters has risen."""
+        before, risen = self.of(name).counters(), {}
+        yield risen
+        risen |= {key: value - before[key] for key, value in self.of(name).counters().items()}
+
+    def kill(self, name, *copies):
+        process = self.of(name).remote.process
+        process.kill()
+        process.wait()
+        self.stop(self.device(name))
+        for copy in copies:
+            del copy.workers[self.worker(self.device(name))]
+            for attempt in copy.attempts:
+                attempt.outcomes.pop(self.worker(self.device(name)), None)
+
+
+@pytest.fixture(scope="module")
+def running_fleet(tmp_path_factory):
+    fleet = Fleet(tmp_path_factory.mktemp("faults"))
+    yield fleet
+    fleet.close()
+    fleet.platform.close()
+
+
+@pytest.fixture
+def fleet(running_fleet):
+    yield running_fleet
+    running_fleet.clear()
+
+
+def reshard(fleet, sources, destinations, shapes, name="", **options):
+    source = split(fleet, f"from{name}", sources, shapes, 0)
+    destination = split(fleet, f"to{name}", destinations, shapes, 1)
+    return Scene(fleet, source, [destination], random_bits, **options)
+
+
+def test_a_copy_on_one_gpu_is_one_launch(fleet):
+    scene = reshard(
+        fleet,
+        "a0",
+        "a0",
+        {f"w{n}": (n + 1, 16) for n in range(200)},
+        stores=(every_other, transposed),
+    )
+    scene.run_and_check()
+    with fleet.counting("a0") as risen:
+        scene.run_and_check()
+    assert (risen["launches"], risen["groups"], risen["uploads"]) == (1, 0, 0)
+
+
+def test_contiguous_memory_goes_straight_and_in_groups(fleet):
+    scene = broadcast(fleet, LARGE, "b0", chunk_size=1 << 16)
+    with fleet.counting("a0") as sender, fleet.counting("b0") as receiver:
+        scene.run_and_check()
+    assert sender["launches"] == receiver["launches"] == 0
+    assert sender["sends"] == receiver["receives"] == 128
+    assert sender["groups"] <= 8
+
+
+def test_a_repeated_copy_sets_nothing_up_and_never_waits_for_the_gpu(fleet):
+    scene = reshard(fleet, "a0 a1", "b0 b0", LARGE, force_relays=("c",), chunk_size=1 << 18)
+    scene.run_and_check()
+    with contextlib.ExitStack() as stack:
+        counts = [stack.enter_context(fleet.counting(name)) for name in ("a0", "c0", "b0")]
+        scene.run_and_check()
+    for risen in counts:
+        assert risen["groups"] > 2
+        for name in ("communicators_made", "host_waits", "uploads", "device_bytes", "pinned_bytes"):
+            assert risen[name] == 0, name
+    assert fleet.of("a0").waits()["communicator.setup"]["total_calls"] >= 1
+    assert not any(each["active_count"] for each in fleet.of("c0").waits().values())
+
+
+def test_memory_is_the_registers_and_a_constant(fleet):
+    for rows in (64, 4096):
+        reshard(fleet, "a0", "b0 b1", {"w": (rows, 512)}, str(rows)).run_and_check()
+        counters = fleet.of("b1").counters()
+        assert counters["pinned_bytes"] == fleet.registers.total
+        assert 0 < counters["device_bytes"] - fleet.registers.total <= 64 << 10
+
+
+def test_nothing_is_posted_until_both_ends_are_ready(fleet):
+    scene = broadcast(fleet, LARGE, "b0")
+    scene.run_and_check()
+    for early, late in (("a0", "b0"), ("b0", "a0")):
+        attempt = scene.attempt()
+        with fleet.counting(early) as risen:
+            attempt.start(early[0])
+            until(lambda: attempt.progress(early[0])[0].waiting_for == (fleet.device(late),))  # noqa: B023
+            time.sleep(0.05)
+        assert risen["groups"] == 0
+        attempt.start()
+        attempt.succeed()
+
+
+def test_a_small_run_gets_its_turn_on_a_busy_link(fleet):
+    topology = fleet.topology(MODEST)
+    large = reshard(fleet, "a0", "b0 b0", LARGE, "-large", topology=topology, chunk_size=1 << 14)
+    small = broadcast(fleet, SMALL, "b0", topology, "-small")
+    small.run_and_check()
+    first, ended = large.attempt(), []
+    second = small.attempt(beside=first)
+    with fleet.fault("a", "stall"):
+        first.start()
+        until(lambda: fleet.of("b0").waits()["link.receive"]["active_count"])
+        second.start()
+        for attempt in (first, second):
+            attempt.outcomes["b", ("cuda:0",)].add_done_callback(
+                lambda _, a=attempt: ended.append(a)
+            )
+    second.succeed()
+    first.succeed()
+    assert ended == [second, first]
+    large.check()
+    small.check()
+
+
+def test_a_cancel_costs_no_communicator_and_no_other_run(fleet):
+    topology = fleet.topology(MODEST)
+    scenes = [broadcast(fleet, LARGE, "b0", topology, name, chunk_size=1 << 14) for name in "xy"]
+    scenes[0].run_and_check()
+    cancelled = scenes[0].attempt()
+    other = scenes[1].attempt(beside=cancelled)
+    with fleet.counting("a0") as risen:
+        with fleet.fault("a", "stall"):
+            cancelled.start()
+            other.start()
+            until(lambda: fleet.of("b0").waits()["link.receive"]["active_count"])
+            cancelled.abort("a")
+        assert [type(each.error) for each in cancelled.wait()] == [CancelledError, LinkError]
+        other.succeed()
+    scenes[1].check()
+    assert risen["communicators_made"] == risen["communicators"] == 0
+
+
+def test_idle_communicators_are_bounded_and_come_back(fleet):
+    scenes = [
+        reshard(fleet, *ends, SMALL, "".join(ends))
+        for peer in ("a1", "b0", "b1", "c0")
+        for ends in (("a0", peer), (peer, "a0"))
+    ]
+    for scene in scenes * 2:
+        scene.run_and_check()
+        until(lambda: fleet.of("a0").counters()["communicators"] <= MOST_COMMUNICATORS)
+
+
+def test_a_failed_set_up_is_logged_and_the_next_run_tries_again(fleet):
+    scene = reshard(fleet, "b1", "c0", SMALL)
+    attempt = scene.attempt()
+    with fleet.fault("b", "refuse"):
+        attempt.start("b")
+        (outcome,) = attempt.wait()
+    assert outcome.error.node == "c" and "SYSTEM_ERROR" in str(outcome.error)
+    log = fleet.folder / "connections"
+    until(lambda: log.exists() and '"rank": 0' in log.read_text())
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    assert {"local": "b/cuda:1", "remote": "c/cuda:0", "size": 2}.items() <= next(
+        record for record in records if record["rank"] == 0
+    ).items()
+    until(lambda: '"rank": 1' in log.read_text())
+    scene.run_and_check()
+
+
+@pytest.mark.parametrize("last", ["b0", "b1"], ids=["over NCCL", "over TCP"])
+def test_rubbish_from_an_aborted_receive_is_never_a_success_downstream(fleet, last):
+    """The relay has already queued its send when its receive fails."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fleet.platform, "host_devices", {"b1"} if last == "b1" else set())
+        scene = broadcast(fleet, SMALL, last, force_relays=("c",))
+        scene.run_and_check()
+        attempt = scene.attempt()
+        before = fleet.of("c0").counters()["groups"]
+        with fleet.fault("a", "stall"):
+            attempt.start()
+            until(
+                lambda: fleet.of("c0").counters()["groups"] - before == (2 if last == "b0" else 1)
+            )
+            with fleet.fault("a", "error"):
+                assert "REMOTE_ERROR" in str(attempt.wait("a")[0].error)
+                assert attempt.wait("c")[0].error.node == "a"
+        if last == "b1":
+            time.sleep(0.1)
+            attempt.abort("b")
+        assert attempt.wait("b")[0].error is not None
+        scene.run_and_check()
+        fleet.clear()
+        if last == "b1":
+            fleet.stop(fleet.device("b1"))
+
+
+@pytest.mark.parametrize("how", ["dies", "freezes"])
+def test_a_lost_peer_disturbs_only_its_own_runs(fleet, how):
+    topology = fleet.topology(MODEST)
+    doomed, spared = (broadcast(fleet, LARGE, each, topology, each) for each in ("d0", "b0"))
+    doomed.run_and_check()
+    spared.run_and_check()
+    attempt = doomed.attempt()
+    with fleet.counting("a0") as risen, fleet.fault("d", "stall"):
+        before = fleet.of("a0").counters()["groups"]
+        attempt.start()
+        until(lambda: fleet.of("a0").counters()["groups"] > before)
+        if how == "dies":
+            fleet.kill("d0", doomed.copy)
+        else:
+            fleet.of("d0").remote.process.send_signal(signal.SIGSTOP)
+        other = spared.attempt(beside=attempt)
+        other.start()
+        other.succeed()
+        if how == "freezes":
+            fleet.of("a0").abort(attempt.run.attempt)
+        (outcome,) = attempt.wait("a")
+    assert isinstance(outcome.error, LinkError if how == "dies" else CancelledError)
+    assert risen["communicators_made"] == 0
+    if how == "freezes":
+        fleet.of("d0").remote.process.send_signal(signal.SIGCONT)
+        assert attempt.wait("d")[0].error is not None
+        doomed.run_and_check()
+
+
+def test_spans_are_timed_on_the_gpu_and_their_hops_pair(fleet):
+    scene = reshard(fleet, "a0", "b0 b0", LARGE, chunk_size=1 << 19)
+    workers = [fleet.of(name).remote for name in ("a0", "b0")]
+    began = time.monotonic_ns()
+    for worker in workers:
+        worker.call(tracing.start_recording)
+    scene.run_and_check()
+    sent, received = (json.loads(each.call(tracing.stop_recording))["spans"] for each in workers)
+    for spans, name in ((sent, "pack"), (sent, "send"), (received, "receive")):
+        assert sum(span[-1]["bytes"] for span in spans if span[0] == name) == 2048 * 1024 * 4
+    assert all(began < span[2] <= span[3] < time.monotonic_ns() for span in sent + received)
+    assert {span[4] for span in sent} - {None} == {span[5] for span in received} - {None} != set()
+
+
+def test_all_to_all_beside_itself_on_gpus_with_one_queue(tmp_path):
+    """Any two GPUs that posted in different orders would wait for each other for ever."""
+    fleet = Fleet(tmp_path, 4, order="issued")
+    try:
+        everywhere, topology = "a0 b0 c0", fleet.topology(MODEST)
+        scenes = [
+            reshard(
+                fleet,
+                everywhere,
+                everywhere,
+                {"w": (768, 384)},
+                name,
+                topology=topology,
+                chunk_size=4096,
+            )
+            for name in "xy"
+        ]
+        for round in range(6):
+            first = scenes[0].attempt()
+            attempts = first, scenes[1].attempt(beside=first)
+            for node in np.random.default_rng(round).permutation(list("abc")):
+                for attempt in attempts:
+                    attempt.start(node)
+            for attempt, scene in zip(attempts, scenes, strict=True):
+                attempt.succeed()
+                scene.check()
+    finally:
+        fleet.close()
+        fleet.platform.close()
