@@ -112,11 +112,15 @@ class _Drawing:
                 self._received.append((span.hop_in, placed))
 
     def _arrows(self) -> Iterator[Event]:
-        """From a send's start to its receive's end: a receive is often posted first."""
         for number, (hop, target) in enumerate(self._received, start=1):
             origin = self._sent.get(hop)
-            if origin is None or origin.start + 1 >= target.end - 1:
+            if origin is None or origin.start + 4 >= target.end:
                 continue  # sent before the recording, or quicker than the clocks agree
+            if target.start <= origin.start:
+                # Perfetto points an arrow at whichever slice starts later, and a receive is often
+                # posted first. So it lands on the part of the receive that follows the send.
+                target = target._replace(start=origin.start + 1, end=target.end - 1)
+                yield _slice("in flight", target, {})
             flow = {"cat": "hop", "id": number}
             yield _event("s", "hop", origin.pid, origin.tid, origin.start + 1, **flow)
             yield _event("f", "hop", target.pid, target.tid, target.end - 1, bp="e", **flow)

@@ -71,17 +71,23 @@ def track_names(trace):
 
 
 def arrows(trace):
-    """(the slice that it leaves, the slice that it reaches), bound as the format prescribes."""
+    """The outermost slices that each leaves and reaches. Checks that Perfetto would agree."""
     rows = {}
     for event in events(trace, "X"):
         rows.setdefault((event["pid"], event["tid"]), []).append(event)
 
     def enclosing(end):
         row = rows[end["pid"], end["tid"]]
-        (found,) = (e for e in row if e["ts"] <= end["ts"] <= e["ts"] + e["dur"])
-        return found
+        found = (e for e in row if e["ts"] <= end["ts"] <= e["ts"] + e["dur"])
+        return sorted(found, key=lambda event: event["ts"])
 
     finishes = {event["id"]: event for event in events(trace, "f")}
     assert len(finishes) == len(events(trace, "s"))
-    assert all(start["ts"] < finishes[start["id"]]["ts"] for start in events(trace, "s"))
-    return [(enclosing(start), enclosing(finishes[start["id"]])) for start in events(trace, "s")]
+    joined = []
+    for start in events(trace, "s"):
+        origins, targets = enclosing(start), enclosing(finishes[start["id"]])
+        # It binds the innermost slices, and turns an arrow round if its target starts first.
+        assert start["ts"] < finishes[start["id"]]["ts"]
+        assert origins[-1]["ts"] < targets[-1]["ts"]
+        joined.append((origins[0], targets[0]))
+    return joined

@@ -6,6 +6,7 @@ from typing import Any
 
 import pynvml
 
+from tensorway.core.errors import TensorwayError
 from tensorway.telemetry.sampling.sampler import Rates, Sample
 
 _KIB = 1024
@@ -40,8 +41,13 @@ class GpuSampler:
                 self._gpus[str(index)] = pynvml.nvmlDeviceGetHandleByIndex(index)
         self._rates = Rates()
 
-    def sample(self) -> Iterator[Sample]:
-        yield from self._rates.per_second(self._nvlink_totals())
+    def sample(self) -> list[Sample]:
+        samples = [*self._rates.per_second(self._nvlink_totals()), *self._gauges()]
+        if not samples:
+            raise TensorwayError(f"NVML gives no reading for any of {len(self._gpus)} GPUs")
+        return samples
+
+    def _gauges(self) -> Iterator[Sample]:
         for index, gpu in self._gpus.items():
             for name, read in _GAUGES.items():
                 with contextlib.suppress(pynvml.NVMLError):
