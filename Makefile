@@ -4,13 +4,16 @@ BIN := .venv/bin
 STUB_TOOLS := grpcio-tools==1.62.3
 KERNEL := $(wildcard setup.py backends/kernel/*.c backends/kernel/*.h)
 
-.PHONY: demo test lint stubs check-stubs
+.PHONY: demo test bench lint stubs check-stubs
 
 demo: .venv/.base
 	$(BIN)/tensorway submit examples/job.yaml --local examples/cluster.yaml --repeat 3 --verify
 
 test: .venv/.test
 	$(BIN)/pytest $(ARGS)
+
+bench: .venv/.test
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/.test check-stubs
 	$(BIN)/ruff check .

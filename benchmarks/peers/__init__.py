@@ -1,0 +1,1 @@
+"""Other ways of moving the same bytes, each set up as well as we know how."""

@@ -1,0 +1,67 @@
+"""What the machine can do with no layouts at all: memcpy, and raw TCP."""
+
+import contextlib
+import ctypes
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from tensorway.backends.host.copiers import MAX_COPIERS
+from tensorway.memory.memfd import SharedBuffer
+
+THREADS = min(len(os.sched_getaffinity(0)), MAX_COPIERS)
+
+
+def _memory(size: int) -> np.ndarray:
+    """Shared and already touched, as Tensorway's is."""
+    array = SharedBuffer.allocate(size).array()
+    array[:] = 1
+    return array
+
+
+@contextlib.contextmanager
+def memcpy(sizes: Sequence[int]) -> Iterator[Callable[[], object]]:
+    """One memcpy for each size, balanced over as many threads as Tensorway uses."""
+    source, destination = _memory(sum(sizes)), _memory(sum(sizes))
+    shares: list[list[tuple[int, int, int]]] = [[] for _ in range(THREADS)]
+    loads, offset = [0] * THREADS, 0
+    for size in sorted(sizes, reverse=True):
+        least = loads.index(min(loads))
+        shares[least].append((destination.ctypes.data + offset, source.ctypes.data + offset, size))
+        loads[least] += size
+        offset += size
+
+    def copy(share: list[tuple[int, int, int]]) -> None:
+        for arguments in share:
+            ctypes.memmove(*arguments)
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        yield lambda: list(pool.map(copy, shares))
+
+
+@contextlib.contextmanager
+def raw_tcp(size: int, stream_counts: Sequence[int]) -> Iterator[dict[int, Callable[[], None]]]:
+    """For each count of streams: one contiguous buffer over loopback, a system call per end."""
+    source, destination = _memory(size), _memory(size)
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        pool = stack.enter_context(ThreadPoolExecutor(2 * max(stream_counts)))
+        senders, receivers = [], []
+        for _ in range(max(stream_counts)):
+            senders.append(stack.enter_context(socket.create_connection(server.getsockname())))
+            senders[-1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            receivers.append(stack.enter_context(server.accept()[0]))
+
+        def receive(connection: socket.socket, part: np.ndarray) -> None:
+            while len(part):
+                part = part[connection.recv_into(part, 0, socket.MSG_WAITALL) :]
+
+        def transfer(streams: int) -> None:
+            sent = pool.map(socket.socket.sendall, senders, np.array_split(source, streams))
+            list(pool.map(receive, receivers, np.array_split(destination, streams)))
+            list(sent)
+
+        yield {count: lambda count=count: transfer(count) for count in stream_counts}
