@@ -1,21 +1,21 @@
 """From a job file to its plan. Nothing is loaded or changed."""
 
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from tensorway.cli.node_calls import NodeCalls
 from tensorway.cli.plan_report import PlanReport, build_report
 from tensorway.core.cluster import Cluster
-from tensorway.core.errors import InputError
+from tensorway.core.errors import InputError, listed
 from tensorway.core.layout import Holding, RankLayout, SetLayout
 from tensorway.core.problem import CopyProblem, Hints
 from tensorway.core.topology import Device, Topology
 from tensorway.formats.checkpoint import Checkpoint
 from tensorway.formats.data_dir import DataDir
-from tensorway.formats.job import Job
+from tensorway.formats.job import Job, matches
 from tensorway.formats.job_sets import JobSet, check_stored, expand, lay_out
 from tensorway.formats.value import suggestion
 from tensorway.protos import jobs_pb2 as pb
@@ -70,6 +70,7 @@ def plan_on_cluster(
 
     deadline = time.monotonic() + wait
     topology = _wait_until(control, deadline, lambda ready: _has_nodes_of(job, ready))
+    _mind_lost_nodes(job, control)
     problem = _problem(job, topology, inspect, control.describe)
     while True:
         try:
@@ -139,11 +140,16 @@ def _wait_until(
 
 
 def _has_nodes_of(job: Job, ready: Set[str]) -> bool:
-    stanzas = (job.source, *job.destinations)
-    names = {device.node for stanza in stanzas if not stanza.nodes for device in stanza.devices}
-    globs = {glob for stanza in stanzas for glob in stanza.nodes} - set(ready)
-    matched = all(any(fnmatchcase(node, glob) for node in ready) for glob in globs)
-    return matched and {*names, *job.hints.force_relays} <= ready
+    matched = all(any(matches(node, glob) for node in ready) for glob in job.node_globs)
+    return matched and job.named_nodes <= ready
+
+
+def _mind_lost_nodes(job: Job, control: "Control") -> None:
+    lost = [node["name"] for node in control.status()["nodes"] if node["state"] == "lost"]
+    if needed := [node for node in lost if node in job.named_nodes]:
+        raise InputError(f"the job needs {listed(needed)}, whose agent is lost")
+    if skipped := [node for node in lost if any(matches(node, x) for x in job.node_globs)]:
+        print(f"tensorway: warning: no replica on lost nodes {listed(skipped)}", file=sys.stderr)
 
 
 def _assume_devices(cluster: Cluster, job: Job) -> Topology:
@@ -151,9 +157,7 @@ def _assume_devices(cluster: Cluster, job: Job) -> Topology:
     named: dict[str, dict[str, None]] = {}
     for stanza in (job.source, *job.destinations):
         for node, device in stanza.devices:
-            matching = (
-                n for n in cluster.topology.by_name for g in stanza.nodes if fnmatchcase(n, g)
-            )
+            matching = (n for n in cluster.topology.by_name for g in stanza.nodes if matches(n, g))
             for each in [node] if node else matching:
                 named.setdefault(each, {})[device] = None
     nodes = []

@@ -57,7 +57,11 @@ class JobRun:
 
     def load(self) -> None:
         requests = self._by_node(self._problem.made)
-        self._calls.ask({node: pb.Request(create=sets) for node, sets in requests.items()})
+        replies = self._calls.ask_each({node: pb.Request(create=x) for node, x in requests.items()})
+        for node in self._problem.source.nodes:
+            if isinstance(reply := replies[node], TensorwayError):
+                raise reply
+        self._note_failures(self._problem.destinations, replies)
 
     def copy(
         self, verify: bool, timeout: float, show: Callable[[int, int], None]

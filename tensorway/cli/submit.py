@@ -104,7 +104,7 @@ def _run_job(
         view.line("Kept", ", ".join(kept))
     _note_destinations(report, names, done=[each.name for each in steps.standing])
     if steps.errors:
-        raise _failure(steps.errors, moved=bool(report["bytes"] or report["traffic"]))
+        raise _failure(steps.errors, moved=bool(report["runs"] or report["bytes"]))
 
 
 def _show_routes(plan: PlanReport, view: JobView) -> None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from math import prod
 
 from tensorway.core.dtypes import CASTABLE, DType
@@ -64,12 +65,23 @@ class Job:
     source: Stanza
     destinations: tuple[Stanza, ...]
     hints: Hints
-    where: Value
+
+    @property
+    def named_nodes(self) -> set[str]:
+        devices = (x for stanza in (self.source, *self.destinations) for x in stanza.devices)
+        return {*(device.node for device in devices if device.node), *self.hints.force_relays}
+
+    @property
+    def node_globs(self) -> set[str]:
+        return {glob for stanza in self.destinations for glob in stanza.nodes}
+
+
+def matches(node: str, glob: str) -> bool:
+    return node == glob or fnmatchcase(node, glob)
 
 
 def load_job(path: str | os.PathLike[str]) -> Job:
-    root = read_yaml(path)
-    fields = root.fields("hints", required=["source", "destinations"])
+    fields = read_yaml(path).fields("hints", required=["source", "destinations"])
     source = _stanza(fields["source"], _SOURCE_KEYS)
     if not source.is_attached and bool(source.load) == bool(source.tensors):
         raise source.where.error("a source with devices needs either 'load' or 'tensors'")
@@ -84,7 +96,7 @@ def load_job(path: str | os.PathLike[str]) -> Job:
                 "the source loads no model: say with 'config_from' where its config.json is"
             )
     hints = _hints(fields["hints"]) if "hints" in fields else Hints()
-    return Job(source, tuple(destinations), hints, root)
+    return Job(source, tuple(destinations), hints)
 
 
 def _stanza(value: Value, keys: tuple[str, ...]) -> Stanza:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
 from tensorway.core.box import Box
 from tensorway.core.dtypes import CASTABLE
@@ -11,7 +10,7 @@ from tensorway.core.errors import InputError, listed
 from tensorway.core.layout import Holding, RankLayout, SetLayout
 from tensorway.core.topology import DeviceId, Topology
 from tensorway.formats.boxes import uncovered
-from tensorway.formats.job import Job, Stanza
+from tensorway.formats.job import Job, Stanza, matches
 from tensorway.formats.placement import place
 
 _NODE = "{node}"
@@ -114,7 +113,7 @@ def _single(stanza: Stanza) -> JobSet:
 def _fan_out(stanza: Stanza, topology: Topology) -> Iterator[JobSet]:
     matched: set[str] = set()
     for glob in stanza.nodes:
-        found = {node for node in topology.by_name if node == glob or fnmatchcase(node, glob)}
+        found = {node for node in topology.by_name if matches(node, glob)}
         if not found:
             known = listed(topology.by_name) or "none"
             raise stanza.fields["nodes"].error(f"{glob!r} matches no node: the nodes are {known}")

@@ -240,3 +240,28 @@ def test_two_sets_saved_to_one_shared_folder_do_not_both_pass(site):
     near, far = ({"name": d[0][:7], "devices": d, "save": "shared"} for d in (NEAR, FAR))
     ran = site.submit(SOURCE, near, far)
     assert (ran.status, "saved over shared/rank-" in ran.err) == (1, True)
+
+
+def test_a_lost_node_fails_only_its_own_replica(site):
+    replicas = {"name": "r", "nodes": "serve-*", "save": "lost/{node}"}
+    job = site.job({"name": "live"}, replicas)
+    try:
+        with tw.connect(site.cluster.socket("trainer")) as client:
+            live = client.attach("live", {"w": np.ones(5, np.float32)})
+            submit = spawn("submit", job, "--json", "--coordinator", site.cluster.coordinator)
+            eventually(lambda: waiting(site))
+            site.cluster.process("serve-1").kill()
+            with live.write(version=1):
+                pass
+            report = json.loads(submit.communicate(timeout=120)[0])
+        assert [each["state"] for each in report["destinations"]] == ["done", "failed"]
+        assert (submit.returncode, os.listdir(site.data / "lost")) == (1, ["serve-0"])
+        assert "'serve-1', whose agent is lost" in site.submit(SOURCE, DESTINATION).err
+        ran = site.submit(SOURCE, replicas)
+        assert (ran.status, "no replica on lost nodes 'serve-1'" in ran.err) == (0, True)
+    finally:
+        site.cluster.restart("serve-1")
+
+
+def waiting(site):
+    return any(x["state"] == "waiting" for x in site.run("status", "--json").json["transfers"])
