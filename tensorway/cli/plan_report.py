@@ -18,7 +18,6 @@ from tensorway.planner.resources import Resource
 from tensorway.telemetry.text import printable
 
 _ROWS_SHOWN = 12
-_ROUTES_IN_BRIEF = 4
 _LONGEST_CHAIN = 8
 
 
@@ -107,15 +106,6 @@ class PlanReport:
 
 def build_report(topology: Topology, problem: CopyProblem) -> PlanReport:
     return PlanReport(topology, analyse(topology, problem))
-
-
-def print_routes(report: PlanReport, console: Console) -> None:
-    """A line for each of the largest routes."""
-    routes = report.analysis.routes
-    for route in routes[:_ROUTES_IN_BRIEF]:
-        console.print(_plain(f"Route: {describe_route(route)} ({format_size(route.size)})"))
-    if len(routes) > _ROUTES_IN_BRIEF:
-        console.print(f"and {len(routes) - _ROUTES_IN_BRIEF} more routes", highlight=False)
 
 
 def print_report(report: PlanReport, console: Console) -> None:

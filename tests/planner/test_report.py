@@ -3,15 +3,15 @@ import json
 from pytest import approx
 from rich.console import Console
 
-from tensorway.cli.plan_report import build_report, describe_route, print_report, print_routes
+from tensorway.cli.plan_report import build_report, describe_route, print_report
 from tensorway.planner.analysis import NodeHop, NodeRoute
 from tests.planner.builders import GB, broadcast, node, topology
 
 
-def printed(function, report):
+def printed(report):
     console = Console(width=120)
     with console.capture() as capture:
-        function(report, console)
+        print_report(report, console)
     return capture.get()
 
 
@@ -31,15 +31,14 @@ def test_the_json_of_two_replicas_behind_an_uplink():
 
 def test_the_report_says_which_speed_it_assumed():
     report = build_report(topology(node("a"), node("b")), broadcast("a", "b"))
-    assert "default of 10 Gbit on network 'default' for 'a', 'b'" in printed(print_report, report)
+    assert "default of 10 Gbit on network 'default' for 'a', 'b'" in printed(report)
 
 
 def test_names_stay_text_in_a_terminal():
     name = "[red]x\x1b[2J"
     report = build_report(topology(node(name), node("b")), broadcast([name], "b"))
-    for function in (print_report, print_routes):
-        assert "[red]x\\x1b[2J -> b" in printed(function, report)
-        assert "\x1b[2J" not in printed(function, report)
+    assert "[red]x\\x1b[2J -> b" in printed(report)
+    assert "\x1b[2J" not in printed(report)
 
 
 def test_a_route_reads_as_chains():

@@ -1,0 +1,164 @@
+"""Real agents on shaped links in network namespaces, against raw TCP on the same links.
+
+Needs root and iproute2. Links are slow, so that they and not the processors set the time.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from benchmarks.report import Result, show
+from tensorway.core.topology import Device, Membership, Node, Topology, Uplink
+from tests import netns
+
+MBIT = 125_000
+TENSORS, ROWS, COLUMNS = 24, 1024, 1024
+MODEL_BYTES = TENSORS * ROWS * COLUMNS * 2
+
+_RAW_RECEIVER = """
+import socket, sys
+with socket.create_server((sys.argv[1], 7500)) as server:
+    print(flush=True)
+    server.settimeout(30)
+    connection, _ = server.accept()
+    while connection.recv(1 << 20):
+        pass
+"""
+_RAW_SENDER = """
+import socket, sys, time
+with socket.create_connection((sys.argv[1], 7500), 30) as connection:
+    data, started = bytes(int(sys.argv[2])), time.perf_counter()
+    connection.sendall(data)
+    connection.shutdown(socket.SHUT_WR)
+    connection.recv(1)
+    print(len(data) / (time.perf_counter() - started))
+"""
+
+
+def main() -> list[Result]:
+    if reason := netns.unavailable():
+        print(f"Skipped: {reason}", file=sys.stderr)
+        return []
+    return [*chain(), *gateways(), *replicas(), *uplink(), *shared_nic()]
+
+
+def chain() -> list[Result]:
+    nodes = node("a", x=400), node("p", x=400, y=400), node("q", y=400, z=400), node("b", z=400)
+    with running(Topology(nodes)) as cluster:
+        raw, copy = raw_speed(cluster, "a", "p", "x"), submit(cluster, [["b"]])
+    return [over_raw("Chain of two relays, over one link", copy, raw), predicted("Chain", copy)]
+
+
+def gateways() -> list[Result]:
+    ends = node("a", east=1000), node("b", west=1000)
+    relays = node("wide", east=300, west=300), node("narrow", east=100, west=100)
+    with running(Topology(ends + relays)) as cluster:
+        raw = sum(raw_speed(cluster, "a", relay.name, "east") for relay in relays)
+        copy = submit(cluster, [["b"]])
+    return [over_raw("Two gateways, over their sum", copy, raw), predicted("Two gateways", copy)]
+
+
+def replicas() -> list[Result]:
+    names = [f"r{number}" for number in range(8)]
+    with running(Topology(tuple(node(name, lan=200) for name in ["a", *names]))) as cluster:
+        one = MODEL_BYTES / raw_speed(cluster, "a", "r0", "lan")
+        copy = submit(cluster, [[name] for name in names])
+    name, detail = "Eight replicas, over one raw copy", f"{seconds(copy):.2f} s against {one:.2f} s"
+    ratio = Result(name, seconds(copy) / one, at_most=1.15, detail=detail)
+    return [ratio, predicted("Eight replicas", copy)]
+
+
+def uplink() -> list[Result]:
+    names = [f"r{number}" for number in range(4)]
+    nodes = node("a", east=600), *(node(name, west=600) for name in names)
+    with running(Topology(nodes, (Uplink(("east", "west"), 200 * MBIT),))) as cluster:
+        copy = submit(cluster, [[name] for name in names])
+        carried = cluster.namespaces.sent_bytes("east", "west") / len(copy["runs"]) / MODEL_BYTES
+    name, detail = "Four replicas: copies over the uplink", "the kernel's count, with headers"
+    return [Result(name, carried, at_most=1.1, detail=detail), predicted("Uplink", copy)]
+
+
+def shared_nic() -> list[Result]:
+    """Shared equally, the source's NIC would leave `large` behind, for 86% of the speed."""
+    nodes = node("a", lan=400), node("large", lan=300), node("small", lan=400)
+    with running(Topology(nodes)) as cluster:
+        raw = raw_speed(cluster, "a", "small", "lan")
+        copy = submit(cluster, [["large", "large", "large", "small"]])
+    return [over_raw("Unequal shares of one NIC, over it", copy, raw), predicted("One NIC", copy)]
+
+
+def node(name: str, **mbits: int) -> Node:
+    members = tuple(Membership(network, speed * MBIT) for network, speed in mbits.items())
+    return Node(name, (Device("cpu:0"), Device("cpu:1")), members)
+
+
+@contextmanager
+def running(topology: Topology) -> Iterator[netns.ShapedCluster]:
+    with tempfile.TemporaryDirectory() as folder, netns.shaped_cluster(topology, folder) as cluster:
+        yield cluster
+
+
+def submit(cluster: netns.ShapedCluster, replicas: Sequence[Sequence[str]]) -> dict[str, Any]:
+    """Two row shards on node `a`, to column shards on each replica's nodes."""
+    tensor = {"shape": [ROWS, COLUMNS], "dtype": "bfloat16"}
+    source = {
+        "name": "source",
+        "devices": ["a/cpu:0", "a/cpu:1"] if len(replicas[0]) == 1 else ["a/cpu:0"],
+        "tensors": {f"w{number}": tensor for number in range(TENSORS)},
+        "layout": {"*": 0},
+    }
+    destinations = [
+        {"name": f"to{number}", "devices": [f"{name}/cpu:0" for name in nodes], "layout": {"*": 1}}
+        for number, nodes in enumerate(replicas)
+    ]
+    job = cluster.folder / "job.yaml"
+    job.write_text(json.dumps({"source": source, "destinations": destinations}))
+    command = [
+        sys.executable,
+        "-m",
+        "tensorway",
+        "submit",
+        job,
+        "--repeat",
+        3,
+        "--verify",
+        "--json",
+    ]
+    return json.loads(cluster.run(command))
+
+
+def raw_speed(cluster: netns.ShapedCluster, sender: str, receiver: str, network: str) -> float:
+    """Bytes a second of one TCP connection."""
+    spaces = cluster.namespaces
+    address = spaces.address(receiver, network)
+    listen = [*spaces.prefix(receiver), sys.executable, "-c", _RAW_RECEIVER, address]
+    send = [*spaces.prefix(sender), sys.executable, "-c", _RAW_SENDER, address, str(MODEL_BYTES)]
+    with subprocess.Popen(listen, stdout=subprocess.PIPE) as listener:
+        assert listener.stdout is not None
+        listener.stdout.readline()
+        return float(subprocess.check_output(send, timeout=60))
+
+
+def seconds(copy: dict[str, Any]) -> float:
+    return min(copy["runs"])
+
+
+def over_raw(name: str, copy: dict[str, Any], raw: float) -> Result:
+    speed = MODEL_BYTES / seconds(copy)
+    detail = f"{speed / MBIT:.0f} Mbit against {raw / MBIT:.0f} Mbit"
+    return Result(name, speed / raw, at_least=0.9, detail=detail)
+
+
+def predicted(name: str, copy: dict[str, Any]) -> Result:
+    guess, measured = copy["predicted_seconds"], seconds(copy)
+    detail = f"{guess:.2f} s predicted, {measured:.2f} s measured"
+    error = 100 * abs(guess - measured) / measured
+    return Result(f"{name}: error of the prediction", error, "%", at_most=15, detail=detail)
+
+
+if __name__ == "__main__":
+    show(main())
