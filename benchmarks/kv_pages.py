@@ -1,4 +1,4 @@
-"""KV-cache pages between two engines: latency, scattered pages, and small copies beside a large one.
+"""KV-cache pages between two engines: latency, scattered pages, small copies beside a large one.
 
 The cache has Llama-3.1-8B's shape: 32 layers of keys and values, 8 KV heads of 128 bfloat16
 numbers, and pages of 16 tokens, so a page is 2 MiB in all.
@@ -104,7 +104,8 @@ def grpc_echo() -> Iterator[Callable[[], object]]:
     """A unary call with no work in it, to a server in another process."""
     command = [sys.executable, "-m", __spec__.name, "--echo"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        with grpc.insecure_channel(f"127.0.0.1:{int(server.stdout.readline())}") as channel:
+        port = int(server.stdout.readline())
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
             call = channel.unary_unary("/Echo/Call")
             yield lambda: call(b"x", timeout=WAIT)
 

@@ -12,6 +12,7 @@ from tensorway.core.errors import TensorwayError
 from tensorway.planner import CachedPlan
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.runs import encode_picks
+from tensorway.protos.shortcuts import split_page_request
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,22 @@ class Launch:
                 endpoint.device.node, endpoint.device.name = peer
         return commands
 
+    def _shortcut(self) -> pb.Shortcut | None:
+        """Leave for the agent to repeat this with other pages, if nothing else could conflict."""
+        selected = self.selected
+        if selected is None or selected.source_picks.fixed or not self.brief:
+            return None
+        if len(self.nodes) > 1 or self.sources == self.destinations:
+            return None
+        if any(any(share.slot_sizes.values()) for share in self.plan.nodes.values()):
+            return None
+        if (pages := split_page_request(self.deliveries[0].transfer.request)) is None:
+            return None
+        held, room = zip(
+            *(selected.sizes[dim] for dim in selected.source_picks.paged_dims), strict=True
+        )
+        return pb.Shortcut(form=pages.form, source_sizes=held, destination_sizes=room)
+
     def _fill_shared(self, prepare: pb.Prepare, attempt: int) -> None:
         prepare.run.attempt = attempt
         prepare.run.transfer = self.deliveries[0].transfer.id
@@ -102,6 +119,8 @@ class Launch:
         if self.selected is not None:
             prepare.run.source.CopyFrom(encode_picks(self.selected.source_picks))
             prepare.run.destination.CopyFrom(encode_picks(self.selected.destination_picks))
+        if (shortcut := self._shortcut()) is not None:
+            prepare.shortcut.CopyFrom(shortcut)
         if self.version is not None:
             prepare.version.origin, prepare.version.epoch, prepare.version.number = self.version
             if self.names is not None:

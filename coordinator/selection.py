@@ -8,7 +8,7 @@ the planner sees the layouts as they are after selecting.
 import fnmatch
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from tensorway.core.box import Box
 from tensorway.core.errors import InputError, listed
 from tensorway.core.layout import Holding, RankLayout, SetLayout, digest_of
 from tensorway.core.limits import MAX_SELECTED_DIMS, MAX_SELECTED_INDICES, check_limit
-from tensorway.core.run import Picks
+from tensorway.core.run import Picks, page_grid
 from tensorway.protos import requests_pb2 as pb
 
 Indices = NDArray[np.int64]
@@ -31,9 +31,10 @@ Names = frozenset[str] | None
 class Selected:
     source: SetLayout
     destination: SetLayout
-    source_picks: Picks = field(default_factory=Picks)
-    destination_picks: Picks = field(default_factory=Picks)
-    variant: bytes = b""
+    source_picks: Picks
+    destination_picks: Picks
+    variant: bytes
+    sizes: Mapping[str, tuple[int, int]]  # of each selected dimension, on each side
 
     @property
     def pages(self) -> int:
@@ -69,12 +70,13 @@ def select(
     dims = sorted({each.dim for each in (*from_source.dims, *wanted.dims)})
     check_limit("MAX_SELECTED_DIMS", MAX_SELECTED_DIMS, len(dims), "selected dimensions")
     tensors = _all_names(destination) if names is None else names
-    reads, writes, fixed = {}, {}, []
+    reads, writes, sizes, fixed = {}, {}, {}, []
     for dim in dims:
         written, read = _describe(destination, tensors, dim), _describe(source, tensors, dim)
         reads[dim] = _indices(source.name, from_source, dim, read)
         writes[dim] = _indices(destination.name, wanted, dim, written)
         _check_pairing(dim, source.name, reads[dim], destination.name, writes[dim])
+        sizes[dim] = min(read.sizes), min(written.sizes)
         if read.split or written.split:
             fixed.append(dim)
     count = prod(map(len, reads.values()))
@@ -91,6 +93,7 @@ def select(
         _picks(reads, fixed, paged),
         _picks(writes, fixed, paged),
         digest_of(repr((paged, lists)).encode()),
+        sizes,
     )
 
 
@@ -173,12 +176,7 @@ def _check_apart(name: str, reads: Mapping[str, Indices], writes: Mapping[str, I
 
 def _picks(lists: Mapping[str, Indices], fixed: list[str], paged: tuple[str, ...]) -> Picks:
     kept = {dim: lists[dim] for dim in fixed}
-    if not paged:
-        return Picks(kept)
-    if len(paged) == 1:
-        return Picks(kept, paged, lists[paged[0]][:, None])
-    grid = np.meshgrid(*(lists[dim] for dim in paged), indexing="ij")
-    return Picks(kept, paged, np.stack(grid, axis=-1).reshape(-1, len(paged)))
+    return Picks(kept, paged, page_grid([lists[dim] for dim in paged])) if paged else Picks(kept)
 
 
 @lru_cache(256)

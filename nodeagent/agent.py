@@ -42,7 +42,7 @@ class Agent:
         self.workers = Workers(node, config.access.token, link.deadlines, self)
         self._ranks = Ranks(node, self.workers, link)
         self._transfers = Transfers(node.name, self._ranks, self.workers, link, link.deadlines)
-        self._forwarding = Forwarding(link)
+        self._forwarding = Forwarding(link, self._transfers.shortcuts)
         self._clients: set[ClientConnection] = set()
         self._sessions: set[str] = set()
         self._background = Background()
@@ -70,6 +70,7 @@ class Agent:
     async def drain(self) -> None:
         """Let running transfers end, for as long as the deadline, and take on no others."""
         await self._link.confirm(pb.Report(draining=True))
+        self._transfers.shortcuts.revoke()
         until = time.monotonic() + self._link.deadlines.total
         while self._transfers.attempts and time.monotonic() < until:
             await asyncio.sleep(0.01)

@@ -9,11 +9,10 @@ from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS
 from tensorway.nodeagent.link import Link
 from tensorway.nodeagent.rank import PendingPull, Rank
+from tensorway.nodeagent.shortcuts import Key, Shortcuts
 from tensorway.protos.coordinator_pb2 import Report
 from tensorway.protos.requests_pb2 import Reply, Request
 from tensorway.protos.values import decode_error, encode_error
-
-Key = tuple[Hashable, int]  # a client, and its own id for the request
 
 
 @dataclass(eq=False)
@@ -35,8 +34,8 @@ class _Forward:
 
 
 class Forwarding:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, shortcuts: Shortcuts) -> None:
+        self._link, self._shortcuts = link, shortcuts
         self._by_id: dict[int, _Forward] = {}
         self._by_key: dict[Key, _Forward] = {}
 
@@ -47,6 +46,8 @@ class Forwarding:
             self.cancel((key[0], request.cancel))
             return
         if key in self._by_key:  # a repeat, which the first one's reply answers
+            return
+        if self._shortcuts.take(key, request.copy, reply):
             return
         if request.HasField("inspect") and not self._can_inspect(key[0], request, reply):
             return
@@ -65,6 +66,7 @@ class Forwarding:
             self._fail_later(forward, self._link.deadlines.give_up)
 
     def cancel(self, key: Key) -> None:
+        self._shortcuts.cancel(key)
         if (forward := self._by_key.get(key)) is None:
             return
         if forward.timer is None:
@@ -75,7 +77,7 @@ class Forwarding:
             forward.request.ClearField("copy")  # so that it is not asked again
 
     def cancel_all(self, client: Hashable) -> None:
-        for key in [key for key in self._by_key if key[0] is client]:
+        for key in [key for key in (*self._by_key, *self._shortcuts.running) if key[0] is client]:
             self.cancel(key)
 
     def answer(self, reply: Reply) -> None:
@@ -103,6 +105,8 @@ class Forwarding:
         """One that never went away has already failed the old requests, on every other rank."""
         for forward in list(self._by_id.values()):
             if not forward.sent or (forward.repeatable and not same_coordinator):
+                if forward.pull is not None:
+                    forward.request.copy.resumed = True
                 self._send(forward)
             elif forward.pull is not None:
                 # Now, or it would pass for the pull that comes after it.

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import CancelledError, InputError, TensorwayError
@@ -12,6 +13,7 @@ from tensorway.nodeagent.background import Background
 from tensorway.nodeagent.link import Link
 from tensorway.nodeagent.memory import find_overlap
 from tensorway.nodeagent.ranks import Ranks
+from tensorway.nodeagent.shortcuts import Shortcuts
 from tensorway.nodeagent.worker import Worker
 from tensorway.nodeagent.workers import Workers
 from tensorway.protos import coordinator_pb2 as pb
@@ -46,6 +48,7 @@ class Transfers:
         self._plans: dict[bytes, bytes] = {}
         self._apart: Recent[tuple[int, ...], None] = Recent(_CHECKED_GROUPS)
         self._background = Background()
+        self.shortcuts = Shortcuts(self._run_alone)
 
     def command(self, command: pb.Command) -> None:
         match command.WhichOneof("kind"):
@@ -84,10 +87,7 @@ class Transfers:
             self._plans[prepare.run.plan_id], prepare.plan = prepare.plan, b""
         self._forget_plans(list(prepare.forget_plans))
         try:
-            reads = [self._use(prepare, each, writing=False) for each in prepare.sources]
-            writes = [self._use(prepare, each, writing=True) for each in prepare.destinations]
-            self._check_apart(reads, writes)
-            self._workers_of(prepare)
+            attempt = self._lock(prepare, self._report)
         except _RefusedError as refused:
             refusal = pb.Prepared(
                 attempt=attempt_id, refusal=refused.reason, refusing_set=refused.set_name
@@ -100,12 +100,38 @@ class Transfers:
             )
             self._link.send(pb.Report(finished=failed))
             return
-        attempt = LocalAttempt(prepare, reads, writes, self._deadlines, self._finished)
-        self.attempts[attempt_id] = attempt
+        if prepare.HasField("shortcut"):
+            self.shortcuts.grant(prepare)
         if prepare.start:
             self._start(attempt)
         else:
             self._link.send(pb.Report(prepared=pb.Prepared(attempt=attempt_id)))
+
+    def _run_alone(
+        self, prepare: pb.Prepare, report: Callable[[Finished], None]
+    ) -> LocalAttempt | None:
+        """None if its plan or a rank has gone, or anything else stands in its way."""
+        if prepare.run.plan_id not in self._plans:
+            return None
+        try:
+            attempt = self._lock(prepare, report)
+        except (_RefusedError, _OverlapError):
+            return None
+        self._start(attempt)
+        return attempt
+
+    def _lock(self, prepare: pb.Prepare, report: Callable[[Finished], None]) -> LocalAttempt:
+        reads = [self._use(prepare, each, writing=False) for each in prepare.sources]
+        writes = [self._use(prepare, each, writing=True) for each in prepare.destinations]
+        self._check_apart(reads, writes)
+        self._workers_of(prepare)
+        finished = partial(self._finished, report)
+        attempt = LocalAttempt(prepare, reads, writes, self._deadlines, finished)
+        self.attempts[attempt.id] = attempt
+        return attempt
+
+    def _report(self, finished: Finished) -> None:
+        self._link.send(pb.Report(finished=finished))
 
     def _use(self, prepare: pb.Prepare, attachment: int, writing: bool) -> Use:
         if (rank := self._ranks.get(attachment)) is None:
@@ -152,11 +178,13 @@ class Transfers:
                     )
         self._apart.put(key, None)
 
-    def _finished(self, attempt: LocalAttempt, finished: Finished) -> None:
+    def _finished(
+        self, report: Callable[[Finished], None], attempt: LocalAttempt, finished: Finished
+    ) -> None:
+        report(finished)
         if attempt.prepare.brief:
             attempt.release()
             del self.attempts[attempt.id]
-        self._link.send(pb.Report(finished=finished))
         for hop in finished.traffic:
             count_link_bytes(self._node, hop.receiver, hop.network, hop.bytes)
         if finished.HasField("error"):

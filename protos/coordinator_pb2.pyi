@@ -217,7 +217,7 @@ class Evict(_message.Message):
     def __init__(self, attachment: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Prepare(_message.Message):
-    __slots__ = ("run", "plan", "forget_plans", "sources", "destinations", "version", "tensors", "start", "retry", "brief", "pulls")
+    __slots__ = ("run", "plan", "forget_plans", "sources", "destinations", "version", "tensors", "start", "retry", "brief", "pulls", "shortcut")
     RUN_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     FORGET_PLANS_FIELD_NUMBER: _ClassVar[int]
@@ -229,6 +229,7 @@ class Prepare(_message.Message):
     RETRY_FIELD_NUMBER: _ClassVar[int]
     BRIEF_FIELD_NUMBER: _ClassVar[int]
     PULLS_FIELD_NUMBER: _ClassVar[int]
+    SHORTCUT_FIELD_NUMBER: _ClassVar[int]
     run: _runs_pb2.Run
     plan: bytes
     forget_plans: _containers.RepeatedScalarFieldContainer[bytes]
@@ -240,7 +241,18 @@ class Prepare(_message.Message):
     retry: bool
     brief: bool
     pulls: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, run: _Optional[_Union[_runs_pb2.Run, _Mapping]] = ..., plan: _Optional[bytes] = ..., forget_plans: _Optional[_Iterable[bytes]] = ..., sources: _Optional[_Iterable[int]] = ..., destinations: _Optional[_Iterable[int]] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., tensors: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., start: bool = ..., retry: bool = ..., brief: bool = ..., pulls: _Optional[_Iterable[str]] = ...) -> None: ...
+    shortcut: Shortcut
+    def __init__(self, run: _Optional[_Union[_runs_pb2.Run, _Mapping]] = ..., plan: _Optional[bytes] = ..., forget_plans: _Optional[_Iterable[bytes]] = ..., sources: _Optional[_Iterable[int]] = ..., destinations: _Optional[_Iterable[int]] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., tensors: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., start: bool = ..., retry: bool = ..., brief: bool = ..., pulls: _Optional[_Iterable[str]] = ..., shortcut: _Optional[_Union[Shortcut, _Mapping]] = ...) -> None: ...
+
+class Shortcut(_message.Message):
+    __slots__ = ("form", "source_sizes", "destination_sizes")
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_SIZES_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_SIZES_FIELD_NUMBER: _ClassVar[int]
+    form: bytes
+    source_sizes: _containers.RepeatedScalarFieldContainer[int]
+    destination_sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, form: _Optional[bytes] = ..., source_sizes: _Optional[_Iterable[int]] = ..., destination_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Prepared(_message.Message):
     __slots__ = ("attempt", "refusal", "refusing_set")

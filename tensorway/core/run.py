@@ -1,6 +1,6 @@
 """One attempt at a plan, as a worker sees it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,6 +29,13 @@ class Picks:
     # 0:1, and the run repeats each box at every row of `pages`, [page, paged dim].
     paged_dims: tuple[str, ...] = ()
     pages: NDArray[np.int64] = field(default_factory=lambda: np.zeros((1, 0), np.int64))
+
+
+def page_grid(lists: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
+    """Every combination of the paged dimensions' indices, as `Picks.pages`."""
+    if len(lists) == 1:
+        return lists[0][:, None]
+    return np.stack(np.meshgrid(*lists, indexing="ij"), axis=-1).reshape(-1, len(lists))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,95 @@
+"""Repeats page copies that stay inside this node, without asking the coordinator.
+
+Such a copy takes no lock and no slot, so once the coordinator has planned one it has nothing more
+to decide. Whatever is in doubt goes to it all the same, and it names the error.
+"""
+
+import secrets
+import time
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from tensorway.core.errors import CancelledError
+from tensorway.core.limits import MAX_SELECTED_INDICES
+from tensorway.core.recent import Recent
+from tensorway.core.run import page_grid
+from tensorway.nodeagent.attempts import LocalAttempt
+from tensorway.protos.coordinator_pb2 import Prepare
+from tensorway.protos.requests_pb2 import Copy, Reply
+from tensorway.protos.runs_pb2 import Finished
+from tensorway.protos.shortcuts import PageRequest, split_page_request
+from tensorway.telemetry.metrics import observe_transfer
+
+_REMEMBERED = 1024
+# Past this many at once, the coordinator's queue and its limit take over.
+_MOST_RUNNING = 256
+
+Key = tuple[Hashable, int]  # a client, and its own id for the request
+Runner = Callable[[Prepare, Callable[[Finished], None]], LocalAttempt | None]
+
+
+class Shortcuts:
+    def __init__(self, run: Runner) -> None:
+        self._run = run
+        self._granted: Recent[bytes, Prepare] = Recent(_REMEMBERED)
+        self.running: dict[Key, LocalAttempt] = {}
+
+    def grant(self, prepare: Prepare) -> None:
+        self._granted.put(prepare.shortcut.form, Prepare())
+        self._granted[prepare.shortcut.form].CopyFrom(prepare)
+
+    def revoke(self) -> None:
+        self._granted.clear()
+
+    def take(self, key: Key, request: Copy, reply: Callable[[Reply], None]) -> bool:
+        """Returns whether the request is now under way here."""
+        if key in self.running:
+            return True
+        if not self._granted or len(self.running) >= _MOST_RUNNING:
+            return False
+        if (pages := split_page_request(request)) is None or pages.form not in self._granted:
+            return False
+        if (prepare := _prepare_for(self._granted[pages.form], pages)) is None:
+            return False
+        started = time.monotonic()
+
+        def finish(finished: Finished) -> None:
+            self.running.pop(key, None)
+            answer = Reply(id=key[1])
+            answer.result.bytes = finished.written
+            error = finished.error if finished.HasField("error") else None
+            answer.result.destinations.add(name=request.destinations[0].set, error=error)
+            reply(answer)
+            observe_transfer(time.monotonic() - started, "failed" if error else "done")
+
+        attempt = self._run(prepare, finish)
+        if attempt is not None and not attempt.finished:
+            self.running[key] = attempt
+        return attempt is not None
+
+    def cancel(self, key: Key) -> None:
+        if (attempt := self.running.get(key)) is not None:
+            attempt.abort(CancelledError("it was cancelled"))
+
+
+def _prepare_for(granted: Prepare, pages: PageRequest) -> Prepare | None:
+    dims, shortcut, count = granted.run.source.paged_dims, granted.shortcut, 1
+    for dim, held, room in zip(
+        dims, shortcut.source_sizes, shortcut.destination_sizes, strict=True
+    ):
+        read, written = pages.reads[dim], pages.writes[dim]
+        count *= len(read)
+        if not 0 < count <= MAX_SELECTED_INDICES or len(written) != len(read):
+            return None
+        if read.view(np.uint64).max() >= held or written.view(np.uint64).max() >= room:
+            return None
+        if len(set(written.tolist())) < len(written):
+            return None
+    prepare = Prepare()
+    prepare.CopyFrom(granted)
+    prepare.run.attempt = secrets.randbits(64)
+    prepare.run.transfer = f"{prepare.run.attempt >> 16:012x}"
+    prepare.run.source.pages = page_grid([pages.reads[dim] for dim in dims]).tobytes()
+    prepare.run.destination.pages = page_grid([pages.writes[dim] for dim in dims]).tobytes()
+    return prepare

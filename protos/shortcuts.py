@@ -1,0 +1,34 @@
+"""Splits a request for pages into what stays the same and what changes each time."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorway.protos.requests_pb2 import Copy
+
+Lists = dict[str, NDArray[np.int64]]
+
+
+class PageRequest(NamedTuple):
+    form: bytes  # equal for requests that differ only in their lists
+    reads: Lists
+    writes: Lists
+
+
+def split_page_request(request: Copy) -> PageRequest | None:
+    """None unless it is an untagged copy to one set, with a list for each dimension on each side."""
+    if request.tag or len(request.destinations) != 1 or not request.source.dims:
+        return None
+    form = Copy()
+    form.CopyFrom(request)
+    sides: list[Lists] = []
+    for side in (form.source, form.destinations[0]):
+        sides.append({})
+        for each in side.dims:
+            if not each.HasField("indices") or len(each.indices) % 8:
+                return None
+            sides[-1][each.dim], each.indices = np.frombuffer(each.indices, np.int64), b""
+    if sides[0].keys() != sides[1].keys():
+        return None
+    return PageRequest(form.SerializeToString(), *sides)
