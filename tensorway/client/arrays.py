@@ -22,6 +22,11 @@ class View(NamedTuple):
     def size(self) -> int:
         return math.prod(self.extent)
 
+    @property
+    def place(self) -> tuple[object, ...]:
+        """Equal for views of the same elements by the same library."""
+        return is_torch(self.data), *self[1:]
+
 
 def is_torch(data: object) -> bool:
     torch = sys.modules.get("torch")

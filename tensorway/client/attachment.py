@@ -7,7 +7,14 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from tensorway.client.calls import DEFAULT_TIMEOUT
-from tensorway.client.collect import Collected, check_same_layout, collect, named_tensors
+from tensorway.client.collect import (
+    Collected,
+    Fingerprint,
+    check_same_layout,
+    check_same_ties,
+    collect,
+    named_tensors,
+)
 from tensorway.client.connection import Connection
 from tensorway.client.gpu_order import finish_queued_work
 from tensorway.client.placement import Placement, Policy
@@ -27,9 +34,10 @@ class Attachment:
         self.closed = self.suspended = False
         self._connection = connection
         self._source = dict(source) if isinstance(source, Mapping) else source
-        self._layout = collected.layout
+        self._layout, self._ties = collected.layout, collected.ties
         self._placement: Placement | None = Placement(collected, policy)
         self._changing = threading.RLock()
+        self._fingerprint: Fingerprint | None = None
 
     @property
     def placement(self) -> Placement:
@@ -58,12 +66,18 @@ class Attachment:
             placement = self.placement
             if isinstance(self._source, dict) and not placement.collected.can_move:
                 return False
-            collected = self._collect()
-            moved = not collected.same_memory(placement.collected) or placement.was_reallocated()
+            tensors = self._read_source()
+            reallocated = placement.was_reallocated()
+            if not reallocated and self._fingerprint and self._fingerprint.matches(tensors):
+                return False
+            self._fingerprint = None
+            collected = self._collect(tensors)
+            moved = reallocated or not collected.same_memory(placement.collected)
             if moved and not self.policy.snapshots:
                 self._remap(Placement(collected, self.policy, placement), keep_version=False)
             else:
                 placement.collected = collected
+            self._fingerprint = Fingerprint(tensors)
             return moved
 
     def finish_queued_work(self) -> None:
@@ -72,19 +86,23 @@ class Attachment:
     def deliver(self, names: Container[str] | None) -> None:
         if (placement := self._placement) is not None:
             placement.stage_out(names)
+            placement.drop_gathered_copies()
 
     def suspend(self, timeout: float) -> None:
         with self._changing:
             if self.suspended:
                 return
             placement = self.placement
+            placement.drop_gathered_copies()
             message = pb.ToAgent(suspend=pb.Suspend(attachment=self.id, timeout=timeout))
             self._connection.call(message).reply(timeout + DEFAULT_TIMEOUT, "suspend")
             self.suspended = True
+            self._fingerprint = None
             if self.policy.snapshots:
                 placement.collected = Collected(self._layout, [])
             else:
                 self._placement = None
+                placement.release(offloading=True)
 
     def resume(self, keep_version: bool) -> None:
         with self._changing:
@@ -92,7 +110,7 @@ class Attachment:
                 raise InputError(f"{self.policy.who} is closed")
             if not self.suspended:
                 return
-            placement = Placement(self._collect(), self.policy, self._placement)
+            placement = Placement(self._collect(self._read_source()), self.policy, self._placement)
             if keep_version and not self.policy.snapshots:
                 placement.stage_in()
             finish_queued_work(placement.collected.on_gpu)
@@ -108,11 +126,19 @@ class Attachment:
                         DEFAULT_TIMEOUT, "close"
                     )
             finally:
-                self._placement = self._source = None
+                if self._placement is not None:
+                    self._placement.release()
+                self._placement = self._source = self._fingerprint = None
 
-    def _collect(self) -> Collected:
-        collected = collect(named_tensors(self._source), self.policy.who)
+    def _read_source(self) -> Mapping[str, Any]:
+        if self._placement is not None:
+            self._placement.drop_gathered_copies()  # or they are what a module would list
+        return named_tensors(self._source)
+
+    def _collect(self, tensors: Mapping[str, Any]) -> Collected:
+        collected = collect(tensors, self.policy.who)
         check_same_layout(self._layout, collected.layout, self.policy.who)
+        check_same_ties(self._ties, collected.ties, self.policy.who)
         return collected
 
     def _remap(self, placement: Placement, keep_version: bool) -> None:

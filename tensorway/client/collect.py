@@ -1,5 +1,6 @@
 """Reads what was given to `attach` into a layout and a view of each shard."""
 
+import itertools
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import numpy as np
 from tensorway.client.arrays import View, is_torch, view_of
 from tensorway.core.box import Box
 from tensorway.core.dtypes import CASTABLE, DType
-from tensorway.core.errors import InputError
+from tensorway.core.errors import InputError, listed
 from tensorway.core.layout import Holding, RankLayout
 from tensorway.core.memory_map import tensor_of_shard
 from tensorway.core.shard import Shard
@@ -34,13 +35,27 @@ class Collected:
     @cached_property
     def can_move(self) -> bool:
         """Whether the same objects can come to stand for other memory, as torch's do."""
-        return any(is_torch(view.data) for view in self.views)
+        return bool(self.torch_tensors)
+
+    @cached_property
+    def ties(self) -> list[tuple[str, ...]]:
+        """The groups of names whose shards are the very same memory, held in the same way."""
+        groups: dict[object, list[str]] = {}
+        bounds = itertools.pairwise(self.layout.first_shard.tolist())
+        for (name, holding), (start, stop) in zip(self.layout.items(), bounds, strict=True):
+            if places := tuple(view.place for view in self.views[start:stop] if view.size):
+                groups.setdefault((id(holding), places), []).append(name)
+        return [tuple(names) for names in groups.values() if len(names) > 1]
 
     def same_memory(self, other: "Collected") -> bool:
         return [view[1:] for view in self.views] == [view[1:] for view in other.views]
 
     def reread(self) -> "Collected":
         return Collected(self.layout, [view_of(view.data) for view in self.views])
+
+    @property
+    def torch_tensors(self) -> list[Any]:
+        return [view.data for view in self.views if is_torch(view.data)]
 
     def narrowed(self, dtype: DType | None) -> RankLayout:
         """The layout, with floating-point tensors that are wider than `dtype` cast to it."""
@@ -59,7 +74,7 @@ def named_tensors(source: Any) -> Mapping[str, Any]:
     """From a mapping, a torch module, or a function that returns either."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(source, torch.nn.Module):
-        from tensorway.client.torch_tensors import tensors_of_module
+        from tensorway.client.torch_modules import tensors_of_module
 
         return tensors_of_module(source)
     if callable(source):
@@ -79,9 +94,11 @@ def shards_of(tensor: Any) -> list[Shard]:
     if isinstance(tensor, list | tuple):
         return [shard for each in tensor for shard in shards_of(each)]
     if is_torch(tensor):
-        from tensorway.client.torch_tensors import shards_of_tensor
+        from tensorway.client import torch_dtensors, torch_tensors
 
-        return shards_of_tensor(tensor)
+        if torch_tensors.is_dtensor(tensor):
+            return torch_dtensors.shards_of_dtensor(tensor)
+        torch_tensors.check_has_memory(tensor)
     if isinstance(tensor, np.generic):
         raise InputError("a NumPy scalar has no memory of its own: use numpy.array(value)")
     return [Shard(tensor)]
@@ -100,6 +117,36 @@ def collect(tensors: Mapping[str, Any], who: str) -> Collected:
     return Collected(layout, [view for name in layout.catalog.names for view in views[name]])
 
 
+class Fingerprint:
+    """Tells cheaply that `collect` would find nothing new. It holds what it names by id."""
+
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
+        self._tensors = dict(tensors)
+        self._marks = self._mark(tensors)
+
+    def matches(self, tensors: Mapping[str, Any]) -> bool:
+        return self._mark(tensors) == self._marks
+
+    @staticmethod
+    def _mark(tensors: Mapping[str, Any]) -> list[object]:
+        if (torch := sys.modules.get("torch")) is None:
+            return [object()]
+        from tensorway.client.torch_tensors import mark_of
+
+        def mark(tensor: Any) -> object:
+            if isinstance(tensor, torch.Tensor):
+                return mark_of(tensor)
+            if isinstance(tensor, Shard):
+                return id(tensor), mark(tensor.data)
+            if isinstance(tensor, list | tuple):
+                return [
+                    (each, mark(each)) if isinstance(each, Shard) else object() for each in tensor
+                ]
+            return id(tensor)
+
+        return [list(tensors), *map(mark, tensors.values())]
+
+
 def check_same_layout(before: RankLayout, now: RankLayout, who: str) -> None:
     if before.digest == now.digest:
         return
@@ -109,6 +156,15 @@ def check_same_layout(before: RankLayout, now: RankLayout, who: str) -> None:
         f"tensor {name!r} of {who} has changed since attach, from {_shown(old.get(name))} to "
         f"{_shown(new.get(name))}: close the set and attach it again"
     )
+
+
+def check_same_ties(before: list[tuple[str, ...]], now: list[tuple[str, ...]], who: str) -> None:
+    for names in before:
+        if not any(set(names) <= set(group) for group in now):
+            raise InputError(
+                f"tensors {listed(names)} of {who} were one tensor at attach, and no longer are: "
+                "tie them again, or close the set and attach it again"
+            )
 
 
 def _shown(holding: Holding | None) -> str:

@@ -5,6 +5,7 @@ import secrets
 import warnings
 from collections.abc import Container
 from dataclasses import dataclass
+from typing import Any
 
 from tensorway.client.arrays import is_torch
 from tensorway.client.collect import Collected
@@ -46,6 +47,13 @@ class Placement:
                 self._share_or_stage(previous)
         except InputError as error:
             raise InputError(f"{policy.who}: {error}") from None
+        self._lease, self._gathered = None, None
+        if tensors := self.collected.torch_tensors:
+            from tensorway.client.torch_modules import GatheredCopies
+            from tensorway.client.torch_sharing import Lease
+
+            self._gathered = GatheredCopies(tensors)
+            self._lease = None if policy.snapshots else Lease(self._host_tensors())
         self._buffers: list[SharedBuffer] = []
         self.message = pb.Memory()
         segments, views = Segments(policy.device), self.collected.views
@@ -56,7 +64,8 @@ class Placement:
             self.message.banks.append(encode_memory_map(memory))
             self._buffers += buffers
         self.was_reallocated = segments.were_replaced if policy.device.is_gpu else lambda: False
-        if self._stagings and not policy.snapshots:
+        # With originals, the agent has the client finish each copy into it.
+        if (self._stagings or self._gathered) and not policy.snapshots:
             self.message.originals.CopyFrom(encode_memory_map(in_this_process(views)))
             self.message.process = _THIS_IMPORT + os.getpid().to_bytes(4, "little")
 
@@ -72,6 +81,24 @@ class Placement:
         if self._stagings:
             self._stagings[0].deliver(self.collected, names)
 
+    def drop_gathered_copies(self) -> None:
+        if self._gathered is not None:
+            self._gathered.drop()
+
+    def release(self, offloading: bool = False) -> None:
+        """The worker has unmapped it. For `offloading`, torch gets its storages back."""
+        if self._lease is not None:
+            self._lease.end()
+            if offloading:
+                from tensorway.client.torch_sharing import move_to_private
+
+                move_to_private(self._host_tensors())
+
+    def _host_tensors(self) -> list[Any]:
+        return [
+            v.data for v in self.collected.views if is_torch(v.data) and v.size and not v.on_gpu
+        ]
+
     def _make_snapshots(self) -> list[Staging]:
         policy, layout = self._policy, self.collected.narrowed(self._policy.snapshot_dtype)
         every = [holding.dtype for _, holding in layout.items() for _ in holding.boxes]
@@ -84,7 +111,7 @@ class Placement:
         views = [self.collected.views[number] for number in obstacles]
         movable = [view.data for view in views if is_torch(view.data) and not view.on_gpu]
         if movable and policy.share and not policy.device.is_gpu:
-            from tensorway.client.torch_tensors import move_to_shared
+            from tensorway.client.torch_sharing import move_to_shared
 
             move_to_shared(movable, must=not policy.versioned)
             self.collected = self.collected.reread()
@@ -101,7 +128,7 @@ class Placement:
         if (
             previous
             and previous._stagings
-            and previous._stagings[0].twins.keys() == obstacles.keys()
+            and previous._stagings[0].fits(self.collected, obstacles)
         ):
             self._stagings = previous._stagings
             return

@@ -1,6 +1,6 @@
 """Shared stand-ins for arrays that the worker cannot map, and for snapshots."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ class Staging:
     """One buffer with a dense twin of each of some shards, in the dtypes given."""
 
     def __init__(self, collected: Collected, dtypes: Mapping[int, DType], device: Device) -> None:
+        self.firsts = first_of_each(collected, dtypes)
+        dtypes = {number: dtypes[number] for number in self.firsts.values()}
         sizes = [aligned(collected.views[n].size * dtype.itemsize) for n, dtype in dtypes.items()]
         self._buffer, base = allocate_on(device, sum(sizes))
         self.twins: dict[int, View] = {}
@@ -33,17 +35,30 @@ class Staging:
                 data, base + offset, dtype, view.extent, strides, device.is_gpu
             )
             offset += size
+        self._distinct = list(self.twins)
+        self.twins |= {number: self.twins[first] for number, first in self.firsts.items()}
 
     def fill(self, collected: Collected) -> None:
-        for number, twin in self.twins.items():
-            _copy(twin, collected.views[number])
+        _copy_all((self.twins[number], collected.views[number]) for number in self._distinct)
         finish_queued_work(self.twins.values())
 
     def deliver(self, collected: Collected, names: Container[str] | None) -> None:
-        for number, twin in self.twins.items():
-            if names is None or collected.name_of(number) in names:
-                _copy(collected.views[number], twin)
+        wanted = {
+            first
+            for number, first in self.firsts.items()
+            if names is None or collected.name_of(number) in names
+        }
+        _copy_all((collected.views[number], self.twins[number]) for number in wanted)
         finish_queued_work(collected.on_gpu)
+
+    def fits(self, collected: Collected, numbers: Iterable[int]) -> bool:
+        return self.firsts == first_of_each(collected, numbers)
+
+
+def first_of_each(collected: Collected, numbers: Iterable[int]) -> dict[int, int]:
+    """For each of these shards, the first that is the very same memory: tied ones share a twin."""
+    seen: dict[tuple[object, ...], int] = {}
+    return {number: seen.setdefault(collected.views[number].place, number) for number in numbers}
 
 
 def allocate_on(device: Device, size: int) -> tuple[Any, int]:
@@ -81,12 +96,21 @@ def _array_like(view: View, buffer: Any, offset: int, dtype: DType, device: Devi
     return view.data
 
 
-def _copy(target: View, source: View) -> None:
-    if is_torch(target.data):
-        from tensorway.client.torch_tensors import copy_tensor
+def _copy_all(pairs: Iterable[tuple[View, View]]) -> None:
+    of_torch = []
+    for target, source in pairs:
+        if is_torch(target.data):
+            of_torch.append((target.data, source.data))
+        else:
+            _copy(target, source)
+    if of_torch:
+        from tensorway.client.torch_tensors import copy_tensors
 
-        copy_tensor(target.data, source.data)
-    elif not target.on_gpu:
+        copy_tensors(of_torch)
+
+
+def _copy(target: View, source: View) -> None:
+    if not target.on_gpu:
         with np.errstate(all="ignore"):  # a narrowing cast may overflow to infinity
             np.copyto(target.data, source.data, casting="unsafe")
     elif type(target.data).__module__.startswith("cupy"):

@@ -1,47 +1,95 @@
-"""All that the client knows about torch. Imported only once the user has imported torch."""
+"""torch tensors as views. Like every torch_* module, imported only once the user imported torch."""
 
-from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorway.client.arrays import View
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError
-from tensorway.core.shard import Shard
+
+_dtype_of = cache(DType.of)
 
 
-def tensors_of_module(module: Any) -> dict[str, Any]:
-    return {k: v for k, v in module.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
+def is_dtensor(tensor: Any) -> bool:
+    # By its attributes: importing torch.distributed.tensor takes a second.
+    return type(tensor) is not torch.Tensor and hasattr(tensor, "_local_tensor")
 
 
-def shards_of_tensor(tensor: Any) -> list[Shard]:
-    return [Shard(tensor)]
-
-
-def mesh_position(tensors: Iterable[Any]) -> tuple[int, int] | None:
-    """This process's rank in the DTensors' mesh, and the mesh's size; None with no DTensor."""
-    return None
+def unwrapped(tensor: Any) -> Any:
+    """The plain tensor inside a subclass that only wraps one, as float8 training's weights do."""
+    while hasattr(tensor, "__tensor_flatten__"):
+        if is_dtensor(tensor):
+            raise InputError("a DTensor knows its own place: give it as it is, not in a Shard")
+        if hasattr(tensor, "trigger_wait"):  # the result of a collective that may be under way
+            tensor.trigger_wait()
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        if [(each.shape, each.dtype) for each in inner] != [(tensor.shape, tensor.dtype)]:
+            raise InputError(
+                f"a {type(tensor).__name__} is made of other tensors: attach those, by name"
+            )
+        tensor = inner[0]
+    return tensor
 
 
 def view_of_tensor(tensor: Any) -> View:
-    if tensor.device.type not in ("cpu", "cuda") or tensor.layout is not torch.strided:
-        raise InputError(f"a {tensor.layout} tensor on {tensor.device} cannot be attached")
-    dtype = DType.of(tensor.dtype)
-    strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
-    return View(tensor, tensor.data_ptr(), dtype, tuple(tensor.shape), strides, tensor.is_cuda)
+    tensor = unwrapped(tensor)
+    check_has_memory(tensor)
+    dtype = _dtype_of(tensor.dtype)
+    itemsize = dtype.itemsize
+    strides = tuple([stride * itemsize for stride in tensor.stride()])
+    view = View(tensor, tensor.data_ptr(), dtype, tuple(tensor.shape), strides, tensor.is_cuda)
+    if tensor.numel():
+        last = sum([(n - 1) * stride for n, stride in zip(view.extent, strides, strict=True)])
+        if (tensor.storage_offset() + 1) * itemsize + last > tensor.untyped_storage().nbytes():
+            raise InputError(
+                "its storage has been freed: offload between suspend() and resume() only"
+            )
+    return view
 
 
-def move_to_shared(tensors: list[Any], must: bool) -> None:
-    """Move host tensors' storages into shared memory, in place, where that is safe."""
+def mark_of(tensor: Any) -> object:
+    """Cheap, and equal for as long as this object stands for the same memory in the same way."""
+    if is_dtensor(tensor):
+        return id(tensor), tensor._spec.placements, mark_of(tensor._local_tensor)
+    if hasattr(tensor, "__tensor_flatten__") or tensor.layout is not torch.strided:
+        return object()
+    return id(tensor), tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def tensor_over(buffer: Any, offset: int, extent: tuple[int, ...], dtype: DType) -> Any:
     """A dense tensor in `buffer`, which is a uint8 NumPy array or a DeviceBuffer."""
     stop = offset + torch.Size(extent).numel() * dtype.itemsize
-    return torch.as_tensor(buffer)[offset:stop].view(getattr(torch, dtype.name)).view(extent)
+    if isinstance(buffer, np.ndarray):
+        whole = torch.from_numpy(buffer)
+    else:
+        from tensorway.memory.cuda_driver import ordinal_of
+
+        # With no device named, torch would copy it to the default one.
+        whole = torch.as_tensor(buffer, device=f"cuda:{ordinal_of(buffer.uuid)}")
+    return whole[offset:stop].view(getattr(torch, dtype.name)).view(extent)
 
 
-def copy_tensor(target: Any, source: Any) -> None:
-    with torch.no_grad():
-        target.copy_(source)
+def copy_tensors(pairs: list[tuple[Any, Any]]) -> None:
+    # The one mode in which both parameters and inference tensors may be written.
+    with torch.inference_mode():
+        for target, source in pairs:
+            target.copy_(source)
+
+
+def check_has_memory(tensor: Any) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise InputError("it is not initialized yet: run the lazy module once")
+    if tensor.is_meta:
+        raise InputError("it is on the meta device, so it has no memory: call to_empty() first")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise InputError(f"it is on {tensor.device}, and only cpu and cuda tensors can be attached")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise InputError("it is sparse or nested, and only strided tensors can be attached")
+    if tensor.is_conj() or tensor.is_neg():
+        kind = "conj" if tensor.is_conj() else "neg"
+        raise InputError(
+            f"it is a lazy {kind} view, whose memory holds other values: call resolve_{kind}()"
+        )

@@ -1,0 +1,70 @@
+"""A module's tensors by name, and the FSDP2 modules that keep gathered copies of some."""
+
+import re
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from tensorway.client.torch_tensors import is_dtensor, unwrapped
+from tensorway.core.errors import InputError
+
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+def tensors_of_module(module: Any) -> dict[str, Any]:
+    """Parameters and persistent buffers, live, named as they would be with no wrappers."""
+    replicators = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
+    while isinstance(module, replicators) or "_orig_mod" in module._modules:
+        module = module.module if isinstance(module, replicators) else module._orig_mod
+    if hasattr(module, "_fsdp_wrapped_module"):
+        raise InputError(
+            "FullyShardedDataParallel gives only copies of its parameters: use fully_shard"
+        )
+    return {
+        _WRAPPERS.sub("", name) if "_orig_mod" in name or "_wrapped" in name else name: tensor
+        for name, tensor in module.state_dict(keep_vars=True).items()
+        if isinstance(tensor, torch.Tensor) and not name.endswith("_extra_state")
+    }
+
+
+class GatheredCopies:
+    """After a forward with no backward, FSDP2 computes from a copy and ignores its shards.
+
+    The modules are found by their memory, since a mapping of DTensors does not lead to them.
+    """
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        storages = {_storage_of(tensor) for tensor in tensors}
+        self._groups = weakref.WeakSet(
+            group
+            for group in _fsdp_groups()
+            if any(_storage_of(each.sharded_param) in storages for each in group.fsdp_params)
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self._groups)
+
+    def drop(self) -> None:
+        for group in list(self._groups):
+            if not group.is_sharded:
+                group.reshard()
+
+
+def _fsdp_groups() -> Iterator[Any]:
+    registry = sys.modules.get("torch.distributed._composable_state")
+    for module in list(getattr(registry, "_module_state_mapping", ())):
+        if hasattr(module, "_get_fsdp_state"):
+            state = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None)
+            yield from filter(None, [state._fsdp_param_group] if groups is None else groups)
+
+
+def _storage_of(tensor: Any) -> int | None:
+    try:
+        plain = unwrapped(tensor._local_tensor if is_dtensor(tensor) else tensor)
+    except InputError:
+        return None
+    return int(plain.untyped_storage()._cdata)
