@@ -30,6 +30,7 @@ class Pulls:
         others = list(transfer.askers)
         self._transfers.join(transfer, asker, rank)
         transfer.hooked |= request.hooked
+        transfer.request.resumed |= request.resumed
         if others and _describe(request) != _describe(transfer.request):
             error = InputError(
                 f"rank {rank} of {destination.name} pulls {_shown(request)}, "

@@ -59,6 +59,10 @@ class Readiness:
         reason = destination.absence()
         if reason is None and delivery.transfer.is_pull:
             reason = self.pulls.hold_up(delivery.transfer, destination)
+        transfer = delivery.transfer
+        unpaired = transfer.request.resumed and len(transfer.askers) < destination.world_size
+        if unpaired and time.monotonic() - transfer.started > self.patience:
+            raise TensorwayError(f"the coordinator was out of reach, and since then {reason}")
         return reason
 
     def _find_holders(

@@ -55,7 +55,7 @@ class Reply(_message.Message):
     def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[_values_pb2.Error, _Mapping]] = ..., result: _Optional[_Union[CopyResult, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., layout: _Optional[_Union[_values_pb2.SetLayout, _Mapping]] = ..., topology: _Optional[_Union[_values_pb2.Topology, _Mapping]] = ..., payload: _Optional[bytes] = ..., traces: _Optional[_Union[Traces, _Mapping]] = ..., number: _Optional[int] = ...) -> None: ...
 
 class Copy(_message.Message):
-    __slots__ = ("source", "destinations", "version", "min_version", "pulling_rank", "hints", "verify", "tag", "when_ready", "always_move", "hooked")
+    __slots__ = ("source", "destinations", "version", "min_version", "pulling_rank", "hints", "verify", "tag", "when_ready", "always_move", "hooked", "resumed")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     DESTINATIONS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +67,7 @@ class Copy(_message.Message):
     WHEN_READY_FIELD_NUMBER: _ClassVar[int]
     ALWAYS_MOVE_FIELD_NUMBER: _ClassVar[int]
     HOOKED_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_FIELD_NUMBER: _ClassVar[int]
     source: Selection
     destinations: _containers.RepeatedCompositeFieldContainer[Selection]
     version: int
@@ -78,7 +79,8 @@ class Copy(_message.Message):
     when_ready: bool
     always_move: bool
     hooked: bool
-    def __init__(self, source: _Optional[_Union[Selection, _Mapping]] = ..., destinations: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., version: _Optional[int] = ..., min_version: _Optional[int] = ..., pulling_rank: _Optional[int] = ..., hints: _Optional[_Union[_values_pb2.Hints, _Mapping]] = ..., verify: bool = ..., tag: _Optional[str] = ..., when_ready: bool = ..., always_move: bool = ..., hooked: bool = ...) -> None: ...
+    resumed: bool
+    def __init__(self, source: _Optional[_Union[Selection, _Mapping]] = ..., destinations: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., version: _Optional[int] = ..., min_version: _Optional[int] = ..., pulling_rank: _Optional[int] = ..., hints: _Optional[_Union[_values_pb2.Hints, _Mapping]] = ..., verify: bool = ..., tag: _Optional[str] = ..., when_ready: bool = ..., always_move: bool = ..., hooked: bool = ..., resumed: bool = ...) -> None: ...
 
 class Selection(_message.Message):
     __slots__ = ("set", "tensors", "dims")
