@@ -17,7 +17,7 @@ class PageRequest(NamedTuple):
 
 
 def split_page_request(request: Copy) -> PageRequest | None:
-    """None unless it is an untagged copy to one set, with a list for each dimension on each side."""
+    """None unless it is an untagged copy to one set, with a list per dimension on each side."""
     if request.tag or len(request.destinations) != 1 or not request.source.dims:
         return None
     form = Copy()
