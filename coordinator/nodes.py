@@ -1,9 +1,12 @@
 """The registry of nodes: their streams, their ports, and the slots that are in use."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tensorway.coordinator.peer import Peer
+from tensorway.coordinator.sets import SetRecord
 from tensorway.core.address import LOOPBACK
+from tensorway.core.errors import TensorwayError
 from tensorway.core.recent import Recent
 from tensorway.core.registers import Slot
 from tensorway.core.run import Endpoint
@@ -56,6 +59,12 @@ class Nodes:
     def __init__(self) -> None:
         self.ready: dict[str, NodeRecord] = {}
         self.lost: Recent[str, Node] = Recent(_LOST_NODES)
+
+    def check_staying(self, sets: Iterable[SetRecord]) -> None:
+        """The planner has forgotten a node that drains, and would call it unknown."""
+        for name in {device.node for record in sets for device in record.layout.devices}:
+            if self.ready[name].draining:
+                raise TensorwayError(f"node {name} is shutting down")
 
     def add(self, record: NodeRecord) -> None:
         self.ready[record.node.name] = record

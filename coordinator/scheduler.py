@@ -142,6 +142,7 @@ class Scheduler:
         request = first.delivery.transfer.request
         busy = self._is_in_use(first.holders[0])
         sources = choose_sources(batch, request.source.set, claimed, busy, self._nodes)
+        self._nodes.check_staying([*sources, *(ready.destination for ready in batch)])
         plan = self._planning.plan(_problem(batch, sources))
         if plan is None:
             return _enter(deliveries, "planning", "its first plan is being made")
