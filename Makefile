@@ -4,7 +4,7 @@ BIN := .venv/bin
 STUB_TOOLS := grpcio-tools==1.62.3
 KERNEL := $(wildcard setup.py backends/kernel/*.c backends/kernel/*.h)
 
-.PHONY: demo test bench lint stubs check-stubs
+.PHONY: chaos demo test bench lint stubs check-stubs check-package
 
 demo: .venv/.base
 	$(BIN)/tensorway submit examples/job.yaml --local examples/cluster.yaml --repeat 3 --verify
@@ -15,11 +15,18 @@ test: .venv/.test
 bench: .venv/.test
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# As root: it makes network namespaces.
+chaos: .venv/.base
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
 lint: .venv/.test check-stubs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-package: .venv/.test
+	$(BIN)/python tests/deploy/check_package.py
 
 stubs: .venv-stubs/.ready
 	.venv-stubs/bin/python protos/generate.py

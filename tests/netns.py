@@ -151,6 +151,7 @@ class ShapedCluster:
         self.env = {"TENSORWAY_TOKEN": secrets.token_hex(16), **env}
         self.coordinator = f"{namespaces.join(CONTROL, CONTROL)}:{_PORT}"
         self.daemons = {}
+        self.coordinator_args = []
         self._file = self.folder / "cluster.yaml"
         registers = {node.name: node.devices[0].registers for node in topology.nodes}
         self._file.write_text(dump_cluster(Cluster(self.topology, registers)))
@@ -160,7 +161,7 @@ class ShapedCluster:
     def start(self, host):
         """Start the coordinator (on CONTROL) or a node's agent, without waiting for it."""
         if host == CONTROL:
-            arguments = ["coordinator", "--listen", self.coordinator]
+            arguments = ["coordinator", "--listen", self.coordinator, *self.coordinator_args]
         else:
             arguments = ["agent", "--coordinator", self.coordinator, "--name", host]
             arguments += ["--socket", str(self.socket(host)), "--data-dir", str(self.folder)]

@@ -1,0 +1,1 @@
+"""Real processes in network namespaces, under a seeded schedule of faults."""

@@ -1,0 +1,53 @@
+"""`make chaos`. It needs the right to make network namespaces."""
+
+import argparse
+import itertools
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from benchmarks.chaos.conductor import Conductor, Tally
+from benchmarks.chaos.schedule import faults
+from benchmarks.chaos.stage import staged
+from benchmarks.report import Result, show
+from tests import netns
+
+
+def results(tally: Tally, deadline: float) -> list[Result]:
+    during = 100 * tally.during_transfer / max(tally.faults, 1)
+    ended = f"{tally.completed:,} completed, {tally.failed:,} failed"
+    limit = f"deadline {deadline:g} s, and the planning of any retry"
+    return [
+        Result("Faults during a transfer", during, "%", 80, detail=f"of {tally.faults}"),
+        Result("Wrong or mixed reads", len(tally.wrong), "", None, 0, f"of {tally.reads:,}"),
+        Result("Hangs", len(tally.hangs), "", at_most=0, detail=ended),
+        Result("Survivors left unusable", len(tally.unusable), "", at_most=0),
+        Result("Slowest error after a fault", tally.slowest_failure, "s", detail=limit),
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
+    parser.add_argument("--faults", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=1, help="the same seed gives the same schedule")
+    parser.add_argument("--skip", type=int, default=0, help="leave out this many faults first")
+    parser.add_argument("--deadline", type=float, default=2.0, metavar="SECONDS")
+    parser.add_argument("--logs", type=Path, metavar="DIR", help="keep the daemons' logs here")
+    args = parser.parse_args()
+    if reason := netns.unavailable():
+        sys.exit(f"chaos cannot run: {reason}")
+    schedule = itertools.islice(faults(args.seed), args.skip, args.skip + args.faults)
+    with tempfile.TemporaryDirectory(prefix="chaos-") as scratch:
+        folder = (args.logs or Path(scratch)).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        with staged(folder, args.deadline) as stage:
+            tally = Conductor(stage, args.deadline, partial(print, flush=True)).play(schedule)
+    print(*tally.wrong, *tally.hangs, *tally.unusable, sep="\n")
+    measures = results(tally, args.deadline)
+    show(measures)
+    return 0 if all(measure.met for measure in measures) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
