@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from tensorway.core.registers import RegisterSet
     from tensorway.core.shard import Shard
     from tensorway.launch.local import LocalCluster
+    from tensorway.launch.ray import RayCluster
+    from tensorway.launch.torchrun import TorchrunCluster
 
 __all__ = [
     "CancelledError",
@@ -19,11 +21,13 @@ __all__ = [
     "Hints",
     "InputError",
     "LocalCluster",
+    "RayCluster",
     "RegisterSet",
     "Selection",
     "Shard",
     "TensorSet",
     "TensorwayError",
+    "TorchrunCluster",
     "Transfer",
     "WaitTimeoutError",
     "connect",
@@ -33,8 +37,10 @@ __all__ = [
 _HOMES = {
     "Hints": "core.problem",
     "LocalCluster": "launch.local",
+    "RayCluster": "launch.ray",
     "RegisterSet": "core.registers",
     "Shard": "core.shard",
+    "TorchrunCluster": "launch.torchrun",
 }
 
 

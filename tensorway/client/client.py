@@ -13,6 +13,7 @@ from tensorway.client.collect import collect, named_tensors
 from tensorway.client.connection import Connection
 from tensorway.client.devices import choose_device
 from tensorway.client.placement import Policy
+from tensorway.client.ray_lookup import ray_socket
 from tensorway.client.requests import build_copy
 from tensorway.client.selection import Selection, whole_number
 from tensorway.client.staging import allocate_on, array_over
@@ -34,9 +35,13 @@ Side = Selection | TensorSet | str
 def connect(
     socket_path: str | os.PathLike[str] | None = None, *, timeout: float = 60.0
 ) -> "Client":
-    """Connect to this node's agent: the one named, or TENSORWAY_AGENT, or the only one running."""
-    path = socket_path or os.environ.get("TENSORWAY_AGENT") or _only_socket()
-    return Client(os.fspath(path), seconds(timeout))
+    """Connect to this node's agent.
+
+    That is the one named, or TENSORWAY_AGENT, or a `RayCluster`'s, or the only one running.
+    """
+    timeout = seconds(timeout)
+    path = socket_path or os.environ.get("TENSORWAY_AGENT") or ray_socket(timeout) or _only_socket()
+    return Client(os.fspath(path), timeout)
 
 
 class Client:
@@ -188,7 +193,7 @@ def _position(
 ) -> tuple[int, int]:
     mesh = None
     if (rank is None or world_size is None) and any(map(is_torch, tensors.values())):
-        from tensorway.client.torch_tensors import mesh_position
+        from tensorway.client.torch_dtensors import mesh_position
 
         mesh = mesh_position(tensors.values())
     in_mesh, mesh_size = mesh or (0, 1)

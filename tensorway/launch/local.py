@@ -3,7 +3,6 @@
 import os
 import shutil
 import socket
-import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,6 +16,7 @@ from tensorway.core.topology import Node
 from tensorway.formats.cluster import dump_cluster, load_cluster
 from tensorway.launch import daemon
 from tensorway.launch.daemon import Daemon
+from tensorway.launch.places import make_scratch, reserve_port
 
 StrPath = str | os.PathLike[str]
 
@@ -50,8 +50,8 @@ class LocalCluster:
         self._env = env
         self._timeout = timeout
         self._daemons: dict[str | None, Daemon] = {}
-        self._port = _reserve_port()
-        self._scratch = _make_scratch()
+        self._port = reserve_port(LOOPBACK)
+        self._scratch = make_scratch()
         self._logs = Path(log_dir or self._scratch)
         self._close = weakref.finalize(
             self, _shut_down, os.getpid(), self._daemons, self._port, self._scratch
@@ -138,23 +138,6 @@ def _on_loopback(node: Node) -> Node:
         for member in node.networks
     )
     return replace(node, networks=networks)
-
-
-def _reserve_port() -> socket.socket:
-    """Bound but not listening: nobody else is given the port, yet the coordinator may take it.
-
-    So agents can start beside the coordinator, and it can come back on the same address.
-    """
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind((LOOPBACK, 0))
-    return holder
-
-
-def _make_scratch() -> Path:
-    # A socket's whole path must fit in 108 bytes.
-    short = len(os.fsencode(tempfile.gettempdir())) <= 70
-    return Path(tempfile.mkdtemp(prefix="tensorway-", dir=None if short else "/tmp"))
 
 
 def _shut_down(

@@ -1,0 +1,193 @@
+"""A coordinator, and an agent on each node of a Ray cluster."""
+
+import atexit
+import logging
+import os
+import secrets
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from tensorway.client.ray_lookup import COORDINATOR_ACTOR, agent_actor, find_actor
+from tensorway.core.access import Access
+from tensorway.core.address import Address
+from tensorway.core.deadlines import DEFAULT_DEADLINE, Deadlines
+from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
+from tensorway.core.extras import import_extra
+from tensorway.launch import ray_keeper
+from tensorway.launch.places import reserve_port
+from tensorway.launch.token import new_token
+
+log = logging.getLogger(__name__)
+
+NAME_LABEL = "tensorway-node"
+_POLL_SECONDS = 1.0
+_STOP_SECONDS = 15.0
+
+StrPath = str | os.PathLike[str]
+
+
+class _Agent(NamedTuple):
+    name: str
+    actor: Any
+
+
+class RayCluster:
+    """Call it once, after `ray.init`. Then `tensorway.connect()` works in every actor and task.
+
+    It returns when every node's agent is ready. Nodes that join later get one too, and Ray
+    restarts a daemon that dies. All end at `close`, or with this process. A node is named by its
+    Ray label `tensorway-node`, or else by its host. `log_dir` is a folder on each node.
+    """
+
+    def __init__(
+        self,
+        cluster_file: StrPath | None = None,
+        *,
+        deadline: float = DEFAULT_DEADLINE,
+        log_dir: StrPath | None = None,
+        coordinator_args: Sequence[str] = (),
+        agent_args: Sequence[str] = (),
+        timeout: float = 120.0,
+    ) -> None:
+        self._ray = ray = import_extra("ray", "ray", "RayCluster")
+        _check_can_start(ray)
+        arguments = ["coordinator", f"--deadline={Deadlines(deadline).total}", *coordinator_args]
+        if cluster_file is not None:
+            arguments.append(f"--cluster={Path(cluster_file).absolute()}")
+        self._access = Access(Access.load().token or new_token())
+        self._agent_args, self._timeout = agent_args, timeout
+        self._logs = None if log_dir is None else Path(log_dir).absolute()
+        self._keeper = ray.remote(ray_keeper.Keeper)
+        self._owner = self._identity()
+        self._coordinator: Any = None
+        self._agents: dict[str, _Agent] = {}  # by Ray's node id
+        self._started = False
+        self._closed = threading.Event()
+        self._changing = threading.Lock()
+        host = ray.util.get_node_ip_address()
+        self._port = reserve_port(host)
+        self.coordinator = str(Address(host, self._port.getsockname()[1]))
+        atexit.register(self.close)
+        try:
+            self._start([*arguments, f"--listen={self.coordinator}"])
+        except BaseException:
+            self.close()
+            raise
+        self._started = True
+        threading.Thread(target=self._follow_nodes, name="tensorway-ray", daemon=True).start()
+
+    @property
+    def nodes(self) -> dict[str, str]:
+        """Each agent's name, with the id of its Ray node."""
+        with self._changing:
+            return {agent.name: node_id for node_id, agent in self._agents.items()}
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        with self._changing:
+            if not self._closed.is_set() and self._is_connected():
+                self._stop([agent.actor for agent in self._agents.values()])
+                self._stop([self._coordinator] if self._coordinator else [])
+            self._closed.set()
+            self._agents.clear()
+            self._port.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _identity(self) -> tuple[int, str, str]:
+        context = self._ray.get_runtime_context()
+        return os.getpid(), context.get_job_id(), context.get_node_id()
+
+    def _is_connected(self) -> bool:
+        """False after `ray.shutdown`, which has ended the actors, and in a forked child."""
+        return self._ray.is_initialized() and self._identity() == self._owner
+
+    def _start(self, arguments: list[str]) -> None:
+        # Beside its owner, whose loss ends the actors anyway; so its address never changes.
+        here = self._ray.get_runtime_context().get_node_id()
+        self._coordinator = self._keep(COORDINATOR_ACTOR, here, None, arguments)
+        self._match_nodes()
+        actors = {"the coordinator": self._coordinator}
+        actors |= {f"the agent of {agent.name!r}": agent.actor for agent in self._agents.values()}
+        for label, actor in actors.items():
+            try:
+                answer = self._ray.get(actor.where.remote(), timeout=self._timeout)
+            except self._ray.exceptions.GetTimeoutError:
+                raise WaitTimeoutError(f"{label} was not ready in {self._timeout:g} s") from None
+            except self._ray.exceptions.RayError as error:
+                raise TensorwayError(f"{label} did not start: {error}") from None
+            if isinstance(answer, TensorwayError):
+                raise answer
+
+    def _follow_nodes(self) -> None:
+        while not self._closed.wait(_POLL_SECONDS):
+            with self._changing:
+                if self._closed.is_set() or not self._is_connected():
+                    return
+                try:
+                    self._match_nodes()
+                except Exception as error:
+                    log.warning("cannot follow Ray's nodes: %s", error)
+
+    def _match_nodes(self) -> None:
+        alive = {node["NodeID"]: node for node in self._ray.nodes() if node["Alive"]}
+        for node_id in self._agents.keys() - alive.keys():
+            self._ray.kill(self._agents.pop(node_id).actor)
+        for node_id, node in alive.items():
+            if node_id not in self._agents:
+                name = _name_of(node, {agent.name for agent in self._agents.values()})
+                arguments = ["agent", f"--coordinator={self.coordinator}", f"--name={name}"]
+                arguments += [f"--address={node['NodeManagerAddress']}", *self._agent_args]
+                actor = self._keep(agent_actor(node_id), node_id, name, arguments)
+                self._agents[node_id] = _Agent(name, actor)
+
+    def _keep(self, actor: str, node_id: str, node: str | None, arguments: list[str]) -> Any:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        label, socket_name, file = "the coordinator", None, "coordinator.log"
+        if node is not None:
+            label, file = f"the agent of {node!r}", f"agent-{node[:96]}.log"
+            socket_name = f"ray-{secrets.token_hex(6)}"
+        return self._keeper.options(
+            name=actor,
+            num_cpus=0,
+            max_restarts=-1,
+            max_task_retries=-1,
+            runtime_env={"env_vars": ray_keeper.ENVIRONMENT},
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
+        ).remote(
+            label,
+            arguments,
+            self._access,
+            socket_name,
+            self._logs and self._logs / file,
+            self._timeout,
+        )
+
+    def _stop(self, actors: list[Any]) -> None:
+        # One that is still starting answers nothing; its daemon ends when it is killed.
+        if self._started and actors:
+            stops = [actor.stop.options(max_task_retries=0).remote() for actor in actors]
+            self._ray.wait(stops, num_returns=len(stops), timeout=_STOP_SECONDS)
+        for actor in actors:
+            self._ray.kill(actor)
+
+
+def _check_can_start(ray: Any) -> None:
+    if not ray.is_initialized():
+        raise InputError("call ray.init before RayCluster")
+    if ray.util.client.ray.is_connected():
+        raise InputError("RayCluster needs a driver on the cluster, not ray://: use ray job submit")
+    if find_actor(ray, COORDINATOR_ACTOR) is not None:
+        raise InputError("this Ray namespace already has a RayCluster: just call connect()")
+
+
+def _name_of(node: Mapping[str, Any], taken: set[str]) -> str:
+    name = node.get("Labels", {}).get(NAME_LABEL) or node["NodeManagerHostname"]
+    return f"{name}-{node['NodeID'][:8]}" if name in taken else name

@@ -1,0 +1,98 @@
+"""The Ray actor that runs one daemon, and ends with it so that Ray starts both again."""
+
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensorway.core.access import Access
+from tensorway.core.errors import TensorwayError
+from tensorway.core.sockets import default_socket
+from tensorway.launch.daemon import Daemon
+from tensorway.launch.places import make_scratch
+from tensorway.launch.token import token_environment
+
+ENVIRONMENT = {
+    # The actor asks for no GPU, yet its agent serves them all.
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    # Ray's SIGKILL would leave the daemon's files behind. It stops by itself when the actor ends.
+    "RAY_kill_child_processes_on_worker_exit": "0",
+}
+_RETRY_SECONDS = 2.0
+
+
+class Keeper:
+    """The token comes as an argument: Ray logs a runtime_env, and puts it on command lines."""
+
+    def __init__(
+        self,
+        label: str,
+        arguments: Sequence[str],
+        access: Access,
+        socket_name: str | None,
+        log: Path | None,
+        timeout: float,
+    ) -> None:
+        self._scratch = make_scratch()
+        self._daemon: Daemon | None = None
+        self._closing = threading.Event()
+        self._answer: str | TensorwayError
+        # Ray never restarts an actor whose constructor raises.
+        try:
+            if socket_name is not None:
+                arguments = [*arguments, f"--socket={default_socket(socket_name)}"]
+            log = log or self._scratch / "daemon.log"
+            log.parent.mkdir(parents=True, exist_ok=True)
+            env = token_environment(access.token)
+            self._daemon = Daemon(label, arguments, log, env=env, scratch=self._scratch)
+            self._answer = self._daemon.wait_ready(timeout)
+        except TensorwayError as error:
+            self._answer = error
+        except OSError as error:
+            self._answer = TensorwayError(f"{label} did not start: {error}")
+        if isinstance(self._answer, TensorwayError):
+            self._clean_up()
+        threading.Thread(target=self._end_with_daemon, daemon=True).start()
+
+    def where(self) -> str | TensorwayError:
+        """The daemon's address or socket, or why it did not start."""
+        if isinstance(self._answer, str) and not self._is_running():
+            self._exit()  # Ray asks the next incarnation
+        return self._answer
+
+    def stop(self) -> None:
+        self._closing.set()
+        self._clean_up()
+
+    def _is_running(self) -> bool:
+        return self._daemon is not None and self._daemon.returncode is None
+
+    def _end_with_daemon(self) -> None:
+        if isinstance(self._answer, TensorwayError):
+            self._closing.wait(_RETRY_SECONDS)
+        else:
+            while self._is_running():
+                time.sleep(0.1)
+        if not self._closing.is_set():
+            self._exit()
+
+    def _exit(self) -> None:
+        try:
+            print(f"tensorway: {self._last_words()}", file=sys.stderr, flush=True)
+            self._clean_up()
+        finally:
+            os._exit(1)
+
+    def _last_words(self) -> str:
+        if self._daemon is None or isinstance(self._answer, TensorwayError):
+            return str(self._answer)
+        ending = self._daemon.log.read_bytes()[-2000:].decode(errors="replace")
+        return f"{self._daemon.label} ended with status {self._daemon.returncode}\n{ending}"
+
+    def _clean_up(self) -> None:
+        if self._daemon is not None:
+            self._daemon.stop()
+        shutil.rmtree(self._scratch, ignore_errors=True)

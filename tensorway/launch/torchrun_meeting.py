@@ -1,0 +1,98 @@
+"""How the ranks of a torchrun job tell each other things, through the job's own store."""
+
+import os
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
+from tensorway.core.extras import import_extra
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    world_size: int
+    local_rank: int
+    node: int
+    nodes: int
+    master: str
+
+    @classmethod
+    def from_environment(cls) -> "Place":
+        numbers = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE")
+        for name in (*numbers, "MASTER_PORT"):
+            if not os.environ.get(name, "").isdecimal():
+                raise InputError(f"TorchrunCluster runs under torchrun, which sets {name}")
+        rank, world_size, local_rank, node, nodes = (int(os.environ[name]) for name in numbers)
+        return cls(rank, world_size, local_rank, node, nodes, os.environ.get("MASTER_ADDR", ""))
+
+
+class Meeting:
+    """Every rank makes one. It needs no process group, and disturbs none."""
+
+    def __init__(self, timeout: float) -> None:
+        dist = import_extra("torch.distributed", "torch", "TorchrunCluster")
+        self.place = Place.from_environment()
+        self._timeout = timeout
+        self._id: str | None = None
+        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        self._store: Any = dist.PrefixStore("tensorway", store)
+        self._id = self._hand_out_id() if self.place.rank == 0 else self._ask_for_id()
+
+    def put(self, key: str, value: str) -> None:
+        self._store.set(f"{self._id}/{key}", value)
+
+    def get(self, key: str) -> str:
+        self._wait(lambda: self._store.check([f"{self._id}/{key}"]), f"the {key}")
+        return self._store.get(f"{self._id}/{key}").decode()
+
+    def forget(self, key: str) -> None:
+        self._store.delete_key(f"{self._id}/{key}")
+
+    def arrive(self, point: str) -> None:
+        self._store.add(f"{self._id}/{point}", 1)
+
+    def await_arrivals(self, point: str, count: int, what: str) -> None:
+        self._wait(lambda: self._store.add(f"{self._id}/{point}", 0) >= count, what)
+
+    def fail(self, error: TensorwayError) -> None:
+        """Makes the other ranks' waits raise it too."""
+        kind = "input" if isinstance(error, InputError) else "other"
+        self.put("failure", f"{kind} {error}")
+
+    # torchrun keeps its store across restarts, and its restart count can differ between nodes.
+    # So keys go under a fresh id, which each rank gets by a ticket that was never used before.
+    def _hand_out_id(self) -> str:
+        fresh, answered = secrets.token_hex(8), 0
+
+        def all_have_it() -> bool:
+            nonlocal answered
+            for ticket in range(answered + 1, self._store.add("tickets", 0) + 1):
+                self._store.set(f"answer/{ticket}", fresh)
+                answered = ticket
+            return self._store.add(f"{fresh}/joined", 0) >= self.place.world_size - 1
+
+        self._wait(all_have_it, "every rank to call TorchrunCluster")
+        return fresh
+
+    def _ask_for_id(self) -> str:
+        key = f"answer/{self._store.add('tickets', 1)}"
+        self._wait(lambda: self._store.check([key]), "rank 0 to call TorchrunCluster")
+        given = self._store.get(key).decode()
+        self._store.add(f"{given}/joined", 1)
+        return given
+
+    def _wait(self, done: Callable[[], bool], what: str) -> None:
+        until, pause = time.monotonic() + self._timeout, 0.005
+        while not done():
+            if self._id is not None and self._store.check([f"{self._id}/failure"]):
+                kind, _, message = self.get("failure").partition(" ")
+                raise (InputError if kind == "input" else TensorwayError)(message)
+            if time.monotonic() > until:
+                rank = self.place.rank
+                raise WaitTimeoutError(f"rank {rank} waited {self._timeout:g} s for {what}")
+            time.sleep(pause := min(pause * 1.5, 0.25))

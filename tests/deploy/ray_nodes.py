@@ -1,0 +1,112 @@
+"""A real Ray cluster on this machine that reaches for nothing outside it."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # a process's address is loopback, without asking
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+# A node as ray.cluster_utils makes one, but in a process of its own, and with no API server:
+# even with the dashboard and usage statistics off, that asks cloud providers' metadata addresses.
+_NODE = """
+import json, sys
+from unittest import mock
+import ray
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+options = json.loads(sys.argv[1])
+with mock.patch.object(Node, "start_api_server"):
+    node = Node(RayParams(**options), head="gcs_address" not in options)
+print("joined at", node.gcs_address, flush=True)
+sys.stdin.read()
+"""
+
+
+class RayNodes:
+    """The first node added is the head. Give `environment` to drivers."""
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # sockets need a short path
+        self.environment = QUIET | {
+            "RAY_TMPDIR": str(self.folder),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        }
+        self._nodes = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for name in reversed(list(self._nodes)):
+            self.kill(name)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def add(self, name, address="127.0.0.1", prefix=(), store_bytes=80 << 20):
+        """Returns once it has joined. `name` is also a resource, to place actors with."""
+        options = {
+            "node_ip_address": address,
+            "num_cpus": 0,
+            "num_gpus": 0,
+            "resources": {name: 100, "TPU": 0},
+            "labels": {"tensorway-node": name},
+            "object_store_memory": store_bytes,
+            "node_manager_port": 0,
+            "min_worker_port": 0,
+            "max_worker_port": 0,
+            "dashboard_agent_listen_port": 0,
+            "include_dashboard": False,
+            "include_log_monitor": False,
+            "no_monitor": True,
+        }
+        if self._nodes:
+            options["gcs_address"] = self.environment["RAY_ADDRESS"]
+        log = self.folder / f"{name}.out"
+        with log.open("w") as output:
+            self._nodes[name] = process = subprocess.Popen(
+                [*prefix, sys.executable, "-c", _NODE, json.dumps(options)],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=os.environ | self.environment,
+            )
+        deadline = time.monotonic() + 120
+        while not (joined := re.search(r"joined at (\S+)\n", log.read_text())):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"Ray's node {name} did not start:\n{log.read_text()[-2000:]}")
+            time.sleep(0.1)
+        self.environment["RAY_ADDRESS"] = joined[1]
+
+    def processes(self):
+        return [each for node in self._nodes.values() for each in _tree(node)]
+
+    def kill(self, name):
+        node = self._nodes.pop(name)
+        for process in _tree(node):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        node.communicate()
+
+
+def _tree(node):
+    if node.poll() is not None:
+        return []
+    root = psutil.Process(node.pid)
+    return [root, *root.children(recursive=True)]

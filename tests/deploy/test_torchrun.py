@@ -1,0 +1,143 @@
+"""Two real torchrun nodes: in network namespaces where they can be made, or else on loopback."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import torch.distributed as dist
+
+import tensorway as tw
+from tensorway.launch import torchrun_meeting
+from tensorway.launch.places import reserve_port
+from tests import netns
+from tests.cli.commands import eventually, running
+
+JOB = Path(__file__).with_name("torchrun_job.py")
+
+
+@contextlib.contextmanager
+def two_hosts():
+    """The first one's address; and for each, a command prefix and its interface."""
+    if netns.unavailable():
+        yield "127.0.0.1", [([], "lo")] * 2
+        return
+    with netns.Namespaces() as namespaces:
+        master, _ = (namespaces.join(host, "net") for host in "ab")
+        yield master, [(namespaces.prefix("a"), "p0"), (namespaces.prefix("b"), "p1")]
+
+
+class Job:
+    def __init__(self, master, hosts, folder, ending):
+        self.folder, self.nodes, self.processes = folder, [], []
+        with reserve_port("127.0.0.1") as free:
+            port = free.getsockname()[1]
+        for number, (prefix, interface) in enumerate(hosts):
+            command = [*prefix, sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
+            command += [f"--node-rank={number}", f"--nproc-per-node={number + 1}"]
+            command += [f"--master-addr={master}", f"--master-port={port}", JOB, ending]
+            env = os.environ | {"TMPDIR": str(folder), "GLOO_SOCKET_IFNAME": interface}
+            with (folder / "output").open("ab") as output:
+                self.nodes.append(subprocess.Popen(command, env=env, stdout=output, stderr=output))
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text()
+
+    def has_copied(self):
+        done = self.output.count(" is on node") == 3
+        assert done or all(node.poll() is None for node in self.nodes), self.output
+        self.note_processes()
+        return done
+
+    def note_processes(self):
+        for node in self.nodes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                root = psutil.Process(node.pid)
+                self.processes = list({*self.processes, root, *root.children(recursive=True)})
+
+    def left_behind(self):
+        return [*running(self.processes), *self.folder.glob("tensorway-*")]
+
+
+@pytest.fixture
+def start():
+    jobs = []
+    with tempfile.TemporaryDirectory() as folder, two_hosts() as (master, hosts):
+
+        def start(ending):
+            jobs.append(job := Job(master, hosts, Path(folder), ending))
+            eventually(job.has_copied, 200)
+            return job
+
+        yield start
+        for job in jobs:
+            job.note_processes()
+            for process in running(job.processes):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            for node in job.nodes:
+                node.wait()
+
+
+def test_a_job_gains_a_cluster_that_lasts_until_its_last_rank_ends(start):
+    job = start("finish")
+    assert [node.wait(90) for node in job.nodes] == [0, 0], job.output
+    for line in ("rank 0 is on node0", "rank 2 is on node1", "the daemons waited"):
+        assert line in job.output
+    assert not job.left_behind()
+
+
+def test_a_killed_job_leaves_nothing(start):
+    job = start("hang")
+    daemons = [each for each in running(job.processes) if "tensorway" in each.cmdline()]
+    (token,) = {each.environ()["TENSORWAY_TOKEN"] for each in daemons}
+    assert len(daemons) == 3 and len(token) == 32
+    assert token not in job.output + str([each.cmdline() for each in daemons])
+    assert len([*job.folder.glob("tensorway-*/agent.sock")]) == 2
+    (rank,) = psutil.Process(job.nodes[0].pid).children()
+    rank.kill()
+    job.nodes[1].terminate()
+    assert all(node.wait(60) for node in job.nodes)
+    eventually(lambda: not job.left_behind())
+
+
+@pytest.fixture
+def meet(monkeypatch):
+    """Ranks as threads around one store, which outlives them as torchrun's does."""
+    store = dist.HashStore()
+    monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(store, 0, 0)]))
+
+    def meet(ranks, timeout=30):
+        places = iter([torchrun_meeting.Place(rank, 3, rank, 0, 1, "") for rank in ranks])
+        monkeypatch.setattr(torchrun_meeting.Place, "from_environment", places.__next__)
+        with ThreadPoolExecutor(3) as pool:
+            return list(pool.map(torchrun_meeting.Meeting, [timeout] * len(ranks)))
+
+    return meet
+
+
+def test_a_restarted_job_hears_nothing_of_its_earlier_attempts(meet):
+    first = meet([0, 1, 2])
+    first[0].put("address", "old")
+    first[1].fail(tw.InputError("a bad file"))
+    with pytest.raises(tw.InputError, match="a bad file"):
+        first[2].get("socket")
+    with pytest.raises(tw.WaitTimeoutError, match=r"rank 1 waited 0\.05 s for rank 0"):
+        meet([1], timeout=0.05)
+    with pytest.raises(tw.WaitTimeoutError, match="every rank to call"):
+        meet([0], timeout=0.05)
+    again = meet([2, 1, 0])
+    again[0].put("address", "new")
+    assert [each.get("address") for each in again] == ["new"] * 3
+
+
+def test_outside_torchrun_it_says_so(monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    with pytest.raises(tw.InputError, match="under torchrun, which sets RANK"):
+        tw.TorchrunCluster()
