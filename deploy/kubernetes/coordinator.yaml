@@ -1,0 +1,56 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: coordinator
+spec:
+  # Never two at once, which would split the agents between them. It keeps no state of its own.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app.kubernetes.io/name: tensorway, app.kubernetes.io/component: coordinator}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: tensorway, app.kubernetes.io/component: coordinator}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: coordinator
+          image: tensorway
+          args: [coordinator, "--listen=0.0.0.0:7450", "--http=0.0.0.0:7452"]
+          env:
+            - {name: TENSORWAY_TOKEN_FILE, value: /etc/tensorway/token}
+          ports:
+            - {name: grpc, containerPort: 7450}
+            - {name: http, containerPort: 7452}
+          startupProbe: {grpc: {port: 7450}, periodSeconds: 1, failureThreshold: 60}
+          readinessProbe: {grpc: {port: 7450}, periodSeconds: 2, timeoutSeconds: 5}
+          livenessProbe: {grpc: {port: 7450}, periodSeconds: 10, timeoutSeconds: 5}
+          resources:
+            requests: {cpu: "1", memory: 2Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: token, mountPath: /etc/tensorway, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: token, secret: {secretName: tensorway-token, defaultMode: 0440}}
+        - {name: tmp, emptyDir: {}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: coordinator
+spec:
+  selector: {app.kubernetes.io/name: tensorway, app.kubernetes.io/component: coordinator}
+  ports:
+    - {name: grpc, port: 7450, targetPort: grpc}
+    - {name: http, port: 7452, targetPort: http}
