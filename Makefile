@@ -4,7 +4,7 @@ BIN := .venv/bin
 STUB_TOOLS := grpcio-tools==1.62.3
 KERNEL := $(wildcard setup.py backends/kernel/*.c backends/kernel/*.h)
 
-.PHONY: chaos demo test bench lint stubs check-stubs check-package
+.PHONY: gpu-setup gpu-check chaos demo test bench lint stubs check-stubs check-package
 
 demo: .venv/.base
 	$(BIN)/tensorway submit examples/job.yaml --local examples/cluster.yaml --repeat 3 --verify
@@ -18,6 +18,18 @@ bench: .venv/.test
 # As root: it makes network namespaces.
 chaos: .venv/.base
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+# The only step of the GPU check that needs the network.
+gpu-setup: .venv/.test
+	$(BIN)/pip install -q nvidia-nccl-cu13 nvidia-cuda-runtime
+	touch .venv/.gpu
+
+gpu-check:
+	@nvidia-smi -L 2>/dev/null || { echo "This machine has no GPU. 'make test' runs the GPU code on test doubles."; exit 1; }
+	test -e .venv/.gpu || $(MAKE) gpu-setup
+	$(BIN)/tensorway doctor --require-gpu
+	HF_HUB_OFFLINE=1 $(BIN)/pytest --timeout 90 --session-timeout 400 --maxfail 10 -k "real" tests/conformance tests/gpu
+	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/.test check-stubs
 	$(BIN)/ruff check .
