@@ -6,7 +6,8 @@
  * More strictly than NCCL: a send waits for its receive, and unequal counts are an error.
  *
  * While the folder TENSORWAY_DOUBLE_FAULTS holds a file `stall`, no byte moves; with `hang`, abort
- * does nothing too and never returns; with `refuse`, set-up fails; with `error`, operations do.
+ * never returns either; with `linger`, bytes move but no operation ends; with `refuse`, set-up
+ * fails; with `error`, operations do.
  */
 #include "device.h"
 
@@ -126,6 +127,8 @@ static int run_group(work *item) {
     if (comm->is_aborted) return spoil(queued);
     if (has_fault("error")) comm->error = REMOTE_ERROR;
     if (comm->error || has_fault("stall") || has_fault("hang")) return BLOCKED;
+    if (queued->done == queued->count)
+        return has_fault("linger") ? BLOCKED : (comm->finished++, FINISHED);
     operation now = queued->operations[queued->done];
     char *bytes = double_resolve(now.address, now.size, ON_DEVICE);
     if (!bytes) return double_fault("memory went away under NCCL"), spoil(queued);
@@ -137,7 +140,7 @@ static int run_group(work *item) {
     queued->moved += moved;
     if ((size_t)moved < left) return ADVANCED;
     queued->moved = queued->is_matched = 0;
-    return ++queued->done < queued->count ? ADVANCED : (comm->finished++, FINISHED);
+    return queued->done++, ADVANCED;
 }
 
 /* NCCL does this on a thread of its own. Doing it when polled makes it as late as it can be. */

@@ -8,7 +8,7 @@ from tensorway.nodeagent.gpus import find_gpus
 from tests import doubles
 
 REAL_UUIDS = tuple(gpu.uuid for gpu in find_gpus())
-BEST = "real" if REAL_UUIDS else "doubles"
+BEST = "hardware" if REAL_UUIDS else "doubles"
 
 needs_real_gpu = pytest.mark.skipif(not REAL_UUIDS, reason="this machine has no GPU")
 

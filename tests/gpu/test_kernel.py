@@ -13,13 +13,13 @@ from tensorway.core.registers import RegisterSet
 from tensorway.memory.cuda import DeviceBuffer
 from tensorway.memory.cuda_driver import CudaError
 from tests import doubles
-from tests.gpu.machines import best_machine, on_doubles
+from tests.gpu.machines import BEST, best_machine, on_doubles
 from tests.gpu.remote import Remote
 
 _gpus = {}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", params=[BEST])
 def best():
     machine = best_machine()
     with Remote(machine.environment) as remote:

@@ -210,30 +210,24 @@ def test_a_failed_set_up_is_logged_and_the_next_run_tries_again(fleet):
 
 
 @pytest.mark.parametrize("last", ["b0", "b1"], ids=["over NCCL", "over TCP"])
-def test_rubbish_from_an_aborted_receive_is_never_a_success_downstream(fleet, last):
-    """The relay has already queued its send when its receive fails."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fleet.platform, "host_devices", {"b1"} if last == "b1" else set())
-        scene = broadcast(fleet, SMALL, last, force_relays=("c",))
-        scene.run_and_check()
-        attempt = scene.attempt()
-        before = fleet.of("c0").counters()["groups"]
-        with fleet.fault("a", "stall"):
-            attempt.start()
-            until(
-                lambda: fleet.of("c0").counters()["groups"] - before == (2 if last == "b0" else 1)
-            )
-            with fleet.fault("a", "error"):
-                assert "REMOTE_ERROR" in str(attempt.wait("a")[0].error)
-                assert attempt.wait("c")[0].error.node == "a"
-        if last == "b1":
-            time.sleep(0.1)
-            attempt.abort("b")
-        assert attempt.wait("b")[0].error is not None
-        scene.run_and_check()
-        fleet.clear()
-        if last == "b1":
-            fleet.stop(fleet.device("b1"))
+def test_bytes_count_only_once_every_sender_above_has_ended_well(fleet, last, monkeypatch):
+    """An aborted send can deliver rubbish, and a relay passes on whatever arrives."""
+    monkeypatch.setattr(fleet.platform, "host_devices", {"b1"})
+    scene = broadcast(fleet, SMALL, last, force_relays=("c",), chunk_size=1 << 14)
+    scene.run_and_check()
+    attempt = scene.attempt()
+    with fleet.fault("a", "linger"):
+        attempt.start()
+        until(lambda: attempt.progress("c")[0].moved >= 64 * 64 * 4)
+        time.sleep(0.3)
+        assert not any(outcome.done() for outcome in attempt.outcomes.values())
+        with fleet.fault("a", "error"):
+            assert "REMOTE_ERROR" in str(attempt.wait("a")[0].error)
+    assert attempt.wait("c")[0].error.node == "a"
+    attempt.abort("b")
+    assert attempt.wait("b")[0].error is not None
+    scene.run_and_check()
+    fleet.clear()
 
 
 @pytest.mark.parametrize("how", ["dies", "freezes"])

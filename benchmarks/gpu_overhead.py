@@ -1,0 +1,85 @@
+"""Launches and Python time for each GiB. It runs on the test doubles, not on a GPU.
+
+The doubles move no bytes here, so what is left is the work of the thread that drives a GPU. A real
+driver and NCCL add their own time to every launch.
+"""
+
+import threading
+import time
+
+from benchmarks.report import Result, show
+from tensorway.core.dtypes import DType
+from tensorway.core.problem import CopyProblem, Hints
+from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet
+from tests import doubles
+from tests.conformance.harness import Cluster
+from tests.conformance.tensors import split
+from tests.gpu.machines import on_doubles
+from tests.gpu.platforms import GpuPlatform
+
+GIB = 1 << 30
+ROUNDS = 5
+SHAPES = {f"w{number}": (4096, 4096) for number in range(32)}  # 1 GiB of bfloat16
+LARGE_REGISTERS = RegisterSet.uniform(4, 128 << 20)
+NETWORK = 50e9
+# name: sources, destinations, the dimension that those split, registers, relays
+CASES = {
+    "reshard on one GPU": ("a0 a0 a0 a0", "a0 a0", 1, DEFAULT_REGISTERS, ()),
+    "NCCL, contiguous": ("a0", "a1", 0, DEFAULT_REGISTERS, ()),
+    "NCCL, packed": ("a0", "a1 a1", 1, DEFAULT_REGISTERS, ()),
+    "NCCL, packed, 4 x 128 MiB registers": ("a0", "a1 a1", 1, LARGE_REGISTERS, ()),
+    "NCCL, through a relay": ("a0", "b0", 0, DEFAULT_REGISTERS, ("c",)),
+}
+
+
+class DryPlatform(GpuPlatform):
+    def memory(self, device, size):
+        memory = super().memory(device, size)
+        memory.write = lambda offset, data: None
+        return memory
+
+
+def work_so_far():
+    """In a worker: (kernel launches and NCCL groups, its engine's processor time)."""
+    (engine,) = (thread for thread in threading.enumerate() if thread.name == "gpu-engine")
+    counted = doubles.counters()
+    seconds = time.clock_gettime(time.pthread_getcpuclockid(engine.ident))
+    return counted["launches"] + counted["groups"], seconds
+
+
+def measure(cluster, name, sources, destinations, dim, registers, relays):
+    layouts = (
+        split(cluster, "from", sources, SHAPES, 0, DType.bfloat16),
+        split(cluster, "to", destinations, SHAPES, dim, DType.bfloat16),
+    )
+    sets = {layout.name: cluster.attach(layout) for layout in layouts}
+    problem = CopyProblem(layouts[:1], layouts[1:], hints=Hints(force_relays=relays))
+    copy = cluster.plan(problem, cluster.topology(registers, NETWORK))
+    copy.run(sets)
+    rounds = []
+    for _ in range(ROUNDS):
+        before = [worker.remote.call(work_so_far) for worker in copy.workers.values()]
+        copy.run(sets)
+        after = [worker.remote.call(work_so_far) for worker in copy.workers.values()]
+        spent = [(b[1] - a[1], b[0] - a[0]) for a, b in zip(before, after, strict=True)]
+        rounds.append(max(spent))
+    cluster.clear()
+    seconds, launches = (each * GIB / copy.plan.bytes for each in min(rounds))
+    detail = f"{launches:.0f} launches; Python alone would allow {GIB / seconds / 1e9:.0f} GB/s"
+    return Result(f"On doubles, busiest worker: {name}", seconds * 1e3, "ms/GiB", detail=detail)
+
+
+def main() -> list[Result]:
+    platform = DryPlatform(on_doubles(dry=1))
+    cluster = Cluster(platform, LARGE_REGISTERS)
+    try:
+        return [measure(cluster, name, *case) for name, case in CASES.items()]
+    finally:
+        cluster.close()
+        platform.close()
+
+
+if __name__ == "__main__":
+    from benchmarks import gpu_overhead  # other processes find its functions by this name
+
+    show(gpu_overhead.main())

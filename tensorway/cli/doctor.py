@@ -1,0 +1,79 @@
+"""`tensorway doctor`: whether this machine can serve its GPUs, and what to change if not."""
+
+import argparse
+import json
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from tensorway.cli import options
+from tensorway.cli.doctor_checks import Finding, State, check_machine, explain_no_gpu
+from tensorway.cli.doctor_copies import check_copies
+from tensorway.core.errors import InputError, TensorwayError, listed
+from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet
+from tensorway.formats.cluster import load_cluster
+from tensorway.nodeagent.gpus import Gpu, find_gpus
+from tensorway.telemetry.text import printable
+
+_STYLES = {State.OK: "green", State.ABSENT: "dim", State.WARNING: "yellow", State.FAILED: "red"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cluster", metavar="FILE", help="check the registers that it declares")
+    parser.add_argument("--name", metavar="NODE", help="this machine's node in that file")
+    parser.add_argument("--require-gpu", action="store_true", help="fail if there is no GPU")
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    gpus = find_gpus()
+    registers = _declared_registers(args, gpus)
+    console = Console(stderr=args.json, highlight=False, soft_wrap=True)
+    checks = args.report["checks"] = []
+    args.report["gpus"] = len(gpus)
+    for finding in _examine(gpus, registers, args.require_gpu):
+        checks.append(finding._asdict())
+        _show(console, finding)
+    if failed := [check["name"] for check in checks if check["state"] is State.FAILED]:
+        raise TensorwayError(f"these checks failed: {listed(failed)}")
+    if args.json:
+        print(json.dumps(args.report | {"state": "done", "error": None}))
+    return 0
+
+
+def _declared_registers(args: argparse.Namespace, gpus: list[Gpu]) -> dict[str, RegisterSet]:
+    """By the name of each GPU that an agent would serve."""
+    if (args.cluster is None) != (args.name is None):
+        raise InputError("--cluster and --name go together")
+    if args.cluster is None:
+        return {gpu.name: DEFAULT_REGISTERS for gpu in gpus}
+    cluster = load_cluster(args.cluster)
+    if devices := cluster.topology.node(args.name).devices:
+        return {device.name: device.registers for device in devices if device.is_gpu}
+    return {gpu.name: cluster.registers_of(args.name) for gpu in gpus}
+
+
+def _examine(
+    gpus: list[Gpu], registers: dict[str, RegisterSet], is_required: bool
+) -> Iterator[Finding]:
+    if not gpus:
+        yield explain_no_gpu(State.FAILED if is_required or registers else State.ABSENT)
+        if not is_required:
+            yield from check_copies([])
+        return
+    is_fit = True
+    for finding in check_machine(gpus, registers):
+        is_fit &= finding.state is not State.FAILED
+        yield finding
+    if is_fit:
+        yield from check_copies(list(registers))
+    else:
+        yield Finding("copies", State.ABSENT, "not tried, because of what failed above")
+
+
+def _show(console: Console, finding: Finding) -> None:
+    state = (f"{finding.state:<8}", _STYLES[finding.state])
+    console.print(Text.assemble(state, f"{finding.name:<22}", printable(finding.detail)))
+    if finding.advice:
+        console.print(Text(" " * 30 + finding.advice, "bold"))

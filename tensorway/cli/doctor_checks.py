@@ -1,0 +1,136 @@
+"""What `doctor` asks of the driver and the libraries."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import StrEnum
+from functools import partial
+from importlib.metadata import version
+from itertools import combinations
+from typing import NamedTuple
+
+from tensorway.backends.nccl.communicator import load_nccl
+from tensorway.backends.nccl.kernels import architecture_of, cubin_for
+from tensorway.core.errors import TensorwayError, listed
+from tensorway.core.registers import RegisterSet
+from tensorway.core.units import format_size, format_speed
+from tensorway.memory.cuda_driver import call, driver, on_device, ordinal_of
+from tensorway.nodeagent.gpus import Gpu, find_fabrics
+
+# Room to leave for communicators: an estimate, for a few peers.
+_HEADROOM = 1 << 30
+
+
+class State(StrEnum):
+    OK = "ok"
+    ABSENT = "absent"
+    WARNING = "warning"
+    FAILED = "failed"
+
+
+class Finding(NamedTuple):
+    name: str
+    state: State
+    detail: str
+    advice: str = ""
+
+
+def explain_no_gpu(state: State) -> Finding:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        advice = f"CUDA_VISIBLE_DEVICES is {visible!r}: unset it if it hides the GPUs"
+    else:
+        advice = "if there is one, install NVIDIA's driver, or start the container with --gpus all"
+    return Finding("GPUs", state, "no GPU was found, so only cpu:N devices can be used", advice)
+
+
+def check_machine(gpus: Sequence[Gpu], registers: Mapping[str, RegisterSet]) -> Iterator[Finding]:
+    yield (found := _attempt("driver", _check_driver))
+    yield _attempt("CuPy and NCCL", _check_nccl)
+    if found.state is State.FAILED:
+        return
+    by_name = {gpu.name: gpu for gpu in gpus}
+    for name, own in registers.items():
+        if name in by_name:
+            yield _attempt(name, partial(_check_gpu, by_name[name], own))
+        else:
+            detail = f"the cluster file lists it, but this machine has {listed(by_name)}"
+            yield Finding(name, State.FAILED, detail, "correct the node's devices")
+    if used := [gpu for gpu in gpus if gpu.name in registers]:
+        yield _attempt("copy kernel", partial(_check_kernel, used))
+    if len(used) > 1:
+        yield _attempt("peer access", partial(_check_peer_access, used))
+    yield from _check_allocator()
+
+
+def _attempt(name: str, check: Callable[[], tuple[State, str, str]]) -> Finding:
+    try:
+        return Finding(name, *check())
+    except TensorwayError as error:
+        return Finding(name, State.FAILED, str(error))
+
+
+def _check_driver() -> tuple[State, str, str]:
+    major, minor = divmod(call("cuDriverGetVersion") // 10, 100)
+    bindings = version("cuda-bindings")
+    detail = f"CUDA {major}.{minor}, through cuda-bindings {bindings}"
+    if major < 12:
+        return State.FAILED, detail, "upgrade the driver to one for CUDA 12 or later"
+    if major < int(bindings.partition(".")[0]):
+        return State.FAILED, detail, f"install tensorway[cuda{major}], or upgrade the driver"
+    return State.OK, detail, ""
+
+
+def _check_nccl() -> tuple[State, str, str]:
+    code = load_nccl().get_version()
+    import cupy
+
+    detail = f"CuPy {cupy.__version__}, NCCL {code // 10000}.{code // 100 % 100}.{code % 100}"
+    if int(cupy.__version__.partition(".")[0]) < 14:
+        return State.FAILED, detail, "upgrade CuPy to 14 or later"
+    return State.OK, detail, ""
+
+
+def _check_gpu(gpu: Gpu, registers: RegisterSet) -> tuple[State, str, str]:
+    device = call("cuDeviceGet", ordinal_of(gpu.uuid))
+    model = call("cuDeviceGetName", 96, device).partition(b"\0")[0].decode(errors="replace")
+    mode = driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
+    if call("cuDeviceGetAttribute", mode, device):
+        detail = f"{model} admits one process at most, and a worker must run beside its client"
+        return State.FAILED, detail, f"run nvidia-smi -i {gpu.uuid} -c DEFAULT"
+    with on_device(gpu.uuid):
+        free, _ = call("cuMemGetInfo")
+    detail = f"{model}: {format_size(free)} free, {format_size(registers.total)} of registers"
+    if free < registers.total:
+        return State.FAILED, detail, "free some memory, or declare smaller registers"
+    if free < registers.total + _HEADROOM:
+        return State.WARNING, detail, f"leave {format_size(_HEADROOM)} more for communicators"
+    return State.OK, detail, ""
+
+
+def _check_kernel(gpus: Sequence[Gpu]) -> tuple[State, str, str]:
+    architectures = sorted({architecture_of(ordinal_of(gpu.uuid)) for gpu in gpus})
+    for architecture in architectures:
+        cubin_for(architecture)
+    return State.OK, f"NVRTC built it for {', '.join(architectures)}", ""
+
+
+def _check_peer_access(gpus: Sequence[Gpu]) -> tuple[State, str, str]:
+    devices = {gpu.name: call("cuDeviceGet", ordinal_of(gpu.uuid)) for gpu in gpus}
+    apart = [
+        f"{one} and {other}"
+        for one, other in combinations(devices, 2)
+        if not call("cuDeviceCanAccessPeer", devices[one], devices[other])
+    ]
+    if apart:
+        detail = f"none between {listed(apart)}, so NCCL goes through host memory"
+        return State.WARNING, detail, "see nvidia-smi topo -p2p w; give containers a large /dev/shm"
+    links = (f"{fabric.name} at {format_speed(fabric.bandwidth)}" for fabric in find_fabrics(gpus))
+    return State.OK, f"between all {len(gpus)} GPUs: {', '.join(links)}", ""
+
+
+def _check_allocator() -> Iterator[Finding]:
+    for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        setting = os.environ.get(variable, "").replace(" ", "")
+        for option in ("expandable_segments:True", "backend:cudaMallocAsync"):
+            if option in setting:
+                detail = f"{variable} has {option}, so tensors are staged instead of mapped"
+                yield Finding("torch's allocator", State.WARNING, detail, "remove that option")

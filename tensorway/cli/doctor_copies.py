@@ -1,0 +1,77 @@
+"""`doctor`'s small real copies, each a verified job on a cluster of this machine."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorway.cli.doctor_checks import Finding, State
+from tensorway.core.errors import TensorwayError
+from tensorway.core.units import format_size
+from tensorway.launch.local import LocalCluster
+
+_TIMEOUT = 120.0
+_NCCL_ADVICE = "run again with NCCL_DEBUG=WARN, and check the NCCL_* variables"
+
+
+class _Trial(NamedTuple):
+    name: str
+    source: str
+    destination: str
+    advice: str
+
+
+def check_copies(gpus: Sequence[str]) -> Iterator[Finding]:
+    """On the first two of these GPUs; with none, on the host."""
+    nodes = {"one": [*gpus[:2], "cpu:0"], "two": [*gpus[:1]] or ["cpu:0"]}
+    with tempfile.TemporaryDirectory() as folder:
+        described = {"nodes": {name: {"devices": devices} for name, devices in nodes.items()}}
+        Path(folder, "cluster.yaml").write_text(json.dumps(described))
+        try:
+            with LocalCluster(Path(folder, "cluster.yaml"), data_dir=folder) as cluster:
+                for trial in _trials(gpus):
+                    yield (finding := _try(trial, cluster.coordinator, Path(folder, "job.yaml")))
+                    if finding.state is State.FAILED:
+                        break  # each needs what the ones before it showed
+        except TensorwayError as error:
+            yield Finding("agents", State.FAILED, str(error))
+
+
+def _trials(gpus: Sequence[str]) -> Iterator[_Trial]:
+    if not gpus:
+        yield _Trial("host copy", "one/cpu:0", "two/cpu:0", "allow connections on loopback")
+        return
+    first = f"one/{gpus[0]}"
+    advice = "run clients and the agent in one PID and one IPC namespace (--pid=host --ipc=host)"
+    yield _Trial("CUDA IPC", first, first, advice)
+    yield _Trial("host to GPU", "one/cpu:0", first, advice)
+    yield _Trial("NCCL between agents", first, f"two/{gpus[0]}", _NCCL_ADVICE)
+    if len(gpus) > 1:
+        yield _Trial("NCCL between GPUs", first, f"one/{gpus[1]}", _NCCL_ADVICE)
+
+
+def _try(trial: _Trial, coordinator: str, path: Path) -> Finding:
+    tensors = {"w": {"shape": [512, 1024], "dtype": "float32"}}
+    job = {
+        "source": {"name": "from", "devices": [trial.source], "tensors": tensors},
+        "destinations": [{"name": "to", "devices": [trial.destination], "dtype": "bfloat16"}],
+    }
+    path.write_text(json.dumps(job))
+    words = ["submit", str(path), "--coordinator", coordinator, "--verify", "--json"]
+    try:
+        ran = subprocess.run(
+            [sys.executable, "-m", "tensorway", *words], capture_output=True, timeout=_TIMEOUT
+        )
+        report = json.loads(ran.stdout)
+    except subprocess.TimeoutExpired:
+        report = {"error": f"it did not end in {_TIMEOUT:g} s"}
+    except ValueError:
+        report = {"error": ran.stderr.decode(errors="replace").strip()[-500:]}
+    if not report.get("verified"):
+        return Finding(trial.name, State.FAILED, str(report["error"]), trial.advice)
+    return Finding(
+        trial.name, State.OK, f"{format_size(report['bytes'])} copied, cast and verified"
+    )

@@ -1,0 +1,21 @@
+"""The GPU benchmark must not first be run on the day that there is a GPU."""
+
+import math
+
+from benchmarks import gpu
+from tests.gpu.machines import on_doubles
+from tests.gpu.remote import Remote
+
+
+def test_with_no_gpu_it_says_that_it_skipped(monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert gpu.main() == []
+    assert "Skipped" in capsys.readouterr().out
+
+
+def test_it_runs_on_the_doubles_at_a_toy_size():
+    sizes = gpu.Sizes(2, 64, 96, 128, (2, 2, 2, 8), 1 << 20, 1)
+    with Remote(on_doubles(gpus=1).environment) as process:
+        *speeds, memory = process.call(gpu.main, sizes)
+    assert len(speeds) == 4 and all(0 < each.value < math.inf for each in speeds)
+    assert memory.met

@@ -1,0 +1,310 @@
+"""Real daemons and clients with GPU memory. Each test's body runs in the client's process."""
+
+import contextlib
+import functools
+import os
+import signal
+import time
+import warnings
+
+import numpy as np
+import psutil
+import pytest
+
+import tensorway as tw
+from tensorway.memory.cuda import allocation_id
+from tensorway.memory.cuda_driver import on_device
+from tests import doubles
+from tests.cli.commands import eventually, tensorway
+from tests.gpu.arrays import GpuArray
+from tests.gpu.machines import BEST, best_machine, on_doubles
+from tests.gpu.remote import Remote
+
+CLUSTER = """
+registers: {count: 2, size: 1MiB}
+nodes:
+  trainer: {devices: [cuda:0, cpu:0], networks: {east: 25Gbit}}
+  gateway: {devices: [cuda:0], networks: {east: 25Gbit, west: 10Gbit}}
+  serve: {devices: [cuda:0], networks: {west: {bandwidth: 10Gbit, transport: tcp}}}
+"""
+JOB = """
+source:
+  name: checkpoint
+  devices: [trainer/cuda:0, trainer/cpu:0]
+  load: model.safetensors
+  layout: {"*": 0}
+destinations:
+  - name: replica
+    devices: [serve/cuda:0, gateway/cuda:0]
+    layout: {"*": 1}
+    dtype: float16
+    save: out
+"""
+DEADLINE = 8.0
+WHOLE = np.arange(600 * 1000, dtype=np.float32).reshape(600, 1000)
+
+
+class Site:
+    """A cluster, and a client process that numbers the GPUs the other way round."""
+
+    def __init__(self, folder, machine):
+        self.folder = folder
+        (folder / "cluster.yaml").write_text(CLUSTER)
+        environment = machine.environment | {"TENSORWAY_DOUBLE_FAULTS": str(folder)}
+        self.cluster = tw.LocalCluster(
+            folder / "cluster.yaml", deadline=DEADLINE, data_dir=folder, env=environment
+        )
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(reversed(machine.uuids))}
+        self.client = Remote(machine.environment | visible)
+
+    def run(self, body, *arguments):
+        sockets = {node: self.cluster.socket(node) for node in self.cluster.nodes}
+        return self.client.call(_connected, body, sockets, arguments)
+
+    def workers(self, node):
+        children = psutil.Process(self.cluster.process(node).pid).children()
+        return [each.pid for each in children if "worker_main" in " ".join(each.cmdline())]
+
+    def close(self):
+        self.client.close()
+        self.cluster.close()
+
+
+def _connected(body, sockets, arguments):
+    with (
+        tw.connect(sockets["trainer"]) as trainer,
+        tw.connect(sockets["gateway"]) as gateway,
+        tw.connect(sockets["serve"]) as serve,
+    ):
+        return body(trainer, gateway, serve, *arguments)
+
+
+def on_gpu(values, **options):
+    return GpuArray(values, ordinal=-1, **options)
+
+
+@pytest.fixture(scope="module")
+def sites(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def site_on(kind):
+            machine = best_machine() if kind == "hardware" else on_doubles(gpus=2)
+            return stack.enter_context(
+                contextlib.closing(Site(tmp_path_factory.mktemp(kind), machine))
+            )
+
+        yield site_on
+
+
+@pytest.fixture(scope="module", params=[BEST])
+def site(request, sites):
+    return sites(request.param)
+
+
+@pytest.fixture(scope="module")
+def doubled_site(sites):
+    return sites("doubles")
+
+
+def test_a_job_crosses_a_gateway_and_is_verified(site):
+    from safetensors.numpy import load_file, save_file
+
+    weights = WHOLE / 16
+    save_file({"w": weights}, site.folder / "model.safetensors")
+    (site.folder / "job.yaml").write_text(JOB)
+    words = ("--coordinator", site.cluster.coordinator, "--verify", "--repeat", 2, "--json")
+    report = tensorway("submit", site.folder / "job.yaml", *words).json
+    assert (report["state"], report["verified"]) == ("done", True), report["error"]
+    hops = {(row["from"], row["to"]): row["bytes"] for row in report["traffic"]}
+    assert hops == {("trainer", "gateway"): 1_200_000, ("gateway", "serve"): 600_000}
+    for rank, half in enumerate(np.hsplit(weights.astype(np.float16), 2)):
+        np.testing.assert_array_equal(
+            load_file(site.folder / f"out/rank-{rank}.safetensors")["w"], half
+        )
+
+
+def pull_columns(trainer, _, serve):
+    local, right = on_gpu(WHOLE), on_gpu(np.zeros((600, 300), np.float32))
+    with warnings.catch_warnings(action="error"):
+        policy = trainer.attach("policy", {"w": local})
+        replica = serve.attach("replica", {"w": tw.Shard(right, WHOLE.shape, (0, 700))})
+    assert policy.device == replica.device == "cuda:0"
+    for version in (1, 2):
+        with policy.write(version):
+            local.set(WHOLE + version)
+        replica.pull("policy", verify=True).wait(60)
+        with replica.read() as held:
+            assert held == version
+            np.testing.assert_array_equal(right.get(), WHOLE[:, 700:] + version)
+
+
+def test_memory_is_mapped_by_uuid_base_and_offset(site):
+    site.run(pull_columns)
+
+
+def copy_pages(trainer, gateway, _):
+    pages = WHOLE.reshape(60, 10, 1000)
+    prefill, decode, dims = (
+        on_gpu(pages),
+        on_gpu(np.zeros_like(pages[:, 5:])),
+        ("page", "head", "x"),
+    )
+    trainer.attach("prefill", {"kv": tw.Shard(prefill, dims=dims)}, versioned=False)
+    gateway.attach(
+        "decode", {"kv": tw.Shard(decode, pages.shape, (0, 5, 0), dims)}, versioned=False
+    )
+    expected = np.zeros_like(pages)
+    for reads, writes in (([3, 59, 9], [0, 1, 40]), ([7], [2])):
+        source, destination = trainer.tensors("prefill"), trainer.tensors("decode")
+        trainer.copy(source.select(page=reads), destination.select(page=writes)).wait(60)
+        expected[writes] = pages[reads]
+        np.testing.assert_array_equal(decode.get(), expected[:, 5:])
+
+
+def test_pages_move_between_agents(site):
+    site.run(copy_pages)
+
+
+def stage_pooled_memory(trainer, gateway, _):
+    local = {name: on_gpu(WHOLE + n, pooled=True) for n, name in enumerate("ab")}
+    remote = {name: on_gpu(np.zeros_like(WHOLE), pooled=name == "a") for name in "ab"}
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        policy, replica = trainer.attach("policy", local), gateway.attach("replica", remote)
+        for version in (1, 2):
+            with policy.write(version):
+                local["a"].set(WHOLE * version)
+            replica.pull("policy").wait(60)
+            np.testing.assert_array_equal(remote["a"].get(), WHOLE * version)
+            np.testing.assert_array_equal(remote["b"].get(), WHOLE + 1)
+    assert ["expandable_segments" in str(each.message) for each in caught] == [True, True]
+    with pytest.raises(tw.TensorwayError, match="expandable_segments"):
+        trainer.attach("cache", local, versioned=False)
+
+
+def test_memory_with_no_handle_is_staged_with_one_warning_for_each_set(site):
+    site.run(stage_pooled_memory)
+
+
+def reallocate(trainer, gateway, _):
+    held, remote = {"w": on_gpu(WHOLE)}, on_gpu(np.zeros_like(WHOLE))
+    policy, replica = (
+        trainer.attach("policy", lambda: held),
+        gateway.attach("replica", {"w": remote}),
+    )
+    with policy.write(1):
+        local, before = held["w"], allocation_id(held["w"].address)
+        address, local.buffer = local.address, None
+        local.__init__(WHOLE + 5, ordinal=-1)
+        assert allocation_id(local.address) != before
+    replica.pull("policy").wait(60)
+    np.testing.assert_array_equal(remote.get(), WHOLE + 5)
+    return local.address == address
+
+
+def test_memory_that_comes_back_at_the_same_address_is_mapped_again(doubled_site):
+    assert any(doubled_site.run(reallocate) for _ in range(5))
+
+
+def write_behind_a_slow_kernel(trainer, gateway, _):
+    local, remote = (on_gpu(np.zeros(4096, np.uint8)) for _ in range(2))
+    policy, replica = (
+        trainer.attach("policy", {"w": local}),
+        gateway.attach("replica", {"w": remote}),
+    )
+    for version in (1, 2):
+        with policy.write(version), on_device(local.uuid):
+            doubles.occupy(local.stream, 0.3)
+            local.queue_fill(version)
+        replica.pull("policy").wait(60)
+        assert set(remote.get()) == {version}
+
+
+def test_work_queued_on_the_users_stream_comes_first(doubled_site):
+    doubled_site.run(write_behind_a_slow_kernel)
+
+
+def mapped_allocations(pids):
+    """Each of the doubles' allocations is a memfd."""
+    lines = [line for pid in pids for line in open(f"/proc/{pid}/maps")]  # noqa: SIM115
+    return {line.split()[4] for line in lines if "gpu-double" in line}
+
+
+def suspend_and_resume(trainer, gateway, _, workers):
+    def shared():
+        return len(mapped_allocations(workers) & mapped_allocations([os.getpid()]))
+
+    local, held = on_gpu(WHOLE), {"w": on_gpu(np.zeros_like(WHOLE))}
+    policy, replica = (
+        trainer.attach("policy", {"w": local}),
+        gateway.attach("replica", lambda: held),
+    )
+    with policy.write(1):
+        pass
+    replica.pull("policy").wait(60)
+    assert shared() == 1
+    replica.suspend()
+    assert shared() == 0
+    before = doubles.counters()["device_bytes"]
+    held.clear()
+    assert before - doubles.counters()["device_bytes"] >= WHOLE.nbytes
+    held["w"] = on_gpu(np.zeros_like(WHOLE))
+    replica.resume()
+    replica.pull("policy").wait(60)
+    np.testing.assert_array_equal(held["w"].get(), WHOLE)
+
+
+def test_suspend_lets_the_memory_go(doubled_site):
+    doubled_site.run(suspend_and_resume, doubled_site.workers("gateway"))
+
+
+def pull_through_a_fault(trainer, gateway, _, flag, victims):
+    local, remote = on_gpu(WHOLE), on_gpu(np.zeros_like(WHOLE))
+    policy, replica = (
+        trainer.attach("policy", {"w": local}),
+        gateway.attach("replica", {"w": remote}),
+    )
+    with policy.write(1):
+        pass
+    replica.pull("policy").wait(60)
+    with policy.write(2):
+        local.set(WHOLE + 2)
+    flag.touch()
+    try:
+        started, transfer = time.monotonic(), replica.pull("policy")
+        for pid in victims:
+            time.sleep(0.3)
+            os.kill(pid, signal.SIGKILL)
+        with pytest.raises(tw.TensorwayError) as failure:
+            transfer.wait(60)
+        seconds = time.monotonic() - started
+    finally:
+        flag.unlink()
+    assert not isinstance(failure.value, TimeoutError)
+    with pytest.raises(tw.TensorwayError), replica.read(timeout=1):
+        pass
+
+    def pulls():
+        try:
+            replica.pull("policy").wait(60)
+        except tw.TensorwayError:
+            return False
+        return True
+
+    eventually(pulls, 60)
+    np.testing.assert_array_equal(remote.get(), WHOLE + 2)
+    return seconds
+
+
+def test_a_dead_peer_ends_in_an_error_and_the_agents_serve_again(doubled_site):
+    site = doubled_site
+    survivors = site.workers("trainer")
+    seconds = site.run(pull_through_a_fault, site.folder / "stall", site.workers("gateway"))
+    assert seconds < DEADLINE and site.workers("trainer") == survivors
+
+
+def test_a_hung_nccl_ends_in_an_error_and_the_agents_serve_again(doubled_site):
+    site = doubled_site
+    before = site.workers("gateway")
+    seconds = site.run(pull_through_a_fault, site.folder / "hang", [])
+    assert seconds < 2 * DEADLINE and site.workers("gateway") != before

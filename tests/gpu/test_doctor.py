@@ -1,0 +1,56 @@
+import json
+import os
+
+import pytest
+
+from tests.cli.commands import spawn
+from tests.gpu.machines import on_doubles
+
+
+def doctor(environment, *words):
+    process = spawn("doctor", "--json", *words, env=os.environ | environment)
+    out, err = process.communicate(timeout=200)
+    assert "Traceback" not in err, err
+    return process.returncode, {each["name"]: each for each in json.loads(out)["checks"]}, err
+
+
+def states(checks):
+    return {name: check["state"] for name, check in checks.items()}
+
+
+def test_with_no_gpu_it_says_so_and_copies_on_the_host():
+    status, checks, shown = doctor({"CUDA_VISIBLE_DEVICES": ""})
+    assert (status, states(checks)) == (0, {"GPUs": "absent", "host copy": "ok"})
+    assert "no GPU was found" in shown and "CUDA_VISIBLE_DEVICES" in shown
+
+
+def test_a_gpu_can_be_required():
+    status, checks, _ = doctor({"CUDA_VISIBLE_DEVICES": ""}, "--require-gpu")
+    assert (status, states(checks)) == (1, {"GPUs": "failed"})
+
+
+def test_warnings_do_not_stop_the_copies():
+    allocator = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64, expandable_segments:True"}
+    status, checks, _ = doctor(on_doubles(gpus=2, links="none").environment | allocator)
+    passed = "driver, CuPy and NCCL, cuda:0, cuda:1, copy kernel, CUDA IPC, host to GPU, "
+    passed += "NCCL between agents, NCCL between GPUs"
+    warned = dict.fromkeys(["peer access", "torch's allocator"], "warning")
+    assert (status, states(checks)) == (0, dict.fromkeys(passed.split(", "), "ok") | warned)
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"), [({}, "smaller registers"), ({"exclusive": 1}, "-c DEFAULT")]
+)
+def test_it_says_what_to_change(tmp_path, settings, advice):
+    cluster = tmp_path / "cluster.yaml"
+    cluster.write_text("nodes: {n: {devices: [cuda:0, cuda:1], registers: {count: 4, size: 8GiB}}}")
+    environment = on_doubles(gpus=1, **settings).environment
+    status, checks, _ = doctor(environment, "--cluster", cluster, "--name", "n")
+    assert status == 1 and advice in checks["cuda:0"]["advice"]
+    assert (checks["cuda:1"]["state"], checks["copies"]["state"]) == ("failed", "absent")
+
+
+def test_memory_that_cannot_be_mapped_is_blamed_on_namespaces():
+    status, checks, _ = doctor(on_doubles(gpus=1, no_ipc=1).environment)
+    assert status == 1 and checks["CUDA IPC"]["state"] == "failed"
+    assert "PID and IPC namespaces" in checks["CUDA IPC"]["detail"]
