@@ -27,7 +27,10 @@ def test_an_exception_ends_the_wait():
     assert counter.values()["active_count"] == 0
 
 
-def test_no_count_is_lost_and_a_reader_never_sees_nonsense():
+def test_no_count_is_lost_and_a_reader_never_sees_nonsense(request):
+    usual = sys.getswitchinterval()
+    request.addfinalizer(lambda: sys.setswitchinterval(usual))
+    sys.setswitchinterval(1e-6)
     counter = wait_counter("test.contended")
 
     def count():
@@ -44,11 +47,6 @@ def test_no_count_is_lost_and_a_reader_never_sees_nonsense():
         assert seen["max_time_us"] <= seen["total_time_us"]
     assert counter.values()["total_calls"] == 80_000
     assert counter.values()["active_count"] == 0
-
-
-def test_a_reader_takes_no_lock_that_counting_needs():
-    with wait_counter("test.unlocked")._writers:
-        assert snapshot()["test.unlocked"] == values(0, 0, 0, 0)
 
 
 def test_merging_adds_all_but_the_longest_wait():

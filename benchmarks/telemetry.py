@@ -1,0 +1,118 @@
+"""What the instruments cost a copy between two nodes.
+
+Two clusters differ in speed by more than the 2% in question, so one cluster takes turns: with
+counters that do nothing, with real ones, and with a trace recording too. Small chunks are the hard
+case, since counting is by the chunk. Encoding a trace, which follows its recording, is not timed.
+"""
+
+import contextlib
+import math
+import random
+import socket
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import tensorway as tw
+from benchmarks.report import Result, show
+from tensorway.client.control import Control
+from tensorway.core.access import Access
+from tensorway.core.address import Address
+
+BYTES = 32 << 20
+REGISTERS = {"default registers": "8MiB", "128 KiB registers": "128KiB"}
+MOST_PERCENT = {"counters": 2, "tracing": 10}
+SECONDS_A_CASE = 45.0
+
+
+class _Switchboard:
+    """The other end of `telemetry_switch`, in every process that has started so far."""
+
+    def __init__(self, listener: socket.socket, stack: contextlib.ExitStack) -> None:
+        self._mode = ""
+        self._lines = []
+        listener.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                with listener.accept()[0] as connection:
+                    connection.settimeout(60)
+                    self._lines.append(stack.enter_context(connection.makefile("rwb", 0)))
+
+    def switch(self, mode: str) -> None:
+        counted = traced = 0
+        for line in self._lines:
+            line.write(f"{mode}\n".encode())
+            sends, spans = map(int, line.readline().split())
+            counted, traced = counted + sends, traced + spans
+        expected = {"bare": (False, 0), "counters": (True, 0), "tracing": (True, counted)}
+        if self._mode and (counted > 0, traced) != expected[self._mode]:
+            raise RuntimeError(f"{self._mode}: {counted} sends were counted, and {traced} traced")
+        self._mode = mode
+
+
+@contextlib.contextmanager
+def _cluster(register: str) -> Iterator[tuple[Control, _Switchboard]]:
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        path = str(folder / "switch")
+        listener = stack.enter_context(socket.create_server(path, family=socket.AF_UNIX))
+        (folder / "sitecustomize.py").write_text(
+            f"from benchmarks.telemetry_switch import obey\nobey({path!r})\n"
+        )
+        (folder / "cluster.yaml").write_text(
+            f"registers: {{count: 4, size: {register}}}\n"
+            "nodes: {a: {devices: [cpu:0]}, b: {devices: [cpu:0]}}\n"
+        )
+        env = {"PYTHONPATH": f"{folder}:{Path(__file__).parents[1]}"}
+        cluster = stack.enter_context(tw.LocalCluster(folder / "cluster.yaml", env=env))
+        for node in "ab":
+            client = stack.enter_context(tw.connect(cluster.socket(node)))
+            array = client.empty((BYTES,), np.uint8, device="cpu:0")
+            with client.attach(node, {"w": array}).write(version=1):
+                array[:] = 1
+        control = stack.enter_context(Control(Address.parse(cluster.coordinator), Access.load()))
+        yield control, _Switchboard(listener, stack)
+
+
+def _rounds(register: str, seconds: float) -> list[dict[str, float]]:
+    """The seconds that a copy took in each mode, in an order that changes from round to round."""
+    rng, rounds = random.Random(0), []
+    with _cluster(register) as (control, switchboard):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end or len(rounds) < 10:
+            rounds.append(taken := {})
+            for mode in rng.sample(["bare", *MOST_PERCENT], 3):
+                switchboard.switch(mode)
+                control.copy("a", ["b"]).wait(60)  # the switch has cooled the caches
+                started = time.perf_counter()
+                control.copy("a", ["b"]).wait(60)
+                taken[mode] = time.perf_counter() - started
+    return rounds
+
+
+def _loss(measure: str, rounds: list[dict[str, float]], mode: str) -> Result:
+    """The median, with the ranks that hold the true one 95 times in 100."""
+    losses = sorted(100 * (1 - taken["bare"] / taken[mode]) for taken in rounds)
+    low = int(len(losses) / 2 - 0.98 * math.sqrt(len(losses)))
+    speed = BYTES / statistics.median(taken["bare"] for taken in rounds) / 1e9
+    detail = (
+        f"95% within {losses[low]:.1f} to {losses[-1 - low]:.1f}; "
+        f"{len(losses)} rounds; {speed:.2f} GB/s bare"
+    )
+    return Result(measure, statistics.median(losses), "%", None, MOST_PERCENT[mode], detail)
+
+
+def main(seconds: float = SECONDS_A_CASE) -> list[Result]:
+    results = []
+    for case, register in REGISTERS.items():
+        rounds = _rounds(register, seconds)
+        results += [_loss(f"Lost to {mode}, {case}", rounds, mode) for mode in MOST_PERCENT]
+    return results
+
+
+if __name__ == "__main__":
+    show(main())
