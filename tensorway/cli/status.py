@@ -18,7 +18,7 @@ from tensorway.core.errors import InputError, TensorwayError
 if TYPE_CHECKING:
     from tensorway.client.control import Control
 
-_SPEED_SECONDS = 0.5
+_SPEED_SECONDS = 1.0  # progress comes with heartbeats, four a second
 _SHORTEST_INTERVAL = 0.1
 
 
@@ -71,7 +71,7 @@ def _watch(args: argparse.Namespace) -> None:
                 with options.connect(args) as control:
                     while True:
                         status, reached = control.status(), True
-                        show(render(status, before))
+                        show(render(status, before, live=True))
                         before = status
                         time.sleep(args.interval)
             except TensorwayError as error:

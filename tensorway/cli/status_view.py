@@ -29,29 +29,28 @@ _STYLES = {
 }
 
 
-def render(status: Status, before: Status | None) -> RenderableType:
-    """`before` is an earlier status, from which the speed of running transfers is worked out."""
-    transfers = _shown_transfers(status["transfers"])
+def render(status: Status, before: Status | None, live: bool = False) -> RenderableType:
+    """`before` is an earlier status, from which the speed of running transfers is worked out.
+
+    Transfers stand where a full screen keeps them: last in text that scrolls, first if `live`.
+    """
+    transfers = _shown_transfers(status["transfers"])[:: -1 if live else 1]
     earlier = {transfer["id"]: transfer for transfer in before["transfers"]} if before else {}
-    hits, misses = status["plan_cache"]["hits"], status["plan_cache"]["misses"]
-    return Group(
-        _table(
-            ("Node", "State", "Devices", "Registers", "Networks"),
-            [_node_row(node) for node in status["nodes"]],
-        ),
-        Text(),
-        _table(
-            ("Set", "State", "Version", "Origin", "Ranks", "Size", "Devices"),
-            [_set_row(tensor_set) for tensor_set in status["sets"]],
-        ),
-        Text(),
-        _table(
-            ("Transfer", "State", "From", "To", "Version", "Progress", "Speed", "Time"),
-            [_transfer_row(transfer, earlier.get(transfer["id"])) for transfer in transfers],
-        ),
-        *_causes(transfers),
-        Text(f"\nPlan cache: {hits:,} hits, {misses:,} misses", "dim"),
+    nodes = _table(
+        ("Node", "State", "Devices", "Registers", "Networks"),
+        [_node_row(node) for node in status["nodes"]],
     )
+    sets = _table(
+        ("Set", "State", "Version", "Origin", "Ranks", "Size", "Devices"),
+        [_set_row(tensor_set) for tensor_set in status["sets"]],
+    )
+    progress = _table(
+        ("Transfer", "State", "From", "To", "Version", "Progress", "Speed", "Time"),
+        [_transfer_row(transfer, earlier.get(transfer["id"])) for transfer in transfers],
+    )
+    sections = [nodes, sets, Group(progress, *_causes(transfers))][:: -1 if live else 1]
+    cache = "Plan cache: {hits:,} hits, {misses:,} misses".format_map(status["plan_cache"])
+    return Group(*(Group(section, Text()) for section in sections), Text(cache, "dim"))
 
 
 def render_error(error: Exception) -> RenderableType:

@@ -17,9 +17,9 @@ def shell(command):
 
 @in_own_network
 def test_a_slow_link(tmp_path):
-    """It is declared at 10 Gbit, and carries 40 Mbit, which is 5 MB/s."""
+    """It is declared at 10 Gbit, and carries 16 Mbit, which is 2 MB/s."""
     shell("tc qdisc add dev lo root handle 1: htb")
-    shell("tc class add dev lo parent 1: classid 1:1 htb rate 40mbit")
+    shell("tc class add dev lo parent 1: classid 1:1 htb rate 16mbit")
     shell(f"tc filter add dev lo parent 1: protocol ip u32 match ip dst {SERVE_ADDRESS} flowid 1:1")
     with staged(tmp_path) as stage:
         write(stage.attach("trainer", "policy", 64 << 20), version=1)
@@ -27,19 +27,21 @@ def test_a_slow_link(tmp_path):
         transfer = weights.pull("policy")
         eventually(lambda: transfer.progress()[0])
 
-        shown = stage.run("status")
-        (entry,) = stage.status()["transfers"]
-        progress = r"running policy rollout 1 \d+% of 256 MiB ([\d.]+) MB/s"
-        assert 1 < float(re.search(progress, row_of(shown, entry["id"]))[1]) < 25
-        assert "serve waits for trainer/cpu:0" in shown
+        def status_shows_it():
+            shown = stage.run("status")
+            speed = re.search(r"running +policy +rollout +1 +\d+% of 256 MiB +([\d.]+) MB/s", shown)
+            waits = ("serve waits for trainer/cpu:0", "trainer waits for serve/cpu:0")
+            return speed and 1 < float(speed[1]) < 4 and all(wait in shown for wait in waits)
+
+        eventually(status_shows_it, 60)
 
         stage.counted("trainer", "link.send", "active_count")
         stage.counted("serve", "link.receive", "active_count")
 
         rate = ("tensorway_net_received_bytes_per_second", "lo")
-        eventually(lambda: 4e6 < scrape(stage.http("serve"), TOKEN).get(rate, 0) < 6e6)
+        eventually(lambda: 1.5e6 < scrape(stage.http("serve"), TOKEN).get(rate, 0) < 2.5e6)
 
-        stage.run("trace", "--duration-ms=1500", "-o", tmp_path / "slow.json")
+        stage.run("trace", "--duration-ms=2000", "-o", tmp_path / "slow.json")
         trace = json.loads((tmp_path / "slow.json").read_text())
         tracks, hops = track_names(trace), arrows(trace)
         assert {(tracks[a["pid"]], tracks[b["pid"]]) for a, b in hops} == {
@@ -49,7 +51,7 @@ def test_a_slow_link(tmp_path):
         megabytes_a_second = sum(e["args"]["bytes"] for e in received) / sum(
             e["dur"] for e in received
         )
-        assert megabytes_a_second < 10
+        assert megabytes_a_second < 5
         transfer.cancel()
 
 

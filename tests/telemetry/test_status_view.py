@@ -28,9 +28,9 @@ def status(*transfers, nodes=(), sets=()):
     return {"nodes": nodes, "sets": sets, "transfers": transfers, "plan_cache": cache}
 
 
-def text(now, before=None):
+def text(now, before=None, live=False):
     console = Console(file=io.StringIO(), width=1000, color_system=None)
-    console.print(render(now, before))
+    console.print(render(now, before, live))
     return console.file.getvalue()
 
 
@@ -64,3 +64,9 @@ def test_names_stay_text_in_every_place():
     assert shown.count("[bold]a[/bold] :smile: \\x1b[2J\\n\\u202e") == 10
     assert shown.replace("\n", "").isprintable()
     assert "2 x 8 B + 1 x 1 KiB" in shown
+
+
+def test_a_live_view_starts_with_what_is_under_way_since_its_end_may_be_cropped():
+    now = status(transfer(id="old", state="done"), transfer(id="new", waiting_for="rank 3"))
+    first_words = [line.split()[:2] for line in text(now, live=True).splitlines()[1:4]]
+    assert first_words == [["new", "running"], ["old", "done"], ["Transfer", "new:"]]
