@@ -47,7 +47,10 @@ def find_channels(flows: Flows) -> Channels:
     np.add.at(size, channel, flows.size[flow])
     return Channels(
         of_stage,
-        *(column[example] for column in ends),
+        sender[example],
+        receiver[example],
+        flows.out_port[hops[example]],
+        flows.in_port[hops[example]],
         flows.transport[hops[example]],
         rank_within(distinct(sender[example], receiver[example])[1]),
         flows.depth[hops[example]],

@@ -10,6 +10,7 @@ from tensorway.planner.tuning import (
     CRAMPED_SLOT,
     MAX_LANES,
     MAX_NCCL_LANES,
+    MAX_OWN_LANES,
     REGISTER_SHARE,
     ROOMY_GPU_SLOT,
     ROOMY_SLOT,
@@ -39,8 +40,8 @@ class _Style(NamedTuple):
 
 # From the most overlap to the least room.
 _STYLES = (
-    _Style(MAX_LANES, 4),
-    *(_Style(lanes, 2) for lanes in (MAX_LANES, MAX_LANES // 2, MAX_LANES // 4, 2, 1, 0)),
+    _Style(MAX_OWN_LANES, 4),
+    *(_Style(lanes, 2) for lanes in (MAX_OWN_LANES, MAX_LANES, 8, 4, 2, 1, 0)),
     _Style(0, 1, 1),
 )
 
@@ -79,7 +80,8 @@ def _arrange(ends: Sequence[End], is_gpu: bool, style: _Style) -> tuple[list[int
     slot_counts: list[int] = []
     plain_slots = style.gpu_slots if is_gpu else 1
     for (transport, _), members in kinds.items():
-        most = MAX_NCCL_LANES if transport == Transport.NCCL else MAX_LANES
+        most = MAX_OWN_LANES if len(members) <= MAX_OWN_LANES else MAX_LANES
+        most = MAX_NCCL_LANES if transport == Transport.NCCL else most
         first, count = len(slot_counts), min(len(members), max(style.lanes, 1), most)
         slot_counts += [0] * count
         for position, number in enumerate(members):

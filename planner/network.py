@@ -87,7 +87,7 @@ class Network:
         """For each segment, (a segment that it reaches, the uplink on the way)."""
         apart = {name for pair in broken for name in pair}
         segments: dict[str, dict[str, int]] = {}
-        keys = []
+        keys: list[tuple[str, str]] = []
         for port, network in enumerate(self.network_of):
             name = self.nodes[self.node_of[port]].name
             alone = name if name in apart else ""

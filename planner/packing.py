@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tensorway.planner.arrays import Floats
-from tensorway.planner.demands import Demand, Route, Routing
+from tensorway.planner.demands import Demand, Route, Routing, busy_seconds
 from tensorway.planner.greedy import Crown, families
 from tensorway.planner.network import Network, Tree
 from tensorway.planner.solver import LinearProgram
@@ -28,6 +28,7 @@ _HOP_COST = 2e-4
 # Small trees are dropped while the time stays within this share of the best.
 _SIMPLICITY = 0.003
 _NEGLIGIBLE = 1e-6
+_STEEPNESS = 8
 
 
 def pack_trees(
@@ -104,6 +105,12 @@ class _Master:
             self.prices = np.maximum(-duals[: len(self._capacity)], 0) / self._capacity
         return solution is not None
 
+    def busy(self) -> Floats:
+        """The share of the time that each resource works."""
+        routing = [self._routes(own) for own in self._used()]
+        seconds = busy_seconds(self._network, self._demands, routing)
+        return seconds / seconds.max()
+
     def simplest(self, max_paths: int | None) -> Routing:
         """Drop the smallest trees: as many as the hint demands, then any that hardly matter."""
         self._ban(np.flatnonzero(self._shares <= _NEGLIGIBLE).tolist(), 0)
@@ -154,7 +161,7 @@ class _Pricer:
         self.grown = 0
 
     def offers(self, master: _Master, stalled: int) -> list[tuple[int, Tree]]:
-        """Trees at the LP's prices and at their running average, which jumps about less.
+        """Trees at the LP's prices, at their running average, and at prices that follow the loads.
 
         The search for a tree is not exact, so when the LP stalls the prices are shaken.
         """
@@ -164,9 +171,13 @@ class _Pricer:
         shaken = np.exp([self._random.gauss(0, noise) for _ in prices])
         # Most prices are 0. Among free resources, the faster and the less used come first.
         spread = float(prices @ self._network.bandwidth) / len(prices) / self._network.bandwidth
+        # Where many resources are equally busy the LP prices just one, and a tree that spares only
+        # that one gains nothing. Prices that follow the loads get a tree that spares them all.
+        by_load = master.busy() ** _STEEPNESS * spread
         return [
             *self._trees(prices * shaken, 1e-3 * spread, master.hop_cost),
             *self._trees(self._average * shaken, 0.05 * spread, master.hop_cost),
+            *self._trees(by_load, 0.1 * by_load + 1e-3 * spread, 0.01 * master.hop_cost),
         ]
 
     def _trees(self, prices: Floats, crowding: Floats, hop: float) -> list[tuple[int, Tree]]:

@@ -56,12 +56,14 @@ def simulate(topology: Topology, nodes: Mapping[str, NodePlan]) -> Simulation:
     seconds = size[user] / bandwidth[used]
     busy = np.bincount(used, seconds)
     alone = largest_by(user, seconds, count) / size  # seconds a byte, with nothing else running
-    shared = largest_by(user, busy[used], count) / size
+    # While pipelines fill, a connection gets its planned share of a link or an equal one.
+    equal = np.bincount(used)[used] / bandwidth[used]
+    shared = largest_by(user, np.minimum(busy[used] / size[user], equal), count)
 
     convoy = _convoys(wiring)
     convoys = int(convoy.max()) + 1
     example, row = distinct(convoy[user], used)
-    work = Work(convoy[user[example]], used[example], np.bincount(row, seconds))
+    work = Work(convoy[user[example]], used[example], np.bincount(row, seconds).astype(float))
     shortest = _lane_seconds(wiring, alone, convoy, convoys)
     finish = finish_times(work, largest_by(convoy, size, convoys), shortest)
 

@@ -235,7 +235,8 @@ class _Growth:
     def _find_relays(self, segment: int) -> list[int]:
         network, prices = self._network, self._prices
         leads_on = len(network.links[segment]) > 1
-        gateways, plain = [], []
+        gateways: list[int] = []
+        plain: list[int] = []
         for port in network.members[segment] if leads_on else network.gateways[segment]:
             node = network.node_of[port]
             able = network.has_registers[node] and network.may_forward[node]

@@ -1,13 +1,19 @@
 """Cuts flows into stripes, each with connections of its own.
 
-There are two reasons to. One TCP connection cannot fill a fast link. And a busy link is shared
-equally by connection, so a path that is planned to take more of it than another needs more
-connections: otherwise the small path hurries, the large one starves, and its other links idle.
+There are three reasons to:
+
+- One TCP connection cannot fill a fast link.
+- A busy link is shared equally by connection, so a path that is planned to take more of it than
+  another needs more connections. Otherwise the large path starves, and its other links idle.
+- That sharing is only roughly equal from moment to moment. If flows from two connections went on
+  in one, it would idle whenever the one whose turn it was had fallen behind.
 """
 
-from dataclasses import fields
+from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorway.core.limits import check_limit
 from tensorway.core.registers import SLOT_ALIGNMENT
@@ -20,6 +26,7 @@ from tensorway.planner.arrays import (
     distinct,
     largest_by,
     ranges,
+    rank_within,
     starts_of,
 )
 from tensorway.planner.channels import Channels, find_channels
@@ -38,17 +45,47 @@ def add_stripes(flows: Flows, network: Network, scale: float) -> Flows:
     is_tcp = (flows.transport == Transport.TCP) & (flows.out_port != NONE)
     if not is_tcp.any() or flows.size.sum() * scale < 2 * tuning.SMALLEST_STRIPE:
         return flows
+    apart = _keep_apart(flows, scale)
+    striped, lateness = _striped(apart, network, scale)
+    if lateness > _CLOSE_ENOUGH and apart is not flows:
+        # Flows that share a connection keep each other in step, which can matter more.
+        together, their_lateness = _striped(flows, network, scale)
+        if their_lateness * _CLOSE_ENOUGH < lateness:
+            return together
+    return striped
+
+
+def _striped(flows: Flows, network: Network, scale: float) -> tuple[Flows, float]:
+    """Also the time that fair sharing then takes, over the time that was planned."""
     channels = find_channels(flows)
     convoy, flow_convoy = _convoys(flows, channels)
     count = int(convoy.max()) + 1
     size = largest_by(convoy, channels.size, count).astype(np.float64)
     affordable = np.clip(size * scale // tuning.SMALLEST_STRIPE, 1, tuning.MAX_WEIGHT).astype(int)
     stripes = np.clip(largest_by(convoy, _streams(channels, network), count), 1, affordable)
+    lateness = 1.0
     if 1 < count <= _MAX_CONVOYS:
-        stripes = _weigh(channels, network, convoy, size, stripes, affordable)
-    if stripes.max() == 1:
+        lateness, stripes = _weigh(channels, network, convoy, size, stripes, affordable)
+    if stripes.max() > 1:
+        flows = _cut(flows, np.append(stripes, 1)[flow_convoy], flow_convoy, scale)
+    return flows, lateness
+
+
+def _keep_apart(flows: Flows, scale: float) -> Flows:
+    """Flows that start on different connections stay on different ones, while lanes last."""
+    roots = flows.first_stage[:-1]
+    uses_nccl = np.logical_or.reduceat(flows.transport == Transport.NCCL, roots)
+    goes_on = (np.maximum.reduceat(flows.depth, roots) > 1) & ~uses_nccl
+    chosen = np.flatnonzero(goes_on & (flows.size * scale >= tuning.MIB))
+    if len(chosen) < 2:
         return flows
-    return _cut(flows, np.append(stripes, 1)[flow_convoy], flow_convoy, scale)
+    channels = find_channels(flows)
+    convoy, first = _convoys(flows, channels)[1][chosen], channels.of_stage[roots[chosen] + 1]
+    example, start = distinct(convoy, first)
+    room = max(tuning.MAX_LANES // _lanes(channels, channels.depth > 1), 1)
+    stripe = flows.stripe.copy()
+    stripe[chosen] = rank_within(convoy[example])[start] % min(room, tuning.MAX_STREAMS)
+    return replace(flows, stripe=stripe) if stripe.any() else flows
 
 
 def _convoys(flows: Flows, channels: Channels) -> tuple[Ints, Ints]:
@@ -80,7 +117,7 @@ def _streams(channels: Channels, network: Network) -> Ints:
 
 def _weigh(
     channels: Channels, network: Network, convoy: Ints, size: Floats, streams: Ints, most: Ints
-) -> Ints:
+) -> tuple[float, Ints]:
     """Stripes for each convoy that keep all to the plan, and come as near as they can to `streams`.
 
     All would keep to it if each connection had as much to carry as any other. So the next stripe
@@ -93,20 +130,20 @@ def _weigh(
     tried = []
     for _ in range(_MAX_TRIES):
         finish = finish_times(work, size / stripes, shortest)
-        tried.append((finish.max(), stripes))
+        tried.append((float(finish.max() / planned), stripes))
         late = finish > planned * _CLOSE_ENOUGH
         wanting = (late if late.any() else stripes < streams) & (stripes < most)
-        # Keeping to the plan is worth sharing lanes for, and another stream is not.
-        room = tuning.MAX_LANES * (2 if late.any() else 1)
-        if not wanting.any() or _lanes(channels, stripes[convoy]) >= room:
-            break
         stripes = stripes + (np.arange(len(size)) == np.argmax(size / stripes * wanting))
-    soonest = min(seconds for seconds, _ in tried)
-    good = [stripes for seconds, stripes in tried if seconds <= soonest * _CLOSE_ENOUGH]
-    return min(good, key=lambda stripes: np.maximum(streams - stripes, 0).sum())
+        # Keeping to the plan is worth more lanes than another stream is.
+        room = tuning.MAX_OWN_LANES if late.any() else tuning.MAX_LANES
+        if not wanting.any() or _lanes(channels, stripes[convoy]) > room:
+            break
+    least = min(lateness for lateness, _ in tried)
+    good = [each for each in tried if each[0] <= least * _CLOSE_ENOUGH]
+    return min(good, key=lambda each: np.maximum(streams - each[1], 0).sum())
 
 
-def _lanes(channels: Channels, stripes: Ints) -> int:
+def _lanes(channels: Channels, stripes: NDArray[Any]) -> int:
     """The most connections that any device would have in one direction."""
     return int(max(np.bincount(end, stripes).max() for end in (channels.sender, channels.receiver)))
 
@@ -120,7 +157,7 @@ def _work(channels: Channels, network: Network, convoy: Ints) -> Work:
     channel, resource = np.array(uses).T
     example, row = distinct(convoy[channel], resource)
     seconds = np.bincount(row, channels.size[channel] / network.bandwidth[resource])
-    return Work(convoy[channel[example]], resource[example], seconds)
+    return Work(convoy[channel[example]], resource[example], seconds.astype(float))
 
 
 def _cut(flows: Flows, stripes: Ints, convoy: Ints, scale: float) -> Flows:
@@ -137,6 +174,7 @@ def _cut(flows: Flows, stripes: Ints, convoy: Ints, scale: float) -> Flows:
     turn = np.empty_like(convoy)
     turn[np.argsort(convoy, kind="stable")] = np.arange(len(convoy))
     stripe = np.where(is_large[whole], part, (turn % stripes)[whole])
+    stripe += flows.stripe[whole] * tuning.MAX_WEIGHT
 
     counts = np.diff(flows.first_stage)[whole]
     first = starts_of(counts)

@@ -8,7 +8,7 @@ WORTHWHILE = 0.99
 
 # The chunk that each kind of flow takes when nothing limits it.
 HOST_CHUNK = 512 * KIB  # a packed chunk stays in L2
-NCCL_CHUNK = 4 * MIB
+NCCL_CHUNK = 32 * MIB  # each costs a launch, and NVLink moves this in about that time
 COPY_CHUNK = 1 * MIB  # flows that never leave their worker
 GPU_COPY_CHUNK = 64 * MIB
 
@@ -20,6 +20,7 @@ _BRIEFEST_CHUNK_SECONDS = 200e-6
 
 # In each direction, on one device.
 MAX_LANES = 16
+MAX_OWN_LANES = 32  # up to this many TCP connections share no lane, which would tie their speeds
 MAX_NCCL_LANES = 4  # fewer, since they want larger slots
 MAX_COPY_LANES = 4
 # A plan takes this share of roomy registers, so that other transfers run beside it,
