@@ -1,12 +1,12 @@
 """A lane at work, and how lanes hand chunks to each other."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from tensorway.backends.host.prepared import LanePlan, Prepared, StageId, Step
 from tensorway.backends.interface import Lease
-from tensorway.backends.kernel.stream import Stream
+from tensorway.backends.kernel.stream import CACHED_BYTES, Stream
 from tensorway.backends.tcp.transport import Links
 from tensorway.core.errors import CancelledError
 from tensorway.core.program import Chunk, Op, chunk_order
@@ -14,6 +14,7 @@ from tensorway.core.run import Run
 from tensorway.telemetry import tracing
 from tensorway.telemetry.counters import wait_counter
 
+_BURST = 16 << 20
 _WAITING = wait_counter("link.slot")
 
 Buffer = tuple[int, int]  # a slot's address and size
@@ -43,6 +44,10 @@ class Shared:
     lock: threading.Lock = field(default_factory=threading.Lock)
     arrivals: dict[StageId, Arrival] = field(default_factory=dict)
 
+    @property
+    def is_large(self) -> bool:
+        return self.prepared.received_bytes * self.run.pages > CACHED_BYTES
+
 
 class Lane:
     def __init__(self, shared: Shared, plan: LanePlan, slots: list[Buffer]) -> None:
@@ -69,17 +74,16 @@ class Lane:
                     arrival.readers.append(self)
 
     def work(self) -> None:
-        steps = self._plan.steps
-        for chunk in chunk_order(self._program, steps, self._shared.run.pages):
-            step = steps[chunk.step]
+        for chunk, stop in self._bursts():
+            step = self._plan.steps[chunk.step]
             stream = None if step.pairing is None else self._shared.streams[step.pairing]
             if step.op is Op.RECEIVE:
-                self._receive(step, chunk, stream)
+                self._receive(step, chunk, stop, stream)
             elif stream is None:
                 self._pass_on(step, chunk)
             elif step.op is Op.SEND:
                 self._await_chunk(step, chunk)
-                self._links[step.channel].send(chunk, *self._free_slot(), stream)
+                self._links[step.channel].move(chunk, stop, self._free_slot(), stream, False)
             else:
                 self._await_chunk(step, chunk)
                 self._copy(chunk, stream)
@@ -89,10 +93,35 @@ class Lane:
             self._aborted = True
             self._changed.notify()
 
-    def _receive(self, step: Step, chunk: Chunk, stream: Stream | None) -> None:
-        slot = self._free_slot()
-        self.written += self._links[step.channel].receive(chunk, *slot, stream)
-        arrival = self._arrival(step)
+    def _bursts(self) -> Iterator[tuple[Chunk, int]]:
+        """Each chunk and its stop; or the stop of those after it that can go in the same call.
+
+        That takes a step which no other lane waits for, or makes wait. A trace wants every chunk.
+        """
+        first, stop = None, 0
+        lone = {number for number, step in self._plan.steps.items() if self._is_lone(step)}
+        for chunk in chunk_order(self._program, self._plan.steps, self._shared.run.pages):
+            joins = first and chunk.step == first.step and chunk.stop - first.start <= _BURST
+            if not (joins and chunk.step in lone and not tracing.is_tracing()):
+                if first:
+                    yield first, stop
+                first = chunk
+            stop = chunk.stop
+        if first:
+            yield first, stop
+
+    def _is_lone(self, step: Step) -> bool:
+        if step.op is Op.RECEIVE:
+            return step.pairing is not None and not self._arrival(step).readers
+        return step.arrival is None
+
+    def _receive(self, step: Step, chunk: Chunk, stop: int, stream: Stream | None) -> None:
+        slot, link, arrival = self._free_slot(), self._links[step.channel], self._arrival(step)
+        if stream is None:
+            link.receive(chunk, *slot)
+        else:
+            bypass_cache = self._shared.is_large and not arrival.readers
+            self.written += link.move(chunk, stop, slot, stream, bypass_cache)
         if not arrival.readers:
             return
         with self._changed:
@@ -120,7 +149,7 @@ class Lane:
         self._shared.lease.check()
         size, device = chunk.stop - chunk.start, self._program.device.name
         with tracing.span("copy", device, transfer=self._shared.run.transfer, bytes=size):
-            self.written += stream.copy(chunk.start, chunk.stop)
+            self.written += stream.copy(chunk.start, chunk.stop, self._shared.is_large)
         self.copied += size
 
     def _arrival(self, step: Step) -> Arrival:

@@ -68,6 +68,7 @@ class Prepared:
         self.plan = plan
         self.pairings: list[Pairing] = []
         self.lanes: list[LanePlan] = []
+        self.received_bytes = 0
         self._ranks, self._picks = ranks, (run.source, run.destination)
         self._numbers: dict[object, int] = {}
         own = [n for n, program in enumerate(plan.programs) if program.device.name in devices]
@@ -110,6 +111,10 @@ class Prepared:
             written = (number, stage) if op == Op.COPY else origin
             pairing = None if role == Role.RELAY else self._pair(origin, written)
             arrival = None if role == Role.SOURCE else origin
+            if op == Op.RECEIVE:
+                self.received_bytes += int(
+                    self._stage(origin)["stop"] - self._stage(origin)["start"]
+                )
             lanes[lane].steps[step] = Step(Op(op), pairing, channel, arrival)
         self.lanes += [lane for lane in lanes if lane.steps]
 

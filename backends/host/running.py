@@ -13,7 +13,7 @@ from tensorway.backends.host.lanes import Lane, Shared
 from tensorway.backends.host.memory import Registers
 from tensorway.backends.host.prepared import DirectCopy, LanePlan, Prepared
 from tensorway.backends.interface import Lease
-from tensorway.backends.kernel.stream import Stream
+from tensorway.backends.kernel.stream import CACHED_BYTES, Stream
 from tensorway.backends.kernel.table import Table
 from tensorway.backends.tcp.transport import Transport
 from tensorway.backends.threads import Task, ThreadPool
@@ -24,8 +24,6 @@ from tensorway.telemetry import tracing
 SMALL_COPY = 1 << 20
 _SLICE_SIZES = (256 << 10, 4 << 20)
 _SLICES_PER_COPIER = 8
-# A larger copy would leave the cache before anyone read it, and evict all else on its way.
-_CACHED_COPY = 8 << 20
 
 
 class Resources(NamedTuple):
@@ -124,7 +122,7 @@ class Running:
                 task()
             return
         size = min(max(total // (copiers.count * _SLICES_PER_COPIER), least), most) & -4096
-        slices = self._slices(prepared, streams, size, total > _CACHED_COPY)
+        slices = self._slices(prepared, streams, size, total > CACHED_BYTES)
         self._add_part()
         copiers.share(slices, -(-total // size), self._end_part)
 

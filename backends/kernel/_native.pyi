@@ -18,12 +18,14 @@ def transfer(
     stop: int,
     slot: int,
     slot_size: int,
+    bypass_cache: bool,
     deadline: float,
     tick: Callable[[int], float],
     /,
 ) -> int:
     """Send or receive exactly `header`, then a range of `stream` or else the slot's bytes.
 
+    `header` ends in its frame's start and stop. If the range is longer, more such frames follow.
     Once the monotonic clock passes `deadline`, `tick` gets the bytes moved so far, and raises or
     returns the next deadline. Returns the bytes written to the stream's destination.
     """

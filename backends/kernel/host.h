@@ -57,10 +57,10 @@ tw_u64 tw_checksum(const tw_region *region, const char *first, tw_u64 first_inde
 
 /* socket.c. Results are 0, an errno, or one of these. */
 enum { TW_CLOSED = -1, TW_STOPPED = -2, TW_UNEXPECTED = -3 };
-enum { TW_MAX_HEADER = 64 };
+enum { TW_MIN_HEADER = 16, TW_MAX_HEADER = 64 };
 
 typedef struct tw_socket {
-    int fd, outgoing;
+    int fd, outgoing, bypass_cache;
     tw_i64 moved, written;
     /* Past `deadline` no byte moves until `tick` has set a later one. It returns 0 to go on. */
     double deadline;
@@ -70,8 +70,9 @@ typedef struct tw_socket {
 /* A header, and then plain bytes. A receiver writes nothing unless that very header comes. */
 int tw_transfer_bytes(tw_socket *socket, const char *header, tw_i64 header_size, char *bytes,
                       tw_i64 size);
-/* A header, and then part of a stream. Whatever lies in short runs goes through `slot`. */
-int tw_transfer_stream(tw_socket *socket, const char *header, tw_i64 header_size,
+/* Part of a stream, in frames as large as the first, whose header ends in its start and stop.
+ * Whatever lies in short runs goes through `slot`. */
+int tw_transfer_stream(tw_socket *socket, const char *first_header, tw_i64 header_size,
                        const tw_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
                        tw_i64 slot_size);
 

@@ -79,14 +79,15 @@ static PyObject *transfer(PyObject *module, PyObject *arguments) {
     Py_ssize_t header_size, size;
     tw_i64 start, stop, slot, slot_size;
     tw_stream stream;
-    if (!PyArg_ParseTuple(arguments, "ipy#y#LLLLdO", &socket->fd, &socket->outgoing, &header,
+    if (!PyArg_ParseTuple(arguments, "ipy#y#LLLLpdO", &socket->fd, &socket->outgoing, &header,
                           &header_size, &packed, &size, &start, &stop, &slot, &slot_size,
-                          &socket->deadline, &self.tick) ||
+                          &socket->bypass_cache, &socket->deadline, &self.tick) ||
         (size && !read_stream(&stream, packed, size, start, stop)))
         return NULL;
     if (stop < start || slot_size < (size ? 8 : stop - start))
         return PyErr_Format(PyExc_ValueError, "a slot of %lld bytes is too small", slot_size);
-    if (header_size > TW_MAX_HEADER) return PyErr_Format(PyExc_ValueError, "the header is too long");
+    if (header_size < TW_MIN_HEADER || header_size > TW_MAX_HEADER)
+        return PyErr_Format(PyExc_ValueError, "a header cannot have %zd bytes", header_size);
     self.thread = PyEval_SaveThread();
     int error = size ? tw_transfer_stream(socket, header, header_size, &stream, start, stop,
                                           (char *)slot, slot_size)
@@ -96,7 +97,7 @@ static PyObject *transfer(PyObject *module, PyObject *arguments) {
     if (error == TW_STOPPED) return NULL;
     if (error == TW_CLOSED) return PyErr_Format(PyExc_ConnectionError, "it was closed");
     if (error == TW_UNEXPECTED)
-        return PyErr_Format(PyExc_ConnectionError, "a frame came that the program does not expect");
+        return PyErr_Format(PyExc_ConnectionError, "a frame came that was not expected");
     errno = error;
     return PyErr_SetFromErrno(PyExc_OSError);
 }

@@ -1,4 +1,5 @@
 /* Moves part of a stream through a socket: long runs in place, and the rest through a slot. */
+#include <endian.h>
 #include <errno.h>
 #include <poll.h>
 #include <sys/socket.h>
@@ -8,7 +9,7 @@
 
 enum {
     LONG_RUN = 2048,   /* bytes; below this, packing costs less than the system's work per run */
-    BATCH = 256 << 10, /* what is packed is still in the core's cache when it is sent */
+    BATCH = 128 << 10, /* what is packed is still in the core's cache when it is sent */
     MAX_PARTS = 256,
 };
 
@@ -102,24 +103,28 @@ static void add_packed(batch *b, char *slot, tw_i64 stop) {
     add_part(b, slot + (b->stop - b->start), stop - b->stop);
 }
 
-static int has_long_runs(const tw_row *row, int outgoing) {
+/* The system's stores always go through the cache. Two copies that do not are quicker. */
+static int moves_in_place(const tw_row *row, const tw_socket *socket) {
+    int outgoing = socket->outgoing;
+    if (!outgoing && socket->bypass_cache && tw_vectors) return 0;
     int type = outgoing ? row->source_type : row->destination_type;
     tw_i64 step = outgoing ? row->dims[0].source : row->dims[0].destination;
     return type == row->wire_type && step == row->wire_itemsize &&
            row->dims[0].extent * step >= LONG_RUN;
 }
 
-static void fill(batch *b, const tw_stream *stream, tw_i64 limit, char *slot, int outgoing) {
+static void fill(batch *b, const tw_stream *stream, tw_i64 limit, char *slot,
+                 const tw_socket *socket) {
     const tw_row *row = tw_find_row(stream, b->start);
     while (b->stop < limit && b->part_count < MAX_PARTS && b->packed_count < MAX_PARTS) {
         if (b->stop == tw_row_stop(stream, row)) row++;
-        if (!has_long_runs(row, outgoing)) {
+        if (!moves_in_place(row, socket)) {
             add_packed(b, slot, tw_min(limit, tw_row_stop(stream, row)));
             continue;
         }
         tw_place place = tw_locate(stream, row, b->stop);
         tw_i64 size = tw_min(place.left * row->wire_itemsize, limit - b->stop);
-        add_part(b, (char *)(outgoing ? place.source : place.destination), size);
+        add_part(b, (char *)(socket->outgoing ? place.source : place.destination), size);
         b->in_place += size;
     }
 }
@@ -136,24 +141,46 @@ static int receive_batch(tw_socket *socket, batch *b, const tw_stream *stream, c
     if (must_stop(socket)) return TW_STOPPED;
     socket->written += b->in_place;
     for (range *r = b->packed; r < b->packed + b->packed_count; r++)
-        socket->written += tw_copy(stream, r->start, r->stop, slot + (r->start - b->start), NULL, 1);
+        socket->written += tw_copy(stream, r->start, r->stop, slot + (r->start - b->start), NULL,
+                                   socket->bypass_cache);
     return 0;
 }
 
-int tw_transfer_stream(tw_socket *socket, const char *header, tw_i64 header_size,
-                       const tw_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
-                       tw_i64 slot_size) {
+static int transfer_frame(tw_socket *socket, const char *header, tw_i64 header_size,
+                          const tw_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
+                          tw_i64 slot_size) {
     tw_i64 most = tw_min(BATCH, slot_size) & ~7LL;
     batch b;
-    socket->moved = -header_size;
+    socket->moved -= header_size;
     int error = socket->outgoing ? 0 : expect(socket, header, header_size);
     for (b.stop = start; b.stop < stop && !error;) {
         b.start = b.stop;
         b.in_place = b.part_count = b.packed_count = 0;
         if (b.start == start && socket->outgoing)
             b.parts[b.part_count++] = (struct iovec){(char *)header, header_size};
-        fill(&b, stream, tw_min(stop, b.start + most), slot, socket->outgoing);
+        fill(&b, stream, tw_min(stop, b.start + most), slot, socket);
         error = (socket->outgoing ? send_batch : receive_batch)(socket, &b, stream, slot);
+    }
+    return error;
+}
+
+int tw_transfer_stream(tw_socket *socket, const char *first_header, tw_i64 header_size,
+                       const tw_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
+                       tw_i64 slot_size) {
+    char header[TW_MAX_HEADER];
+    tw_u64 ends[2];
+    char *ends_at = header + header_size - sizeof ends;
+    memcpy(header, first_header, header_size);
+    memcpy(ends, ends_at, sizeof ends);
+    tw_i64 frame = le64toh(ends[1]) - le64toh(ends[0]);
+    if (frame <= 0 || (frame < stop - start && frame % 8)) return EINVAL;
+    int error = 0;
+    for (; start < stop && !error; start += frame) {
+        tw_i64 end = tw_min(start + frame, stop);
+        ends[0] = htole64(start);
+        ends[1] = htole64(end);
+        memcpy(ends_at, ends, sizeof ends);
+        error = transfer_frame(socket, header, header_size, stream, start, end, slot, slot_size);
     }
     return error;
 }

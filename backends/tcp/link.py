@@ -51,13 +51,21 @@ class Link:
         self.completed = 0  # payload bytes of whole chunks
         self.moved = 0  # and of the one under way
 
-    def send(self, chunk: Chunk, address: int, size: int, stream: Stream | None = None) -> None:
-        """From the slot at `address`; or from `stream`, with the slot to pack in."""
-        self._transfer(chunk, address, size, stream)
+    def send(self, chunk: Chunk, address: int, size: int) -> None:
+        """From the slot at `address`."""
+        self._transfer(chunk, chunk.stop, (address, size), b"", False)
 
-    def receive(self, chunk: Chunk, address: int, size: int, stream: Stream | None = None) -> int:
-        """Into the slot; or into `stream`, and then returns the bytes written there."""
-        return self._transfer(chunk, address, size, stream)
+    def receive(self, chunk: Chunk, address: int, size: int) -> None:
+        self._transfer(chunk, chunk.stop, (address, size), b"", False)
+
+    def move(
+        self, first: Chunk, stop: int, slot: tuple[int, int], stream: Stream, bypass_cache: bool
+    ) -> int:
+        """Send or receive a step's chunks from `first` up to byte `stop`, packing in the slot.
+
+        Returns the bytes written to the stream's memory.
+        """
+        return self._transfer(first, stop, slot, stream.descriptor, bypass_cache)
 
     def abort(self) -> None:
         self._aborted = True
@@ -81,7 +89,9 @@ class Link:
                 connection.send(wire.FINISHED)
             self._station.listener.keep(connection)
 
-    def _transfer(self, chunk: Chunk, address: int, size: int, stream: Stream | None) -> int:
+    def _transfer(
+        self, chunk: Chunk, stop: int, slot: tuple[int, int], stream: bytes, bypass_cache: bool
+    ) -> int:
         outgoing = self.channel.outgoing
         counter = _SENDING if outgoing else _RECEIVING
         self.is_busy, began = True, counter.begin()
@@ -89,16 +99,16 @@ class Link:
             self._check()
             if self._connection is None:
                 self._connection = self._dial() if outgoing else self._claim()
-            with self._span(chunk):
+            with self._span(chunk, stop):
                 written = _native.transfer(
                     self._connection.fileno(),
                     outgoing,
                     wire.frame_header(self._run.attempt, chunk),
-                    b"" if stream is None else stream.descriptor,
+                    stream,
                     chunk.start,
-                    chunk.stop,
-                    address,
-                    size,
+                    stop,
+                    *slot,
+                    bypass_cache,
                     self._next_tick(),
                     self._tick,
                 )
@@ -110,10 +120,10 @@ class Link:
         finally:
             self.is_busy = False
             counter.end(began)
-        self.moved = self.completed = self.completed + chunk.stop - chunk.start
+        self.moved = self.completed = self.completed + stop - chunk.start
         return written
 
-    def _span(self, chunk: Chunk) -> contextlib.AbstractContextManager[None]:
+    def _span(self, chunk: Chunk, stop: int) -> contextlib.AbstractContextManager[None]:
         if not tracing.is_tracing():
             return contextlib.nullcontext()
         outgoing, hop = self.channel.outgoing, (self._run.attempt, *chunk[1:3], chunk.number)
@@ -124,7 +134,7 @@ class Link:
             hop_in=None if outgoing else hop,
             transfer=self._run.transfer,
             peer=self.channel.peer,
-            bytes=chunk.stop - chunk.start,
+            bytes=stop - chunk.start,
         )
 
     def _check(self) -> None:
@@ -149,7 +159,7 @@ class Link:
         peer = self.channel.peer
         endpoint = self._run.endpoints[peer, self.channel.peer_network]
         connection = self._station.dialer.open(endpoint, peer, wire.CHANNEL, self.key, self._check)
-        sockets.allow_slow_reader(connection)
+        sockets.tune_sender(connection)
         return connection
 
     def _claim(self) -> socket.socket:

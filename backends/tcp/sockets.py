@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 
 _CHECK_SECONDS = 0.05
+# Bytes that queue in a socket go cold in the cache. This does not limit those in flight.
+_UNSENT_BYTES = 256 << 10
 _TCP_INFO = struct.Struct("2xBB52xI")  # retransmits, probes, milliseconds since the last ack
 
 Check = Callable[[], object]  # called during a wait; raises to end it
@@ -29,12 +31,13 @@ def tune(connection: socket.socket, timeout: float) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
-def allow_slow_reader(connection: socket.socket) -> None:
+def tune_sender(connection: socket.socket) -> None:
     """TCP_USER_TIMEOUT also ends a connection whose reader is alive but has not yet come to it.
 
     So the sender of chunks goes without, and asks `is_unanswered` instead.
     """
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
 
 def is_unanswered(connection: socket.socket, timeout: float) -> bool:

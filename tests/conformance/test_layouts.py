@@ -59,6 +59,11 @@ def test_rows_to_columns_again_and_again(path):
         scene.run_and_check()
 
 
+@pytest.mark.parametrize("dims", [(0, 1), (1, 0)])
+def test_more_than_a_cache_holds(path, dims):
+    path.copy(*path.split({"w": (2500, 1001), "bias": (77,)}, (2, 2), dims))
+
+
 def test_many_small_tensors(path):
     path.copy(*path.split({f"t{n:04}": (4, 6) for n in range(700)}, (2, 2), (0, 1)))
 
