@@ -76,7 +76,7 @@ def _keep_apart(flows: Flows, scale: float) -> Flows:
     roots = flows.first_stage[:-1]
     uses_nccl = np.logical_or.reduceat(flows.transport == Transport.NCCL, roots)
     goes_on = (np.maximum.reduceat(flows.depth, roots) > 1) & ~uses_nccl
-    chosen = np.flatnonzero(goes_on & (flows.size * scale >= tuning.MIB))
+    chosen = np.flatnonzero(goes_on & (flows.size * scale >= tuning.SMALLEST_PART))
     if len(chosen) < 2:
         return flows
     channels = find_channels(flows)
@@ -162,7 +162,7 @@ def _work(channels: Channels, network: Network, convoy: Ints) -> Work:
 
 def _cut(flows: Flows, stripes: Ints, convoy: Ints, scale: float) -> Flows:
     """Large flows are cut into equal parts, and small ones are dealt out whole."""
-    is_large = (flows.size * scale >= stripes * tuning.MIB) & (
+    is_large = (flows.size * scale >= stripes * tuning.SMALLEST_PART) & (
         flows.size >= stripes * SLOT_ALIGNMENT
     )
     parts = np.where(is_large, stripes, 1)

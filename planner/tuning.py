@@ -36,6 +36,8 @@ STREAM_BANDWIDTH = 0.63e9
 MAX_STREAMS = 4
 # as long as each gets this many bytes.
 SMALLEST_STRIPE = 4 * MIB
+# A flow that would be cut into smaller parts than this goes whole into one stripe.
+SMALLEST_PART = 1 * MIB
 # A path takes up to this many connections to win its planned share of a link from the others.
 MAX_WEIGHT = 12
 
