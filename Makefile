@@ -12,7 +12,7 @@ demo: .venv/.base
 test: .venv/.test
 	$(BIN)/pytest $(ARGS)
 
-bench: .venv/.test
+bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # As root: it makes network namespaces.
@@ -54,6 +54,10 @@ check-stubs: .venv-stubs/.ready
 
 .venv/.test: .venv/.base
 	$(BIN)/pip install -q --group test --group lint
+	touch $@
+
+.venv/.bench: .venv/.test
+	$(BIN)/pip install -q --group bench
 	touch $@
 
 .venv-stubs/.ready: Makefile

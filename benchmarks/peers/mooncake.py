@@ -1,0 +1,50 @@
+"""Mooncake's transfer engine over TCP, which is its one transport for host memory with no RDMA."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peers.mover import Mover, Wait
+from benchmarks.peers.ranks import CannotRunError, Scene
+
+_TUNING = {
+    "MC_FORCE_TCP": "1",
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    "MC_TCP_SLICE_SIZE": str(1 << 20),
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "32768",
+    "MC_LOG_LEVEL": "ERROR",
+    "GLOG_minloglevel": "3",
+}
+
+
+class Mooncake(Mover):
+    def __init__(self, scene: Scene, rank: int, folder: Path) -> None:
+        address = scene.hosts[rank].address
+        os.environ.update(_TUNING | {"MC_TCP_BIND_ADDRESS": address} | dict(os.environ))
+        from mooncake.engine import TransferEngine
+
+        super().__init__(scene, rank, folder)
+        self._engine = TransferEngine()
+        _check(self._engine.initialize(address, "P2PHANDSHAKE", "tcp", ""), "starting")
+        _check(
+            self._engine.register_memory(self.block.ctypes.data, self.block.nbytes), "registering"
+        )
+
+    def address(self) -> str:
+        return f"{self.host.address}:{self._engine.get_rpc_port()}"
+
+    def connect(self, addresses: Sequence[str]) -> None:
+        self._addresses = addresses
+
+    def post(self, write: bool, peer: int, local: Any, remote: Any, lengths: Any) -> Wait:
+        engine = self._engine
+        start = engine.batch_transfer_async_write if write else engine.batch_transfer_async_read
+        batch = start(self._addresses[peer], local.tolist(), remote.tolist(), lengths.tolist())
+        _check(not batch, "posting")
+        return lambda: _check(engine.get_batch_transfer_status([batch]), "a transfer")
+
+
+def _check(status: int, what: str) -> None:
+    if status:
+        raise CannotRunError(f"{what} failed with status {status}")

@@ -1,0 +1,65 @@
+"""NIXL over UCX: shared memory and cross-memory attach inside a node, TCP between nodes."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.peers.mover import Mover, Wait
+from benchmarks.peers.ranks import CannotRunError, Scene
+
+# UCX's default segments, of 8 KiB, cost most of its speed.
+_TUNING = {
+    "UCX_TCP_TX_SEG_SIZE": "256k",
+    "UCX_TCP_RX_SEG_SIZE": "256k",
+    "UCX_MM_SEG_SIZE": "64k",
+    "UCX_WARN_UNUSED_ENV_VARS": "n",
+    "NIXL_LOG_LEVEL": "ERROR",
+}
+
+
+class Nixl(Mover):
+    def __init__(self, scene: Scene, rank: int, folder: Path) -> None:
+        transports = "sm,tcp" if scene.one_node else "tcp"
+        settings = {"UCX_TLS": transports, "UCX_NET_DEVICES": scene.hosts[rank].interface}
+        os.environ.update(_TUNING | settings | dict(os.environ))
+        from nixl_cu12 import nixl_agent, nixl_agent_config
+
+        super().__init__(scene, rank, folder)
+        # Its progress thread spins, and would starve the other ranks. Waiting does its work.
+        self._agent = nixl_agent(
+            str(rank), nixl_agent_config(enable_prog_thread=False, backends=[])
+        )
+        # Its default error handling rules shared memory out.
+        self._agent.create_backend("UCX", {"ucx_error_handling_mode": "none"})
+        self._agent.register_memory([(self.block.ctypes.data, self.block.nbytes, 0, "")], "DRAM")
+
+    def address(self) -> bytes:
+        return self._agent.get_agent_metadata()
+
+    def connect(self, addresses: Sequence[bytes]) -> None:
+        for rank, address in enumerate(addresses):
+            if rank != self.rank:
+                self._agent.add_remote_agent(address)
+
+    def progress(self) -> None:
+        self._agent.get_new_notifs()
+        os.sched_yield()
+
+    def post(self, write: bool, peer: int, local: Any, remote: Any, lengths: Any) -> Wait:
+        agent = self._agent
+        tables = (np.stack([at, lengths, 0 * at], 1).astype(np.uint64) for at in (local, remote))
+        sides = [agent.get_xfer_descs(table, "DRAM") for table in tables]
+        handle = agent.initialize_xfer("WRITE" if write else "READ", *sides, str(peer))
+        agent.transfer(handle)
+
+        def wait() -> None:
+            while (state := agent.check_xfer_state(handle)) == "PROC":
+                os.sched_yield()
+            handle.release()
+            if state != "DONE":
+                raise CannotRunError("a transfer failed")
+
+        return wait
