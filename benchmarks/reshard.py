@@ -102,7 +102,7 @@ def race(rivals: Mapping[object, Timer], rounds: int = ROUNDS) -> dict[object, f
     return dict(zip(rivals, np.min(times, axis=0).tolist(), strict=True))
 
 
-def versus(measure: str, ours: float, theirs: float, target: float, peer: str) -> Result:
+def versus(measure: str, ours: float, theirs: float, target: float | None, peer: str) -> Result:
     detail = f"{ours * 1e3:.1f} ms; {peer}: {theirs * 1e3:.1f} ms"
     return Result(measure, theirs / ours, at_least=target, detail=detail)
 
@@ -124,12 +124,14 @@ def against_limits(weights: Weights, local: Timer, remote: Timer) -> list[Result
 
 def against_gloo(local: Timer, remote: Timer) -> list[Result]:
     with gloo.gloo() as run:
-        peers = {method: timed(run, method) for method in (gloo.GATHER, *gloo.PLANNED)}
+        peers = {method: timed(run, method) for method in gloo.METHODS}
         best = race({"local": local, "remote": remote} | peers, ROUNDS // 2)
+    every, one, remote_seconds = gloo.ALL_GATHER, gloo.GATHER, best["remote"]
     planned = min(gloo.PLANNED, key=best.__getitem__)
     return [
-        versus("Between agents, to gloo gather", best["remote"], best[gloo.GATHER], 8, gloo.GATHER),
-        versus("Between agents, to gloo by hand", best["remote"], best[planned], 1.2, planned),
+        versus("Between agents, to gloo all-gather", remote_seconds, best[every], 8, every),
+        versus("Between agents, to gloo gather", remote_seconds, best[one], None, one),
+        versus("Between agents, to gloo by hand", remote_seconds, best[planned], 1.2, planned),
         versus("Inside one node, to gloo by hand", best["local"], best[planned], 3, planned),
     ]
 

@@ -13,9 +13,13 @@ from typing import Any
 from benchmarks.weights import chunk, load_weights
 
 SOURCES, DESTINATIONS = 4, 2
-GATHER = "gather, then broadcast"
+# What trainers do, since a sharded tensor's `full_tensor` is an all-gather; and the least that
+# any gather can move.
+ALL_GATHER = "all-gather, broadcast, slice"
+GATHER = "gather on one rank, broadcast, slice"
 # By hand: a message for each piece, received in place; or one for each pair of ranks.
 PLANNED = ("a message a piece", "a message a pair")
+METHODS = (ALL_GATHER, GATHER, *PLANNED)
 _ANSWER_SECONDS = 180
 
 
@@ -39,7 +43,7 @@ def gloo() -> Iterator[Callable[[str], None]]:
                 processes[-1].start()
                 far.close()
                 pipes.append(near)
-            for method in (GATHER, *PLANNED):
+            for method in METHODS:
                 run(method)
                 run("check")
             yield run
@@ -58,7 +62,9 @@ def _serve(rank: int, folder: str, pipe: Connection) -> None:
         "gloo", f"file://{folder}/store", rank=rank, world_size=SOURCES + DESTINATIONS
     )
     own = _Rank(torch, rank)
-    commands = {GATHER: own.gather, PLANNED[0]: own.by_piece, PLANNED[1]: own.by_pair}
+    commands = dict(
+        zip(METHODS, (own.all_gather, own.gather, own.by_piece, own.by_pair), strict=True)
+    )
     with contextlib.suppress(EOFError):
         while command := pipe.recv():
             pipe.send(own.check() if command == "check" else commands[command]() is None)
@@ -71,7 +77,7 @@ class _Rank:
         self.audience = self.dist.new_group([0, *range(SOURCES, SOURCES + DESTINATIONS)])
         # gloo moves any 16 bits as float16.
         self.expected = [torch.from_numpy(w.view("float16")) for w in load_weights().values()]
-        self.whole = [torch.zeros_like(w) for w in self.expected if rank == 0 or not self.is_source]
+        self.whole = [torch.zeros_like(w) for w in self.expected]
         self.shards = [self._cut(w, rank).clone().contiguous() for w in self.expected]
         if not self.is_source:
             self.check()
@@ -90,23 +96,27 @@ class _Rank:
         layout = (0, rank, SOURCES) if rank < SOURCES else (1, rank - SOURCES, DESTINATIONS)
         return tensor[chunk(tuple(tensor.shape), *layout).slices]
 
+    def all_gather(self) -> None:
+        self._broadcast(
+            lambda shard, whole: self.dist.all_gather_into_tensor(whole, shard, self.sources, True)
+        )
+
     def gather(self) -> None:
-        gathers = [
-            self.dist.gather(
-                shard,
-                list(self.whole[n].chunk(SOURCES)) if self.rank == 0 else None,
-                dst=0,
-                group=self.sources,
-                async_op=True,
-            )
-            for n, shard in enumerate(self.shards if self.is_source else ())
-        ]
+        def on_first(shard: Any, whole: Any) -> Any:
+            parts = list(whole.chunk(SOURCES)) if self.rank == 0 else None
+            return self.dist.gather(shard, parts, 0, self.sources, async_op=True)
+
+        self._broadcast(on_first)
+
+    def _broadcast(self, gather: Callable[[Any, Any], Any]) -> None:
+        gathers = list(map(gather, self.shards, self.whole)) if self.is_source else []
         broadcasts = []
         for n, whole in enumerate(self.whole):
-            if gathers:
+            if self.is_source:
                 gathers[n].wait()
-            broadcasts.append(self.dist.broadcast(whole, 0, self.audience, async_op=True))
-        for n, work in enumerate(broadcasts or gathers):
+            if self.rank == 0 or not self.is_source:
+                broadcasts.append(self.dist.broadcast(whole, 0, self.audience, async_op=True))
+        for n, work in enumerate(broadcasts):
             work.wait()
             if not self.is_source:
                 self.shards[n].copy_(self._cut(self.whole[n], self.rank))
@@ -138,11 +148,11 @@ class _Rank:
                 self._copy_all(self.pieces[peer], self.packed[peer])
 
     def check(self) -> bool:
-        """Also clears a destination for the next method."""
+        """Also clears what was received, for the next method."""
         pairs = zip(self.shards, self.expected, strict=True)
         same = all(
             s.numpy().tobytes() == self._cut(w, self.rank).numpy().tobytes() for s, w in pairs
         )
-        for shard in () if self.is_source else self.shards:
-            shard.zero_()
+        for tensor in self.whole + ([] if self.is_source else self.shards):
+            tensor.zero_()
         return same
