@@ -1,4 +1,4 @@
-"""The gRPC service. It checks the token, answers heartbeats, and hands the rest to the Executor."""
+"""The gRPC service. It answers heartbeats, and hands the rest to the Executor."""
 
 import asyncio
 import math
@@ -18,7 +18,6 @@ from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS, MAX_UNREAD_MESSAGES
 from tensorway.protos import coordinator_pb2 as pb
-from tensorway.protos.channels import TOKEN_KEY
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorServicer
 from tensorway.protos.values import encode_node
 
@@ -40,7 +39,6 @@ class Handler(CoordinatorServicer):
     async def DescribeNode(
         self, request: pb.DescribeNodeRequest, context: Context
     ) -> pb.DescribeNodeResponse:
-        await self._authorize(context)
         response = pb.DescribeNodeResponse(deadline=self._deadlines.total)
         cluster = self._config.cluster
         if cluster is not None and request.name in cluster.topology.by_name:
@@ -51,7 +49,6 @@ class Handler(CoordinatorServicer):
     async def OnboardNodeAgent(
         self, request: pb.OnboardNodeAgentRequest, context: Context
     ) -> pb.OnboardNodeAgentResponse:
-        await self._authorize(context)
         name = request.node.name
         while (holder := self._agents.get(name)) is not None:
             if holder.incarnation == request.incarnation:
@@ -75,7 +72,6 @@ class Handler(CoordinatorServicer):
         )
 
     async def Link(self, _: object, context: Context) -> None:
-        await self._authorize(context)
         first = await asyncio.wait_for(context.read(), self._deadlines.total)
         link = 0 if first is grpc.aio.EOF else first.link
         peer = next((each for each in self._agents.values() if each.link == link), None)
@@ -87,7 +83,6 @@ class Handler(CoordinatorServicer):
         await self._serve(peer, context)
 
     async def Session(self, _: object, context: Context) -> None:
-        await self._authorize(context)
         peer = Peer()
         self._sessions.add(peer)
         await self._serve(peer, context)
@@ -108,12 +103,6 @@ class Handler(CoordinatorServicer):
     def close(self) -> None:
         for peer in [*self._agents.values(), *self._sessions]:
             peer.closed.set()
-
-    async def _authorize(self, context: Context) -> None:
-        presented = dict(context.invocation_metadata()).get(TOKEN_KEY)
-        if not self._config.access.admits(presented):
-            message = "the token is wrong" if presented else "it needs a token: set TENSORWAY_TOKEN"
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
 
     async def _is_alive(self, peer: Peer) -> bool:
         """Waits for its next heartbeat, or for it to be given up."""

@@ -10,6 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from tensorway.coordinator.config import CoordinatorConfig
 from tensorway.coordinator.executor import Executor
+from tensorway.coordinator.guard import Guard
 from tensorway.coordinator.handler import Handler
 from tensorway.coordinator.tasks import Drain
 from tensorway.core.address import Address
@@ -43,7 +44,7 @@ async def serve(
 ) -> None:
     deadlines = Deadlines(config.deadline)
     executor = Executor(deadlines, config.cluster.topology.uplinks if config.cluster else ())
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    server = grpc.aio.server(interceptors=[Guard(config.access)], options=_SERVER_OPTIONS)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     async with contextlib.AsyncExitStack() as stack:

@@ -1,0 +1,30 @@
+"""Checks the token of every RPC, before any of its messages is read."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from tensorway.core.access import Access
+from tensorway.protos.channels import TOKEN_KEY
+
+_HEALTH = "/grpc.health.v1.Health/"
+
+
+class Guard(grpc.aio.ServerInterceptor):
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], details: Any
+    ) -> Any:
+        presented = dict(details.invocation_metadata).get(TOKEN_KEY)
+        if details.method.startswith(_HEALTH) or self._access.admits(presented):
+            return await continuation(details)
+
+        async def refuse(_: object, context: Any) -> None:
+            message = "the token is wrong" if presented else "it needs a token: set TENSORWAY_TOKEN"
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+
+        # As a stream whatever the method, since a unary handler is called only with its message.
+        return grpc.stream_stream_rpc_method_handler(refuse)
