@@ -75,6 +75,8 @@ class Rank:
     spoiled: set[str] = field(default_factory=set)
     # Why `read` must raise, though the memory may be whole.
     failure: TensorwayError | None = None
+    # Held while its memory is mapped or unmapped, or a client that died midway would leak it.
+    mapping: asyncio.Lock = field(default_factory=asyncio.Lock)
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def __str__(self) -> str:

@@ -54,6 +54,12 @@ class Ranks:
         return rank
 
     async def remap(self, rank: Rank, message: local_pb2.Remap, fds: list[int]) -> None:
+        async with rank.mapping:
+            if rank.closed:
+                raise InputError(f"{rank} is closed")
+            await self._replace_memory(rank, message, fds)
+
+    async def _replace_memory(self, rank: Rank, message: local_pb2.Remap, fds: list[int]) -> None:
         await self._unmap(rank, TensorwayError(f"the memory of {rank} was replaced"))
         try:
             await self._map(rank, message.memory, fds)
@@ -76,7 +82,8 @@ class Ranks:
             rank.suspended = was_suspended
             rank.publish()
             raise WaitTimeoutError(f"{rank} was still being copied after {timeout:g} s") from None
-        await self._unmap(rank)
+        async with rank.mapping:
+            await self._unmap(rank)
 
     async def detach(self, rank: Rank, how: str = "has detached") -> None:
         """Returns once no worker can touch its memory."""
@@ -87,7 +94,9 @@ class Ranks:
         rank.notify()
         detach = pb.Detach(attachment=rank.attachment, died=how == "died")
         confirmed = self._link.confirm(pb.Report(detach=detach))
-        await self._unmap(rank, TensorwayError(f"{rank}, on {self._node.name}, {how}"), broken=True)
+        error = TensorwayError(f"{rank}, on {self._node.name}, {how}")
+        async with rank.mapping:
+            await self._unmap(rank, error, broken=True)
         del self.locks[rank]
         await confirmed
 
