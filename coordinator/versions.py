@@ -35,7 +35,7 @@ def find_version(
         version: able
         for version, records in holders.items()
         if _is_wanted(request, version.number)
-        and not _is_older(version, delivery.transfer.pinned)
+        and not _is_older(version, delivery.version)
         and (able := [r for r in records if _can_serve(r, source, version, destination, names)])
     }
     if not fitting:
@@ -99,9 +99,9 @@ def _is_wanted(request: Copy, number: int) -> bool:
     return not request.HasField("min_version") or number >= request.min_version
 
 
-def _is_older(version: VersionId, pinned: VersionId | None) -> bool:
+def _is_older(version: VersionId, seen: VersionId | None) -> bool:
     """Once a request has seen a version, losing it must not bring a stale replica's instead."""
-    return pinned is not None and version.epoch == pinned.epoch and version.number < pinned.number
+    return seen is not None and version.epoch == seen.epoch and version.number < seen.number
 
 
 def _can_serve(
