@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 
-from tensorway.coordinator.blame import Fault, blame, stuck_links
+from tensorway.coordinator.blame import Fault, blame, cut_off, stuck_links
 from tensorway.coordinator.launch import Launch
 from tensorway.coordinator.nodes import NodeRecord, Slots
 from tensorway.coordinator.sets import RankRecord
@@ -24,6 +24,7 @@ from tensorway.protos.values import decode_error
 
 # Hashing and clients' functions report no progress, so they get a fixed allowance.
 _SETTLING_DEADLINE = 3600.0
+_MOVING = RunProgress(moved=1)  # assumed of a node until it has reported
 
 
 class Phase(Enum):
@@ -62,8 +63,6 @@ class Attempt:
         self._first_to_fail: str | None = None
         self._found: Fault | None = None
         self._every_node = nodes
-        # After a link has broken: one of its ends may be cut off altogether.
-        self._suspects = {node for link in launch.deliveries[0].broken_links for node in link}
         self._progress: dict[str, RunProgress] = {}
         self._not_before = 0.0
         self._verification = (
@@ -182,10 +181,15 @@ class Attempt:
             error, stuck = TensorwayError(f"no byte moved for {quiet:.1f} s: {who}"), self._stuck()
             self._give_up(Fault(error, retry=bool(stuck), links=stuck))
         elif self.phase is Phase.RUNNING and now - self._entered_at > self._deadlines.probation:
-            self._check_suspects()
+            self._check_suspects(now)
         elif self.phase is Phase.VERIFYING and quiet > _SETTLING_DEADLINE:
             self._give_up(Fault(TensorwayError(f"timed out {self.waiting_for()}")))
         self._answered("")
+
+    def share(self, fault: Fault) -> None:
+        """Another attempt has found a node cut off: if this one is stuck there, so is it."""
+        if self.phase is Phase.RUNNING and any(fault.node in link for link in self._stuck()):
+            self._give_up(fault)
 
     def free_slots(self) -> None:
         for name, slots in self._slots.items():
@@ -210,21 +214,17 @@ class Attempt:
         reports = {node: self._progress.get(node, RunProgress()) for node in self._running}
         return stuck_links({node: {p.node for p in r.waiting_for} for node, r in reports.items()})
 
-    def _check_suspects(self) -> None:
-        """Trying each other way to such a node in turn would take a link's timeout apiece."""
-        idle = {
-            node
-            for node in self._suspects & self._progress.keys() & self._running
-            if not self._progress[node].moved
-        }
-        if not idle or not (cut_off := idle & {node for node, _ in self._stuck()}):
-            return
-        node = min(cut_off)
-        error = TensorwayError(f"node {node} is cut off: no data reaches it, or comes from it")
-        ranks = self.launch.read + self.launch.written
-        sets = {rank.owner.name: error for rank in ranks if rank.device.node == node}
-        links = frozenset((node, other) for other in self._every_node if other != node)
-        self._give_up(Fault(error, retry=True, sets=sets, links=links))
+    def _check_suspects(self, now: float) -> None:
+        """Trying each other way to a node that is cut off would take a link's timeout apiece."""
+        suspects = {name for name, record in self._nodes.items() if now < record.suspect_until}
+        idle = {n for n in suspects & self._running if not self._progress.get(n, _MOVING).moved}
+        for node, peer in sorted(self._stuck()) if idle else ():
+            if node in idle and peer not in suspects:
+                return self._give_up(cut_off(node, self._every_node))
+            if node in idle:
+                error = TensorwayError(f"no data passes between nodes {node} and {peer}")
+                return self._give_up(Fault(error, retry=True, links=frozenset([(node, peer)])))
+        return None
 
     def _tell(self, nodes: Iterable[str], command: pb.Command) -> None:
         for name in nodes:

@@ -14,6 +14,13 @@ class Fault:
     retry: bool = False
     sets: Mapping[str, TensorwayError] = field(default_factory=dict)
     links: frozenset[tuple[str, str]] = frozenset()
+    node: str = ""  # one that is cut off, and whose sets are of no use
+
+
+def cut_off(node: str, others: Collection[str]) -> Fault:
+    error = TensorwayError(f"node {node} is cut off: no data reaches it, or comes from it")
+    links = frozenset((node, other) for other in others if other != node)
+    return Fault(error, retry=True, links=links, node=node)
 
 
 def blame(

@@ -25,6 +25,7 @@ class NodeRecord:
     peer: Peer
     ports: dict[str, int]  # a device has none while its worker restarts
     draining: bool = False
+    suspect_until: float = 0.0  # a link of its has broken, and it may be cut off altogether
     plans: Recent[bytes, None] = field(default_factory=lambda: Recent(_PLANS_PER_NODE))
     _taken: dict[str, set[Slot]] = field(default_factory=dict)
 

@@ -1,11 +1,13 @@
 """Gathers the deliveries that can start into attempts, and settles them when those end."""
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
 from tensorway.coordinator.attempt import Attempt, Phase
+from tensorway.coordinator.blame import Fault
 from tensorway.coordinator.launch import Launch
 from tensorway.coordinator.nodes import Nodes
 from tensorway.coordinator.planning import Planning
@@ -190,6 +192,8 @@ class Scheduler:
 
     def _settle_aborted(self, attempt: Attempt) -> None:
         fault, refusal = attempt.fault(), attempt.refusal
+        if fault is not None and fault.links:
+            fault = self._spread(fault)
         attempt.release(keep_sources=refusal is None)
         if refusal is None:
             self._lingering.append(attempt)
@@ -211,6 +215,24 @@ class Scheduler:
                 delivery.refused_at = self._changes_at_start[attempt]
                 delivery.refused_by = refusal.refusing_set
                 delivery.enter("parked", refusal.refusal, _LOCKS)
+
+    def _spread(self, fault: Fault) -> Fault:
+        """Tell other transfers of broken links, or each would wait out its own timeouts in turn."""
+        if not fault.node:
+            until = time.monotonic() + self._deadlines.total
+            for name in {name for link in fault.links for name in link} & self._nodes.ready.keys():
+                self._nodes.ready[name].suspect_until = until
+            return fault
+        sets = {rank.owner.name: fault.error for rank in self._sets.ranks_on(fault.node)}
+        for attempt in self.attempts.values():
+            attempt.share(fault)
+        fault = replace(fault, sets=sets)
+        for transfer in list(self.transfers.live):
+            for delivery in transfer.deliveries:
+                is_news = delivery.waits_on(_REGISTERS) and fault.links - delivery.broken_links
+                if is_news and (error := delivery.learn(fault, _MAX_FAULTS)):
+                    self.end(delivery, error)
+        return fault
 
     def _fail(self, delivery: Delivery, error: Exception) -> None:
         if not isinstance(error, TensorwayError):

@@ -61,6 +61,9 @@ class Delivery:
     def ended(self) -> bool:
         return self.state in ("done", "failed", "cancelled")
 
+    def waits_on(self, counter: WaitCounter) -> bool:
+        return self._wait is not None and self._wait[0] is counter
+
     def learn(self, fault: Fault, most_faults: int) -> TensorwayError | None:
         """Take note for the next attempt, or return the error if there should be none."""
         self.faults.append(fault.error)
