@@ -1,0 +1,38 @@
+"""Imported by a coordinator as it starts, this makes its Executor misbehave for some sets."""
+
+import time
+
+from tensorway.coordinator.planning import Planning
+from tensorway.coordinator.scheduler import Scheduler
+from tensorway.coordinator.sets import Sets
+
+BUSY_SECONDS = 3.0
+_plan, _attach, _schedule = Planning.plan, Sets.attach, Scheduler.schedule
+_armed = []
+
+
+def plan(self, problem):
+    name = problem.destinations[0].name
+    if name.startswith("explodes-in-planning"):
+        raise RuntimeError("sabotaged")
+    until = time.monotonic() + BUSY_SECONDS
+    while name.startswith("takes-long") and time.monotonic() < until:
+        pass
+    return _plan(self, problem)
+
+
+def attach(self, node, message):
+    if message.set.startswith("explodes-in-attaching"):
+        raise RuntimeError("sabotaged")
+    if message.set.startswith("explodes-in-scheduling"):
+        _armed.append(RuntimeError("sabotaged"))
+    _attach(self, node, message)
+
+
+def schedule(self):
+    if _armed:
+        raise _armed.pop()
+    _schedule(self)
+
+
+Planning.plan, Sets.attach, Scheduler.schedule = plan, attach, schedule

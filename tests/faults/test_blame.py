@@ -1,0 +1,29 @@
+"""A failure echoes along its connections, and only its cause may be avoided next time."""
+
+from tensorway.coordinator.blame import blame, stuck_links
+from tensorway.core.errors import LinkError, TensorwayError
+
+
+def broken(**peers):
+    return {node: LinkError(f"lost {peer}", peer) for node, peer in peers.items()}
+
+
+def test_echoes_lead_back_to_the_link_that_broke():
+    errors = broken(leaf="source", source="relay", bystander="other")
+    assert blame({}, errors, {}, "leaf").links == {("source", "relay")}
+
+
+def test_the_echoes_of_a_cancel_blame_nothing():
+    assert blame({}, broken(leaf="source"), {}, None) is None
+
+
+def test_a_nodes_own_error_clears_its_links():
+    died = TensorwayError("the worker died")
+    fault = blame({}, broken(leaf="relay") | {"relay": died}, {}, "leaf")
+    assert (fault.error, fault.links) == (died, frozenset())
+
+
+def test_a_link_is_stuck_if_both_ends_wait_or_the_sender_has_finished():
+    chain = {"source": {"relay"}, "relay": {"source"}, "leaf": {"relay"}}
+    assert stuck_links(chain) == {("source", "relay"), ("relay", "source")}
+    assert stuck_links({"relay": {"source"}, "leaf": {"relay"}}) == {("relay", "source")}
