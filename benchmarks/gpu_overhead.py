@@ -15,7 +15,7 @@ from tests import doubles
 from tests.conformance.harness import Cluster
 from tests.conformance.tensors import split
 from tests.gpu.machines import on_doubles
-from tests.gpu.platforms import GpuPlatform
+from tests.gpu.platforms import GpuPlatform, RemoteBackend
 
 GIB = 1 << 30
 ROUNDS = 5
@@ -29,10 +29,14 @@ CASES = {
     "NCCL, packed": ("a0", "a1 a1", 1, DEFAULT_REGISTERS, ()),
     "NCCL, packed, 4 x 128 MiB registers": ("a0", "a1 a1", 1, LARGE_REGISTERS, ()),
     "NCCL, through a relay": ("a0", "b0", 0, DEFAULT_REGISTERS, ("c",)),
+    "NCCL, through a relay, 4 x 128 MiB registers": ("a0", "b0", 0, LARGE_REGISTERS, ("c",)),
+    "host to GPU": ("d0", "a0", 0, DEFAULT_REGISTERS, ()),
 }
 
 
 class DryPlatform(GpuPlatform):
+    host_devices = frozenset({"d0"})
+
     def memory(self, device, size):
         memory = super().memory(device, size)
         memory.write = lambda offset, data: None
@@ -56,11 +60,12 @@ def measure(cluster, name, sources, destinations, dim, registers, relays):
     problem = CopyProblem(layouts[:1], layouts[1:], hints=Hints(force_relays=relays))
     copy = cluster.plan(problem, cluster.topology(registers, NETWORK))
     copy.run(sets)
+    workers = [each for each in copy.workers.values() if isinstance(each, RemoteBackend)]
     rounds = []
     for _ in range(ROUNDS):
-        before = [worker.remote.call(work_so_far) for worker in copy.workers.values()]
+        before = [worker.remote.call(work_so_far) for worker in workers]
         copy.run(sets)
-        after = [worker.remote.call(work_so_far) for worker in copy.workers.values()]
+        after = [worker.remote.call(work_so_far) for worker in workers]
         spent = [(b[1] - a[1], b[0] - a[0]) for a, b in zip(before, after, strict=True)]
         rounds.append(max(spent))
     cluster.clear()

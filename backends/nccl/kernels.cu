@@ -10,11 +10,7 @@ enum { TW_WARP = 32, TW_TILE = 8192, TW_LOADS_AT_ONCE = 4 };
 
 #ifdef __CUDACC__
 #define TW_KERNEL extern "C" __global__ __launch_bounds__(128, 4)
-TW_INLINE void *tw_global(tw_i64 address) {
-    __builtin_assume(__isGlobal((void *)address));
-    return (void *)address;
-}
-#define TW_GLOBAL(type, address) ((type *)tw_global(address))
+#define TW_GLOBAL(type, address) ((type *)__cvta_global_to_generic(address))
 #endif
 
 typedef struct __attribute__((aligned(16))) {

@@ -151,6 +151,7 @@ class NcclReceive(NcclStep):
 
     def advance(self) -> None:
         if self.room < self.granted and self.link.connection:
+            self.state.lease.check()
             self.room = self.granted
             self.link.tell(Kind.READY, self.key, self.room)
 

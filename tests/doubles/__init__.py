@@ -2,7 +2,7 @@
 
 The product's own Python, CuPy's NCCL binding, cuda-bindings and nvidia-ml-py run unchanged on top
 of them, in any process started with `environment()`. Each C file says what it checks. Passing on
-them is not a run on a GPU.
+them is not a run on a GPU. With `dry=1` all work ends at once and moves nothing.
 """
 
 import ctypes

@@ -125,6 +125,7 @@ static int run_group(work *item) {
     communicator *comm = queued->comm;
     if (queued->number != comm->finished) return BLOCKED;
     if (comm->is_aborted) return spoil(queued);
+    if (double_is_dry()) return comm->finished++, FINISHED;
     if (has_fault("error")) comm->error = REMOTE_ERROR;
     if (comm->error || has_fault("stall") || has_fault("hang")) return BLOCKED;
     if (queued->done == queued->count)
@@ -133,7 +134,7 @@ static int run_group(work *item) {
     char *bytes = double_resolve(now.address, now.size, ON_DEVICE);
     if (!bytes) return double_fault("memory went away under NCCL"), spoil(queued);
     if (!queued->is_matched) return match(queued, now.size);
-    size_t left = (double_is_dry() ? 1 : now.size) - queued->moved;
+    size_t left = now.size - queued->moved;
     ssize_t moved = queued->sends ? send(comm->fd, bytes + queued->moved, left, MSG_NOSIGNAL)
                                   : recv(comm->fd, bytes + queued->moved, left, 0);
     if (moved <= 0) return BLOCKED;

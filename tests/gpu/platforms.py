@@ -17,8 +17,8 @@ from tests.gpu.remote import TIMEOUT, Remote
 _here = {}  # in a remote process, its objects
 
 
-def _make(name, function, *arguments):
-    _here[name] = function(*arguments)
+def _start_backend(config):
+    _here.update(backend=NcclBackend(config), lease=config.lease)
 
 
 def _invoke(name, method, *arguments):
@@ -36,7 +36,7 @@ def _allocate(name, uuid, size, garbage):
 class RemoteBackend:
     def __init__(self, config, environment, is_real):
         self.remote, self._is_real = Remote(environment), is_real
-        self.remote.call(_make, "backend", NcclBackend, config)
+        self.remote.call(_start_backend, config)
         self.port = self.remote.call(_invoke, "backend", "port")
 
     def __getattr__(self, method):
@@ -49,6 +49,9 @@ class RemoteBackend:
     def counters(self):
         """The doubles'."""
         return self.remote.call(doubles.counters)
+
+    def lease_until(self, time):
+        self.remote.call(_invoke, "lease", "__setattr__", "until", time)
 
     def waits(self):
         return self.remote.call(counters.snapshot)
@@ -106,7 +109,6 @@ class GpuPlatform(HostPlatform):
         environment = worker_environment(node, node.device(name), "127.0.0.1")
         if len(self.machine.uuids) == 1:  # an agent never gives one GPU two names
             environment["NCCL_HOSTID"] += name
-            environment["CUDA_VISIBLE_DEVICES"] = self.machine.uuids[0]
         variables = {key: text.format(node=node.name) for key, text in self._variables.items()}
         environment = self.machine.environment | environment | variables
         return RemoteBackend(replace(config, node=node), environment, self.machine.is_real)

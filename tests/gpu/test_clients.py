@@ -186,6 +186,20 @@ def test_memory_with_no_handle_is_staged_with_one_warning_for_each_set(site):
     site.run(stage_pooled_memory)
 
 
+def pull_a_snapshot(trainer, gateway, _):
+    local, remote = on_gpu(WHOLE), on_gpu(np.zeros_like(WHOLE))
+    policy = trainer.attach("policy", {"w": local}, snapshots=1)
+    with policy.write(1):
+        local.set(WHOLE + 1)
+    local.set(WHOLE + 2)
+    gateway.attach("replica", {"w": remote}).pull("policy").wait(60)
+    np.testing.assert_array_equal(remote.get(), WHOLE + 1)
+
+
+def test_a_snapshot_is_taken_on_the_gpu(site):
+    site.run(pull_a_snapshot)
+
+
 def reallocate(trainer, gateway, _):
     held, remote = {"w": on_gpu(WHOLE)}, on_gpu(np.zeros_like(WHOLE))
     policy, replica = (
@@ -258,6 +272,14 @@ def test_suspend_lets_the_memory_go(doubled_site):
     doubled_site.run(suspend_and_resume, doubled_site.workers("gateway"))
 
 
+def succeeds(start):
+    try:
+        start().wait(60)
+    except tw.TensorwayError:
+        return False
+    return True
+
+
 def pull_through_a_fault(trainer, gateway, _, flag, victims):
     local, remote = on_gpu(WHOLE), on_gpu(np.zeros_like(WHOLE))
     policy, replica = (
@@ -283,15 +305,7 @@ def pull_through_a_fault(trainer, gateway, _, flag, victims):
     assert not isinstance(failure.value, TimeoutError)
     with pytest.raises(tw.TensorwayError), replica.read(timeout=1):
         pass
-
-    def pulls():
-        try:
-            replica.pull("policy").wait(60)
-        except tw.TensorwayError:
-            return False
-        return True
-
-    eventually(pulls, 60)
+    eventually(lambda: succeeds(lambda: replica.pull("policy")), 60)
     np.testing.assert_array_equal(remote.get(), WHOLE + 2)
     return seconds
 
@@ -301,6 +315,21 @@ def test_a_dead_peer_ends_in_an_error_and_the_agents_serve_again(doubled_site):
     survivors = site.workers("trainer")
     seconds = site.run(pull_through_a_fault, site.folder / "stall", site.workers("gateway"))
     assert seconds < DEADLINE and site.workers("trainer") == survivors
+
+
+def copy_from_freed_memory(trainer, *_):
+    arrays = {name: on_gpu(WHOLE * n) for n, name in enumerate(("to", "freed", "kept"))}
+    for name, array in arrays.items():
+        trainer.attach(name, {"w": array}, versioned=False)
+    arrays["freed"].buffer = None
+    with pytest.raises(tw.TensorwayError, match="died"):
+        trainer.copy("freed", "to").wait(60)
+    eventually(lambda: succeeds(lambda: trainer.copy("kept", "to")), 60)
+    np.testing.assert_array_equal(arrays["to"].get(), WHOLE * 2)
+
+
+def test_a_fault_on_the_gpu_ends_its_worker_and_another_takes_over(doubled_site):
+    doubled_site.run(copy_from_freed_memory)
 
 
 def test_a_hung_nccl_ends_in_an_error_and_the_agents_serve_again(doubled_site):

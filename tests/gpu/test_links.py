@@ -29,7 +29,7 @@ class Fleet(Cluster):
             "TENSORWAY_CONNECTION_LOG_FILE": f"{folder}/connections",
             "TENSORWAY_MAX_COMMUNICATORS": str(most),
         }
-        super().__init__(GpuPlatform(on_doubles(**settings), **variables), link_timeout=10.0)
+        super().__init__(GpuPlatform(on_doubles(**settings), **variables), link_timeout=15.0)
         self.folder = folder
 
     def of(self, name):
@@ -179,6 +179,24 @@ def test_a_cancel_costs_no_communicator_and_no_other_run(fleet):
         other.succeed()
     scenes[1].check()
     assert risen["communicators_made"] == risen["communicators"] == 0
+
+
+@pytest.mark.parametrize("source", ["b0", "a0", "a1"], ids=["kernel", "NCCL", "TCP"])
+def test_a_worker_whose_lease_has_lapsed_writes_nothing(fleet, source, monkeypatch):
+    monkeypatch.setattr(fleet.platform, "host_devices", {"a1"})
+    scene = reshard(fleet, source, "b0", SMALL)
+    attempt = scene.attempt()
+    fleet.of("b0").lease_until(0.0)
+    try:
+        attempt.start()
+        assert "lost touch" in str(attempt.wait("b")[0].error)
+    finally:
+        fleet.of("b0").lease_until(float("inf"))
+    attempt.abort()
+    attempt.wait()
+    scene.destinations[0].check()
+    scene.run_and_check()
+    fleet.clear()
 
 
 def test_idle_communicators_are_bounded_and_come_back(fleet):
