@@ -4,7 +4,7 @@
 #   docker compose run --rm submit
 #   docker compose down
 #
-# For GPU machines, see "Compose" in docs/cli.md.
+# For GPU machines, see "Compose" in docs/deployment.md.
 name: tensorway
 
 x-tensorway: &tensorway
