@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 _CHECK_SECONDS = 0.05
 # Bytes that queue in a socket go cold in the cache. This does not limit those in flight.
-_UNSENT_BYTES = 256 << 10
+_UNSENT_BYTES = 1 << 20
 _TCP_INFO = struct.Struct("2xBB52xI")  # retransmits, probes, milliseconds since the last ack
 
 Check = Callable[[], object]  # called during a wait; raises to end it
