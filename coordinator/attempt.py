@@ -47,7 +47,7 @@ class Attempt:
     ) -> None:
         self.id = secrets.randbits(64)
         self.launch = launch
-        self.bytes = launch.plan.bytes * (launch.selected.pages if launch.selected else 1)
+        self.bytes = launch.bytes
         self.traffic: Counter[tuple[str, str, str]] = Counter()
         self.refusal: pb.Prepared | None = None
         self.failed: dict[str, TensorwayError] = {}  # by destination, when the rest commit
@@ -65,11 +65,8 @@ class Attempt:
         self._every_node = nodes
         self._progress: dict[str, RunProgress] = {}
         self._not_before = 0.0
-        self._verification = (
-            Verification(launch.sources[0], launch.destinations, launch.names)
-            if launch.verify
-            else None
-        )
+        self._verification: Verification | None = None
+        self._last_byte_at = 0.0
         self._sums: dict[RankRecord, Sequence[int]] = {}
         self._versions = self._versions_to_commit()
         commands = launch.prepares(self.id, nodes, slots)
@@ -240,14 +237,16 @@ class Attempt:
         elif self.phase is Phase.ABORTING:
             if time.monotonic() >= self._not_before:
                 self.phase = Phase.ABORTED
-        elif self.phase is Phase.RUNNING and self._verification is not None:
-            self._verify(self._verification)
+        elif self.phase is Phase.RUNNING and self.launch.verify:
+            self._verify()
         elif self.phase is Phase.COMMITTING or self.launch.brief:
             self.phase = Phase.COMMITTED
         else:
             self._commit()
 
-    def _verify(self, verification: Verification) -> None:
+    def _verify(self) -> None:
+        self._last_byte_at, launch = time.monotonic(), self.launch
+        verification = self._verification = Verification(launch.read, launch.written, launch.names)
         asked: dict[str, pb.Verify] = {}
         for rank, regions in verification.regions.items():
             message = asked.setdefault(rank.device.node, pb.Verify(attempt=self.id))
@@ -263,8 +262,9 @@ class Attempt:
 
     def _commit(self) -> None:
         if self._verification is not None:
-            self.verify_seconds = time.monotonic() - self._moved_at
             wrong = self._verification.mismatches(self._sums)
+            self._verification = None
+            self.verify_seconds = time.monotonic() - self._last_byte_at
             self.verified = {d.name: d.name not in wrong for d in self.launch.destinations}
             self.failed |= wrong
         versions = {name: v for name, v in self._versions.items() if name not in self.failed}

@@ -14,6 +14,8 @@ from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.runs import encode_picks
 from tensorway.protos.shortcuts import split_page_request
 
+_SMALL = 16 << 20
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -24,6 +26,10 @@ class Launch:
     names: Names
     selected: Selected | None
     plan: CachedPlan
+
+    @property
+    def bytes(self) -> int:
+        return self.plan.bytes * (self.selected.pages if self.selected else 1)
 
     @property
     def verify(self) -> bool:
@@ -65,7 +71,7 @@ class Launch:
             for device, sizes in share.slot_sizes.items():
                 if device not in nodes[name].ports:
                     return f"the worker of {name}/{device} is restarting"
-                if (slots := nodes[name].find_slots(device, sizes)) is None:
+                if (slots := nodes[name].find_slots(device, sizes, self.bytes > _SMALL)) is None:
                     return f"the registers of {name}/{device} are in use by other transfers"
                 found.setdefault(name, {})[device] = slots
         return found

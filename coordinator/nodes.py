@@ -15,6 +15,8 @@ from tensorway.telemetry.metrics import set_register_use
 
 _PLANS_PER_NODE = 256
 _LOST_NODES = 1024
+# A plan takes up to a third of a device's registers.
+_LARGE_SHARE = 2 / 3
 
 Slots = dict[str, list[Slot]]
 
@@ -33,10 +35,15 @@ class NodeRecord:
         addresses = (member.address for member in self.node.networks if member.network == network)
         return Endpoint(next(addresses, None) or LOOPBACK, self.ports[device])
 
-    def find_slots(self, device: str, sizes: list[int]) -> list[Slot] | None:
+    def find_slots(self, device: str, sizes: list[int], large: bool) -> list[Slot] | None:
+        """Large transfers leave room for a small one, unless one of them needs it all."""
         if not sizes:
             return []
-        return self.node.device(device).registers.place(sizes, self._taken.get(device, ()))
+        registers, taken = self.node.device(device).registers, self._taken.get(device, ())
+        in_use = sum(slot.size for slot in taken) if large else 0
+        if in_use and in_use + sum(sizes) > registers.total * _LARGE_SHARE:
+            return None
+        return registers.place(sizes, taken)
 
     def take(self, slots: Slots) -> None:
         for device, some in slots.items():

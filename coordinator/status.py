@@ -3,14 +3,12 @@
 import time
 from typing import Any
 
-import numpy as np
-
 from tensorway.coordinator.nodes import Nodes
 from tensorway.coordinator.planning import Planning
 from tensorway.coordinator.sets import SetRecord, Sets
 from tensorway.coordinator.transfers import Transfer, Transfers
-from tensorway.core.layout import RankLayout
 from tensorway.core.topology import Node
+from tensorway.formats.placement import held_bytes
 
 Json = dict[str, Any]
 
@@ -47,16 +45,8 @@ def _set(record: SetRecord) -> Json:
         "valid": newest is not None if record.versioned else record.complete,
         "version": newest and newest.number,
         "origin": newest and newest.origin,
-        "bytes": sum(_bytes(rank.layout) for rank in ranks),
+        "bytes": sum(held_bytes(rank.layout) for rank in ranks),
     }
-
-
-def _bytes(layout: RankLayout) -> int:
-    counts = np.bincount(layout.catalog.holding_of, minlength=len(layout.holdings)).tolist()
-    return sum(
-        count * holding.dtype.itemsize * sum(box.size for box in holding.boxes)
-        for count, holding in zip(counts, layout.holdings, strict=True)
-    )
 
 
 def _transfer(transfer: Transfer) -> Json:

@@ -1,16 +1,17 @@
 """Compares each destination shard's checksum with the source's. It never looks at the plan."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 from tensorway.coordinator.selection import Names
-from tensorway.coordinator.sets import RankRecord, SetRecord
+from tensorway.coordinator.sets import RankRecord
 from tensorway.core.box import Box
 from tensorway.core.errors import TensorwayError
 from tensorway.core.layout import Holding
 from tensorway.core.region import Region
+from tensorway.formats.boxes import overlap, subtract
 
 Place = tuple[RankRecord, int]  # the n-th region that a rank is asked for
 
@@ -23,14 +24,16 @@ class _Check:
 
 
 class Verification:
-    def __init__(self, source: SetRecord, destinations: Sequence[SetRecord], names: Names) -> None:
+    def __init__(
+        self, read: Sequence[RankRecord], written: Sequence[RankRecord], names: Names
+    ) -> None:
         self.regions: dict[RankRecord, dict[Region, int]] = defaultdict(dict)
         self._checks: list[_Check] = []
         self._suppliers: dict[str, list[tuple[RankRecord, Holding]]] = defaultdict(list)
-        for rank in source.ranks.values():
+        for rank in read:
             for name, holding in rank.layout.items():
                 self._suppliers[name].append((rank, holding))
-        for rank in (rank for each in destinations for rank in each.ranks.values()):
+        for rank in written:
             for name, holding in rank.layout.items():
                 if names is None or name in names:
                     self._add_checks(rank, name, holding)
@@ -74,27 +77,6 @@ def _cover(wanted: Box, supplied: tuple[Holding, ...]) -> list[tuple[int, int, B
     parts, left = [], [wanted]
     for supplier, holding in enumerate(supplied):
         for shard, box in enumerate(holding.boxes):
-            overlaps = [(each, _intersect(each, box)) for each in left]
-            parts += [(supplier, shard, common) for _, common in overlaps if common.size]
-            left = [rest for each, common in overlaps for rest in _subtract(each, common)]
+            parts += [(supplier, shard, both) for each in left if (both := overlap(each, box))]
+            left = [rest for each in left for rest in subtract(each, box)]
     return parts
-
-
-def _intersect(a: Box, b: Box) -> Box:
-    pairs = list(zip(a.slices, b.slices, strict=True))
-    starts = tuple(max(x.start, y.start) for x, y in pairs)
-    stops = (min(x.stop, y.stop) for x, y in pairs)
-    return Box(starts, tuple(max(stop - at, 0) for at, stop in zip(starts, stops, strict=True)))
-
-
-def _subtract(box: Box, hole: Box) -> Iterator[Box]:
-    if not hole.size:
-        yield box
-        return
-    for axis, (outer, inner) in enumerate(zip(box.slices, hole.slices, strict=True)):
-        for start, stop in ((outer.start, inner.start), (inner.stop, outer.stop)):
-            if start < stop:
-                yield Box(
-                    (*hole.offset[:axis], start, *box.offset[axis + 1 :]),
-                    (*hole.extent[:axis], stop - start, *box.extent[axis + 1 :]),
-                )

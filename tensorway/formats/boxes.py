@@ -24,7 +24,7 @@ def uncovered(box: Box, covers: Iterable[Box]) -> Box | None:
     """Some part of `box` that none of `covers` holds."""
     left = [box] if box.size else []
     for cover in covers:
-        left = [rest for part in left for rest in _subtract(part, cover)]
+        left = [rest for part in left for rest in subtract(part, cover)]
     return left[0] if left else None
 
 
@@ -43,7 +43,7 @@ def blocks(box: Box, most: int) -> Iterator[Box]:
             yield Box((*outer, at, *box.offset[dim + 1 :]), extent)
 
 
-def _subtract(box: Box, cover: Box) -> Iterator[Box]:
+def subtract(box: Box, cover: Box) -> Iterator[Box]:
     common = overlap(box, cover)
     if common is None:
         yield box
