@@ -98,11 +98,11 @@ class Attachment:
             self._connection.call(message).reply(timeout + DEFAULT_TIMEOUT, "suspend")
             self.suspended = True
             self._fingerprint = None
+            placement.release(offloading=True)
             if self.policy.snapshots:
                 placement.collected = Collected(self._layout, [])
             else:
                 self._placement = None
-                placement.release(offloading=True)
 
     def resume(self, keep_version: bool) -> None:
         with self._changing:
@@ -146,4 +146,6 @@ class Attachment:
         self._connection.call(pb.ToAgent(remap=remap), placement.fds).reply(
             DEFAULT_TIMEOUT, "remap"
         )
+        if self._placement is not None:
+            self._placement.release()
         self._placement = placement

@@ -41,6 +41,7 @@ class Placement:
         self.collected = collected
         self._stagings: list[Staging] = []
         try:
+            self._move_torch_tensors()  # for snapshots too: side by side, they copy faster
             if policy.snapshots:
                 self._stagings = previous._stagings if previous else self._make_snapshots()
             else:
@@ -89,10 +90,10 @@ class Placement:
         """The worker has unmapped it. For `offloading`, torch gets its storages back."""
         if self._lease is not None:
             self._lease.end()
-            if offloading:
-                from tensorway.client.torch_sharing import move_to_private
+        if offloading and (tensors := self._host_tensors()):
+            from tensorway.client.torch_sharing import move_to_private
 
-                move_to_private(self._host_tensors())
+            move_to_private(tensors)
 
     def _host_tensors(self) -> list[Any]:
         return [
@@ -105,17 +106,19 @@ class Placement:
         dtypes = {n: dtype for n, dtype in enumerate(every) if self.collected.views[n].size}
         return [Staging(self.collected, dtypes, policy.device) for _ in range(policy.snapshots)]
 
-    def _share_or_stage(self, previous: "Placement | None") -> None:
+    def _move_torch_tensors(self) -> None:
         policy = self._policy
-        obstacles = self._obstacles()
-        views = [self.collected.views[number] for number in obstacles]
-        movable = [view.data for view in views if is_torch(view.data) and not view.on_gpu]
-        if movable and policy.share and not policy.device.is_gpu:
+        if policy.device.is_gpu or not policy.share or not self.collected.can_move:
+            return
+        views = [self.collected.views[number] for number in self._obstacles()]
+        if movable := [view.data for view in views if is_torch(view.data) and not view.on_gpu]:
             from tensorway.client.torch_sharing import move_to_shared
 
             move_to_shared(movable, must=not policy.versioned)
             self.collected = self.collected.reread()
-            obstacles = self._obstacles()
+
+    def _share_or_stage(self, previous: "Placement | None") -> None:
+        policy, obstacles = self._policy, self._obstacles()
         if not obstacles:
             return
         number, reason = next(iter(obstacles.items()))

@@ -1,6 +1,9 @@
 """Shared stand-ins for arrays that the worker cannot map, and for snapshots."""
 
-from collections.abc import Container, Iterable, Mapping
+import ctypes
+import sys
+import weakref
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,10 +39,22 @@ class Staging:
             )
             offset += size
         self._distinct = list(self.twins)
+        self._filled_from: Callable[[], Collected | None] = lambda: None
+        self._runs: list[list[int]] = []
+        self._others: list[int] = []
         self.twins |= {number: self.twins[first] for number, first in self.firsts.items()}
 
     def fill(self, collected: Collected) -> None:
-        _copy_all((self.twins[number], collected.views[number]) for number in self._distinct)
+        if self._filled_from() is not collected:
+            pairs = [(self.twins[number], collected.views[number]) for number in self._distinct]
+            self._runs = _joined(pair for pair in pairs if _is_memcpy(*pair))
+            self._others = [
+                n for n, pair in zip(self._distinct, pairs, strict=True) if not _is_memcpy(*pair)
+            ]
+            self._filled_from = weakref.ref(collected)
+        for run in self._runs:
+            ctypes.memmove(*run)
+        _copy_all((self.twins[number], collected.views[number]) for number in self._others)
         finish_queued_work(self.twins.values())
 
     def deliver(self, collected: Collected, names: Container[str] | None) -> None:
@@ -94,6 +109,27 @@ def _array_like(view: View, buffer: Any, offset: int, dtype: DType, device: Devi
     if dtype is not view.dtype or view.strides != dense_strides(view.extent, dtype):
         raise InputError("only torch and CuPy arrays can be staged with strides or a cast")
     return view.data
+
+
+def _is_memcpy(twin: View, view: View) -> bool:
+    if twin.on_gpu or view.on_gpu or (twin.dtype, twin.strides) != (view.dtype, view.strides):
+        return False
+    # With threads to spare, torch's own copy is the faster.
+    return not is_torch(view.data) or sys.modules["torch"].get_num_threads() <= 2
+
+
+def _joined(pairs: Iterable[tuple[View, View]]) -> list[list[int]]:
+    """[target, source, size] of each run. One long memcpy bypasses the cache; short ones cannot."""
+    runs: list[list[int]] = []
+    for twin, view in pairs:
+        size = view.size * view.dtype.itemsize
+        if runs and twin.address - runs[-1][0] == view.address - runs[-1][1] == aligned(
+            runs[-1][2]
+        ):
+            runs[-1][2] = aligned(runs[-1][2]) + size
+        else:
+            runs.append([twin.address, view.address, size])
+    return runs
 
 
 def _copy_all(pairs: Iterable[tuple[View, View]]) -> None:

@@ -107,6 +107,25 @@ def test_a_tied_source_fills_an_untied_destination(attach):
     assert all(torch.equal(each, model.embed.weight) for each in copies.values())
 
 
+@pytest.mark.parametrize("threads", [1, 4])
+def test_a_snapshot_of_neighbours_and_strangers(attach, threads, request):
+    before = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
+    torch.set_num_threads(threads)
+    tensors = {
+        name: torch.rand(size) for name, size in zip("abcef", (3, 16, 33, 5, 1), strict=True)
+    }
+    tensors |= {"d": torch.rand(4, 3).T, "g": torch.rand(40)[7:20], "h": torch.rand(2)}
+    expected, results = copy.deepcopy(tensors), {n: t * 0 for n, t in tensors.items()}
+    source = attach("a", tensors, snapshots=2)
+    with source.write(1):
+        pass
+    for tensor in tensors.values():
+        tensor.zero_()
+    attach("b", results).pull(source.name).wait(30)
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
 def test_a_broken_tie_is_refused(attach):
     model = Tied(0)
     source = attach("a", model)
@@ -191,9 +210,10 @@ def by_converting(model):
 
 
 @pytest.mark.parametrize("offload", [by_resizing, by_swapping, by_converting])
-def test_offloading_frees_the_memory(attach, offload):
+@pytest.mark.parametrize("snapshots", [0, 1])
+def test_offloading_frees_the_memory(attach, offload, snapshots):
     model, replica = nn.Linear(512, 512, bias=False), nn.Linear(512, 512, bias=False)
-    source, destination = attach("a", model), attach("b", replica)
+    source, destination = attach("a", model, snapshots=snapshots), attach("b", replica)
     for version in range(2):
         with source.write(version), torch.no_grad():
             model.weight.fill_(version + 1)
