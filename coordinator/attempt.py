@@ -246,7 +246,7 @@ class Attempt:
 
     def _verify(self) -> None:
         self._last_byte_at, launch = time.monotonic(), self.launch
-        verification = self._verification = Verification(launch.read, launch.written, launch.names)
+        verification = self._verification = Verification(launch.read, launch.written, launch.copied)
         asked: dict[str, pb.Verify] = {}
         for rank, regions in verification.regions.items():
             message = asked.setdefault(rank.device.node, pb.Verify(attempt=self.id))

@@ -26,6 +26,7 @@ class Launch:
     names: Names
     selected: Selected | None
     plan: CachedPlan
+    copied: Names  # `names` without the aliases of tied tensors
 
     @property
     def bytes(self) -> int:

@@ -13,9 +13,11 @@ from tensorway.coordinator.nodes import Nodes
 from tensorway.coordinator.planning import Planning
 from tensorway.coordinator.pulls import Pulls
 from tensorway.coordinator.readiness import Readiness, Ready, check_not_frozen
+from tensorway.coordinator.selection import Names
 from tensorway.coordinator.sets import SetRecord, Sets
 from tensorway.coordinator.sources import choose_sources
 from tensorway.coordinator.tags import Tags
+from tensorway.coordinator.ties import names_to_copy
 from tensorway.coordinator.transfers import Delivery, Transfers
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
@@ -145,12 +147,20 @@ class Scheduler:
         busy = self._is_in_use(first.holders[0])
         sources = choose_sources(batch, request.source.set, claimed, busy, self._nodes)
         self._nodes.check_staying([*sources, *(ready.destination for ready in batch)])
-        plan = self._planning.plan(_problem(batch, sources))
+        destinations = [ready.destination for ready in batch]
+        copied = names_to_copy(sources, destinations, first.names, request.verify)
+        plan = self._planning.plan(_problem(batch, sources, copied))
         if plan is None:
             return _enter(deliveries, "planning", "its first plan is being made")
-        destinations = [ready.destination for ready in batch]
         launch = Launch(
-            deliveries, sources, destinations, first.version, first.names, first.selected, plan
+            deliveries,
+            sources,
+            destinations,
+            first.version,
+            first.names,
+            first.selected,
+            plan,
+            copied,
         )
         ranks = (rank.rank for rank in launch.read)
         if request.when_ready and (reason := self.tags.hold_up(request, ranks)):
@@ -263,12 +273,12 @@ def _batch_key(ready: Ready) -> Hashable:
     )
 
 
-def _problem(batch: list[Ready], sources: list[SetRecord]) -> CopyProblem:
+def _problem(batch: list[Ready], sources: list[SetRecord], names: Names) -> CopyProblem:
     first = batch[0]
     problem = CopyProblem(
         tuple(source.layout for source in sources),
         tuple(ready.destination.layout for ready in batch),
-        first.names,
+        names,
         decode_hints(first.delivery.transfer.request.hints),
         first.delivery.broken_links,
     )

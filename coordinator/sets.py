@@ -14,6 +14,8 @@ from tensorway.protos.layouts import decode_rank_layout
 
 _ENDED_SETS = 4096
 
+Ties = frozenset[tuple[str, ...]]
+
 
 class VersionId(NamedTuple):
     origin: str
@@ -35,9 +37,14 @@ class RankRecord:
     device: DeviceId
     layout: RankLayout
     state: pb.RankState
+    ties: Ties = frozenset()
 
     def __str__(self) -> str:
         return f"rank {self.rank} of {self.owner.name}"
+
+    def holds_any(self, names: tuple[str, ...]) -> bool:
+        held = (self.layout.holding(name) for name in names if name in self.layout.catalog.index)
+        return any(box.size for holding in held for box in holding.boxes)
 
 
 class Departure(NamedTuple):
@@ -60,6 +67,7 @@ class SetRecord:
     epoch: str | None = None
     _members: frozenset[int] = frozenset()
     _layout: SetLayout | None = None
+    _ties: Ties | None = None
     _held: dict[VersionId, Held] | None = None
 
     @property
@@ -73,6 +81,19 @@ class SetRecord:
             layouts, devices = zip(*((rank.layout, rank.device) for rank in ranks), strict=True)
             self._layout = SetLayout(self.name, layouts, devices)
         return self._layout
+
+    @property
+    def ties(self) -> Ties:
+        """The groups of names that are one memory on every rank that holds a part of them."""
+        if self._ties is None:
+            ranks = self.ranks.values()
+            claimed = frozenset[tuple[str, ...]]().union(*(rank.ties for rank in ranks))
+            self._ties = frozenset(
+                group
+                for group in claimed
+                if all(group in rank.ties or not rank.holds_any(group) for rank in ranks)
+            )
+        return self._ties
 
     @property
     def held(self) -> dict[VersionId, Held]:
@@ -103,12 +124,12 @@ class SetRecord:
             self._members = frozenset(rank.state.attachment for rank in self.ranks.values())
             members = sorted(self._members)
             self.epoch = f"{members[-1]:016x}{digest_of(repr(members).encode()).hex()[:16]}"
-        self._layout = self._held = None
+        self._layout = self._held = self._ties = None
 
     def remove(self, record: RankRecord, reason: str, died: bool) -> None:
         del self.ranks[record.rank]
         self.departed[record.rank] = Departure(reason, died, time.monotonic(), record.state)
-        self._layout = self._held = None
+        self._layout = self._held = self._ties = None
 
     def update(self, record: RankRecord, state: pb.RankState) -> None:
         record.state.CopyFrom(state)
@@ -168,8 +189,9 @@ class Sets:
         device = DeviceId(node, message.device)
         state = pb.RankState()
         state.CopyFrom(message.state)  # or it would keep the whole message alive
+        ties = frozenset(tuple(group.names) for group in message.ties)
         record = self._ranks[node, state.attachment] = RankRecord(
-            owner, message.rank, device, layout, state
+            owner, message.rank, device, layout, state, ties
         )
         owner.add(record)
         self.attached[owner.name] = owner

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 # For copying out of staging and for the function that a pull names.
 _FINALIZE_DEADLINE = 1800.0
-_CLIENT_REQUESTS = ("copy", "cancel", "inspect", "ready", "await_tag")
+_CLIENT_REQUESTS = ("copy", "cancel", "inspect", "ready", "await_tag", "describe")
 
 
 class ClientConnection:

@@ -85,7 +85,7 @@ class Version(_message.Message):
     def __init__(self, origin: _Optional[str] = ..., epoch: _Optional[str] = ..., number: _Optional[int] = ..., fidelity: _Optional[_Union[Version.Fidelity, str]] = ..., only: _Optional[_Union[_values_pb2.Names, _Mapping]] = ...) -> None: ...
 
 class Rank(_message.Message):
-    __slots__ = ("set", "rank", "world_size", "device", "versioned", "snapshots", "layout", "state")
+    __slots__ = ("set", "rank", "world_size", "device", "versioned", "snapshots", "layout", "state", "ties")
     SET_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +94,7 @@ class Rank(_message.Message):
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    TIES_FIELD_NUMBER: _ClassVar[int]
     set: str
     rank: int
     world_size: int
@@ -102,7 +103,8 @@ class Rank(_message.Message):
     snapshots: int
     layout: _values_pb2.RankLayout
     state: RankState
-    def __init__(self, set: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., versioned: bool = ..., snapshots: _Optional[int] = ..., layout: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ..., state: _Optional[_Union[RankState, _Mapping]] = ...) -> None: ...
+    ties: _containers.RepeatedCompositeFieldContainer[_values_pb2.Names]
+    def __init__(self, set: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., versioned: bool = ..., snapshots: _Optional[int] = ..., layout: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ..., state: _Optional[_Union[RankState, _Mapping]] = ..., ties: _Optional[_Iterable[_Union[_values_pb2.Names, _Mapping]]] = ...) -> None: ...
 
 class RankState(_message.Message):
     __slots__ = ("attachment", "versions", "latest", "writing", "suspended", "frozen")

@@ -51,6 +51,8 @@ class Attachment:
         layout = placement.collected.narrowed(self.policy.snapshot_dtype)
         rank.layout.CopyFrom(encode_rank_layout(layout))
         rank.state.attachment = self.id
+        for names in self._ties:
+            rank.ties.add(names=names)
         self.finish_queued_work()
         attach = pb.Attach(rank=rank, memory=placement.message, timeout=timeout)
         call = self._connection.call(pb.ToAgent(attach=attach), placement.fds)

@@ -1,0 +1,31 @@
+"""Tied tensors are one memory under several names, so one of the names fills them all."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from tensorway.coordinator.selection import Names
+from tensorway.coordinator.sets import SetRecord, Ties
+from tensorway.core.layout import SetLayout
+
+
+def names_to_copy(
+    sources: Sequence[SetRecord], destinations: Sequence[SetRecord], names: Names, verify: bool
+) -> Names:
+    """`names`, less the aliases that another name fills. To `verify`, all that the source has."""
+    if not all(each.ties for each in destinations):
+        return names
+    choices = {
+        _choose(each.layout, each.ties, sources[0].layout, names, verify) for each in destinations
+    }
+    return choices.pop() if len(choices) == 1 else names
+
+
+@lru_cache(1024)
+def _choose(layout: SetLayout, ties: Ties, source: SetLayout, names: Names, verify: bool) -> Names:
+    wanted = frozenset(layout.tensors) if names is None else names
+    aliases: set[str] = set()
+    for group in ties:
+        asked = [name for name in group if name in wanted]
+        if offered := [name for name in asked if name in source.tensors]:
+            aliases |= set(asked) - set(offered if verify else offered[:1])
+    return wanted - aliases if aliases else names
