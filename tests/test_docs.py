@@ -1,0 +1,77 @@
+"""Runs the code in the README and the guides, and follows their links."""
+
+import copy
+import re
+from pathlib import Path
+
+import pytest
+
+import tensorway as tw
+from tensorway.formats.cluster import load_cluster
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["docs/weight-sync.md", "docs/kv-transfer.md"])
+def test_a_guide_runs(page, tmp_path, monkeypatch):
+    code, names = "\n".join(blocks(page, "python")), {}
+    assert "assert " in code
+    monkeypatch.chdir(tmp_path)
+    try:
+        exec(compile(code, page, "exec"), names)
+    finally:
+        if "cluster" in names:
+            names["cluster"].close()
+
+
+def test_the_readmes_loop_serves_the_trained_weights(tmp_path, monkeypatch):
+    import torch
+
+    model, inputs, outputs = torch.nn.Linear(4, 2), torch.ones(4), []
+    names = {
+        "model": model,
+        "engine": copy.deepcopy(model),
+        "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
+        "loss_of": lambda module: module(inputs).sum(),
+        "generate": lambda module: outputs.append(module(inputs)),
+        "steps": 3,
+        "rollouts": 1,
+    }
+    untrained = model(inputs)
+    (tmp_path / "cluster.yaml").write_text("nodes: {only: {devices: [cpu:0]}}")
+    with tw.LocalCluster(tmp_path / "cluster.yaml") as cluster:
+        monkeypatch.setenv("TENSORWAY_AGENT", cluster.socket("only"))
+        exec(blocks("README.md", "python")[0], names)
+    assert names["version"] == 2
+    assert torch.equal(outputs[0], model(inputs))
+    assert not torch.equal(outputs[0], untrained)
+
+
+def test_the_sample_cluster_file_loads(tmp_path):
+    (tmp_path / "cluster.yaml").write_text(blocks("docs/files.md", "yaml")[0])
+    assert "gateway" in load_cluster(tmp_path / "cluster.yaml").topology.by_name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_api_page_has_every_public_name():
+    page = (ROOT / "docs/python-api.md").read_text()
+    classes = (tw.Client, tw.TensorSet, tw.Transfer, tw.Selection)
+    members = [name for cls in classes for name in vars(cls) if not name.startswith("_")]
+    assert [
+        name for name in (*tw.__all__, *members) if not re.search(rf"[`. ]{name}\b", page)
+    ] == []
