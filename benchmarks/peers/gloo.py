@@ -98,7 +98,7 @@ class _Rank:
 
     def all_gather(self) -> None:
         self._broadcast(
-            lambda shard, whole: self.dist.all_gather_into_tensor(whole, shard, self.sources, True)
+            lambda shard, whole: self.dist.all_gather_single(whole, shard, self.sources, True)
         )
 
     def gather(self) -> None:
