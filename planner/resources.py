@@ -14,8 +14,8 @@ HOST_GPU_BANDWIDTH = 3e9  # each GPU, each direction: these hops are TCP over lo
 HOP_LATENCY = 150e-6
 # The least time in which a lane handles a chunk, however small.
 CHUNK_OVERHEAD = 15e-6
-# What the kernel holds for a TCP connection, at the least, once it has tuned its buffers.
-SOCKET_BUFFER = 1 << 20
+# What the kernel holds for a TCP connection: waiting to be sent, in flight, and not yet read.
+SOCKET_BUFFER = 512 << 10
 
 # All host devices of a node are one place, since one worker copies between them.
 HOST = "cpu"

@@ -13,9 +13,9 @@ COPY_CHUNK = 1 * MIB  # flows that never leave their worker
 GPU_COPY_CHUNK = 64 * MIB
 
 # Filling a flow's pipeline may take this share of its time...
-FILL_SHARE = 0.01
+FILL_SHARE = 0.02
 # ...unless chunks would then be too small or too brief to be worth their handling.
-_SMALLEST_CHUNK = 32 * KIB
+_SMALLEST_CHUNK = 64 * KIB
 _BRIEFEST_CHUNK_SECONDS = 200e-6
 
 # In each direction, on one device.
