@@ -28,7 +28,7 @@ gpu-check:
 	@nvidia-smi -L 2>/dev/null || { echo "This machine has no GPU. 'make test' runs the GPU code on test doubles."; exit 1; }
 	test -e .venv/.gpu || $(MAKE) gpu-setup
 	$(BIN)/tensorway doctor --require-gpu
-	HF_HUB_OFFLINE=1 $(BIN)/pytest --timeout 90 --session-timeout 400 --maxfail 10 -k hardware tests/conformance tests/gpu
+	HF_HUB_OFFLINE=1 $(BIN)/pytest --timeout 90 --session-timeout 400 --maxfail 10 -k hardware tests/gpu tests/conformance
 	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/.test check-stubs

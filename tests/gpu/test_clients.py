@@ -317,13 +317,13 @@ def test_a_dead_peer_ends_in_an_error_and_the_agents_serve_again(doubled_site):
     assert seconds < DEADLINE and site.workers("trainer") == survivors
 
 
-def copy_from_freed_memory(trainer, *_):
+def copy_from_freed_memory(trainer, gateway, _):
     arrays = {name: on_gpu(WHOLE * n) for n, name in enumerate(("to", "freed", "kept"))}
     for name, array in arrays.items():
         trainer.attach(name, {"w": array}, versioned=False)
     arrays["freed"].buffer = None
     with pytest.raises(tw.TensorwayError, match="died"):
-        trainer.copy("freed", "to").wait(60)
+        gateway.copy("freed", "to").wait(60)
     eventually(lambda: succeeds(lambda: trainer.copy("kept", "to")), 60)
     np.testing.assert_array_equal(arrays["to"].get(), WHOLE * 2)
 
