@@ -7,6 +7,7 @@ best. One that cannot run says why. The fan-out needs root and iproute2.
 import argparse
 import contextlib
 import functools
+import signal
 import sys
 import tempfile
 import time
@@ -194,6 +195,7 @@ def versus_best_peer(panel: Panel) -> Iterator[Result]:
 
 def main(cases: list[str] | None = None, only: list[str] | None = None) -> list[Result]:
     """Only a whole run writes the chart."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # to remove the namespaces
     chosen = cases or ["one", "two", "kv", "fan-out"]
     with tempfile.TemporaryDirectory() as folder:
         panels = list(on_loopback(Path(folder), chosen, only))

@@ -11,10 +11,8 @@ from benchmarks.peers.ranks import CannotRunError, Scene
 _TUNING = {
     "MC_FORCE_TCP": "1",
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
-    "MC_TCP_SLICE_SIZE": str(1 << 20),
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "32768",
     "MC_LOG_LEVEL": "ERROR",
-    "GLOG_minloglevel": "3",
 }
 
 

@@ -10,10 +10,8 @@ import numpy as np
 from benchmarks.peers.mover import Mover, Wait
 from benchmarks.peers.ranks import CannotRunError, Scene
 
-# UCX's default segments, of 8 KiB, cost most of its speed.
+# Larger segments help in shared memory. Over TCP the defaults did best.
 _TUNING = {
-    "UCX_TCP_TX_SEG_SIZE": "256k",
-    "UCX_TCP_RX_SEG_SIZE": "256k",
     "UCX_MM_SEG_SIZE": "64k",
     "UCX_WARN_UNUSED_ENV_VARS": "n",
     "NIXL_LOG_LEVEL": "ERROR",
