@@ -1,0 +1,133 @@
+"""Fills an engine's live tensors with slices of a source's. It knows torch, but not vLLM."""
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tensorway.client import TensorSet, connect
+from tensorway.client.calls import seconds
+from tensorway.core.errors import InputError, WaitTimeoutError
+from tensorway.core.layout import Holding
+from tensorway.core.shard import Shard
+from tensorway.protos.layouts import decode_set_layout
+from tensorway.protos.requests_pb2 import Request
+
+_CASTABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_POLL_SECONDS = 0.05
+
+Bounds = Sequence[tuple[int, int]]  # start and stop in each dimension
+
+
+class Wanted(NamedTuple):
+    """A tensor of the source, and where its boxes go; with None the engine wants it whole."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    targets: Sequence[tuple[Bounds, Any]] | None
+
+
+class Receiver:
+    """Attached only while it receives: in between, the engine repacks its weights, or sleeps."""
+
+    def __init__(
+        self,
+        name: str,
+        source: str,
+        *,
+        socket: str | None,
+        rank: int,
+        world_size: int,
+        device: Any,
+        timeout: float,
+    ) -> None:
+        self.source = source
+        self.received_bytes = 0  # by the last update, all ranks together
+        self._name, self._rank, self._world_size = name, rank, world_size
+        self._device, self._timeout = device, seconds(timeout)
+        self._client = connect(socket)
+        self._set: TensorSet | None = None
+        self._shards: dict[str, list[Shard]] = {}
+
+    def offered(self) -> dict[str, Holding]:
+        """The source's tensors, once all its ranks have attached."""
+        until = time.monotonic() + self._timeout
+        while True:
+            call = self._client._connection.request(Request(describe=self.source))
+            try:
+                return decode_set_layout(call.reply(self._timeout, "describe").layout).tensors
+            except InputError as error:
+                if time.monotonic() > until:
+                    raise WaitTimeoutError(f"after {self._timeout:g} s, {error}") from None
+            time.sleep(_POLL_SECONDS)
+
+    def receive(
+        self,
+        wanted: Mapping[str, Wanted],
+        version: int | None = None,
+        min_version: int | None = None,
+        verify: bool = False,
+    ) -> dict[str, Any]:
+        """Every rank calls it. Returns the tensors that were wanted whole."""
+        whole, detours = {}, list[tuple[Any, Any]]()
+        try:
+            for name, (shape, dtype, targets) in wanted.items():
+                if targets is None:
+                    whole[name] = torch.empty(shape, dtype=dtype, device=self._device)
+                    targets = [([(0, size) for size in shape], whole[name])]
+                self._shards[name] = _shards_of(shape, dtype, targets, detours)
+            self._pull(self._attach(), version, min_version, verify)
+        finally:
+            self._shards.clear()
+        with torch.inference_mode():
+            for target, buffer in detours:
+                target.copy_(buffer.view(target.shape))
+        return whole
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _attach(self) -> TensorSet:
+        if self._set is None:
+            self._set = self._client.attach(
+                self._name, lambda: self._shards, rank=self._rank, world_size=self._world_size
+            )
+        else:
+            self._set.resume(keep_version=False)
+        return self._set
+
+    def _pull(
+        self, weights: TensorSet, version: int | None, min_version: int | None, verify: bool
+    ) -> None:
+        try:
+            transfer = weights.pull(self.source, version, min_version=min_version, verify=verify)
+            try:
+                self.received_bytes = transfer.wait(self._timeout).bytes
+            finally:
+                transfer.cancel()
+        finally:
+            weights.suspend(self._timeout)
+
+
+def _shards_of(
+    shape: tuple[int, ...],
+    dtype: Any,
+    targets: Sequence[tuple[Bounds, Any]],
+    detours: list[tuple[Any, Any]],
+) -> list[Shard]:
+    """A target that is no strided view of its box, or needs another cast, adds to `detours`."""
+    kinds = {target.dtype for _, target in targets}
+    direct = len(kinds) == 1 and (kinds == {dtype} or kinds | {dtype} <= _CASTABLE)
+    shards = []
+    for bounds, target in targets:
+        extent, view = [stop - start for start, stop in bounds], None
+        if direct:
+            with contextlib.suppress(RuntimeError):
+                view = target.view(extent)
+        if view is None:
+            view = target.new_empty(extent, dtype=target.dtype if direct else dtype)
+            detours.append((target, view))
+        shards.append(Shard(view, shape, [start for start, _ in bounds]))
+    return shards
