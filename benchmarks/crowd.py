@@ -1,0 +1,60 @@
+"""Stand-ins for agents, many to a process: each onboards on its own channel, and sends heartbeats.
+
+Prints a line once all are onboarded. When its input ends, it prints how many were let go meanwhile.
+"""
+
+import asyncio
+import os
+import secrets
+import sys
+
+import grpc
+
+from tensorway.core.access import Access
+from tensorway.core.address import Address
+from tensorway.core.deadlines import Deadlines
+from tensorway.core.registers import DEFAULT_REGISTERS
+from tensorway.core.topology import Device, Node
+from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.channels import call_metadata, open_channel
+from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub
+from tensorway.protos.values import encode_node
+
+_DEVICES = tuple(Device(f"cpu:{number}", DEFAULT_REGISTERS) for number in range(8))
+
+
+async def stand_in(coordinator: Address, name: str, onboarded: asyncio.Future[None]) -> None:
+    access = Access.load()
+    async with open_channel(coordinator, access, grpc.aio) as channel:
+        stub, metadata = CoordinatorStub(channel), call_metadata(access)
+        request = pb.OnboardNodeAgentRequest(
+            node=encode_node(Node(name, _DEVICES)), incarnation=secrets.randbits(64)
+        )
+        told = await stub.OnboardNodeAgent(request, metadata=metadata, timeout=60)
+        onboarded.set_result(None)
+        stream, deadlines = stub.Link(metadata=metadata), Deadlines(told.deadline)
+        beat = pb.Upstream(link=told.link, reports=[pb.Report(heartbeat=pb.Heartbeat())])
+        while True:
+            await stream.write(beat)
+            # As long as an agent would wait for the echo.
+            async with asyncio.timeout(deadlines.silence):
+                if await stream.read() is grpc.aio.EOF:
+                    return
+            await asyncio.sleep(deadlines.heartbeat)
+
+
+async def gather(coordinator: Address, prefix: str, count: int) -> None:
+    onboarded = [asyncio.get_running_loop().create_future() for _ in range(count)]
+    tasks = [
+        asyncio.create_task(stand_in(coordinator, f"{prefix}-{number}", future))
+        for number, future in enumerate(onboarded)
+    ]
+    await asyncio.wait(onboarded, timeout=60)
+    print("onboarded", flush=True)
+    await asyncio.to_thread(sys.stdin.read)
+    print(sum(task.done() for task in tasks), flush=True)
+    os._exit(0)  # closing so many streams in good order takes longer than the run
+
+
+if __name__ == "__main__":
+    asyncio.run(gather(Address.parse(sys.argv[1]), sys.argv[2], int(sys.argv[3])))
