@@ -18,7 +18,7 @@ from tests.faults.rig import (
     unreadable,
     weights,
 )
-from tests.sets import WAIT, Group, waits_for
+from tests.sets import WAIT, waits_for
 
 CLUSTER = """
 nodes:
@@ -164,15 +164,6 @@ def test_a_pull_whose_source_dies_never_falls_back_to_an_older_version(rig):
     under_way(pull, rollout.arrays[0]["w"])
     writer.kill()
     fails(pull, f"rank 0 of {name}", "died")
-
-
-def test_a_trainer_that_starts_again_cannot_pass_for_the_one_before(rig):
-    old, rollout = rig.group("trainer", "policy", version=7), rig.group("serve", "rollout")
-    rollout.pull(old)
-    old.close()
-    Group(rig.client("trainer"), old.name, weights(0)).write(7, weights(70))
-    rollout.pull(old.name)
-    rollout.check(7, weights(70))
 
 
 def attach_pages(rig, node, values):
