@@ -132,6 +132,8 @@ class SetRecord:
         self._layout = self._held = self._ties = None
 
     def update(self, record: RankRecord, state: pb.RankState) -> None:
+        # A message frees nothing until it goes, so one that is overwritten grows for ever.
+        record.state = pb.RankState()
         record.state.CopyFrom(state)
         self._held = None
 
