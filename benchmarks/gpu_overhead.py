@@ -6,11 +6,12 @@ driver and NCCL add their own time to every launch.
 
 import threading
 import time
+from dataclasses import replace
 
 from benchmarks.report import Result, show
 from tensorway.core.dtypes import DType
 from tensorway.core.problem import CopyProblem, Hints
-from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet
+from tensorway.core.registers import RegisterSet, registers_for
 from tests import doubles
 from tests.conformance.harness import Cluster
 from tests.conformance.tensors import split
@@ -20,18 +21,17 @@ from tests.gpu.platforms import GpuPlatform, RemoteBackend
 GIB = 1 << 30
 ROUNDS = 5
 SHAPES = {f"w{number}": (4096, 4096) for number in range(32)}  # 1 GiB of bfloat16
-LARGE_REGISTERS = RegisterSet.uniform(4, 128 << 20)
 NETWORK = 50e9
-# name: sources, destinations, the dimension that those split, registers, relays
+REGISTER_MIB = (8, 128)  # four of each, to compare with the default
+# name: sources, destinations, the dimension that those split, relays
 CASES = {
-    "reshard on one GPU": ("a0 a0 a0 a0", "a0 a0", 1, DEFAULT_REGISTERS, ()),
-    "NCCL, contiguous": ("a0", "a1", 0, DEFAULT_REGISTERS, ()),
-    "NCCL, packed": ("a0", "a1 a1", 1, DEFAULT_REGISTERS, ()),
-    "NCCL, packed, 4 x 128 MiB registers": ("a0", "a1 a1", 1, LARGE_REGISTERS, ()),
-    "NCCL, through a relay": ("a0", "b0", 0, DEFAULT_REGISTERS, ("c",)),
-    "NCCL, through a relay, 4 x 128 MiB registers": ("a0", "b0", 0, LARGE_REGISTERS, ("c",)),
-    "host to GPU": ("d0", "a0", 0, DEFAULT_REGISTERS, ()),
+    "reshard on one GPU": ("a0 a0 a0 a0", "a0 a0", 1, ()),
+    "NCCL, contiguous": ("a0", "a1", 0, ()),
+    "NCCL, packed": ("a0", "a1 a1", 1, ()),
+    "NCCL, through a relay": ("a0", "b0", 0, ("c",)),
+    "host to GPU": ("d0", "a0", 0, ()),
 }
+LIMITED_BY_SLOTS = ("NCCL, packed", "NCCL, through a relay")
 
 
 class DryPlatform(GpuPlatform):
@@ -51,14 +51,26 @@ def work_so_far():
     return counted["launches"] + counted["groups"], seconds
 
 
-def measure(cluster, name, sources, destinations, dim, registers, relays):
+def topology_with(cluster, declared):
+    def resized(node):
+        devices = (replace(d, registers=registers_for(d.name, declared)) for d in node.devices)
+        return replace(node, devices=tuple(devices))
+
+    topology = cluster.topology(bandwidth=NETWORK)
+    return replace(topology, nodes=tuple(map(resized, topology.nodes)))
+
+
+def measure(cluster, name, mib=None):
+    sources, destinations, dim, relays = CASES[name]
+    declared = RegisterSet.uniform(4, mib << 20) if mib else None
+    name += f", 4 x {mib} MiB registers" if mib else ""
     layouts = (
         split(cluster, "from", sources, SHAPES, 0, DType.bfloat16),
         split(cluster, "to", destinations, SHAPES, dim, DType.bfloat16),
     )
     sets = {layout.name: cluster.attach(layout) for layout in layouts}
     problem = CopyProblem(layouts[:1], layouts[1:], hints=Hints(force_relays=relays))
-    copy = cluster.plan(problem, cluster.topology(registers, NETWORK))
+    copy = cluster.plan(problem, topology_with(cluster, declared))
     copy.run(sets)
     workers = [each for each in copy.workers.values() if isinstance(each, RemoteBackend)]
     rounds = []
@@ -76,9 +88,13 @@ def measure(cluster, name, sources, destinations, dim, registers, relays):
 
 def main() -> list[Result]:
     platform = DryPlatform(on_doubles(dry=1))
-    cluster = Cluster(platform, LARGE_REGISTERS)
+    cluster = Cluster(platform, RegisterSet.uniform(4, max(REGISTER_MIB) << 20))
     try:
-        return [measure(cluster, name, *case) for name, case in CASES.items()]
+        return [
+            measure(cluster, name, mib)
+            for name in CASES
+            for mib in (None, *(REGISTER_MIB if name in LIMITED_BY_SLOTS else ()))
+        ]
     finally:
         cluster.close()
         platform.close()

@@ -43,7 +43,9 @@ class Handler(CoordinatorServicer):
         cluster = self._config.cluster
         if cluster is not None and request.name in cluster.topology.by_name:
             response.node.CopyFrom(encode_node(cluster.topology.node(request.name)))
-            response.registers.sizes.extend(cluster.registers_of(request.name).sizes)
+            if (declared := cluster.registers.get(request.name)) is not None:
+                response.registers.SetInParent()  # an empty set is declared, too
+                response.registers.sizes.extend(declared.sizes)
         return response
 
     async def OnboardNodeAgent(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tensorway.core.address import LOOPBACK, Address, is_loopback
 from tensorway.core.errors import InputError, listed
-from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet
+from tensorway.core.registers import RegisterSet, registers_for
 from tensorway.core.topology import Device, Node
 from tensorway.nodeagent.config import AgentConfig
 from tensorway.nodeagent.gpus import find_fabrics, find_gpus
@@ -13,21 +13,26 @@ from tensorway.protos.coordinator_pb2 import DescribeNodeResponse
 from tensorway.protos.values import decode_node
 
 
-def declared_node(config: AgentConfig, told: DescribeNodeResponse) -> tuple[Node, RegisterSet]:
-    """By the agent's own cluster file, or else the coordinator's; with registers for finds."""
+def declared_node(
+    config: AgentConfig, told: DescribeNodeResponse
+) -> tuple[Node, RegisterSet | None]:
+    """By the agent's own cluster file, or else the coordinator's; with any registers for finds."""
     if config.cluster is not None:
-        return config.cluster.topology.node(config.name), config.cluster.registers_of(config.name)
+        return config.cluster.topology.node(config.name), config.cluster.registers.get(config.name)
     if told.HasField("node"):
-        return decode_node(told.node), RegisterSet(tuple(told.registers.sizes))
-    return Node(config.name, ()), DEFAULT_REGISTERS
+        declared = RegisterSet(tuple(told.registers.sizes)) if told.HasField("registers") else None
+        return decode_node(told.node), declared
+    return Node(config.name, ()), None
 
 
-def with_devices(node: Node, registers: RegisterSet) -> Node:
+def with_devices(node: Node, registers: RegisterSet | None) -> Node:
     """A node that lists no devices gets its GPUs, and one host device."""
     if node.devices and not any(device.is_gpu for device in node.devices):
         return node
     gpus = {gpu.name: gpu for gpu in find_gpus()}
-    devices = node.devices or tuple(Device(name, registers) for name in (*gpus, "cpu:0"))
+    devices = node.devices or tuple(
+        Device(name, registers_for(name, registers)) for name in (*gpus, "cpu:0")
+    )
     for device in devices:
         if device.is_gpu and device.name not in gpus:
             found = listed(gpus) or "no GPU"

@@ -11,7 +11,7 @@ from tensorway.cli import options
 from tensorway.cli.doctor_checks import Finding, State, check_machine, explain_no_gpu
 from tensorway.cli.doctor_copies import check_copies
 from tensorway.core.errors import InputError, TensorwayError, listed
-from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet
+from tensorway.core.registers import DEFAULT_GPU_REGISTERS, RegisterSet
 from tensorway.formats.cluster import load_cluster
 from tensorway.nodeagent.gpus import Gpu, find_gpus
 from tensorway.telemetry.text import printable
@@ -47,11 +47,11 @@ def _declared_registers(args: argparse.Namespace, gpus: list[Gpu]) -> dict[str, 
     if (args.cluster is None) != (args.name is None):
         raise InputError("--cluster and --name go together")
     if args.cluster is None:
-        return {gpu.name: DEFAULT_REGISTERS for gpu in gpus}
+        return {gpu.name: DEFAULT_GPU_REGISTERS for gpu in gpus}
     cluster = load_cluster(args.cluster)
     if devices := cluster.topology.node(args.name).devices:
         return {device.name: device.registers for device in devices if device.is_gpu}
-    return {gpu.name: cluster.registers_of(args.name) for gpu in gpus}
+    return {gpu.name: cluster.registers_of(args.name, gpu.name) for gpu in gpus}
 
 
 def _examine(

@@ -162,7 +162,7 @@ def _assume_devices(cluster: Cluster, job: Job) -> Topology:
                 named.setdefault(each, {})[device] = None
     nodes = []
     for declared in cluster.topology.nodes:
-        registers = cluster.registers_of(declared.name)
-        assumed = tuple(Device(name, registers) for name in named.get(declared.name, ["cpu:0"]))
+        names = named.get(declared.name, ["cpu:0"])
+        assumed = tuple(Device(name, cluster.registers_of(declared.name, name)) for name in names)
         nodes.append(replace(declared, devices=declared.devices or assumed))
     return replace(cluster.topology, nodes=tuple(nodes))

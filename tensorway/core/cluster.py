@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet
+from tensorway.core.registers import RegisterSet, registers_for
 from tensorway.core.topology import Topology
 
 
@@ -12,7 +12,7 @@ class Cluster:
     """A node with no devices is left to its agent, which gives `registers` to each it finds."""
 
     topology: Topology
-    registers: Mapping[str, RegisterSet] = field(default_factory=dict)
+    registers: Mapping[str, RegisterSet] = field(default_factory=dict)  # where declared
 
-    def registers_of(self, node: str) -> RegisterSet:
-        return self.registers.get(node, DEFAULT_REGISTERS)
+    def registers_of(self, node: str, device: str) -> RegisterSet:
+        return registers_for(device, self.registers.get(node))

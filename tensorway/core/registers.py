@@ -68,3 +68,12 @@ class RegisterSet:
 
 
 DEFAULT_REGISTERS = RegisterSet.uniform(4, 8 << 20)
+# Each chunk costs a GPU launches, so its slots are larger. As much again is pinned on the host.
+DEFAULT_GPU_REGISTERS = RegisterSet.uniform(4, 64 << 20)
+
+
+def registers_for(device: str, declared: RegisterSet | None = None) -> RegisterSet:
+    """Those declared, or else the default for a device named `cpu:N` or `cuda:N`."""
+    if declared is not None:
+        return declared
+    return DEFAULT_GPU_REGISTERS if device.startswith("cuda") else DEFAULT_REGISTERS

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from tensorway.core.cluster import Cluster
-from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet
+from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet, registers_for
 from tensorway.core.topology import (
     DEFAULT_NETWORK,
     Device,
@@ -28,11 +28,13 @@ _HOST_NAME = re.compile(r"(?![0-9.]+$)[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 
 def load_cluster(path: str | os.PathLike[str]) -> Cluster:
     fields = read_yaml(path).fields("registers", "uplinks", required=["nodes"])
-    shared = _registers(fields.get("registers"), DEFAULT_REGISTERS)
+    shared = _registers(fields.get("registers"), None)
     nodes, registers = [], {}
     for name, value in fields["nodes"].mapping().items():
-        node, registers[name] = _node(name, value, shared)
+        node, declared = _node(name, value, shared)
         nodes.append(node)
+        if declared is not None:
+            registers[name] = declared
     if not nodes:
         raise fields["nodes"].error("a cluster needs at least one node")
     networks = {member.network for node in nodes for member in node.networks}
@@ -42,10 +44,11 @@ def load_cluster(path: str | os.PathLike[str]) -> Cluster:
 
 def dump_cluster(cluster: Cluster) -> str:
     """The text of a file that loads as `cluster`."""
+    declared = {name: list(registers.sizes) for name, registers in cluster.registers.items()}
     nodes = {
         node.name: {
             "devices": [device.name for device in node.devices],
-            "registers": list(cluster.registers_of(node.name).sizes),
+            "registers": declared.get(node.name),
             "networks": {member.network: _dump_membership(member) for member in node.networks},
             "fabrics": {
                 fabric.name: {"devices": list(fabric.devices), "bandwidth": _rate(fabric.bandwidth)}
@@ -61,26 +64,28 @@ def dump_cluster(cluster: Cluster) -> str:
     return yaml.safe_dump({"nodes": nodes, "uplinks": uplinks}, sort_keys=False)
 
 
-def _node(name: str, value: Value, shared: RegisterSet) -> tuple[Node, RegisterSet]:
+def _node(name: str, value: Value, shared: RegisterSet | None) -> tuple[Node, RegisterSet | None]:
     fields = value.fields("devices", "networks", "registers", "fabrics")
     _check_name(name, value, "node")
     registers = _registers(fields.get("registers"), shared)
     entries = fields["devices"].entries() if "devices" in fields else []
-    devices = tuple(entry.parsed(lambda text: Device(text, registers)) for entry in entries)
+    devices = tuple(
+        entry.parsed(lambda text: Device(text, registers_for(text, registers))) for entry in entries
+    )
     networks = _memberships(fields["networks"]) if "networks" in fields else ()
     fabrics = _fabrics(fields["fabrics"], devices) if "fabrics" in fields else ()
     with value.blamed():
         return Node(name, devices, networks or (Membership(DEFAULT_NETWORK),), fabrics), registers
 
 
-def _registers(value: Value | None, inherited: RegisterSet) -> RegisterSet:
+def _registers(value: Value | None, inherited: RegisterSet | None) -> RegisterSet | None:
     if value is None:
         return inherited
     if value.is_list:
         sizes = tuple(entry.parsed(parse_size) for entry in value.entries())
         with value.blamed():
             return RegisterSet(sizes)
-    fields = value.fields("count", "size")
+    fields, inherited = value.fields("count", "size"), inherited or DEFAULT_REGISTERS
     count = fields["count"].integer(least=0) if "count" in fields else len(inherited.sizes)
     size = max(inherited.sizes or DEFAULT_REGISTERS.sizes)
     if "size" in fields:

@@ -46,8 +46,23 @@ def test_values(load):
         Membership("west", 1e9, "gateway.west", Transport.TCP),
     )
     assert (bare.devices, bare.networks) == ((), (Membership("default"),))
-    assert cluster.registers_of("bare").sizes == (8 << 20,) * 3
+    assert cluster.registers_of("bare", "cpu:0").sizes == (8 << 20,) * 3
     assert cluster.topology.uplinks == (Uplink(("east", "west"), 1.25e8),)
+
+
+@pytest.mark.parametrize(
+    ("line", "host", "gpu"),
+    [
+        ("", (8 << 20,) * 4, (64 << 20,) * 4),
+        ("registers: {count: 4, size: 8MiB}", (8 << 20,) * 4, (8 << 20,) * 4),
+        ("registers: {count: 0}", (), ()),
+    ],
+)
+def test_a_gpu_has_larger_registers_unless_some_are_declared(load, line, host, gpu):
+    written = load(line + "\nnodes: {listed: {devices: [cpu:0, cuda:0]}, bare: {}}")
+    for cluster in (written, load(dump_cluster(written))):
+        assert [d.registers.sizes for d in cluster.topology.node("listed").devices] == [host, gpu]
+        assert [cluster.registers_of("bare", d).sizes for d in ("cpu:0", "cuda:0")] == [host, gpu]
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,10 @@ import ctypes
 
 import pytest
 
+from tensorway.core.registers import RegisterSet
 from tensorway.core.topology import Device, Fabric, Node
 from tensorway.memory.cuda_driver import visible_uuids
+from tensorway.nodeagent.devices import with_devices
 from tensorway.nodeagent.gpus import find_fabrics, find_gpus, worker_environment
 from tests.doubles import uuid_of
 from tests.gpu.machines import REAL_UUIDS, on_doubles
@@ -30,6 +32,15 @@ def discover(variables):
         found = gpus, find_fabrics(gpus)
     assert not ctypes.CDLL(None).double_is_initialised()
     return found
+
+
+@pytest.mark.parametrize(
+    ("declared", "gpu", "host"), [(None, 256 << 20, 32 << 20), (RegisterSet((64,)), 64, 64)]
+)
+def test_found_devices_get_the_declared_registers_or_their_default(agent, declared, gpu, host):
+    node = agent.call(with_devices, Node("n", ()), declared)
+    totals = {device.name: device.registers.total for device in node.devices}
+    assert totals == dict.fromkeys(FOUR, gpu) | {"cpu:0": host}
 
 
 @pytest.mark.skipif(bool(REAL_UUIDS), reason="this machine has a GPU")
