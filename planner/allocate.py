@@ -71,13 +71,14 @@ def _wanted_chunks(
     roots = flows.first_stage[:-1]
     if not len(roots):
         return np.zeros(0, np.int64)
-    on_host = np.array([place == HOST for place in devices.place])[flows.device[roots]]
-    best = np.where(on_host, tuning.COPY_CHUNK, tuning.GPU_COPY_CHUNK)
+    on_gpu = np.array([place != HOST for place in devices.place])[flows.device]
+    meets_gpu = np.logical_or.reduceat(on_gpu, roots)
+    best = np.where(on_gpu[roots], tuning.GPU_COPY_CHUNK, tuning.COPY_CHUNK)
     for transport, size in (
         (Transport.NCCL, tuning.NCCL_CHUNK),
-        (Transport.TCP, tuning.HOST_CHUNK),
+        (Transport.TCP, np.where(meets_gpu, tuning.GPU_TCP_CHUNK, tuning.HOST_CHUNK)),
     ):
-        best[np.logical_or.reduceat(flows.transport == transport, roots)] = size
+        best = np.where(np.logical_or.reduceat(flows.transport == transport, roots), size, best)
     # NONE picks the last entries, which stand for hops inside a node.
     nic = np.append(network.bandwidth[: 2 * len(network.node_of) : 2], np.inf)
     speed = np.minimum.reduceat(np.minimum(nic[flows.out_port], nic[flows.in_port]), roots)

@@ -8,6 +8,7 @@ WORTHWHILE = 0.99
 
 # The chunk that each kind of flow takes when nothing limits it.
 HOST_CHUNK = 512 * KIB  # a packed chunk stays in L2
+GPU_TCP_CHUNK = 4 * MIB  # each costs a GPU's worker about the time that PCIe takes to move it
 NCCL_CHUNK = 32 * MIB  # each costs a launch, and NVLink moves this in about that time
 COPY_CHUNK = 1 * MIB  # flows that never leave their worker
 GPU_COPY_CHUNK = 64 * MIB

@@ -176,6 +176,17 @@ def test_a_paged_plan_has_chunks_for_many_pages():
     assert min(chunks(plan_copy(PAIR, replace(problem, paged=True)))) >= 256 << 10
 
 
+@pytest.mark.parametrize(
+    ("ends", "chunk"),
+    [("cpu:0 cpu:0", MIB // 2), ("cpu:0 cuda:0", 4 * MIB), ("cuda:0 cpu:0", 4 * MIB)],
+)
+def test_tcp_has_larger_chunks_to_and_from_a_gpu(ends, chunk):
+    one, other = ends.split()
+    registers = RegisterSet.uniform(4, 64 * MIB)
+    cluster = topology(node("a", [one], registers, lan=25), node("b", [other], registers, lan=25))
+    assert chunks(plan_copy(cluster, broadcast([f"a/{one}"], [f"b/{other}"], GB))) == {chunk}
+
+
 def test_filling_the_pipeline_counts():
     """Eight replicas of a 269 MB model: each of seven hops adds a chunk's time."""
     replicas = [f"r{number}" for number in range(8)]
