@@ -66,7 +66,7 @@ class Attachment:
         """Read the tensors again. Returns whether their memory had been replaced."""
         with self._changing:
             placement = self.placement
-            if isinstance(self._source, dict) and not placement.collected.can_move:
+            if self._is_fixed(placement):
                 return False
             tensors = self._read_source()
             reallocated = placement.was_reallocated()
@@ -81,6 +81,18 @@ class Attachment:
                 placement.collected = collected
             self._fingerprint = Fingerprint(tensors)
             return moved
+
+    def was_replaced(self) -> bool:
+        """What `follow` would return. It takes no lock, since `suspend` may be waiting for us."""
+        placement, fingerprint = self.placement, self._fingerprint
+        if self._is_fixed(placement):
+            return False
+        if placement.was_reallocated():
+            return True
+        tensors = self._read_source()
+        if fingerprint and fingerprint.matches(tensors):
+            return False
+        return not self._collect(tensors).same_memory(placement.collected)
 
     def finish_queued_work(self) -> None:
         finish_queued_work(self.placement.collected.on_gpu)
@@ -131,6 +143,9 @@ class Attachment:
                 if self._placement is not None:
                     self._placement.release()
                 self._placement = self._source = self._fingerprint = None
+
+    def _is_fixed(self, placement: Placement) -> bool:
+        return isinstance(self._source, dict) and not placement.collected.can_move
 
     def _read_source(self) -> Mapping[str, Any]:
         if self._placement is not None:

@@ -94,7 +94,7 @@ class TensorSet:
         for pull, _ in list(self._pulls.values()):
             self._wait_for(pull, max(until - time.monotonic(), 0))
         with self._locked(None, max(until - time.monotonic(), 0)) as version:
-            # Another process's copy went to the memory that was attached, whatever came since.
+            # A copy goes to the memory that was attached, whatever came since.
             if version != self._checked and attachment.follow():
                 raise TensorwayError(
                     f"the tensors of {self._who} were replaced, so version {version} is not in them"
@@ -189,13 +189,16 @@ class TensorSet:
         with self._pulling:
             _, after = self._pulls.get(message.pull, (None, None))
         if after is not None:
+            if self._attachment.was_replaced():
+                raise TensorwayError("its tensors were replaced while the pull was pending")
             after()
             self._attachment.finish_queued_work()
 
     def _pulled(self, transfer: Transfer) -> None:
         self._intact = False
-        if transfer.result.version is not None:
-            self._checked = transfer.result.version
+        if entry := self._pulls.get(transfer._call.id):
+            # An `after` may replace the tensors, so they were checked before it ran.
+            self._checked = None if entry[1] is None else transfer.result.version
         self._pulls.pop(transfer._call.id, None)
 
     def _wait_for(self, pull: Transfer, timeout: float) -> None:
@@ -214,6 +217,8 @@ class TensorSet:
 
     def _tag(self, tag: str) -> Tag:
         check_name(tag, "a tag")
+        if self._attachment.closed:
+            raise InputError(f"{self._who} is closed")
         return Tag(set=self.name, rank=self.rank, tag=tag)
 
     @contextlib.contextmanager
