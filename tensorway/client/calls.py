@@ -4,6 +4,7 @@ import itertools
 import math
 import threading
 from concurrent.futures import Future
+from numbers import Real
 from typing import Protocol
 
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
@@ -18,9 +19,9 @@ def seconds(timeout: float | None) -> float:
     """Every wait has a deadline, so None means the default."""
     if timeout is None:
         return DEFAULT_TIMEOUT
-    if not isinstance(timeout, int | float) or math.isnan(timeout):
+    if not isinstance(timeout, int | float | Real) or math.isnan(timeout):
         raise InputError(f"a timeout is a number of seconds, not {timeout!r}")
-    return min(max(timeout, 0.0), _LONGEST_TIMEOUT)
+    return min(max(float(timeout), 0.0), _LONGEST_TIMEOUT)
 
 
 class Call(Future[Reply]):

@@ -3,8 +3,10 @@
 import math
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
+
+import numpy as np
 
 from tensorway.client.arrays import is_torch
 from tensorway.client.attachment import Attachment
@@ -21,7 +23,7 @@ from tensorway.client.tensor_set import TensorSet
 from tensorway.client.transfer import Transfer, start_copy
 from tensorway.core.dtypes import CASTABLE, DType
 from tensorway.core.errors import InputError, TensorwayError, listed
-from tensorway.core.limits import MAX_RANKS, MAX_SNAPSHOTS, check_limit, check_name
+from tensorway.core.limits import MAX_DIMS, MAX_RANKS, MAX_SNAPSHOTS, check_limit, check_name
 from tensorway.core.problem import Hints
 from tensorway.core.sockets import socket_folder
 from tensorway.protos.coordinator_pb2 import Rank
@@ -108,8 +110,9 @@ class Client:
 
     def empty(self, shape: int | Sequence[int], dtype: Any, device: str | None = None) -> Any:
         """A NumPy array, or on a GPU a CuPy one, that is shared with the agent from the start."""
-        sizes = shape if isinstance(shape, Sequence) else (shape,)
+        sizes: Any = shape if isinstance(shape, Sequence) or np.ndim(shape) else (shape,)
         extent = tuple(whole_number(size, "a size") for size in sizes)
+        check_limit("MAX_DIMS", MAX_DIMS, len(extent), "dimensions")
         if min(extent, default=0) < 0:
             raise InputError(f"a shape cannot be {extent}")
         kind, chosen = DType.of(dtype), choose_device(self._connection.node, device)
@@ -123,7 +126,7 @@ class Client:
     def copy(
         self,
         source: Side,
-        destination: Side | Sequence[Side],
+        destination: Side | Iterable[Side],
         version: int | None = None,
         *,
         min_version: int | None = None,
@@ -137,7 +140,8 @@ class Client:
         The destination's ranks can wait for `tag` to arrive. With `when_ready`, the copy first
         waits for the source's ranks to say that the tag is ready.
         """
-        many = destination if isinstance(destination, list | tuple) else [destination]
+        one = isinstance(destination, str | bytes) or not isinstance(destination, Iterable)
+        many: Any = [destination] if one else destination
         request = build_copy(source, many, version, min_version, verify, hints)
         if tag is not None or when_ready:
             check_name(tag, "a tag")

@@ -37,6 +37,7 @@ class Selection:
                 raise InputError(f"the tensors of {self.name} are already selected")
             message.tensors.CopyFrom(encode_names(tensors))
         for dim, index in dims.items():
+            check_name(dim, "a dimension's name")
             if any(each.dim == dim for each in message.dims):
                 raise InputError(f"dimension {dim!r} of {self.name} is already selected")
             message.dims.append(_encode_index(dim, index))

@@ -1,5 +1,6 @@
 """Element types: every whole-byte safetensors dtype."""
 
+import re
 from enum import IntEnum
 from typing import Any
 
@@ -44,11 +45,11 @@ class DType(IntEnum):
         """From a DType, a name, or a NumPy, CuPy or torch dtype."""
         if isinstance(dtype, DType):
             return dtype
-        if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+        if type(dtype).__module__ == "torch" or (isinstance(dtype, str) and not _is_code(dtype)):
             return cls.named(str(dtype))
         try:
             described = np.dtype(dtype)
-        except TypeError:
+        except (TypeError, ValueError):
             raise InputError(f"{dtype!r} is not a dtype") from None
         if not described.isnative:
             raise InputError(f"dtype {described} is not in this machine's byte order")
@@ -77,6 +78,11 @@ _ITEMSIZE = dict.fromkeys(DType, 1) | {
 }
 
 CASTABLE = frozenset({DType.float16, DType.bfloat16, DType.float32, DType.float64})
+
+
+def _is_code(text: str) -> bool:
+    """Such as `f4` or `<i8`. NumPy's other spellings mean something else in torch: `float`."""
+    return re.fullmatch(r"[<>=|]?[biufc][0-9]+", text) is not None
 
 
 def can_copy(source: DType, destination: DType) -> bool:

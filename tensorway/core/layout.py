@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tensorway.core.box import Box
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError
-from tensorway.core.limits import MAX_DIMS, MAX_TENSORS, check_limit
+from tensorway.core.limits import MAX_DIMS, MAX_TENSORS, check_limit, is_text
 from tensorway.core.topology import DeviceId
 
 
@@ -84,7 +84,7 @@ class RankLayout:
     def of(cls, tensors: Mapping[str, Holding]) -> "RankLayout":
         check_limit("MAX_TENSORS", MAX_TENSORS, len(tensors), "tensors")
         for name in tensors:
-            if not isinstance(name, str) or not name or "\0" in name:
+            if not is_text(name) or not name or "\0" in name:
                 raise InputError(f"{name!r} is not a tensor name")
         names = tuple(sorted(tensors))
         numbers: dict[Holding, int] = {}

@@ -1,5 +1,8 @@
 """Stated limits. Past one, a request is refused at once with the limit's name."""
 
+import re
+from typing import TypeGuard
+
 from tensorway.core.errors import InputError
 
 MAX_DIMS = 8
@@ -18,13 +21,20 @@ MAX_SNAPSHOTS = 16
 MAX_TAGS = 65_536
 MAX_NAME_LENGTH = 256
 
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
 
 def check_limit(name: str, limit: int, value: int, what: str) -> None:
     if value > limit:
         raise InputError(f"{what}: {value:,} is past the limit {name} of {limit:,}")
 
 
+def is_text(value: object) -> TypeGuard[str]:
+    """A lone surrogate, as in an undecodable file name, cannot go on the wire."""
+    return isinstance(value, str) and (value.isascii() or not _SURROGATE.search(value))
+
+
 def check_name(name: object, what: str) -> None:
-    if not isinstance(name, str) or not name:
+    if not is_text(name) or not name:
         raise InputError(f"{what} must be text, not {name!r}")
     check_limit("MAX_NAME_LENGTH", MAX_NAME_LENGTH, len(name), f"characters in {what}")

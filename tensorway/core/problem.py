@@ -15,6 +15,12 @@ class Hints:
     chunk_size: int | None = None
     only_networks: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        for key in ("force_relays", "forbid_relays", "only_networks"):
+            # Or each of its letters would be taken for a name.
+            if isinstance(name := getattr(self, key), str):
+                object.__setattr__(self, key, (name,))
+
 
 @dataclass(frozen=True, eq=False)
 class CopyProblem:

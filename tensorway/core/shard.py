@@ -1,11 +1,12 @@
 """How a user describes a piece of a tensor."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 from tensorway.core.errors import InputError
+from tensorway.core.limits import is_text
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -30,16 +31,27 @@ class Shard:
     ) -> None:
         if not hasattr(data, "shape"):
             raise InputError(f"a shard's data must be an array, not {type(data).__name__}")
-        if isinstance(dims, str) or not all(isinstance(dim, str) for dim in dims or ()):
-            raise InputError(f"a shard's dims must be a sequence of names, not {dims!r}")
         whole = _integers("shape", data.shape if shape is None else shape)
         start = (0,) * len(whole) if offset is None else _integers("offset", offset)
         # Whether the box fits is checked at attach, where the error can name the tensor.
-        self.__dict__.update(data=data, shape=whole, offset=start, dims=tuple(dims or ()))
+        self.__dict__.update(data=data, shape=whole, offset=start, dims=_names(dims))
 
 
 def _integers(what: str, values: Sequence[int]) -> tuple[int, ...]:
     try:
-        return tuple(map(operator.index, values))
+        numbers = tuple(map(operator.index, values))
     except TypeError:
         raise InputError(f"a shard's {what} must be whole numbers, not {values!r}") from None
+    if max(map(abs, numbers), default=0) >= 2**63:
+        raise InputError(f"a shard's {what} is out of range: {numbers}")
+    return numbers
+
+
+def _names(dims: Sequence[str] | None) -> tuple[str, ...]:
+    if dims is None:
+        return ()
+    if isinstance(dims, Iterable) and not isinstance(dims, str | Set):
+        names = tuple(dims)
+        if all(map(is_text, names)):
+            return tuple(map(str, names))
+    raise InputError(f"a shard's dims must be a sequence of names, not {dims!r}")
