@@ -189,6 +189,8 @@ def versus_best_peer(panel: Panel) -> Iterator[Result]:
     ran = [entry for entry in panel.ranked() if entry.times and entry.name in PEERS]
     if ran and panel.ours:
         detail = f"{panel.ours:.3g} s; {ran[0].name}: {ran[0].seconds:.3g} s"
+        if absent := [entry.name for entry in panel.entries if not entry.times]:
+            detail += f"; did not run: {', '.join(absent)}"
         measure = f"{panel.name}, to the fastest peer"
         yield Result(measure, ran[0].seconds / panel.ours, at_least=1, detail=detail)
 

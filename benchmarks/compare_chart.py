@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 LIMIT, OURS = "Machine's limit", "Tensorway"
 
-_PANEL, _LABELS, _BARS, _ROW, _MARGIN, _HEADING = 450, 142, 190, 23, 22, 50
+_PANEL, _LABELS, _BARS, _ROW, _MARGIN, _HEADING = 460, 156, 165, 23, 22, 50
 _STYLE = """
 text { font: 12.5px system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif; }
 .page { fill: #fff; stroke: #d1d9e0; } text { fill: #1f2328; } .note { fill: #59636e; }

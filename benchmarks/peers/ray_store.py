@@ -10,6 +10,8 @@ import numpy as np
 from benchmarks.peers.ranks import ANSWER_SECONDS, Rank, Ranks, Scene, started
 from tests.deploy.ray_nodes import RayNodes
 
+_CHAIN, _CHAIN_VALUES = "a hand-written chain", 256 << 10
+
 
 @contextlib.contextmanager
 def ray_store(scene: Scene) -> Iterator[Ranks]:
@@ -37,6 +39,11 @@ class Actor(Rank):
         else:
             self.case.packer(self.rank, self.memory, peer, flat)(turn)
 
+    def relay(self, span: slice, flat: np.ndarray | None) -> np.ndarray:
+        if flat is not None:
+            self.memory[span] = flat
+        return self.memory[span]
+
 
 class Driver:
     def __init__(self, scene: Scene, _: int, folder: Path) -> None:
@@ -54,18 +61,28 @@ class Driver:
         pass
 
     def meet(self, _: Sequence[Any]) -> list[str]:
-        return ["one object for all" if self._case.replicas else "an object a pair"]
+        return ["one object for all", _CHAIN] if self._case.replicas else ["an object a pair"]
 
     def clear(self) -> None:
         self._get([actor.clear.remote() for actor in self._actors])
 
-    def run(self, _: str, turn: int) -> None:
+    def run(self, setup: str, turn: int) -> None:
+        self._get(self._chain() if setup == _CHAIN else self._pair_by_pair(turn))
+
+    def _chain(self) -> list[Any]:
+        for start in range(0, self._case.size(0), _CHAIN_VALUES):
+            passed = None
+            for actor in self._actors:
+                passed = actor.relay.remote(slice(start, start + _CHAIN_VALUES), passed)
+        return [actor.card.remote()]  # an actor runs its calls in order
+
+    def _pair_by_pair(self, turn: int) -> list[Any]:
         done, packed = [], None
         for source, destination in self._pairs:
             if packed is None or not self._case.replicas:
                 packed = self._actors[source].pack.remote(destination, turn)
             done.append(self._actors[destination].unpack.remote(source, turn, packed))
-        self._get(done)
+        return done
 
     def is_right(self, turn: int) -> bool:
         return all(self._get([actor.is_right.remote(turn) for actor in self._actors]))

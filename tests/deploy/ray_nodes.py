@@ -21,6 +21,10 @@ QUIET = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",
+    # On a loaded machine, Ray would take a slow node or worker for a dead one.
+    "RAY_health_check_failure_threshold": "1000",
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_register_timeout_seconds": "300",
     "OPENBLAS_NUM_THREADS": "1",
 }
 # A node as ray.cluster_utils makes one, but in a process of its own, and with no API server:
