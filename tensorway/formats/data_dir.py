@@ -19,6 +19,8 @@ class DataDir:
     def resolve(self, path: str) -> Path:
         if "\0" in path or re.match(r"[A-Za-z][A-Za-z0-9+]+://", path):
             raise InputError(f"{path!r} is not a path on the node's disk")
+        if self.root is not None and path.partition("/")[0] == "~":
+            raise InputError(f"{path} is not relative to the agent's --data-dir, {self.root}")
         start = os.path.expanduser(path) if self.root is None else self.root / path
         try:
             return self._confined(Path(os.path.realpath(start)), path)

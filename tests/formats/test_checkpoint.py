@@ -195,6 +195,12 @@ def test_a_full_disk_leaves_the_earlier_files(tmp_path, monkeypatch, nameless):
     assert {f.name: f.read_bytes() for f in tmp_path.iterdir()} == {"a": b"old", "b": b"old"}
 
 
+def test_a_home_path_makes_no_folder_named_tilde(tmp_path):
+    with pytest.raises(InputError, match="~/out is not relative to the agent's --data-dir"):
+        Output("~/out", DataDir(tmp_path))
+    assert os.listdir(tmp_path) == []
+
+
 def test_an_abandoned_save_leaves_no_folder(tmp_path):
     output = Output("deep/er", DataDir(tmp_path))
     output.write("a", [b"new"])
