@@ -1,6 +1,7 @@
 """The gRPC service. It answers heartbeats, and hands the rest to the Executor."""
 
 import asyncio
+import logging
 import math
 import secrets
 import time
@@ -15,11 +16,13 @@ from tensorway.coordinator.node_calls import NodeCalls
 from tensorway.coordinator.peer import Asker, Peer
 from tensorway.coordinator.tasks import Leave, Onboard, Reports, Tick
 from tensorway.core.deadlines import Deadlines
-from tensorway.core.errors import TensorwayError
+from tensorway.core.errors import TensorwayError, listed
 from tensorway.core.limits import MAX_PENDING_REQUESTS, MAX_UNREAD_MESSAGES
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorServicer
 from tensorway.protos.values import encode_node
+
+log = logging.getLogger(__name__)
 
 Context = Any  # grpc.aio.ServicerContext
 
@@ -46,6 +49,9 @@ class Handler(CoordinatorServicer):
             if (declared := cluster.registers.get(request.name)) is not None:
                 response.registers.SetInParent()  # an empty set is declared, too
                 response.registers.sizes.extend(declared.sizes)
+        elif cluster is not None and request.name:
+            known = listed(cluster.topology.by_name)
+            log.warning("node %r is not in the cluster file, which has %s", request.name, known)
         return response
 
     async def OnboardNodeAgent(
