@@ -9,7 +9,9 @@ KERNEL := $(wildcard setup.py backends/kernel/*.c backends/kernel/*.h)
 demo: .venv/.base
 	$(BIN)/tensorway submit examples/job.yaml --local examples/cluster.yaml --repeat 3 --verify
 
+# Tests start hundreds of processes. Where Python writes no bytecode, each would compile it all.
 test: .venv/.test
+	$(BIN)/python -m compileall -q tensorway backends coordinator nodeagent planner protos tests benchmarks
 	$(BIN)/pytest $(ARGS)
 
 bench: .venv/.bench

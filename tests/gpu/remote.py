@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from tensorway.core.errors import LinkError
 from tests.doubles import ROOT
+from tests.gpu.forks import Forked
 
 TIMEOUT = 120
 
@@ -34,13 +35,7 @@ class Remote:
     def __init__(self, environment):
         ours, theirs = socket.socketpair()
         with theirs:
-            code = f"from tests.gpu.remote import _serve; _serve({theirs.fileno()})"
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", code],
-                cwd=ROOT,
-                env=os.environ | environment,
-                pass_fds=[theirs.fileno()],
-            )
+            self.process = _start(theirs.fileno(), environment)
         self._connection = Connection(ours.detach())
         self._futures, self._numbers, self._lock = {}, itertools.count(), threading.Lock()
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -82,6 +77,16 @@ class Remote:
         except (EOFError, OSError):
             for future in list(self._futures.values()):
                 future.set_exception(ChildProcessError("the process has ended"))
+
+
+def _start(descriptor, environment):
+    whole = os.environ | environment
+    if "LD_PRELOAD" in environment:  # the doubles
+        return Forked(f"{__name__}:_serve", descriptor, whole)
+    code = f"from {__name__} import _serve; _serve({descriptor})"
+    return subprocess.Popen(
+        [sys.executable, "-c", code], cwd=ROOT, env=whole, pass_fds=[descriptor]
+    )
 
 
 def _serve(descriptor):

@@ -1,6 +1,7 @@
 """The GPU benchmark must not first be run on the day that there is a GPU."""
 
 import math
+import sys
 
 from benchmarks import gpu
 from tests.gpu.machines import on_doubles
@@ -13,9 +14,13 @@ def test_with_no_gpu_it_says_that_it_skipped(monkeypatch, capsys):
     assert "Skipped" in capsys.readouterr().out
 
 
+def run_at_a_toy_size():
+    sys.modules["torch"] = None  # it takes seconds to import, and cannot use the doubles
+    return gpu.main(gpu.Sizes(2, 64, 96, 128, (2, 2, 2, 8), 1 << 20, 1))
+
+
 def test_it_runs_on_the_doubles_at_a_toy_size():
-    sizes = gpu.Sizes(2, 64, 96, 128, (2, 2, 2, 8), 1 << 20, 1)
     with Remote(on_doubles(gpus=1).environment) as process:
-        *speeds, memory = process.call(gpu.main, sizes)
+        *speeds, memory = process.call(run_at_a_toy_size)
     assert len(speeds) == 4 and all(0 < each.value < math.inf for each in speeds)
     assert memory.met
