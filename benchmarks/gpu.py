@@ -241,7 +241,9 @@ def between_agents(clients, uuids, sizes):
             "bare": bare_nccl(stack, uuids, sizes.message),
         }
         best = best_seconds(rivals, sizes.rounds)
-    detail = f"{sizes.message / best['ours'] / 1e9:.1f} GB/s, on {len(set(uuids))} GPU(s)"
+    detail = (
+        f"{sizes.message / best['ours'] / 1e9:.1f} GB/s, over sockets, on {len(set(uuids))} GPU(s)"
+    )
     name = "Between two agents, against bare NCCL"
     yield Result(name, best["bare"] / best["ours"], at_least=0.9, detail=detail)
     name, detail = "More GPU memory for 16 times the bytes", "the driver allocates 2 MiB at a time"

@@ -13,6 +13,8 @@ from tensorway.memory.cuda_driver import INSTALL_HINT
 
 UNIQUE_ID_BYTES = 128
 OLDEST_NCCL = 21801
+# Before it, work in progress lives in its calling thread's own storage, one piece to a thread.
+RECOMMENDED_NCCL = 22703
 _IN_PROGRESS = 7
 
 

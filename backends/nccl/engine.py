@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tensorway.backends.interface import BackendConfig
 from tensorway.backends.nccl.gpu import Gpu
 from tensorway.backends.nccl.links import Links
-from tensorway.backends.nccl.pace import Pace
+from tensorway.backends.nccl.pace import SMALLEST_ON_A_GPU, Pace
 from tensorway.backends.nccl.running import Resources, Running
 from tensorway.backends.tcp.transport import Transport
 from tensorway.backends.threads import ThreadPool
@@ -37,7 +37,12 @@ class Engine:
         timeout = config.link_timeout
         self._links = Links(gpu, device, transport, timeout, self._poller, self.call_soon)
         self.resources = Resources(
-            self._links, transport, ThreadPool("gpu"), Pace(), timeout, self.call_soon
+            self._links,
+            transport,
+            ThreadPool("gpu"),
+            Pace(SMALLEST_ON_A_GPU),
+            timeout,
+            self.call_soon,
         )
         self._runs: dict[Running, Callable[[Outcome], None]] = {}
         self._stirred_at = self._checked_at = time.monotonic()

@@ -29,12 +29,13 @@ Joined = tuple[socket.socket, Communicator]
 class Joiner:
     def __init__(self, gpu: Gpu, device: DeviceId, transport: Transport, timeout: float) -> None:
         self._gpu, self._device, self._transport, self._timeout = gpu, device, transport, timeout
+        self._this_thread = threading.local()
         self.is_closed = False
 
     def dial(
         self, link: Link, endpoint: Endpoint, done: Callable[[Joined | TensorwayError], None]
     ) -> None:
-        _in_background(lambda: done(self._dial(link, endpoint)))
+        self._in_background(lambda: done(self._dial(link, endpoint)))
 
     def serve(self, done: Callable[[DeviceId, Joined | TensorwayError], None]) -> None:
         def answer(connection: socket.socket, key: bytes) -> None:
@@ -43,7 +44,17 @@ class Joiner:
             else:
                 connection.close()
 
-        self._transport.serve(_KIND, lambda *call: _in_background(partial(answer, *call)))
+        self._transport.serve(_KIND, lambda *call: self._in_background(partial(answer, *call)))
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            work()
+            # Before 2.27, NCCL keeps an unfinished set-up in this thread's storage, and aborting
+            # reads and writes it there.
+            if abort := getattr(self._this_thread, "abort", None):
+                abort.join()
+
+        threading.Thread(target=run, name="nccl-join", daemon=True).start()
 
     def _dial(self, link: Link, endpoint: Endpoint) -> Joined | TensorwayError:
         key = json.dumps([*self._device, *link.peer]).encode()
@@ -64,7 +75,7 @@ class Joiner:
                 self._initialise(connection, communicator, is_sender)
         except (OSError, TensorwayError) as error:
             connection.close()
-            communicator.abort(self._gpu.bind)
+            self._this_thread.abort = communicator.abort(self._gpu.bind)
             record = record_failure(
                 self._device, peer, error, retry_limit=0, rank=communicator.rank, size=2
             )
@@ -113,7 +124,3 @@ def _caller(key: bytes, own: DeviceId) -> DeviceId | None:
     except (ValueError, TypeError):
         return None
     return DeviceId(str(node), str(name)) if callee == list(own) else None
-
-
-def _in_background(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, name="nccl-join", daemon=True).start()

@@ -63,8 +63,9 @@ def compile_kernels(architecture: str, *options: str) -> Build:
 
 def cubin_for(architecture: str) -> bytes:
     """Built once for a machine's user, since that takes seconds. A file starts with its digest."""
-    driver_version = str(call("cuDriverGetVersion")).encode()
-    key = digest_of(SOURCE.read_bytes(), HEADER.read_bytes(), driver_version).hex()
+    # What the wrong CUDA's packages built does not load, and must not outlast them.
+    versions = f"{call('cuDriverGetVersion')} {driver().CUDA_VERSION}".encode()
+    key = digest_of(SOURCE.read_bytes(), HEADER.read_bytes(), versions).hex()
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     path = Path(cache, "tensorway", f"kernels-{architecture}-{key}")
     with contextlib.suppress(OSError):

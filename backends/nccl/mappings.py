@@ -69,6 +69,11 @@ def _open_handle(raw: bytes) -> _Opened:
     try:
         address = int(call("cuIpcOpenMemHandle", handle, flags))
     except CudaError as error:
+        if "ALREADY_MAPPED" in str(error):
+            raise InputError(
+                "the client's GPU memory lies where the tensors of another attached set were "
+                "freed: call suspend() or close() on a set before its tensors are freed"
+            ) from None
         raise InputError(
             f"the worker cannot map the client's GPU memory ({error}): it must still be allocated, "
             "and containers must share the PID and IPC namespaces"

@@ -1,6 +1,7 @@
 """What `doctor` asks of the driver and the libraries."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from functools import partial
@@ -8,8 +9,9 @@ from importlib.metadata import version
 from itertools import combinations
 from typing import NamedTuple
 
-from tensorway.backends.nccl.communicator import load_nccl
+from tensorway.backends.nccl.communicator import RECOMMENDED_NCCL, load_nccl
 from tensorway.backends.nccl.kernels import architecture_of, cubin_for
+from tensorway.backends.nccl.links import max_communicators
 from tensorway.core.errors import TensorwayError, listed
 from tensorway.core.registers import RegisterSet
 from tensorway.core.units import format_size, format_speed
@@ -18,6 +20,9 @@ from tensorway.nodeagent.gpus import Gpu, find_fabrics
 
 # Room to leave for communicators: an estimate, for a few peers.
 _HEADROOM = 1 << 30
+# NCCL reserves about this much for each end of a communicator that crosses a network.
+_SHARED_BYTES_PER_END = 34 << 20
+_SHARED_FOLDER = "/dev/shm"
 
 
 class State(StrEnum):
@@ -56,6 +61,7 @@ def check_machine(gpus: Sequence[Gpu], registers: Mapping[str, RegisterSet]) -> 
             yield Finding(name, State.FAILED, detail, "correct the node's devices")
     if used := [gpu for gpu in gpus if gpu.name in registers]:
         yield _attempt("copy kernel", partial(_check_kernel, used))
+        yield _check_shared_memory(len(used))
     if len(used) > 1:
         yield _attempt("peer access", partial(_check_peer_access, used))
     yield from _check_allocator()
@@ -86,6 +92,9 @@ def _check_nccl() -> tuple[State, str, str]:
     detail = f"CuPy {cupy.__version__}, NCCL {code // 10000}.{code // 100 % 100}.{code % 100}"
     if int(cupy.__version__.partition(".")[0]) < 14:
         return State.FAILED, detail, "upgrade CuPy to 14 or later"
+    if code < RECOMMENDED_NCCL:
+        advice = "upgrade NCCL to 2.27.3 or later, or a lost peer may take this GPU's worker along"
+        return State.WARNING, detail, advice
     return State.OK, detail, ""
 
 
@@ -111,6 +120,19 @@ def _check_kernel(gpus: Sequence[Gpu]) -> tuple[State, str, str]:
     for architecture in architectures:
         cubin_for(architecture)
     return State.OK, f"NVRTC built it for {', '.join(architectures)}", ""
+
+
+def _check_shared_memory(gpus: int) -> Finding:
+    free = shutil.disk_usage(_SHARED_FOLDER).free if os.path.isdir(_SHARED_FOLDER) else 0
+    ends, most = free // _SHARED_BYTES_PER_END, gpus * max_communicators()
+    detail = f"{format_size(free)} free, which is room for about {ends:,} ends of communicators"
+    if ends >= most:
+        return Finding(_SHARED_FOLDER, State.OK, detail)
+    advice = (
+        f"give it {format_size(most * _SHARED_BYTES_PER_END)}: "
+        "start the container with --ipc=host or a larger --shm-size"
+    )
+    return Finding(_SHARED_FOLDER, State.WARNING, detail, advice)
 
 
 def _check_peer_access(gpus: Sequence[Gpu]) -> tuple[State, str, str]:

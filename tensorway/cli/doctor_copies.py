@@ -14,7 +14,8 @@ from tensorway.core.units import format_size
 from tensorway.launch.local import LocalCluster
 
 _TIMEOUT = 120.0
-_NCCL_ADVICE = "run again with NCCL_DEBUG=WARN, and check the NCCL_* variables"
+_NCCL_ADVICE = "check the NCCL_* variables, and that /dev/shm has room"
+_WARNINGS_SHOWN = 3
 
 
 class _Trial(NamedTuple):
@@ -30,14 +31,26 @@ def check_copies(gpus: Sequence[str]) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as folder:
         described = {"nodes": {name: {"devices": devices} for name, devices in nodes.items()}}
         Path(folder, "cluster.yaml").write_text(json.dumps(described))
+        # NCCL's errors are bare codes. Only its log says why, and the workers' logs do not last.
+        env = {"NCCL_DEBUG": "WARN", "NCCL_DEBUG_FILE": str(Path(folder, "nccl.%p"))}
         try:
-            with LocalCluster(Path(folder, "cluster.yaml"), data_dir=folder) as cluster:
+            with LocalCluster(Path(folder, "cluster.yaml"), data_dir=folder, env=env) as cluster:
                 for trial in _trials(gpus):
-                    yield (finding := _try(trial, cluster.coordinator, Path(folder, "job.yaml")))
+                    finding = _try(trial, cluster.coordinator, Path(folder, "job.yaml"))
                     if finding.state is State.FAILED:
+                        yield _with_nccl_warnings(finding, Path(folder))
                         break  # each needs what the ones before it showed
+                    yield finding
         except TensorwayError as error:
             yield Finding("agents", State.FAILED, str(error))
+
+
+def _with_nccl_warnings(finding: Finding, folder: Path) -> Finding:
+    logs = (path.read_text(errors="replace") for path in sorted(folder.glob("nccl.*")))
+    said = (line.partition("NCCL WARN")[2].strip() for log in logs for line in log.splitlines())
+    if warnings := list(dict.fromkeys(filter(None, said)))[:_WARNINGS_SHOWN]:
+        return finding._replace(detail=f"{finding.detail}. NCCL says: {'; '.join(warnings)}")
+    return finding
 
 
 def _trials(gpus: Sequence[str]) -> Iterator[_Trial]:

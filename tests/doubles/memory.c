@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 enum { PAGE = 4096, SKEW = 512, MAX_ALLOCATIONS = 8192, DEVICE_MAP = 2, LAZY_PEER_ACCESS = 1 };
+enum { ALREADY_MAPPED = 208 };
 static const size_t CAPACITY = 16UL << 30;
 
 /* The first page of a memfd, and also its IPC handle. */
@@ -13,6 +14,7 @@ typedef struct {
     int pid, fd, gpu, is_freed;
     size_t size;
     long serial;
+    uint64_t origin; /* its address in the exporter */
 } header;
 
 typedef struct {
@@ -80,7 +82,7 @@ int cuMemAlloc(uint64_t *address, size_t size) {
     int fd = memfd_create("gpu-double", MFD_CLOEXEC);
     if (fd < 0 || ftruncate(fd, PAGE + size)) return OUT_OF_MEMORY;
     allocation made = map_device_memory(fd, size);
-    *made.header = (header){getpid(), fd, double_current_gpu(), 0, size, ++serial};
+    *made.header = (header){getpid(), fd, double_current_gpu(), 0, size, ++serial, made.address};
     memset(made.bytes, 0xa5, size < 1 << 20 ? size : 1 << 20); /* a GPU does not zero it */
     double_counters[DEVICE_BYTES] += size;
     *address = add(made);
@@ -180,6 +182,12 @@ int cuIpcOpenMemHandle(uint64_t *address, ipc_handle handle, unsigned flags) {
     for (allocation *each = allocations; each < allocations + allocation_count; each++)
         if (each->address && each->imports && !memcmp(each->header, &wanted, sizeof wanted))
             return each->imports++, *address = each->address, OK;
+    /* A mapping of memory that its exporter has freed stands in the way of what took its place. */
+    for (allocation *each = allocations; each < allocations + allocation_count; each++)
+        if (each->address && each->imports && each->header->pid == wanted.pid &&
+            each->header->origin < wanted.origin + wanted.size &&
+            wanted.origin < each->header->origin + each->size)
+            return ALREADY_MAPPED;
     char path[64];
     sprintf(path, "/proc/%d/fd/%d", wanted.pid, wanted.fd);
     int fd = setting_is("TENSORWAY_DOUBLE_NO_IPC", "1") ? -1 : open(path, O_RDWR | O_CLOEXEC);

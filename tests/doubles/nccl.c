@@ -53,7 +53,10 @@ static int has_fault(const char *name) {
     return folder && snprintf(path, sizeof path, "%s/%s", folder, name) && !access(path, F_OK);
 }
 
-int ncclGetVersion(int *version) { return *version = 22809, SUCCESS; }
+int ncclGetVersion(int *version) {
+    return *version = atoi(getenv("TENSORWAY_DOUBLE_NCCL") ?: "22809"), SUCCESS;
+}
+
 const char *ncclGetErrorString(int status) { return "raised by the test double"; }
 
 /* A real id has zero bytes in it, too. */

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import tensorway as tw
+from tensorway.core.deadlines import DEFAULT_DEADLINE
 from tensorway.memory.cuda import allocation_id
 from tensorway.memory.cuda_driver import on_device
 from tests import doubles
@@ -51,8 +52,10 @@ class Site:
         self.folder = folder
         (folder / "cluster.yaml").write_text(CLUSTER)
         environment = machine.environment | {"TENSORWAY_DOUBLE_FAULTS": str(folder)}
+        # A real NCCL takes seconds over its first communicator, and holds the driver meanwhile.
+        deadline = DEFAULT_DEADLINE if machine.is_real else DEADLINE
         self.cluster = tw.LocalCluster(
-            folder / "cluster.yaml", deadline=DEADLINE, data_dir=folder, env=environment
+            folder / "cluster.yaml", deadline=deadline, data_dir=folder, env=environment
         )
         visible = {"CUDA_VISIBLE_DEVICES": ",".join(reversed(machine.uuids))}
         self.client = Remote(machine.environment | visible)
@@ -218,6 +221,24 @@ def reallocate(trainer, gateway, _):
 
 def test_memory_that_comes_back_at_the_same_address_is_mapped_again(doubled_site):
     assert any(doubled_site.run(reallocate) for _ in range(5))
+
+
+def attach_where_a_mapped_tensor_was(trainer, *_):
+    for number in range(5):
+        old = on_gpu(WHOLE)
+        with trainer.attach(f"old-{number}", {"w": old}, versioned=False):
+            old.buffer = None
+            new = on_gpu(WHOLE)
+            if new.address != old.address:
+                continue
+            with pytest.raises(tw.TensorwayError, match=r"suspend\(\)"):
+                trainer.attach("new", {"w": new})
+        return trainer.attach("new", {"w": new}).device
+    return None
+
+
+def test_freeing_an_attached_tensor_is_named_when_its_address_comes_back(doubled_site):
+    assert doubled_site.run(attach_where_a_mapped_tensor_was) == "cuda:0"
 
 
 def write_behind_a_slow_kernel(trainer, gateway, _):

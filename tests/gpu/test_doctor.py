@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+from tensorway.cli.doctor_checks import Finding, State
+from tensorway.cli.doctor_copies import _with_nccl_warnings
 from tests.cli.commands import spawn
 from tests.gpu.machines import on_doubles
 
@@ -31,10 +33,14 @@ def test_a_gpu_can_be_required():
 
 def test_warnings_do_not_stop_the_copies():
     allocator = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64, expandable_segments:True"}
-    status, checks, _ = doctor(on_doubles(gpus=2, links="none").environment | allocator)
-    passed = "driver, CuPy and NCCL, cuda:0, cuda:1, copy kernel, CUDA IPC, host to GPU, "
+    crowded = {"TENSORWAY_MAX_COMMUNICATORS": "100000000"}
+    machine = on_doubles(gpus=2, links="none", nccl=22105)
+    status, checks, _ = doctor(machine.environment | allocator | crowded)
+    passed = "driver, cuda:0, cuda:1, copy kernel, CUDA IPC, host to GPU, "
     passed += "NCCL between agents, NCCL between GPUs"
-    warned = dict.fromkeys(["peer access", "torch's allocator"], "warning")
+    warned = dict.fromkeys(
+        ["CuPy and NCCL", "/dev/shm", "peer access", "torch's allocator"], "warning"
+    )
     assert (status, states(checks)) == (0, dict.fromkeys(passed.split(", "), "ok") | warned)
 
 
@@ -51,6 +57,17 @@ def test_it_says_what_to_change(tmp_path, settings, advice):
 
 
 def test_memory_that_cannot_be_mapped_is_blamed_on_namespaces():
-    status, checks, _ = doctor(on_doubles(gpus=1, no_ipc=1).environment)
+    few = {"TENSORWAY_MAX_COMMUNICATORS": "0"}
+    status, checks, _ = doctor(on_doubles(gpus=1, no_ipc=1).environment | few)
+    assert checks["CuPy and NCCL"]["state"] == checks["/dev/shm"]["state"] == "ok"
     assert status == 1 and checks["CUDA IPC"]["state"] == "failed"
     assert "PID and IPC namespaces" in checks["CUDA IPC"]["detail"]
+
+
+def test_a_failed_copy_shows_what_nccl_logged(tmp_path):
+    failed = Finding("NCCL between agents", State.FAILED, "it broke")
+    assert _with_nccl_warnings(failed, tmp_path) == failed
+    for pid in (7, 8):
+        log = f"NCCL version 2.28.9\n\nbox:{pid}:9 [0] misc/shmutils.cc:88 NCCL WARN no space\n"
+        (tmp_path / f"nccl.{pid}").write_text(log)
+    assert _with_nccl_warnings(failed, tmp_path).detail == "it broke. NCCL says: no space"

@@ -37,6 +37,14 @@ def _connected(body, sockets):
         body(one, two)
 
 
+@pytest.fixture(scope="module")
+def cuda_torch():
+    import torch
+
+    if not torch.backends.cuda.is_built():
+        pytest.skip("this torch was built without CUDA")
+
+
 def pull_torch(one, two):
     import torch
 
@@ -61,7 +69,7 @@ def map_torch(one, two):
         pull_torch(one, two)
 
 
-def test_torch_tensors_are_mapped_and_their_stream_is_waited_for(run):
+def test_torch_tensors_are_mapped_and_their_stream_is_waited_for(cuda_torch, run):
     run(map_torch)
 
 
@@ -71,7 +79,7 @@ def stage_torch(one, two):
     assert sum("staged" in str(each.message) for each in caught) == 2
 
 
-def test_expandable_segments_are_staged(run):
+def test_expandable_segments_are_staged(cuda_torch, run):
     run(stage_torch, "expandable_segments:True")
 
 
@@ -116,7 +124,7 @@ def offload(one, two):
     assert bool((remote == 2).all())
 
 
-def test_suspend_gives_the_memory_back_to_the_gpu(run):
+def test_suspend_gives_the_memory_back_to_the_gpu(cuda_torch, run):
     run(offload)
 
 
@@ -134,5 +142,5 @@ def snapshot(one, two):
     assert torch.equal(remote, expected)
 
 
-def test_snapshots(run):
+def test_snapshots(cuda_torch, run):
     run(snapshot)

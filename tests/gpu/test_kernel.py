@@ -11,7 +11,7 @@ from tensorway.backends.nccl.kernels import DeviceStream, compile_kernels, cubin
 from tensorway.core.dtypes import DType
 from tensorway.core.registers import RegisterSet
 from tensorway.memory.cuda import DeviceBuffer
-from tensorway.memory.cuda_driver import CudaError
+from tensorway.memory.cuda_driver import CudaError, driver
 from tests import doubles
 from tests.gpu.machines import BEST, best_machine, on_doubles
 from tests.gpu.remote import Remote
@@ -58,9 +58,11 @@ def damage_the_cache(_, folder):
         (path,) = folder.glob("tensorway/*")
         path.write_bytes(path.read_bytes()[:-1])
         assert cubin_for("sm_90") == good and len(builds) == 2
+        patch.setattr(driver(), "CUDA_VERSION", 12080)
+        assert cubin_for("sm_90") == good and len(builds) == 3
 
 
-def test_a_build_is_kept_unless_it_is_damaged(counted, tmp_path):
+def test_a_build_is_kept_unless_it_is_damaged_or_another_cudas(counted, tmp_path):
     counted(damage_the_cache, tmp_path)
 
 
