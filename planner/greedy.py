@@ -4,6 +4,8 @@ import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tensorway.core.errors import InputError
 from tensorway.planner.demands import Demand, Route, Routing
 from tensorway.planner.network import Network, Tree
@@ -12,6 +14,7 @@ from tensorway.planner.steiner import Tolls, cheapest_tree, grow_tree
 # The sum of the resources' times to this power stands in for their maximum.
 _POWER = 6
 _HOP_TOLL = 1e-4
+_OFF_RAIL = 1e-3  # the share of their speed that other networks seem to have
 
 
 class Crown(NamedTuple):
@@ -83,6 +86,19 @@ def balanced_routing(
             trees[demand] = tree
             loads.add(tree, demand.size)
     return [[Route(trees[demand], 1.0)] for demand in demands]
+
+
+def rail_routings(network: Network, demands: Sequence[Demand], seconds: float) -> list[Routing]:
+    """Where several networks each join all the ends, a routing that keeps to each of them."""
+    ends = {node for demand in demands for node in (*demand.suppliers, *demand.needers)}
+    rails = set.intersection(*({network.network_of[p] for p in network.ports[n]} for n in ends))
+    routings = []
+    for rail in sorted(rails) if len(rails) > 1 else ():
+        biased = copy.copy(network)
+        on_rail = [each.kind == "nic" and each.name == rail for each in network.resources]
+        biased.bandwidth = network.bandwidth * np.where(on_rail, 1, _OFF_RAIL)
+        routings.append(balanced_routing(biased, demands, seconds))
+    return [routing for routing in routings if routing]
 
 
 def families(demands: Sequence[Demand]) -> list[list[Demand]]:

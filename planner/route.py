@@ -3,15 +3,17 @@
 Candidates come simplest first, and one replaces another only if it is clearly faster.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorway.planner.demands import Demand, Routing, busy_seconds, endpoint_seconds
-from tensorway.planner.greedy import balanced_routing, direct_routing
+from tensorway.planner.folding import fold_chains
+from tensorway.planner.greedy import balanced_routing, direct_routing, rail_routings
 from tensorway.planner.network import Network
-from tensorway.planner.resources import HOP_LATENCY
+from tensorway.planner.resources import CHUNK_OVERHEAD, HOP_LATENCY
 from tensorway.planner.steiner import Tolls, cheapest_tree
 from tensorway.planner.tuning import WORTHWHILE, smallest_chunk
 
@@ -45,6 +47,7 @@ class _Candidate(NamedTuple):
 def route(network: Network, demands: Sequence[Demand], max_paths: int | None = None) -> Routes:
     if not demands:
         return Routes([], True)
+    network = _slowed_by_registers(network, demands)
     search = _Search(network, demands)
     floor = search.floor
     if search.can_gain() or search.best.sprawls:
@@ -56,9 +59,25 @@ def route(network: Network, demands: Sequence[Demand], max_paths: int | None = N
         from tensorway.planner.packing import pack_trees
 
         seeds = [candidate.routing for candidate in search.tried]
+        seeds += rail_routings(network, demands, floor)
         search.consider(pack_trees(network, demands, seeds, floor, max_paths))
+    search.fold(max_paths)
     at_floor = min(candidate.busiest for candidate in search.tried) * WORTHWHILE <= floor
     return Routes(search.best.routing, at_floor or not search.can_gain())
+
+
+def _slowed_by_registers(network: Network, demands: Sequence[Demand]) -> Network:
+    """An idle node relays at most half its registers in the time that a chunk takes to handle."""
+    ends = {node for demand in demands for node in (*demand.suppliers, *demand.needers)}
+    slowed = copy.copy(network)
+    slowed.bandwidth = network.bandwidth.astype(float)
+    for number, node in enumerate(network.nodes):
+        if number not in ends and network.has_registers[number]:
+            most = max(device.registers.total for device in node.devices) / 2 / CHUNK_OVERHEAD
+            for port in network.ports[number]:
+                both_ways = slowed.bandwidth[2 * port : 2 * port + 2]
+                np.minimum(both_ways, most, out=both_ways)
+    return slowed
 
 
 class _Search:
@@ -81,6 +100,17 @@ class _Search:
         if candidate.beats(self.best):
             self.best = candidate
         return candidate
+
+    def fold(self, max_paths: int | None) -> None:
+        """Try folding the routings that only the time to fill their chains holds back."""
+        if self._network.forced:
+            return
+        for candidate in list(self.tried):
+            if candidate.busiest < self.best.seconds * WORTHWHILE:
+                folded = fold_chains(self._network, self._demands, candidate.routing)
+                fits = max_paths is None or max(map(len, folded)) <= max_paths
+                if fits and folded != candidate.routing:
+                    self.consider(folded)
 
     def needs_solver(self) -> bool:
         """Not if some routing is already held back only by a load that it cannot shed."""

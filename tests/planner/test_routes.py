@@ -151,6 +151,33 @@ def test_a_middling_copy_to_many_takes_a_bushy_tree():
     assert analysis.simulation.seconds < 0.009
 
 
+@pytest.mark.parametrize(("count", "size"), [(16, GB // 4), (33, GB // 2), (1000, GB)])
+def test_a_long_chain_is_folded_into_two_trees_that_load_no_nic_more(count, size):
+    names = [f"r{number}" for number in range(count)]
+    cluster = topology(*(node(name, lan=1) for name in ["a", *names]))
+    analysis = solved(cluster, broadcast(["a"], names, size), size / GB)
+    assert [route.size for route in analysis.routes] == [size // 2] * 2
+    assert max(analysis.simulation.loads.values()) == size
+
+
+def test_one_path_stays_one_path_however_long():
+    names = [f"r{number}" for number in range(40)]
+    cluster = topology(*(node(name, lan=1) for name in ["a", *names]))
+    assert len(analyse(cluster, broadcast(["a"], names, GB // 4, max_paths=1)).routes) == 1
+
+
+def test_two_rails_to_many_replicas_take_few_trees():
+    names = [f"r{number}" for number in range(64)]
+    cluster = topology(*(node(name, x=1, y=1) for name in ["a", *names]))
+    assert len(solved(cluster, broadcast(["a"], names, GB), 1 / 2).routes) <= 4
+
+
+def test_a_gateway_with_tiny_registers_is_passed_over_for_a_roomy_one():
+    cramped = node("cramped", 1, RegisterSet((4096,)), east=2, west=2)
+    cluster = topology(node("a", east=1), cramped, node("roomy", east=1, west=1), node("b", west=1))
+    assert set(solved(cluster, broadcast(["a"], ["b"]), 64).plan.nodes) == {"a", "roomy", "b"}
+
+
 def test_a_broken_link_is_routed_around():
     problem = replace(broadcast(["a"], ["r0"]), broken_links=frozenset({("r0", "a")}))
     first, second = solved(ONE_SWITCH, problem, 64).routes[0].hops
