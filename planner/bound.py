@@ -1,7 +1,8 @@
 """A time that no plan can beat, worked out from the problem alone.
 
 It holds for every plan that takes a piece into each node at most once, and not at all into a node
-that holds it. It leaves out latency and the size of registers.
+that holds it, and in which only GPUs relay inside a node. It leaves out latency and the size of
+registers.
 """
 
 from collections import Counter, defaultdict
@@ -13,6 +14,7 @@ from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet
 from tensorway.core.topology import Device, DeviceId, Membership, Node, Topology, Uplink
 from tensorway.planner.demands import Demand, endpoint_seconds, find_demands
 from tensorway.planner.flow_bound import flow_seconds, variable_count
+from tensorway.planner.inner_bound import inner_flow_seconds
 from tensorway.planner.match import Matching
 from tensorway.planner.network import Network
 from tensorway.planner.passes import prepare
@@ -36,17 +38,23 @@ def lower_bound(
 def bound_matched(
     network: Network, matching: Matching, max_variables: int = MAX_FLOW_VARIABLES
 ) -> Bound:
-    inside = Bound(inner_seconds(network, matching), "links inside a node")
+    between = _between_nodes(network, matching, max_variables)
+    known = max(between.seconds, inner_seconds(network, matching))
+    seconds = inner_flow_seconds(network, matching, known, max_variables)
+    return between if seconds == between.seconds > 0 else Bound(seconds, "links inside a node")
+
+
+def _between_nodes(network: Network, matching: Matching, max_variables: int) -> Bound:
     demands = find_demands(matching, network)
     if not (cut := max(endpoint_seconds(network, demands), _senders_seconds(network, demands))):
-        return inside
+        return Bound(0.0, "cuts")
     method = "flow LP"
     if variable_count(network, demands) > max_variables:
         method = "cuts"
         network, demands = _merge_alike(network, demands)
         demands = _thin_out(network, demands, max_variables)
     flow = flow_seconds(network, demands, cut) if demands else 0.0
-    return max(Bound(max(cut, flow), method), inside, key=lambda bound: bound.seconds)
+    return Bound(max(cut, flow), method)
 
 
 def _senders_seconds(network: Network, demands: Sequence[Demand]) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 from tensorway.core.limits import check_limit
 from tensorway.core.registers import SLOT_ALIGNMENT
 from tensorway.core.topology import Transport
-from tensorway.planner.arrays import Ints, ranges, starts_of
-from tensorway.planner.demands import Demand, Route, Routing
+from tensorway.planner.arrays import Ints, distinct, ranges, starts_of
+from tensorway.planner.demands import Demand, Route, Routing, busy_seconds
+from tensorway.planner.inner_packing import PARTS
+from tensorway.planner.inside import Spread
 from tensorway.planner.limits import MAX_STAGES
 from tensorway.planner.match import Matching
 from tensorway.planner.network import Hop, Network, Tree
 from tensorway.planner.place import NONE, Devices, Placer, Shape, Sink, Vertex
+from tensorway.planner.relieve import Relief, relieve
 from tensorway.planner.resources import HOST
 
 # Two routes do not divide a group if one would get less than this much of its own bytes from it.
@@ -63,31 +66,61 @@ def pack(
     devices: Devices,
     demands: Sequence[Demand],
     routing: Routing,
+    max_paths: int | None,
 ) -> Flows:
+    """One tree inside each node; or several, where its links would then hold the copy back."""
     least = sum(len(matching.crowds[group.sinks]) + 1 for group in matching.groups)
     check_limit("MAX_STAGES", MAX_STAGES, least, "stages")
-    packer = _Packer(matching, network, devices)
-    packer.add_local_flows()
-    for demand, routes in zip(demands, routing, strict=True):
-        packer.add_routed_flows(demand, routes)
-    return packer.lay_out(packer.staggered())
+    flows = _Packer(matching, network, devices, {}).pack(demands, routing)
+    if max_paths is not None or not (hops := _inner_hops(flows, devices)):
+        return flows
+    enough = float(busy_seconds(network, demands, routing).max(initial=0))
+    relief = relieve(matching, network, hops, enough)
+    return _Packer(matching, network, devices, relief).pack(demands, routing) if relief else flows
+
+
+def _inner_hops(flows: Flows, devices: Devices) -> dict[tuple[int, str, str], int]:
+    """The bytes of each (node, sender, receiver) that takes a link inside the node."""
+    stages = np.flatnonzero((flows.out_port == NONE) & (flows.transport != NO_CHANNEL))
+    if not len(stages):
+        return {}
+    sender, receiver = flows.device[flows.parent[stages]], flows.device[stages]
+    example, row = distinct(sender, receiver)
+    sizes = np.bincount(row, flows.size[flows.flow[stages]]).tolist()
+    pairs = zip(sender[example].tolist(), receiver[example].tolist(), sizes, strict=True)
+    return {
+        (devices.node_of[a], devices.ids[a].name, devices.ids[b].name): int(size)
+        for a, b, size in pairs
+    }
 
 
 class _Packer:
-    def __init__(self, matching: Matching, network: Network, devices: Devices) -> None:
+    def __init__(
+        self, matching: Matching, network: Network, devices: Devices, relief: Relief
+    ) -> None:
+        self._relief = relief
         self._flows: list[_Flow] = []
         self._groups = matching.groups
         self._network = network
         self._devices = devices
-        self._placer = Placer(matching, network, devices)
+        self._placer = Placer(matching, network, devices, relief)
         self._shapes: list[Shape] = []
+
+    def pack(self, demands: Sequence[Demand], routing: Routing) -> Flows:
+        self.add_local_flows()
+        for demand, routes in zip(demands, routing, strict=True):
+            self.add_routed_flows(demand, routes)
+        return self.lay_out(self.staggered())
 
     def add_local_flows(self) -> None:
         placer = self._placer
         by_node: dict[int, list[tuple[int, tuple[int, list[Sink], float]]]] = {}
+        divided: dict[tuple[int, Spread], list[int]] = {}
         for number, group in enumerate(self._groups):
             holders, sinks = placer.members(group.suppliers), placer.members(group.sinks)
             for node in holders.keys() & sinks.keys():
+                if spread := placer.local_spread(group.suppliers, group.sinks, node):
+                    divided.setdefault((node, spread), []).append(number)
                 for pair in placer.local_deliveries(group.suppliers, group.sinks, node, group.size):
                     by_node.setdefault(node, []).append((number, (*pair, group.size)))
         for node, found in by_node.items():
@@ -96,23 +129,56 @@ class _Packer:
                 size = self._groups[number].size
                 self._flows.append(_Flow(number, 0, size, supplier, len(self._shapes)))
                 self._shapes.append(shape)
+        for (node, spread), numbers in divided.items():
+            self._add_divided_flows(node, spread, numbers)
+
+    def _add_divided_flows(self, node: int, spread: Spread, numbers: list[int]) -> None:
+        trees, ends = zip(*self._relief[node][spread], strict=True)
+        sizes = [self._groups[number].size for number in numbers]
+        for position, turn, start, stop in _divide(sizes, _shares(ends)):
+            number = numbers[position]
+            group = self._groups[number]
+            for supplier, shape in self._placer.along(
+                trees[turn], group.suppliers, group.sinks, node
+            ):
+                self._flows.append(_Flow(number, start, stop, supplier, len(self._shapes)))
+                self._shapes.append(shape)
 
     def add_routed_flows(self, demand: Demand, routes: list[Route]) -> None:
         placer = self._placer
         forests = [_by_root(self._network, tree) for tree, _ in routes]
-        shape_of: dict[tuple[int, int, int, bool], int] = {}
-        sizes = [self._groups[number].size for number in demand.groups]
-        for position, route, start, stop in _divide(sizes, [share for _, share in routes]):
-            number = demand.groups[position]
+        shape_of: dict[tuple[int, int, int, bool, int], int] = {}
+        for number, route, part, start, stop in self._portions(demand, routes):
             group = self._groups[number]
             for root, tree in forests[route].items():
                 supplier = placer.pick_supplier(group.suppliers, root, stop - start)
                 from_gpu = self._devices.place[placer.device_of[supplier]] != HOST
-                key = (route, root, group.sinks, from_gpu)
+                key = (route, root, group.sinks, from_gpu, part)
                 if key not in shape_of:
                     shape_of[key] = len(self._shapes)
-                    self._shapes.append(placer.across(tree, group.sinks, from_gpu, stop - start))
+                    shape = placer.across(tree, group.sinks, from_gpu, stop - start, part)
+                    self._shapes.append(shape)
                 self._flows.append(_Flow(number, start, stop, supplier, shape_of[key]))
+
+    def _portions(
+        self, demand: Demand, routes: list[Route]
+    ) -> Iterator[tuple[int, int, int, int, int]]:
+        """(group, route, part, start, stop), cut again wherever a node on the way changes trees."""
+        sizes = [self._groups[number].size for number in demand.groups]
+        uncut: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
+        for position, route, start, stop in _divide(sizes, [share for _, share in routes]):
+            number = demand.groups[position]
+            if self._relief:
+                crowd = self._groups[number].sinks
+                uncut.setdefault((route, crowd), []).append((number, start, stop))
+            else:
+                yield number, route, PARTS, start, stop
+        for (route, crowd), portions in uncut.items():
+            ends = self._placer.turn_ends(crowd)
+            sizes = [stop - start for _, start, stop in portions]
+            for position, turn, start, stop in _divide(sizes, _shares(ends)):
+                number, offset, _ = portions[position]
+                yield number, route, ends[turn], offset + start, offset + stop
 
     def staggered(self) -> list[_Flow]:
         """The flows in an order that has each device start with a different peer."""
@@ -174,6 +240,10 @@ def _by_root(network: Network, forest: Tree) -> dict[int, Tree]:
         root = root_of[network.node_of[hop.receiver]] = root_of.get(sender, sender)
         trees.setdefault(root, []).append(hop)
     return {root: tuple(hops) for root, hops in trees.items()}
+
+
+def _shares(ends: Sequence[int]) -> list[float]:
+    return [(end - start) / PARTS for start, end in pairwise((0, *ends))]
 
 
 def _divide(sizes: list[int], shares: list[float]) -> Iterator[tuple[int, int, int, int]]:

@@ -66,7 +66,7 @@ def plan_matched(network: Network, matching: Matching, problem: CopyProblem) -> 
         scale = max(TYPICAL_PAGED_REQUEST / max(page, 1), 2.0)
     demands = find_demands(matching, network, scale)
     routing, is_final = route(network, demands, problem.hints.max_paths)
-    flows = pack(matching, network, devices, demands, routing)
+    flows = pack(matching, network, devices, demands, routing, problem.hints.max_paths)
     flows = add_stripes(flows, network, scale)
     allocation = allocate(flows, network, devices, problem.hints.chunk_size, scale)
     return Plan(

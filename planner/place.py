@@ -5,8 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tensorway.core.topology import DeviceId, Node
+from tensorway.planner.inner_packing import PARTS, InnerTree
+from tensorway.planner.inside import Link, Spread
 from tensorway.planner.match import Matching
 from tensorway.planner.network import Network, Tree
+from tensorway.planner.relieve import Relief
 from tensorway.planner.resources import HOST, Resource, inner_resources, place_of
 from tensorway.planner.tuning import WORTHWHILE
 
@@ -48,7 +51,11 @@ class Devices:
 
 
 class Placer:
-    def __init__(self, matching: Matching, network: Network, devices: Devices) -> None:
+    def __init__(
+        self, matching: Matching, network: Network, devices: Devices, relief: Relief
+    ) -> None:
+        self._relief = relief
+        self._turn_ends: dict[int, list[int]] = {}
         self._crowds = matching.crowds
         self._network = network
         self._devices = devices
@@ -85,7 +92,14 @@ class Placer:
         self._sent[chosen.device] += size
         return chosen.party
 
-    def across(self, tree: Tree, crowd: int, from_gpu: bool, size: float) -> Shape:
+    def turn_ends(self, crowd: int) -> list[int]:
+        """The parts after which one of the crowd's nodes takes its bytes in by another tree."""
+        if crowd not in self._turn_ends:
+            ends = {end for node in self.members(crowd) for _, end in self._turns(crowd, node)}
+            self._turn_ends[crowd] = sorted(ends | {PARTS})
+        return self._turn_ends[crowd]
+
+    def across(self, tree: Tree, crowd: int, from_gpu: bool, size: float, part: int) -> Shape:
         """The devices for a tree with one root, which enters each node once."""
         node_of, sinks = self._network.node_of, self.members(crowd)
         shape = [_ROOT]
@@ -99,7 +113,7 @@ class Placer:
                 relay = self._pick_receiver(self._devices_of(node), on_gpu, size)
                 shape.append(Vertex(parent, relay, NONE, 0, out_port, in_port, depth))
                 continue
-            head, *rest = self._arrival(crowd, node, on_gpu, size)
+            head, *rest = self._turn(crowd, node, part) or self._arrival(crowd, node, on_gpu, size)
             shape.append(Vertex(parent, *head[1:4], out_port, in_port, depth))
             shape += [Vertex(v.parent + entry, *v[1:6], v.depth + depth) for v in rest]
         return shape
@@ -120,8 +134,30 @@ class Placer:
             else:
                 far.append(sink)
         yield from served.items()
-        if far:
+        if far and node not in self._relief:
             yield self.pick_supplier(suppliers, node, size), far
+
+    def local_spread(self, suppliers: int, sinks: int, node: int) -> Spread | None:
+        """What `local_deliveries` leaves to the trees of a relieved node."""
+        if node not in self._relief:
+            return None
+        holders = self._places(suppliers, node)
+        needers = self._places(sinks, node) - holders
+        return Spread(holders, needers) if needers else None
+
+    def along(
+        self, forest: InnerTree, suppliers: int, sinks: int, node: int
+    ) -> Iterator[tuple[int, Shape]]:
+        """(a supplier, its shape) for each holder that the links start from."""
+        place = self._devices.place
+        root_of: dict[str, str] = {}
+        for sender, receiver in forest:
+            root_of[receiver] = root_of.get(sender, sender)
+        for root in dict.fromkeys(root_of.values()):
+            holder = next(h for h in self.members(suppliers)[node] if place[h.device] == root)
+            served = [s for s in self.members(sinks)[node] if root_of.get(place[s.device]) == root]
+            links = [link for link in forest if root_of[link[1]] == root]
+            yield holder.party, self._follow(Vertex(NONE, holder.device), served, links)
 
     def within(self, node: int, deliveries: Sequence[tuple[int, list[Sink], float]]) -> list[Shape]:
         """A shape for each (supplier, sinks, bytes): direct sends, unless passing on is faster."""
@@ -146,6 +182,25 @@ class Placer:
                     seconds[resource] += size / resource.bandwidth
         return max(seconds.values())
 
+    def _places(self, crowd: int, node: int) -> frozenset[str]:
+        return frozenset(self._devices.place[each.device] for each in self.members(crowd)[node])
+
+    def _turns(self, crowd: int, node: int) -> list[tuple[InnerTree, int]]:
+        if node not in self._relief:
+            return []
+        return self._relief[node].get(Spread(frozenset(), self._places(crowd, node)), [])
+
+    def _turn(self, crowd: int, node: int, part: int) -> Shape | None:
+        """How a relieved node takes this part from the network."""
+        tree = next((tree for tree, end in self._turns(crowd, node) if part <= end), None)
+        if tree is None:
+            return None
+        (_, entry), *links = tree
+        sinks = self.members(crowd)[node]
+        head = next(sink for sink in sinks if self._devices.place[sink.device] == entry)
+        root = Vertex(NONE, head.device, head.party, head.duplicate)
+        return self._follow(root, [sink for sink in sinks if sink is not head], links)
+
     def _arrival(self, crowd: int, node: int, from_gpu: bool, size: float) -> Shape:
         """One sink takes the piece from the network, and the others get it inside the node."""
         key = (crowd, node, from_gpu)
@@ -169,19 +224,28 @@ class Placer:
         return chosen
 
     def _spread(self, root: Vertex, sinks: list[Sink], may_pass: bool) -> Shape:
-        """One hop into each place, and copies within it."""
         devices = self._devices
-        by_place: dict[str, list[Sink]] = {}
-        for sink in sorted(sinks, key=lambda sink: not devices.registers[sink.device].sizes):
-            by_place.setdefault(devices.place[sink.device], []).append(sink)
+        sinks = sorted(sinks, key=lambda sink: not devices.registers[sink.device].sizes)
         home = devices.place[root.device]
         node = self._network.nodes[devices.node_of[root.device]]
-        others = [place for place in by_place if place != home]
-        shape = [root]
-        head_of = {home: 0}
+        others = [p for p in dict.fromkeys(devices.place[s.device] for s in sinks) if p != home]
         links = _fastest_links(node, home, others) if may_pass else [(home, p) for p in others]
+        return self._follow(root, sinks, links)
+
+    def _follow(self, root: Vertex, sinks: list[Sink], links: Iterable[Link]) -> Shape:
+        """One hop into each place, and copies within it. A GPU with no sink relays."""
+        devices = self._devices
+        by_place: dict[str, list[Sink]] = {}
+        for sink in sinks:
+            by_place.setdefault(devices.place[sink.device], []).append(sink)
+        shape = [root]
+        head_of = {devices.place[root.device]: 0}
         for sender, place in links:
-            sink, parent = by_place[place].pop(0), head_of[sender]
+            if place in by_place:
+                sink = by_place[place].pop(0)
+            else:
+                sink = Sink(NONE, 0, devices.number[DeviceId(devices.ids[root.device].node, place)])
+            parent = head_of[sender]
             head_of[place] = len(shape)
             depth = shape[parent].depth + 1
             shape.append(Vertex(parent, sink.device, sink.party, sink.duplicate, depth=depth))
