@@ -15,6 +15,8 @@ from tensorway.telemetry import tracing
 from tensorway.telemetry.counters import wait_counter
 
 _BURST = 16 << 20
+# No byte moves while a burst's chunks are counted, and no abort is noticed.
+_BURST_CHUNKS = 256
 _WAITING = wait_counter("link.slot")
 
 Buffer = tuple[int, int]  # a slot's address and size
@@ -102,6 +104,7 @@ class Lane:
         lone = {number for number, step in self._plan.steps.items() if self._is_lone(step)}
         for chunk in chunk_order(self._program, self._plan.steps, self._shared.run.pages):
             joins = first and chunk.step == first.step and chunk.stop - first.start <= _BURST
+            joins = first and joins and chunk.number - first.number < _BURST_CHUNKS
             if not (joins and chunk.step in lone and not tracing.is_tracing()):
                 if first:
                     yield first, stop
