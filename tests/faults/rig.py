@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import psutil
@@ -24,7 +25,7 @@ from tests.sets import WAIT, Group
 DEADLINE = 2.0
 SHAPE = (1024, 1024)
 # Thousands of tiny chunks, so that there is time to strike while a copy runs.
-CHUNK = 256
+CHUNK = 128
 SLOWLY = tw.Hints(chunk_size=CHUNK)
 
 PAIR = """
@@ -102,6 +103,7 @@ class Rig(tw.LocalCluster):
             arguments.setdefault(node, []).append(f"--coordinator={wire.address}")
         options = {"deadline": DEADLINE, "log_dir": folder} | options
         super().__init__(self.file, agent_args=arguments, **options)
+        self._find_workers()
 
     def close(self):
         self._undo.close()
@@ -143,7 +145,7 @@ class Rig(tw.LocalCluster):
             self._undo.callback(self.wires[node].mend)
             return
         pid = self.process(node).pid
-        workers = workers_of(pid) if part in ("worker", "node") else []
+        workers = self._workers[node] if part in ("worker", "node") else []
         for process in workers if part == "worker" else [psutil.Process(pid), *workers]:
             self.signal(act, process.pid)
         if act == "kill" and part != "worker":
@@ -162,6 +164,13 @@ class Rig(tw.LocalCluster):
     def end_test(self):
         self.heal()
         self._test.close()
+        self._find_workers()
+
+    def _find_workers(self):
+        """Beforehand: on a busy machine, looking takes longer than a copy."""
+        self._workers = {
+            node: eventually(partial(workers_of, self.process(node).pid)) for node in self.nodes
+        }
 
 
 def _thaw(process):

@@ -35,7 +35,7 @@ FAULTS = [
 ]
 REUSED = 0xDEADBEEF
 # Left alone, a slow copy of it would go on well past the deadline.
-POOL = (32768, 1024)
+POOL = (16384, 1024)
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-def rehearse(rig, source, *groups):
+def rehearse(rig, source, *groups, hints=SLOWLY):
     """Copies with no fault, to learn the route; then starts the same copy, onto zeros."""
     client, names = rig.client("serve-b"), [group.name for group in groups]
     route = hops(client.copy(source, names, 1, hints=tw.Hints(chunk_size=4096)).wait(WAIT))
@@ -31,7 +31,7 @@ def rehearse(rig, source, *groups):
         with pytest.raises(InterruptedError), group.handles[0].write(1):
             group.arrays[0]["w"][...] = 0
             raise InterruptedError
-    copy = client.copy(source, names, 1, hints=SLOWLY)
+    copy = client.copy(source, names, 1, hints=hints)
     under_way(copy, *(group.arrays[0]["w"] for group in groups))
     return copy, route
 
@@ -65,7 +65,8 @@ def test_one_of_several_sources_is_lost(rig, lost):
     mirror = rig.remote("relay-a", unique("mirror"))
     mirror.call("pull", name, 1)
     assert mirror.call("read", WAIT) == 1
-    copy, route = rehearse(rig, name, rollout)
+    # A source has nothing to wait for, so it needs smaller chunks still to be caught at work.
+    copy, route = rehearse(rig, name, rollout, hints=tw.Hints(chunk_size=32))
     assert {("relay-a", "serve-a"), ("trainer", "relay-b")} <= route
     assert ("trainer", "relay-a") not in route
     (origin if lost == "origin" else mirror).kill()
