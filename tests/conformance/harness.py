@@ -129,7 +129,9 @@ class Rank:
 
     def check(self, whole=None):
         """Also finds a byte that was written between the shards."""
-        np.testing.assert_array_equal(self.read(), self.image(whole), err_msg=str(self.device))
+        found, expected = self.read(), self.image(whole)
+        if not np.array_equal(found, expected):  # several times quicker than what explains it
+            np.testing.assert_array_equal(found, expected, err_msg=str(self.device))
 
 
 class Cluster:

@@ -31,7 +31,7 @@ def split(cluster, name, devices, shapes, dim=None, dtype=DType.float32, dims=()
     return held(cluster, name, devices, shapes, boxes, dtype, dims)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=4096)
 def _random_bits(name, shape, dtype):
     rng = np.random.default_rng(zlib.crc32(name.encode()))
     size = int(np.prod(shape)) * dtype.itemsize
