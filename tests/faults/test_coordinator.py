@@ -18,7 +18,7 @@ from tensorway.protos.channels import open_channel
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub
 from tensorway.protos.requests_pb2 import Request
 from tensorway.protos.values import encode_node
-from tests.faults.rig import DEADLINE, PAIR, SLOWLY, Rig, fails, under_way, unreadable, weights
+from tests.faults.rig import DEADLINE, PAIR, Rig, fails, under_way, unreadable, weights
 from tests.planner.builders import node
 from tests.sets import WAIT, waits_for
 
@@ -29,7 +29,7 @@ def cluster(tmp_path_factory):
     (folder / "sitecustomize.py").write_text(
         "import sys\nif 'coordinator' in sys.orig_argv:\n    import tests.faults.sabotage\n"
     )
-    # So small that one copy takes them all.
+    # So small that a chunk of 256 bytes needs them all.
     text = "registers: {count: 1, size: 256}" + PAIR
     with Rig(folder, text, env={"PYTHONPATH": str(folder)}) as cluster:
         yield cluster
@@ -82,9 +82,9 @@ def test_onboarding_again_replaces_the_old_stream_whose_messages_then_change_not
 def test_cancelling_frees_the_registers(rig):
     policy = rig.group("trainer", "policy", version=1)
     first, second = rig.group("serve", "first"), rig.group("serve", "second")
-    (running,) = first.start_pull(policy, hints=tw.Hints(chunk_size=128))
+    (running,) = first.start_pull(policy, hints=tw.Hints(chunk_size=32))
     under_way(running, first.arrays[0]["w"])
-    (parked,) = second.start_pull(policy, hints=SLOWLY)
+    (parked,) = second.start_pull(policy, hints=tw.Hints(chunk_size=256))
     waits_for(parked, "registers")
     running.cancel()
     fails(running, "cancelled")
