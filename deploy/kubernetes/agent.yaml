@@ -72,7 +72,7 @@ spec:
             periodSeconds: 15
             timeoutSeconds: 15
           resources:
-            requests: {cpu: "2", memory: 2Gi}
+            requests: {cpu: "2", memory: 8Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
