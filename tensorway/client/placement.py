@@ -14,6 +14,7 @@ from tensorway.client.staging import Staging
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError
 from tensorway.core.topology import Device
+from tensorway.memory.arena import owners_of
 from tensorway.memory.memfd import SharedBuffer
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.runs import encode_memory_map
@@ -56,6 +57,8 @@ class Placement:
             self._gathered = GatheredCopies(tensors)
             self._lease = None if policy.snapshots else Lease(self._host_tensors())
         self._buffers: list[SharedBuffer] = []
+        # A torch tensor can drop its storage while the worker still serves the version in it.
+        self._owners = owners_of(view.address for view in self.collected.views)
         self.message = pb.Memory()
         segments, views = Segments(policy.device), self.collected.views
         for twins in [staging.twins for staging in self._stagings] or [{}]:
