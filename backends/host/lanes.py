@@ -1,6 +1,7 @@
 """A lane at work, and how lanes hand chunks to each other."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -14,7 +15,9 @@ from tensorway.core.run import Run
 from tensorway.telemetry import tracing
 from tensorway.telemetry.counters import wait_counter
 
-_BURST = 16 << 20
+_FIRST_BURST, _LARGEST_BURST = 1 << 20, 16 << 20
+# Progress is counted between bursts, so on a slow link they shrink to single chunks.
+_BURST_SECONDS = 0.1
 # No byte moves while a burst's chunks are counted, and no abort is noticed.
 _BURST_CHUNKS = 256
 _WAITING = wait_counter("link.slot")
@@ -100,14 +103,17 @@ class Lane:
 
         That takes a step which no other lane waits for, or makes wait. A trace wants every chunk.
         """
-        first, stop = None, 0
+        first, stop, most = None, 0, _FIRST_BURST
         lone = {number for number, step in self._plan.steps.items() if self._is_lone(step)}
         for chunk in chunk_order(self._program, self._plan.steps, self._shared.run.pages):
-            joins = first and chunk.step == first.step and chunk.stop - first.start <= _BURST
+            joins = first and chunk.step == first.step and chunk.stop - first.start <= most
             joins = first and joins and chunk.number - first.number < _BURST_CHUNKS
             if not (joins and chunk.step in lone and not tracing.is_tracing()):
                 if first:
+                    began = time.monotonic()
                     yield first, stop
+                    is_quick = time.monotonic() - began < _BURST_SECONDS
+                    most = min(2 * max(most, stop - first.start), _LARGEST_BURST) if is_quick else 0
                 first = chunk
             stop = chunk.stop
         if first:
