@@ -17,7 +17,7 @@ from tensorway.client.transfer import Transfer, start_copy
 from tensorway.core.access import Access
 from tensorway.core.address import Address
 from tensorway.core.deadlines import Deadlines
-from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
+from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.layout import SetLayout
 from tensorway.core.problem import Hints
 from tensorway.core.topology import Topology
@@ -105,14 +105,6 @@ class Control:
         call = self.request(Request(node_call=NodeCall(node=node, payload=payload)))
         call.add_done_callback(settle)
         return answer
-
-    def call_node(self, node: str, payload: bytes, timeout: float) -> bytes:
-        answer = self.start_node_call(node, payload)
-        with contextlib.suppress(TimeoutError):
-            answer.exception(timeout)
-        if not answer.done():
-            raise WaitTimeoutError(f"node {node} did not answer within {timeout:g} s")
-        return answer.result()
 
     def trace(self, duration_ms: float) -> list[ProcessTrace]:
         call = self.request(Request(trace_ms=max(round(duration_ms), 1)))

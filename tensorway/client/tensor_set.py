@@ -40,6 +40,7 @@ class TensorSet:
         self._authored: int | None = None  # the last version that this rank wrote whole
         self._intact = False  # and whether the user's arrays still hold it
         self._checked: int | None = None  # the version known to be in the user's current arrays
+        self._writer: int | None = None  # the thread inside `write`
         self._events = ThreadPoolExecutor(1, "tensorway-events")
 
     def __enter__(self) -> Self:
@@ -68,6 +69,8 @@ class TensorSet:
         with contextlib.ExitStack() as stack:
             if not attachment.policy.snapshots:
                 bank = stack.enter_context(self._locked(version, timeout))
+                self._writer = threading.get_ident()
+                stack.callback(setattr, self, "_writer", None)
             self._intact = False
             yield
             if attachment.policy.snapshots:
@@ -223,6 +226,8 @@ class TensorSet:
 
     @contextlib.contextmanager
     def _locked(self, write: int | None, timeout: float) -> Iterator[int]:
+        if self._writer == threading.get_ident():
+            raise InputError(f"{self._who} is already inside write, on this thread")
         connection, attachment = self._connection, self._attachment.id
         lock = pb.Lock(attachment=attachment, write=write, timeout=timeout)
         call = connection.call(pb.ToAgent(lock=lock))

@@ -156,6 +156,14 @@ def test_write_times_out_behind_a_read_and_loses_nothing(policy):
     policy.check(1, ONE)
 
 
+def test_a_lock_inside_this_threads_own_write_is_refused_at_once(policy):
+    handle = policy.handles[0]
+    with handle.write(1), pytest.raises(tw.InputError, match="already inside write"):
+        handle.read().__enter__()
+    with handle.read() as version:
+        assert version == 1
+
+
 def test_overlapping_pulls_run_in_order(policy, replica):
     rollout = replica()
     policy.write(1, ONE)
