@@ -55,7 +55,8 @@ def test_a_daemon_that_cannot_start_says_why(file):
 
 
 PARENT = """
-import sys, time, tensorway as tw
+import signal, sys, time, tensorway as tw
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 with tw.LocalCluster(sys.argv[1]) as cluster:
     print(cluster.socket("a"), flush=True)
     time.sleep(120)
@@ -71,5 +72,6 @@ def test_nothing_outlives_its_parent(file, number):
         started = psutil.Process(parent.pid).children(recursive=True)
         assert len(started) >= 3
         os.killpg(parent.pid, number)
+        assert parent.wait(60) == -number
     eventually(lambda: not running(started))
     assert not socket.parent.exists()
