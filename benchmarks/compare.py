@@ -87,7 +87,7 @@ def _memcpy(size: int) -> Times:
 
 def _raw_tcp(size: int) -> Times:
     with limits.raw_tcp(size, reshard.STREAM_COUNTS) as runs:
-        return best_seconds({f"raw TCP, streams: {n}": run for n, run in runs.items()}, 5)
+        return best_seconds({f"raw TCP, {n}": run for n, run in runs.items()}, 5)
 
 
 @functools.cache

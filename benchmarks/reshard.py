@@ -111,14 +111,12 @@ def against_limits(weights: Weights, local: Timer, remote: Timer) -> list[Result
     sizes = [whole.nbytes for whole in weights.values()]
     with limits.memcpy(sizes) as memcpy, limits.raw_tcp(sum(sizes), STREAM_COUNTS) as tcp:
         rivals = {"local": local, "memcpy": timed(memcpy), "remote": remote}
-        best = race(rivals | {count: timed(run) for count, run in tcp.items()})
-    streams = min(STREAM_COUNTS, key=best.__getitem__)
+        best = race(rivals | {name: timed(run) for name, run in tcp.items()})
+    streams = min(tcp, key=best.__getitem__)
     threads = f"memcpy, {limits.THREADS} threads"
     return [
         versus("Inside one node, to memcpy", best["local"], best["memcpy"], 0.75, threads),
-        versus(
-            "Between agents, to raw TCP", best["remote"], best[streams], 0.7, f"{streams} streams"
-        ),
+        versus("Between agents, to raw TCP", best["remote"], best[streams], 0.7, streams),
     ]
 
 

@@ -138,7 +138,7 @@ class Dialer:
         family, *_, address = socket.getaddrinfo(*endpoint, type=socket.SOCK_STREAM)[0]
         connection = socket.socket(family)
         try:
-            sockets.tune(connection, self._timeout)
+            sockets.tune(connection, self._timeout, str(address[0]))
             try:
                 connection.connect(address)
             except BlockingIOError:

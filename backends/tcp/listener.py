@@ -102,14 +102,14 @@ class Listener:
 
     def _accept(self, server: socket.socket) -> None:
         try:
-            connection, _ = server.accept()
+            connection, peer = server.accept()
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 log.warning("cannot accept a data connection: %s", error)
                 time.sleep(_SWEEP_SECONDS)
             return
         with self._lock:
-            sockets.tune(connection, self._timeout)
+            sockets.tune(connection, self._timeout, peer[0])
             self._watch(connection, wire.greet(self._token), self._greeting, MAX_GREETING)
 
     def _watch(

@@ -8,15 +8,18 @@ import struct
 import time
 from collections.abc import Callable
 
+from tensorway.core.address import is_loopback
+
 _CHECK_SECONDS = 0.05
 # Bytes that queue in a socket go cold in the cache. This does not limit those in flight.
 _UNSENT_BYTES = 1 << 20
+_LOOPBACK_BUFFER = 256 << 10
 _TCP_INFO = struct.Struct("2xBB52xI")  # retransmits, probes, milliseconds since the last ack
 
 Check = Callable[[], object]  # called during a wait; raises to end it
 
 
-def tune(connection: socket.socket, timeout: float) -> None:
+def tune(connection: socket.socket, timeout: float, peer_host: str) -> None:
     """A peer's machine that acknowledges nothing for `timeout` breaks the connection."""
     half = min(max(1, math.floor(timeout / 2)), 127)
     connection.setblocking(False)
@@ -29,6 +32,16 @@ def tune(connection: socket.socket, timeout: float) -> None:
         (socket.TCP_USER_TIMEOUT, math.ceil(timeout * 1000)),
     ):
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
+    if is_loopback(peer_host):
+        tune_loopback(connection)
+
+
+def tune_loopback(connection: socket.socket) -> None:
+    """Inside a machine nothing is in flight: pacing only costs time, and big buffers go cold."""
+    for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+        connection.setsockopt(socket.SOL_SOCKET, option, _LOOPBACK_BUFFER)
+    with contextlib.suppress(OSError):  # the system may allow no other algorithm
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 def tune_sender(connection: socket.socket) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from tensorway.backends.host.copiers import MAX_COPIERS
+from tensorway.backends.tcp.sockets import tune_loopback
 from tensorway.memory.memfd import SharedBuffer
 
 THREADS = min(len(os.sched_getaffinity(0)), MAX_COPIERS)
@@ -43,25 +45,35 @@ def memcpy(sizes: Sequence[int]) -> Iterator[Callable[[], object]]:
 
 
 @contextlib.contextmanager
-def raw_tcp(size: int, stream_counts: Sequence[int]) -> Iterator[dict[int, Callable[[], None]]]:
-    """For each count of streams: one contiguous buffer over loopback, a system call per end."""
+def raw_tcp(size: int, stream_counts: Sequence[int]) -> Iterator[dict[str, Callable[[], None]]]:
+    """One contiguous buffer over loopback, a system call per end.
+
+    By each count of streams, with the system's socket options and with Tensorway's.
+    """
     source, destination = _memory(size), _memory(size)
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         pool = stack.enter_context(ThreadPoolExecutor(2 * max(stream_counts)))
         senders, receivers = [], []
-        for _ in range(max(stream_counts)):
+        most = max(stream_counts)
+        for _ in range(2 * most):
             senders.append(stack.enter_context(socket.create_connection(server.getsockname())))
             senders[-1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             receivers.append(stack.enter_context(server.accept()[0]))
+        for connection in senders[most:] + receivers[most:]:
+            tune_loopback(connection)
 
         def receive(connection: socket.socket, part: np.ndarray) -> None:
             while len(part):
                 part = part[connection.recv_into(part, 0, socket.MSG_WAITALL) :]
 
-        def transfer(streams: int) -> None:
-            sent = pool.map(socket.socket.sendall, senders, np.array_split(source, streams))
-            list(pool.map(receive, receivers, np.array_split(destination, streams)))
+        def transfer(streams: int, first: int) -> None:
+            sent = pool.map(socket.socket.sendall, senders[first:], np.array_split(source, streams))
+            list(pool.map(receive, receivers[first:], np.array_split(destination, streams)))
             list(sent)
 
-        yield {count: lambda count=count: transfer(count) for count in stream_counts}
+        yield {
+            f"{count} streams{options}": functools.partial(transfer, count, first)
+            for count in stream_counts
+            for options, first in (("", 0), (", our options", most))
+        }
