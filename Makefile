@@ -3,6 +3,8 @@ BIN := .venv/bin
 # The oldest grpcio-tools that we support: its stubs load under every later protobuf.
 STUB_TOOLS := grpcio-tools==1.62.3
 KERNEL := $(wildcard setup.py backends/kernel/*.c backends/kernel/*.h)
+# These depend on deadlines or link speeds, so they get the machine to themselves.
+TIMED_TESTS := tests/faults tests/telemetry/test_diagnosis.py tests/planner/test_execution.py
 
 .PHONY: gpu-setup gpu-check chaos demo test bench lint stubs check-stubs check-package
 
@@ -12,7 +14,12 @@ demo: .venv/.base
 # Tests start hundreds of processes. Where Python writes no bytecode, each would compile it all.
 test: .venv/.test
 	$(BIN)/python -m compileall -q tensorway backends coordinator nodeagent planner protos tests benchmarks
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(BIN)/pytest -n 2 --dist loadfile $(TIMED_TESTS:%=--ignore=%)
+	$(BIN)/pytest $(TIMED_TESTS)
+endif
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
