@@ -18,8 +18,6 @@ from tensorway.telemetry.counters import wait_counter
 _FIRST_BURST, _LARGEST_BURST = 1 << 20, 16 << 20
 # Progress is counted between bursts, so on a slow link they shrink to single chunks.
 _BURST_SECONDS = 0.1
-# In a trace, both ends of a hop begin a span at each multiple of this, for an arrow to join.
-_TRACED_BURST = 8 << 20
 # No byte moves while a burst's chunks are counted, and no abort is noticed.
 _BURST_CHUNKS = 256
 _WAITING = wait_counter("link.slot")
@@ -110,8 +108,6 @@ class Lane:
         for chunk in chunk_order(self._program, self._plan.steps, self._shared.run.pages):
             joins = first and chunk.step == first.step and chunk.stop - first.start <= most
             joins = first and joins and chunk.number - first.number < _BURST_CHUNKS
-            if first and joins and tracing.is_tracing():
-                joins = chunk.start // _TRACED_BURST == first.start // _TRACED_BURST
             if not (joins and chunk.step in lone):
                 if first:
                     began = time.monotonic()

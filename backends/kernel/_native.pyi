@@ -21,6 +21,7 @@ def transfer(
     bypass_cache: bool,
     deadline: float,
     tick: Callable[[int], float],
+    frame_ends: int,  # 0, or the address of a double for each frame: when it ended
     /,
 ) -> int:
     """Send or receive exactly `header`, then a range of `stream` or else the slot's bytes.

@@ -65,6 +65,7 @@ typedef struct tw_socket {
     /* Past `deadline` no byte moves until `tick` has set a later one. It returns 0 to go on. */
     double deadline;
     int (*tick)(struct tw_socket *);
+    double *frame_ends; /* if not NULL, gets the time at which each frame of a stream ended */
 } tw_socket;
 
 /* A header, and then plain bytes. A receiver writes nothing unless that very header comes. */

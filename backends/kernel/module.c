@@ -77,17 +77,18 @@ static PyObject *transfer(PyObject *module, PyObject *arguments) {
     tw_socket *socket = &self.socket;
     const char *header, *packed;
     Py_ssize_t header_size, size;
-    tw_i64 start, stop, slot, slot_size;
+    tw_i64 start, stop, slot, slot_size, frame_ends;
     tw_stream stream;
-    if (!PyArg_ParseTuple(arguments, "ipy#y#LLLLpdO", &socket->fd, &socket->outgoing, &header,
+    if (!PyArg_ParseTuple(arguments, "ipy#y#LLLLpdOL", &socket->fd, &socket->outgoing, &header,
                           &header_size, &packed, &size, &start, &stop, &slot, &slot_size,
-                          &socket->bypass_cache, &socket->deadline, &self.tick) ||
+                          &socket->bypass_cache, &socket->deadline, &self.tick, &frame_ends) ||
         (size && !read_stream(&stream, packed, size, start, stop)))
         return NULL;
     if (stop < start || slot_size < (size ? 8 : stop - start))
         return PyErr_Format(PyExc_ValueError, "a slot of %lld bytes is too small", slot_size);
     if (header_size < TW_MIN_HEADER || header_size > TW_MAX_HEADER)
         return PyErr_Format(PyExc_ValueError, "a header cannot have %zd bytes", header_size);
+    socket->frame_ends = (double *)frame_ends;
     self.thread = PyEval_SaveThread();
     int error = size ? tw_transfer_stream(socket, header, header_size, &stream, start, stop,
                                           (char *)slot, slot_size)

@@ -181,6 +181,7 @@ int tw_transfer_stream(tw_socket *socket, const char *first_header, tw_i64 heade
         ends[1] = htole64(end);
         memcpy(ends_at, ends, sizeof ends);
         error = transfer_frame(socket, header, header_size, stream, start, end, slot, slot_size);
+        if (socket->frame_ends) *socket->frame_ends++ = now();
     }
     return error;
 }

@@ -1,12 +1,14 @@
 """One end of one channel, for the length of one run."""
 
+import array
 import contextlib
 import math
 import select
 import socket
 import time
+from collections.abc import Iterator
 from queue import Empty
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorway.backends.interface import BackendConfig
 from tensorway.backends.kernel import _native
@@ -23,6 +25,7 @@ from tensorway.telemetry import tracing
 from tensorway.telemetry.counters import wait_counter
 
 _TICK_SECONDS = 0.2  # how often a chunk under way reports its progress
+_UNTRACED = contextlib.nullcontext(0)
 _SENDING = wait_counter("link.send")
 _RECEIVING = wait_counter("link.receive")
 
@@ -99,7 +102,7 @@ class Link:
             self._check()
             if self._connection is None:
                 self._connection = self._dial() if outgoing else self._claim()
-            with self._span(chunk, stop):
+            with self._spans(chunk, stop) as frame_ends:
                 written = _native.transfer(
                     self._connection.fileno(),
                     outgoing,
@@ -111,6 +114,7 @@ class Link:
                     bypass_cache,
                     self._next_tick(),
                     self._tick,
+                    frame_ends,
                 )
         except OSError as error:
             self._check()
@@ -123,19 +127,28 @@ class Link:
         self.moved = self.completed = self.completed + stop - chunk.start
         return written
 
-    def _span(self, chunk: Chunk, stop: int) -> contextlib.AbstractContextManager[None]:
-        if not tracing.is_tracing():
-            return contextlib.nullcontext()
-        outgoing, hop = self.channel.outgoing, (self._run.attempt, *chunk[1:3], chunk.number)
-        return tracing.span(
-            "send" if outgoing else "receive",
-            self._device.name,
-            hop_out=hop if outgoing else None,
-            hop_in=None if outgoing else hop,
-            transfer=self._run.transfer,
-            peer=self.channel.peer,
-            bytes=stop - chunk.start,
-        )
+    def _spans(self, first: Chunk, stop: int) -> contextlib.AbstractContextManager[int]:
+        """A span for each chunk, however many go in one call, so that both ends' spans pair up."""
+        return self._traced(first, stop) if tracing.is_tracing() else _UNTRACED
+
+    @contextlib.contextmanager
+    def _traced(self, first: Chunk, stop: int) -> Iterator[int]:
+        name, end = ("send", "hop_out") if self.channel.outgoing else ("receive", "hop_in")
+        track, size = self._device.name, first.stop - first.start
+        flow = self._run.attempt, first.flow, first.edge
+        args: dict[str, Any] = {"transfer": self._run.transfer, "peer": self.channel.peer}
+        if stop == first.stop:
+            args[end] = (*flow, first.number)
+            with tracing.span(name, track, bytes=size, **args):
+                yield 0
+            return
+        starts, began = range(first.start, stop, size), time.monotonic_ns()
+        ends = array.array("d", bytes(8 * len(starts)))
+        yield ends.buffer_info()[0]
+        for number, (start, seconds) in enumerate(zip(starts, ends, strict=True), first.number):
+            args[end], ended = (*flow, number), int(seconds * 1e9)
+            tracing.add_span(name, track, began, ended, bytes=min(size, stop - start), **args)
+            began = ended
 
     def _check(self) -> None:
         if self._aborted:
