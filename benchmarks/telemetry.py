@@ -48,8 +48,9 @@ class _Switchboard:
             line.write(f"{mode}\n".encode())
             sends, spans = map(int, line.readline().split())
             counted, traced = counted + sends, traced + spans
-        expected = {"bare": (False, 0), "counters": (True, 0), "tracing": (True, counted)}
-        if self._mode and (counted > 0, traced) != expected[self._mode]:
+        # A send that is counted once leaves a span for each of its chunks.
+        spans_fit = traced >= counted if self._mode == "tracing" else traced == 0
+        if self._mode and not (spans_fit and (counted > 0) == (self._mode != "bare")):
             raise RuntimeError(f"{self._mode}: {counted} sends were counted, and {traced} traced")
         self._mode = mode
 
