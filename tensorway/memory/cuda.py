@@ -16,9 +16,9 @@ from tensorway.memory.cuda_driver import (
     CudaError,
     Event,
     call,
-    driver,
     on_device,
     ordinal_of,
+    pointer_attribute,
     release_with,
     visible_uuids,
 )
@@ -35,11 +35,10 @@ class NotExportable(TensorwayError):
 
 def device_uuid(pointer: int) -> str:
     """Of the GPU that holds `pointer`. An empty array's pointer, 0, is on none."""
-    attribute = driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    try:
-        return visible_uuids()[call("cuPointerGetAttribute", attribute, pointer)]
-    except CudaError as error:
-        raise InputError(f"address {pointer:#x} is not in a GPU's memory: {error}") from None
+    ordinal = pointer_attribute("DEVICE_ORDINAL", pointer)
+    if ordinal is None or ordinal >= len(visible_uuids()):
+        raise InputError(f"address {pointer:#x} is not in a GPU's memory")
+    return visible_uuids()[ordinal]
 
 
 def export(pointer: int) -> tuple[int, Segment]:
@@ -47,9 +46,8 @@ def export(pointer: int) -> tuple[int, Segment]:
 
     The allocation must stay alive until the worker has unmapped it.
     """
-    attribute = driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
     with on_device(device_uuid(pointer)):
-        if not call("cuPointerGetAttribute", attribute, pointer):
+        if not pointer_attribute("IS_LEGACY_CUDA_IPC_CAPABLE", pointer):
             raise NotExportable(
                 "CUDA IPC shares only memory from cudaMalloc, and this is from torch's "
                 "expandable_segments, a cudaMallocAsync pool, or managed memory"
@@ -64,9 +62,7 @@ def export(pointer: int) -> tuple[int, Segment]:
 
 def allocation_id(pointer: int) -> int | None:
     """Never reused, as an address is once it has been freed. None if nothing is allocated there."""
-    attribute = driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
-    status, number = driver().cuPointerGetAttribute(attribute, pointer)
-    return None if status else int(number)
+    return pointer_attribute("BUFFER_ID", pointer)
 
 
 class DeviceBuffer:

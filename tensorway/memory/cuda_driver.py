@@ -43,6 +43,22 @@ def call(name: str, *arguments: Any) -> Any:
     return result[1] if len(result) == 2 else result[1:]
 
 
+def pointer_attribute(name: str, pointer: int) -> int | None:
+    """None if the driver does not know the address.
+
+    Not through cuda-bindings, some of whose releases say that every address is on device 0.
+    """
+    attribute = getattr(driver().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+    value = ctypes.c_uint64()  # the driver fills as many of the low bytes as the attribute has
+    arguments = ctypes.byref(value), int(attribute), ctypes.c_uint64(pointer)
+    return None if _library().cuPointerGetAttribute(*arguments) else value.value
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
 @functools.cache
 def visible_uuids() -> tuple[str, ...]:
     """By this process's ordinals, and spelled as NVML spells them."""

@@ -38,7 +38,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
                         int *found) {
     static void *self;
     if (!self) self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-    *function = dlsym(self, name);
+    *function = dlsym(self, strcmp(name, "cuGetProcAddress") ? name : "cuGetProcAddress_v2");
     if (found) *found = !*function;
     return OK;
 }

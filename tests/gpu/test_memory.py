@@ -46,3 +46,17 @@ def ask_for_the_impossible():
 def test_each_refusal_says_why():
     with Remote(on_doubles(gpus=2).environment) as client:
         client.call(ask_for_the_impossible)
+
+
+def locate_with_faulty_bindings():
+    bindings = driver()
+    bindings.cuPointerGetAttribute = lambda *_: (0, 0)
+    bindings.cuPointerGetAttributes = lambda count, *_: (0, [0] * count)
+    buffer = cuda.DeviceBuffer.allocate(UUID, 8)
+    return cuda.device_uuid(buffer.address)
+
+
+def test_memory_is_located_under_bindings_that_put_it_all_on_device_0():
+    """As cuda-bindings 13.2 and 13.3 do."""
+    with Remote(on_doubles(gpus=2).environment) as client:
+        assert client.call(locate_with_faulty_bindings) == UUID
