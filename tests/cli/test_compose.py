@@ -29,10 +29,18 @@ def test_containers_have_the_cluster_files_addresses():
         assert {member.network: member.address for member in node.networks} == given
 
 
+def find_compose():
+    for command in (["docker", "compose"], ["docker-compose"]):
+        if shutil.which(command[0]):
+            ran = subprocess.run([*command, "version", "--short"], capture_output=True, timeout=60)
+            if ran.returncode == 0 and not ran.stdout.startswith(b"1."):
+                return command
+    pytest.skip("Docker Compose 2 or later is not installed")
+
+
 def test_compose_accepts_the_file():
-    if not (compose := shutil.which("docker-compose")):
-        pytest.skip("docker-compose is not installed")
-    listed = subprocess.check_output([compose, "--profile=gpu", "config", "--services"], cwd=ROOT)
+    command = [*find_compose(), "--profile=gpu", "config", "--services"]
+    listed = subprocess.check_output(command, cwd=ROOT, timeout=60)
     assert set(listed.decode().split()) == set(SERVICES)
 
 
