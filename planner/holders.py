@@ -23,7 +23,7 @@ class Party(NamedTuple):
 
 
 @dataclass(eq=False)
-class Spread:
+class Holders:
     """One class in one set: its type, and the ranks that hold each box that is not empty."""
 
     first_rank: int
@@ -36,7 +36,7 @@ class Twins:
     """Sets on one side of a copy whose ranks hold the same boxes, such as equal replicas."""
 
     name: str  # of the first
-    spreads: dict[int, Spread]  # by class
+    by_class: dict[int, Holders]
     first_parties: list[int] = field(default_factory=list)  # each set's rank 0
 
 
@@ -48,7 +48,7 @@ def find_twins(
     for layout in sets:
         key = tuple(rank.digest for rank in layout.ranks)
         if key not in found:
-            found[key] = Twins(layout.name, _spreads(layout, classes))
+            found[key] = Twins(layout.name, _holders(layout, classes))
         found[key].first_parties.append(len(parties))
         parties += [
             Party(layout.name, number, is_destination, device, rank)
@@ -57,26 +57,26 @@ def find_twins(
     return list(found.values())
 
 
-def _spreads(layout: SetLayout, classes: Classes) -> dict[int, Spread]:
-    spreads: dict[int, Spread] = {}
+def _holders(layout: SetLayout, classes: Classes) -> dict[int, Holders]:
+    holders: dict[int, Holders] = {}
     for number, rank in enumerate(layout.ranks):
         for tensor_class, holding_number in classes.held[rank.catalog.digest]:
             holding = rank.holdings[holding_number]
-            spread = spreads.get(tensor_class)
-            if spread is None:
-                spread = spreads[tensor_class] = Spread(number, holding)
+            held_by = holders.get(tensor_class)
+            if held_by is None:
+                held_by = holders[tensor_class] = Holders(number, holding)
             for what in ("shape", "dtype", "dims"):
-                if getattr(holding, what) != getattr(spread.tensor, what):
+                if getattr(holding, what) != getattr(held_by.tensor, what):
                     raise InputError(
                         f"the ranks of {layout.name!r} disagree on the {what} of tensor "
-                        f"{classes.example[tensor_class]!r}: rank {spread.first_rank} has "
-                        f"{getattr(spread.tensor, what)} and rank {number} has "
+                        f"{classes.example[tensor_class]!r}: rank {held_by.first_rank} has "
+                        f"{getattr(held_by.tensor, what)} and rank {number} has "
                         f"{getattr(holding, what)}"
                     )
             for box in holding.boxes:
                 if 0 not in box.extent:
-                    spread.ranks_of.setdefault(box, []).append(number)
-    return spreads
+                    held_by.ranks_of.setdefault(box, []).append(number)
+    return holders
 
 
 def dim_order(tensor: Holding, reference: Holding) -> tuple[int, ...] | None:

@@ -1,6 +1,5 @@
 """Divides each spread among several trees of a node's links, by column generation."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 
 from tensorway.planner.arborescence import cheapest_arborescence
 from tensorway.planner.inside import OUTSIDE, Interior, Link, Spread
+from tensorway.planner.tree_shares import Column, TreeShares
 
 # Work is counted and not timed, so that a problem always gets the same plan.
 _MAX_ROUNDS = 120
@@ -42,7 +42,7 @@ def pack_interior(interior: Interior, slow: float, enough: float) -> Packing | N
             return None
         if master.time * slow <= enough or pricer.priced > _MAX_LINKS_PRICED:
             break
-        if not master.add(pricer.offers(master.prices, master.hop_cost)):
+        if not master.add(pricer.offers(master.prices.tolist(), master.hop_cost)):
             break
     return Packing(master.time * slow, master.turns())
 
@@ -65,57 +65,33 @@ def _weight(tree: InnerTree) -> float:
     return len(tree) + _DEPTH_WEIGHT * sum(depth.values())
 
 
-class _Master:
-    """Times are in units of `slow`. Column 0 is the time, and the rest are trees."""
+class _Master(TreeShares):
+    """Times are in units of `slow`."""
 
     def __init__(self, interior: Interior, slow: float) -> None:
-        from tensorway.planner.solver import LinearProgram
-
+        super().__init__(np.array(interior.bandwidth) * slow, len(interior.spreads))
         self._spreads = interior.spreads
         self._uses = dict(interior.links)
-        self._capacity = np.array(interior.bandwidth) * slow
         self.hop_cost = _HOP_COST / sum(size * len(s.needers) for s, size in self._spreads)
-        count, ones = len(self._capacity), np.ones(len(self._spreads))
-        self._program = LinearProgram(
-            np.concatenate((np.full(count, -np.inf), ones)), np.concatenate((np.zeros(count), ones))
-        )
-        self._program.add_columns(
-            np.ones(1), np.zeros(count, int), np.arange(count), -np.ones(count)
-        )
         self._trees: dict[tuple[int, InnerTree], None] = {}
-        self._shares: list[float] = []
-        self.time = np.inf
-        self.prices: list[float] = []  # of a byte through each resource
 
     def add(self, offers: Iterable[tuple[int, InnerTree]]) -> bool:
         """Whether any of (spread, tree) was new."""
-        costs: list[float] = []
-        entries: list[tuple[int, int, float]] = []
+        columns = []
         for number, tree in offers:
             if (number, tree) in self._trees:
                 continue
             self._trees[number, tree] = None
-            size, column = self._spreads[number][1], len(costs)
-            uses = Counter(resource for link in tree for resource in self._uses.get(link, ()))
-            costs.append(self.hop_cost * size * _weight(tree))
-            entries.append((column, len(self._capacity) + number, 1.0))
-            entries += [(column, r, count * size / self._capacity[r]) for r, count in uses.items()]
-        if entries:
-            self._program.add_columns(np.array(costs), *map(np.array, zip(*entries, strict=True)))
-        return bool(entries)
-
-    def solve(self) -> bool:
-        solution = self._program.solve()
-        if solution is not None:
-            values, duals = solution
-            self.time, self._shares = float(values[0]), values[1:].tolist()
-            self.prices = (np.maximum(-duals[: len(self._capacity)], 0) / self._capacity).tolist()
-        return solution is not None
+            size = self._spreads[number][1]
+            uses = [resource for link in tree for resource in self._uses.get(link, ())]
+            columns.append(Column(number, size, uses, self.hop_cost * size * _weight(tree)))
+        self._add_columns(columns)
+        return bool(columns)
 
     def turns(self) -> dict[Spread, list[tuple[InnerTree, int]]]:
         turns: dict[Spread, list[tuple[InnerTree, int]]] = {s: [] for s, _ in self._spreads}
         passed = [0.0] * len(self._spreads)
-        for (number, tree), share in zip(self._trees, self._shares, strict=False):
+        for (number, tree), share in zip(self._trees, self.shares.tolist(), strict=False):
             own = turns[self._spreads[number][0]]
             passed[number] += share
             if (end := round(passed[number] * PARTS)) > (own[-1][1] if own else 0):

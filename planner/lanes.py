@@ -1,5 +1,6 @@
 """Divides one device's registers among its connections."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -96,11 +97,6 @@ def _arrange(ends: Sequence[End], is_gpu: bool, style: _Style) -> tuple[list[int
 def _largest_slot(registers: RegisterSet, count: int) -> int:
     """The largest size of which `count` slots fit. As many smaller ones then fit too."""
     sizes = [size // SLOT_ALIGNMENT for size in registers.sizes]
-    low, high = 0, max(sizes, default=0)
-    while low < high:
-        middle = (low + high + 1) // 2
-        if sum(size // middle for size in sizes) >= count:
-            low = middle
-        else:
-            high = middle - 1
-    return low * SLOT_ALIGNMENT
+    choices = range(1, max(sizes, default=0) + 1)
+    fitting = bisect_left(choices, True, key=lambda slot: sum(s // slot for s in sizes) < count)
+    return fitting * SLOT_ALIGNMENT

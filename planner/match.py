@@ -120,7 +120,7 @@ def _fewest_pieces(overlay: _Overlay) -> int:
 def _by_class(sides: list[Twins]) -> dict[int, list[Twins]]:
     found: dict[int, list[Twins]] = {}
     for twins in sides:
-        for number in twins.spreads:
+        for number in twins.by_class:
             found.setdefault(number, []).append(twins)
     return found
 
@@ -169,23 +169,23 @@ class _Matcher:
     def overlays(
         self, number: int, holders: list[Twins], needers: list[Twins]
     ) -> Iterator[_Overlay]:
-        reference = holders[0].spreads[number].tensor
+        reference = holders[0].by_class[number].tensor
         name, count = self._classes.example[number], int(self._classes.size[number])
         self._dims.append(reference.dims)
         by_wire: dict[DType, list[Twins]] = {}
         for twins in needers:
-            spread = twins.spreads[number]
-            check_pair(name, holders[0].name, reference, twins.name, spread.tensor)
-            by_wire.setdefault(wire_dtype(reference.dtype, spread.tensor.dtype), []).append(twins)
-            elements = sum(box.size * len(ranks) for box, ranks in spread.ranks_of.items())
+            held_by = twins.by_class[number]
+            check_pair(name, holders[0].name, reference, twins.name, held_by.tensor)
+            by_wire.setdefault(wire_dtype(reference.dtype, held_by.tensor.dtype), []).append(twins)
+            elements = sum(box.size * len(ranks) for box, ranks in held_by.ranks_of.items())
             copies = count * len(twins.first_parties)
-            self.written += elements * copies * spread.tensor.dtype.itemsize
+            self.written += elements * copies * held_by.tensor.dtype.itemsize
         for wire, sinks in by_wire.items():
-            wanted = [twins.spreads[number].tensor for twins in sinks]
+            wanted = [twins.by_class[number].tensor for twins in sinks]
             able = [
                 twins
                 for twins in holders
-                if can_stand_in(twins.spreads[number].tensor, reference, wire, wanted)
+                if can_stand_in(twins.by_class[number].tensor, reference, wire, wanted)
             ]
             held, boxes = (list(self._boxes(number, reference, side)) for side in (able, sinks))
             if boxes:
@@ -217,10 +217,10 @@ class _Matcher:
         """Each distinct box in the reference's order of dimensions, and the crowd that holds it."""
         crowds: dict[Box, list[int]] = {}
         for twins in side:
-            spread = twins.spreads[number]
-            order = dim_order(spread.tensor, reference) or ()
+            held_by = twins.by_class[number]
+            order = dim_order(held_by.tensor, reference) or ()
             in_order = list(order) == sorted(order)
-            for box, ranks in spread.ranks_of.items():
+            for box, ranks in held_by.ranks_of.items():
                 if not in_order:
                     box = Box(reorder(box.offset, order), reorder(box.extent, order))
                 crowds.setdefault(box, []).append(self.crowds.of_ranks(twins, ranks))

@@ -5,7 +5,6 @@ dual values price the resources, and the cheapest tree at those prices joins the
 """
 
 import random
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,8 +13,8 @@ from tensorway.planner.arrays import Floats
 from tensorway.planner.demands import Demand, Route, Routing, busy_seconds
 from tensorway.planner.greedy import Crown, families
 from tensorway.planner.network import Network, Tree
-from tensorway.planner.solver import LinearProgram
 from tensorway.planner.steiner import Tolls, cheapest_tree
+from tensorway.planner.tree_shares import Column, TreeShares
 
 # Work is counted in hops grown and not in seconds, so that a problem always gets the same plan.
 _MAX_HOPS_GROWN = 120_000
@@ -56,54 +55,29 @@ def pack_trees(
     return master.simplest(max_paths)
 
 
-class _Master:
-    """Times are in units of the floor. Column 0 is the time, and the rest are trees."""
+class _Master(TreeShares):
+    """Times are in units of the floor."""
 
     def __init__(self, network: Network, demands: Sequence[Demand], floor: float) -> None:
+        super().__init__(network.bandwidth * floor, len(demands))
         self._network = network
         self._demands = demands
-        self._capacity = network.bandwidth * floor
         self.hop_cost = _HOP_COST / sum(demand.size * len(demand.needers) for demand in demands)
-        count, ones = len(self._capacity), np.ones(len(demands))
-        self._program = LinearProgram(
-            np.concatenate((np.full(count, -np.inf), ones)), np.concatenate((np.zeros(count), ones))
-        )
-        self._program.add_columns(
-            np.ones(1), np.zeros(count, int), np.arange(count), -np.ones(count)
-        )
         self._trees: list[tuple[int, Tree]] = []
         self._known: set[tuple[int, frozenset[object]]] = set()
-        self._shares = np.zeros(0)
-        self.time = np.inf
-        self.prices: Floats = np.zeros(count)  # of a byte through each resource
 
     def add(self, offers: Iterable[tuple[int, Tree]]) -> bool:
         """Whether any of (demand, tree) was new."""
-        costs: list[float] = []
-        entries: list[tuple[int, int, float]] = []
+        columns = []
         for number, tree in offers:
             if (number, frozenset(tree)) in self._known:
                 continue
             self._known.add((number, frozenset(tree)))
             self._trees.append((number, tree))
-            size, column = self._demands[number].size, len(costs)
-            costs.append(self.hop_cost * size * len(tree))
-            entries.append((column, len(self._capacity) + number, 1.0))
-            entries += [
-                (column, resource, uses * size / self._capacity[resource])
-                for resource, uses in Counter(self._network.uses(tree)).items()
-            ]
-        if entries:
-            self._program.add_columns(np.array(costs), *map(np.array, zip(*entries, strict=True)))
-        return bool(entries)
-
-    def solve(self) -> bool:
-        solution = self._program.solve()
-        if solution is not None:
-            values, duals = solution
-            self.time, self._shares = float(values[0]), values[1:]
-            self.prices = np.maximum(-duals[: len(self._capacity)], 0) / self._capacity
-        return solution is not None
+            size, uses = self._demands[number].size, self._network.uses(tree)
+            columns.append(Column(number, size, uses, self.hop_cost * size * len(tree)))
+        self._add_columns(columns)
+        return bool(columns)
 
     def busy(self) -> Floats:
         """The share of the time that each resource works."""
@@ -113,24 +87,21 @@ class _Master:
 
     def simplest(self, max_paths: int | None) -> Routing:
         """Drop the smallest trees: as many as the hint demands, then any that hardly matter."""
-        self._ban(np.flatnonzero(self._shares <= _NEGLIGIBLE).tolist(), 0)
+        self._limit_shares(np.flatnonzero(self.shares <= _NEGLIGIBLE).tolist(), 0)
         while max_paths and (extra := [own[0] for own in self._used() if len(own) > max_paths]):
-            self._ban(extra, 0)
+            self._limit_shares(extra, 0)
             if not self.solve():
                 break
         limit = self.time * (1 + _SIMPLICITY)
         spare = [tree for own in self._used() for tree in own[:-1]]
-        spare.sort(key=lambda tree: self._shares[tree] * self._demands[self._trees[tree][0]].size)
+        spare.sort(key=lambda tree: self.shares[tree] * self._demands[self._trees[tree][0]].size)
         for tree in spare[:_MAX_ROUNDS]:
-            shares = self._shares
-            self._ban([tree], 0)
+            shares = self.shares
+            self._limit_shares([tree], 0)
             if not self.solve() or self.time > limit or self._too_many(max_paths):
-                self._ban([tree], np.inf)
-                self._shares = shares
+                self._limit_shares([tree], np.inf)
+                self.shares = shares
         return [self._routes(own[::-1][:max_paths]) for own in self._used()]
-
-    def _ban(self, trees: list[int], most: float) -> None:
-        self._program.limit_columns([tree + 1 for tree in trees], most)
 
     def _too_many(self, max_paths: int | None) -> bool:
         return max_paths is not None and any(len(own) > max_paths for own in self._used())
@@ -138,13 +109,13 @@ class _Master:
     def _used(self) -> list[list[int]]:
         """Each demand's trees, the smallest first."""
         used: list[list[int]] = [[] for _ in self._demands]
-        carrying = np.flatnonzero(self._shares > _NEGLIGIBLE)
-        for tree in carrying[np.argsort(self._shares[carrying], kind="stable")].tolist():
+        carrying = np.flatnonzero(self.shares > _NEGLIGIBLE)
+        for tree in carrying[np.argsort(self.shares[carrying], kind="stable")].tolist():
             used[self._trees[tree][0]].append(tree)
         return used
 
     def _routes(self, trees: list[int]) -> list[Route]:
-        shares = (self._shares[trees] / self._shares[trees].sum()).tolist()
+        shares = (self.shares[trees] / self.shares[trees].sum()).tolist()
         return [Route(self._trees[n][1], share) for n, share in zip(trees, shares, strict=True)]
 
 

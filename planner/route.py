@@ -13,6 +13,7 @@ from tensorway.planner.demands import Demand, Routing, busy_seconds, endpoint_se
 from tensorway.planner.folding import fold_chains
 from tensorway.planner.greedy import balanced_routing, direct_routing, rail_routings
 from tensorway.planner.network import Network
+from tensorway.planner.packing import pack_trees
 from tensorway.planner.resources import CHUNK_OVERHEAD, HOP_LATENCY
 from tensorway.planner.steiner import Tolls, cheapest_tree
 from tensorway.planner.tuning import WORTHWHILE, smallest_chunk
@@ -56,8 +57,6 @@ def route(network: Network, demands: Sequence[Demand], max_paths: int | None = N
             for width in _WIDTHS:
                 search.consider(balanced_routing(network, demands, floor * width, 1.0))
     if search.can_gain() and search.needs_solver():
-        from tensorway.planner.packing import pack_trees
-
         seeds = [candidate.routing for candidate in search.tried]
         seeds += rail_routings(network, demands, floor)
         search.consider(pack_trees(network, demands, seeds, floor, max_paths))
