@@ -1,0 +1,90 @@
+"""Picks a subcommand, and turns its errors into an exit status.
+
+Each subcommand is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
+Only the chosen one is imported, so daemons start quickly.
+"""
+
+import argparse
+import importlib
+import io
+import json
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from tensorway.cli.interrupts import Interrupts
+from tensorway.core.errors import InputError, TensorwayError
+
+COMMANDS = {
+    "coordinator": "run the coordinator of a cluster",
+    "agent": "run the agent of one node",
+    "submit": "run a job: load, copy, verify, save",
+    "plan": "show how a job would be routed, and move nothing",
+    "status": "show nodes, tensor sets and transfers",
+    "release": "free the sets that a job kept",
+    "probe": "measure the bandwidth between agents",
+    "trace": "record a timeline of the whole cluster",
+    "doctor": "check this machine's GPUs and libraries",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        raise InputError(message)
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"tensorway {version('tensorway')}")
+        parser.exit()
+
+
+def dispatch(words: list[str], interrupts: Interrupts) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # Filled in by a command that has more to say in JSON when it fails.
+    args = argparse.Namespace(report={})
+    try:
+        parser = _parser(words[0] if words else None)
+        with interrupts.allowed():
+            parser.parse_args(words, args)
+            status = int(args.run(args))
+            sys.stdout.flush()
+            return status
+    except TensorwayError as error:
+        _report_failure(str(error), args, words)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        _report_failure("interrupted", args, words)
+        return 128 + (interrupts.received or signal.SIGINT)
+    except BrokenPipeError:
+        # The reader of our output has gone, as with `| head`; keep the final flush quiet.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="tensorway",
+        description="Copy sharded tensors between groups of processes that shard them differently.",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name == chosen:
+            module = importlib.import_module(f"tensorway.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def _report_failure(message: str, args: argparse.Namespace, words: list[str]) -> None:
+    shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+    print(f"tensorway: error: {shown}", file=sys.stderr, flush=True)
+    if "--json" in words:
+        print(json.dumps(args.report | {"state": "failed", "error": message}), flush=True)
