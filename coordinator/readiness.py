@@ -97,7 +97,7 @@ def check_not_frozen(record: SetRecord) -> None:
 def _check_kinds(delivery: Delivery, source: SetRecord | None, destination: SetRecord) -> None:
     request, name = delivery.transfer.request, destination.name
     by_index = bool(request.source.dims or delivery.selection.dims)
-    if destination.snapshots:
+    if any(rank.snapshots for rank in destination.ranks.values()):
         raise InputError(f"{name} keeps snapshots, so it can only be a source")
     if by_index and destination.versioned:
         raise InputError(

@@ -38,6 +38,7 @@ class RankRecord:
     layout: RankLayout
     state: pb.RankState
     ties: Ties = frozenset()
+    snapshots: int = 0
 
     def __str__(self) -> str:
         return f"rank {self.rank} of {self.owner.name}"
@@ -59,7 +60,6 @@ class SetRecord:
     name: str
     world_size: int
     versioned: bool
-    snapshots: int
     ranks: dict[int, RankRecord] = field(default_factory=dict)
     departed: dict[int, Departure] = field(default_factory=dict)
     refusals: dict[int, str] = field(default_factory=dict)
@@ -185,7 +185,7 @@ class Sets:
             raise InputError(f"{message.set} has no rank {message.rank}")
         owner = self.attached.get(message.set)
         if owner is None:
-            owner = SetRecord(message.set, message.world_size, message.versioned, message.snapshots)
+            owner = SetRecord(message.set, message.world_size, message.versioned)
         _check_fits(owner, message)
         layout = decode_rank_layout(message.layout)
         device = DeviceId(node, message.device)
@@ -193,7 +193,7 @@ class Sets:
         state.CopyFrom(message.state)  # or it would keep the whole message alive
         ties = frozenset(tuple(group.names) for group in message.ties)
         record = self._ranks[node, state.attachment] = RankRecord(
-            owner, message.rank, device, layout, state, ties
+            owner, message.rank, device, layout, state, ties, message.snapshots
         )
         owner.add(record)
         self.attached[owner.name] = owner

@@ -79,6 +79,10 @@ class ClientConnection:
         finally:
             del self._finalizing[message.id]
 
+    def announce_copy(self, rank: Rank) -> None:
+        """Of one that the client did not pull. With no id, it needs no answer."""
+        self.frames.send(pb.ToClient(finalize=pb.Finalize(attachment=rank.attachment)))
+
     def evict(self, rank: Rank, reason: str) -> None:
         self._evicted[rank.attachment] = reason
         self._own.pop(rank.attachment, None)

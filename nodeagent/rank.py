@@ -23,6 +23,8 @@ class Owner(Protocol):
 
     async def finalize(self, rank: "Rank", tensors: Names | None, pull: int) -> None: ...
 
+    def announce_copy(self, rank: "Rank") -> None: ...
+
     def evict(self, rank: "Rank", reason: str) -> None: ...
 
 
@@ -133,6 +135,8 @@ class Rank:
         if tensors is not None:
             _narrow(bank.version, tensors, before if Bank(version=before).holds(version) else None)
         self.latest = self.failure = None
+        if not (self.pulls and self.pulls[0].started):
+            self.owner.announce_copy(self)
 
 
 def _narrow(version: pb.Version, tensors: Names, same: pb.Version | None) -> None:

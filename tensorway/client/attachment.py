@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from tensorway.client.calls import DEFAULT_TIMEOUT
@@ -97,7 +97,14 @@ class Attachment:
     def finish_queued_work(self) -> None:
         finish_queued_work(self.placement.collected.on_gpu)
 
+    def check_writable(self, is_copied: Callable[[str], bool]) -> None:
+        if (placement := self._placement) is not None:
+            collected = placement.collected
+            for name in filter(is_copied, map(collected.name_of, collected.read_only())):
+                raise InputError(f"tensor {name!r} of {self.policy.who} is read-only")
+
     def deliver(self, names: Container[str] | None) -> None:
+        self.check_writable(lambda name: names is None or name in names)
         if (placement := self._placement) is not None:
             placement.stage_out(names)
             placement.drop_gathered_copies()

@@ -1,7 +1,6 @@
 """Requests that await their replies."""
 
 import itertools
-import math
 import threading
 from concurrent.futures import Future
 from numbers import Real
@@ -19,9 +18,9 @@ def seconds(timeout: float | None) -> float:
     """Every wait has a deadline, so None means the default."""
     if timeout is None:
         return DEFAULT_TIMEOUT
-    if not isinstance(timeout, int | float | Real) or math.isnan(timeout):
+    if not isinstance(timeout, int | float | Real) or timeout != timeout:  # NaN
         raise InputError(f"a timeout is a number of seconds, not {timeout!r}")
-    return min(max(float(timeout), 0.0), _LONGEST_TIMEOUT)
+    return float(min(max(timeout, 0.0), _LONGEST_TIMEOUT))
 
 
 class Call(Future[Reply]):

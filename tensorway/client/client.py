@@ -17,10 +17,11 @@ from tensorway.client.devices import choose_device
 from tensorway.client.placement import Policy
 from tensorway.client.ray_lookup import ray_socket
 from tensorway.client.requests import build_copy
-from tensorway.client.selection import Selection, whole_number
+from tensorway.client.selection import Selection
 from tensorway.client.staging import allocate_on, array_over
 from tensorway.client.tensor_set import TensorSet
 from tensorway.client.transfer import Transfer, start_copy
+from tensorway.core.arguments import system_text, whole_number
 from tensorway.core.dtypes import CASTABLE, DType
 from tensorway.core.errors import InputError, TensorwayError, listed
 from tensorway.core.limits import MAX_DIMS, MAX_RANKS, MAX_SNAPSHOTS, check_limit, check_name
@@ -42,7 +43,8 @@ def connect(
     That is the one named, or TENSORWAY_AGENT, or a `RayCluster`'s, or the only one running.
     """
     timeout = seconds(timeout)
-    path = socket_path or os.environ.get("TENSORWAY_AGENT") or ray_socket(timeout) or _only_socket()
+    named = None if socket_path is None else system_text(socket_path, "the agent's socket")
+    path = named or os.environ.get("TENSORWAY_AGENT") or ray_socket(timeout) or _only_socket()
     return Client(os.fspath(path), timeout)
 
 
@@ -168,8 +170,11 @@ class Client:
                 attachment.finish_queued_work()
 
     def _on_finalize(self, message: Finalize) -> None:
-        # A thread each: the functions of two ranks in one process may wait for each other.
-        threading.Thread(target=self._finalize, args=(message,), daemon=True).start()
+        if message.id:
+            # A thread each: the functions of two ranks in one process may wait for each other.
+            threading.Thread(target=self._finalize, args=(message,), daemon=True).start()
+        elif (handle := self._sets.get(message.attachment)) is not None:
+            handle._overwritten()  # on this thread, so before any later lock is granted
 
     def _finalize(self, message: Finalize) -> None:
         reply = Reply(id=message.id)

@@ -47,6 +47,14 @@ class Collected:
                 groups.setdefault((id(holding), places), []).append(name)
         return [tuple(names) for names in groups.values() if len(names) > 1]
 
+    def read_only(self) -> list[int]:
+        """The shards that their owner has forbidden to write."""
+        return [
+            number
+            for number, view in enumerate(self.views)
+            if isinstance(view.data, np.ndarray) and not view.data.flags.writeable and view.size
+        ]
+
     def same_memory(self, other: "Collected") -> bool:
         return [view[1:] for view in self.views] == [view[1:] for view in other.views]
 

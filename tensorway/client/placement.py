@@ -152,4 +152,6 @@ class Placement:
             return {n: "share=False" for n, view in enumerate(self.collected.views) if view.size}
         segments = Segments(self._policy.device)
         found = enumerate(map(segments.obstacle, self.collected.views))
-        return {number: reason for number, reason in found if reason is not None}
+        # A worker writes whatever it maps, whoever asks for the copy.
+        read_only = dict.fromkeys(self.collected.read_only(), "it is read-only")
+        return read_only | {number: reason for number, reason in found if reason is not None}

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tensorway.client.selection import encode_selection, whole_number
+from tensorway.client.selection import encode_selection
+from tensorway.core.arguments import whole_number
 from tensorway.core.errors import InputError
 from tensorway.core.problem import Hints
 from tensorway.protos.requests_pb2 import Copy
@@ -24,6 +25,9 @@ def build_copy(
         encoded_hints = None if hints is None else encode_hints(hints)
     except (AttributeError, TypeError, ValueError):
         raise InputError(f"{hints!r} are not valid Hints") from None
+    if hints is not None and 0 in (hints.max_paths, hints.chunk_size):
+        # On the wire, 0 means that none was given.
+        raise InputError(f"max_paths and chunk_size cannot be 0: {hints!r}")
     return Copy(
         source=encode_selection(source),
         destinations=map(encode_selection, destinations),

@@ -1,11 +1,12 @@
 """A set by name, or a part of one."""
 
-import operator
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
+from tensorway.core.arguments import whole_number
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_SELECTED_INDICES, check_limit, check_name
 from tensorway.protos import requests_pb2 as pb
@@ -44,6 +45,12 @@ class Selection:
         return narrowed
 
 
+def selects(selection: Selection, tensor: str) -> bool:
+    message = selection._message
+    named = (tensor == each or fnmatchcase(tensor, each) for each in message.tensors.names)
+    return not message.HasField("tensors") or any(named)
+
+
 def encode_selection(selection: Any) -> pb.Selection:
     """From a Selection, a set's handle or its name."""
     if isinstance(selection, Selection):
@@ -58,16 +65,6 @@ def encode_names(tensors: str | Iterable[str]) -> Names:
         raise InputError(f"tensors must be a list of names, not {tensors!r}") from None
 
 
-def whole_number(value: Any, what: str) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise InputError(f"{what} must be a whole number, not {value!r}") from None
-    if not -(2**63) <= number < 2**63:
-        raise InputError(f"{what} is out of range: {number}")
-    return number
-
-
 def _encode_index(dim: str, index: Any) -> pb.DimSelection:
     if isinstance(index, slice):
         start, stop, step = (
@@ -76,7 +73,8 @@ def _encode_index(dim: str, index: Any) -> pb.DimSelection:
         )
         return pb.DimSelection(dim=dim, slice=pb.Slice(start=start, stop=stop, step=step))
     if isinstance(index, range):
-        check_limit("MAX_SELECTED_INDICES", MAX_SELECTED_INDICES, len(index), "selected indices")
+        count = (index[-1] - index[0]) // index.step + 1 if index else 0  # `len` can overflow
+        check_limit("MAX_SELECTED_INDICES", MAX_SELECTED_INDICES, count, "selected indices")
     # torch and CuPy arrays, wherever they live
     plain = (
         index if isinstance(index, np.ndarray) or not hasattr(index, "tolist") else index.tolist()

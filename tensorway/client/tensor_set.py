@@ -12,8 +12,9 @@ from tensorway.client.calls import DEFAULT_TIMEOUT, seconds
 from tensorway.client.connection import Connection
 from tensorway.client.gpu_order import mark_queued_work, waiter_for
 from tensorway.client.requests import build_copy
-from tensorway.client.selection import Selection, whole_number
+from tensorway.client.selection import Selection, selects
 from tensorway.client.transfer import Transfer, start_copy
+from tensorway.core.arguments import whole_number
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.limits import check_name
 from tensorway.core.problem import Hints
@@ -132,6 +133,7 @@ class TensorSet:
         request = build_copy(source, [wanted], version, min_version, verify, hints)
         request.pulling_rank, request.hooked = self.rank, after is not None
         attachment.follow()
+        attachment.check_writable(lambda name: selects(wanted, name))
         attachment.finish_queued_work()
         with self._pulling:
             transfer = start_copy(self._connection, request)
@@ -150,7 +152,7 @@ class TensorSet:
         assumed of a version that this rank wrote, and not of one that it pulled.
         """
         authored = self._intact and self._checked == self._authored
-        self._attachment.resume(authored if keep_version is None else keep_version)
+        self._attachment.resume(authored if keep_version is None else bool(keep_version))
 
     def select(self, tensors: str | Iterable[str] | None = None, **dims: Any) -> Selection:
         """The same as `client.tensors(name).select`."""
@@ -196,6 +198,10 @@ class TensorSet:
                 raise TensorwayError("its tensors were replaced while the pull was pending")
             after()
             self._attachment.finish_queued_work()
+
+    def _overwritten(self) -> None:
+        """By a copy whose version, from another origin, may have the number of the last one."""
+        self._intact, self._checked = False, None
 
     def _pulled(self, transfer: Transfer) -> None:
         self._intact = False

@@ -1,10 +1,13 @@
 """One deadline, and the shorter waits that add up to it."""
 
 from dataclasses import dataclass
+from numbers import Real
 
 from tensorway.core.errors import InputError
 
 DEFAULT_DEADLINE = 10.0
+# Between an agent's attempts to reach its coordinator.
+LONGEST_RETRY_PAUSE = 1.0
 
 
 @dataclass
@@ -14,8 +17,9 @@ class Deadlines:
     total: float = DEFAULT_DEADLINE
 
     def __post_init__(self) -> None:
-        if not 0.5 <= self.total <= 86_400:
-            raise InputError(f"a deadline is from 0.5 to 86,400 seconds, not {self.total}")
+        if not (isinstance(self.total, int | float | Real) and 0.5 <= self.total <= 86_400):
+            raise InputError(f"a deadline is from 0.5 to 86,400 seconds, not {self.total!r}")
+        self.total = float(self.total)
 
     def follow(self, total: float) -> None:
         """A restarted coordinator may have another deadline, and all must count alike."""

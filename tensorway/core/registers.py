@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorway.core.arguments import as_list, whole_number
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_REGISTERS, check_limit
 
@@ -24,7 +25,9 @@ class RegisterSet:
     sizes: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "sizes", tuple(self.sizes))
+        given = as_list(self.sizes, "the sizes of registers")
+        sizes = tuple(whole_number(size, "a register's size in bytes") for size in given)
+        object.__setattr__(self, "sizes", sizes)
         check_limit("MAX_REGISTERS", MAX_REGISTERS, len(self.sizes), "registers")
         if any(size < SLOT_ALIGNMENT for size in self.sizes):
             raise InputError(
@@ -33,7 +36,7 @@ class RegisterSet:
 
     @classmethod
     def uniform(cls, count: int, size: int) -> "RegisterSet":
-        if count < 0:
+        if (count := whole_number(count, "a count of registers")) < 0:
             raise InputError(f"a count of registers cannot be {count}")
         check_limit("MAX_REGISTERS", MAX_REGISTERS, count, "registers")
         return cls((size,) * count)

@@ -120,7 +120,7 @@ class Topology:
         return {node.name: node for node in self.nodes}
 
     def node(self, name: str) -> Node:
-        if name not in self.by_name:
+        if not isinstance(name, str) or name not in self.by_name:
             known = listed(self.by_name) or "none"
             raise InputError(f"unknown node {name!r}: the nodes are {known}")
         return self.by_name[name]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import yaml
 
+from tensorway.core.arguments import system_text
 from tensorway.core.errors import InputError
 from tensorway.core.limits import check_limit
 from tensorway.formats.value import Item, Value
@@ -24,12 +25,12 @@ _QUOTE_GLOBS = 'a glob that starts with * needs quotes, as in "*.weight"'
 
 
 def read_yaml(path: str | os.PathLike[str]) -> Value:
-    file = os.fspath(path)
+    file = system_text(path, "a file's name")
     try:
         with open(file, "rb") as stream:
             raw = stream.read(MAX_YAML_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {file}: {getattr(error, 'strerror', error)}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
     check_limit("MAX_YAML_BYTES", MAX_YAML_BYTES, len(raw), f"{file}: bytes")
     text = _indent_with_spaces(_decode(raw, file), file)
     try:

@@ -9,16 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from tensorway.client.calls import seconds
 from tensorway.core.address import LOOPBACK, is_loopback
+from tensorway.core.arguments import as_list, as_mapping, system_text
 from tensorway.core.cluster import Cluster
 from tensorway.core.deadlines import DEFAULT_DEADLINE, Deadlines
+from tensorway.core.errors import InputError
 from tensorway.core.topology import Node
 from tensorway.formats.cluster import dump_cluster, load_cluster
 from tensorway.launch import daemon
-from tensorway.launch.daemon import Daemon
-from tensorway.launch.places import make_scratch, reserve_port
-
-StrPath = str | os.PathLike[str]
+from tensorway.launch.daemon import Daemon, label_of, log_name
+from tensorway.launch.places import StrPath, make_scratch, reserve_port
 
 
 class LocalCluster:
@@ -44,26 +45,34 @@ class LocalCluster:
     ) -> None:
         cluster = load_cluster(cluster_file)
         self._topology = cluster.topology
-        self._coordinator_args = [f"--deadline={Deadlines(deadline).total}", *coordinator_args]
-        self._agent_args = agent_args or {}
-        self._paths = "--any-path" if data_dir is None else f"--data-dir={Path(data_dir).resolve()}"
-        self._env = env
-        self._timeout = timeout
+        self._coordinator_args = [
+            f"--deadline={Deadlines(deadline).total}",
+            *_words(coordinator_args, "coordinator_args"),
+        ]
+        self._agent_args = {
+            self._topology.node(node).name: _words(words, f"agent_args[{node!r}]")
+            for node, words in as_mapping(agent_args, "agent_args").items()
+        }
+        self._paths = "--any-path"
+        if data_dir is not None:
+            self._paths = f"--data-dir={os.path.realpath(system_text(data_dir, 'data_dir'))}"
+        self._env = _variables(env)
+        self._timeout = seconds(timeout)
+        logs = _made_folder(system_text(log_dir, "log_dir")) if log_dir else None
         self._daemons: dict[str | None, Daemon] = {}
         self._port = reserve_port(LOOPBACK)
         self._scratch = make_scratch()
-        self._logs = Path(log_dir or self._scratch)
+        self._logs = logs or self._scratch
         self._close = weakref.finalize(
             self, _shut_down, os.getpid(), self._daemons, self._port, self._scratch
         )
         self.coordinator = f"{LOOPBACK}:{self._port.getsockname()[1]}"
         try:
-            self._logs.mkdir(parents=True, exist_ok=True)
             self._file = self._write(cluster, "cluster.yaml")
             self._spawn_coordinator()
             for node in self.nodes:
                 self._spawn_agent(node, self._file)
-            daemon.wait_ready(list(self._daemons.values()), timeout)
+            daemon.wait_ready(list(self._daemons.values()), self._timeout)
         except BaseException:
             self.close()
             raise
@@ -87,6 +96,8 @@ class LocalCluster:
 
         An agent given a `cluster_file` comes back with the devices and registers declared there.
         """
+        if not self._close.alive:
+            raise InputError("the cluster is closed")
         self.process(node).stop()
         if node is None:
             self._spawn_coordinator()
@@ -119,17 +130,39 @@ class LocalCluster:
 
     def _spawn_coordinator(self) -> None:
         arguments = ["coordinator", f"--listen={self.coordinator}", f"--cluster={self._file}"]
-        self._spawn(None, "the coordinator", arguments + self._coordinator_args, "coordinator")
+        self._spawn(None, arguments + self._coordinator_args)
 
     def _spawn_agent(self, node: str, file: Path) -> None:
         arguments = ["agent", f"--coordinator={self.coordinator}", f"--name={node}", self._paths]
         arguments += [f"--cluster={file}", f"--socket={self.socket(node)}"]
         arguments += self._agent_args.get(node, ())
-        self._spawn(node, f"the agent of {node!r}", arguments, f"agent-{node[:48]}")
+        self._spawn(node, arguments)
 
-    def _spawn(self, node: str | None, label: str, arguments: list[str], log: str) -> None:
-        path = self._logs / f"{log}.log"
+    def _spawn(self, node: str | None, arguments: list[str]) -> None:
+        label, path = label_of(node), self._logs / log_name(node)
         self._daemons[node] = Daemon(label, arguments, path, env=self._env, scratch=self._scratch)
+
+
+def _words(words: object, what: str) -> list[str]:
+    return [system_text(word, f"each of {what}") for word in as_list(words, what)]
+
+
+def _variables(env: object) -> dict[str, str]:
+    variables = {
+        system_text(name, "a name in env"): system_text(value, f"env[{name!r}]")
+        for name, value in as_mapping(env, "env").items()
+    }
+    if any("=" in name for name in variables):
+        raise InputError("a name in env cannot hold '='")
+    return variables
+
+
+def _made_folder(path: str) -> Path:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write logs to {path}: {error.strerror}") from None
+    return Path(path)
 
 
 def _on_loopback(node: Node) -> Node:

@@ -59,3 +59,23 @@ def test_a_closed_set_awaits_no_arrival(connect, unique):
         pass
     with pytest.raises(tw.InputError, match="closed"):
         handle.arrival("tag")
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda c: tw.RegisterSet(4096), "must be a list"),
+        (lambda c: tw.RegisterSet("8MiB"), "must be a list"),
+        (lambda c: tw.RegisterSet([4096.5]), "whole number"),
+        (lambda c: tw.RegisterSet.uniform("4", 4096), "count of registers"),
+        (lambda c: tw.RegisterSet.uniform(4, "8MiB"), "size in bytes"),
+        (lambda c: tw.connect(3), "socket must be text or a path"),
+        (lambda c: tw.connect("a\0b"), "socket must be text or a path"),
+        (lambda c: tw.connect(timeout=float("nan")), "number of seconds"),
+        (lambda c: c.tensors("s").select(page=range(10**30)), "MAX_SELECTED_INDICES"),
+        (lambda c: c.copy("a", "b", hints=tw.Hints(max_paths=0)), "cannot be 0"),
+    ],
+)
+def test_a_wrong_type_or_size_is_an_input_error(connect, call, words):
+    with pytest.raises(tw.InputError, match=words):
+        call(connect("trainer"))

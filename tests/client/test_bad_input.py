@@ -153,3 +153,48 @@ def test_a_client_that_dies_releases_its_rank(relay_cluster, connect, unique):
     Group(connect("trainer"), name, ONE).write(1, ONE)
     rollout.pull(name)
     rollout.check(1, ONE)
+
+
+def read_only_view(array):
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_read_only_array_can_be_a_source_and_is_never_written(connect, unique, shared):
+    trainer, serve = connect("trainer"), connect("serve")
+    policy = Group(trainer, unique("policy"), ONE)
+    policy.write(1, ONE)
+    arrays = {k: (serve.empty if shared else np.zeros)(w.shape, w.dtype) for k, w in ONE.items()}
+    handle = serve.attach(unique("replica"), arrays | {"w1": read_only_view(arrays["w1"])})
+    handle.pull(policy.name, tensors="*0").wait(WAIT)
+    refusal = f"'w1' of rank 0 of {handle.name} is read-only"
+    with pytest.raises(tw.InputError, match=refusal):
+        handle.pull(policy.name)
+    with pytest.raises(tw.TensorwayError, match=refusal):
+        trainer.copy(policy.name, handle.name, version=1).wait(WAIT)
+    assert not arrays["w1"].any()
+
+    with handle.write(2):
+        arrays["w0"][...], arrays["w1"][...] = ONE.values()
+    reader = Group(trainer, unique("reader"), ONE)
+    reader.pull(handle.name)
+    reader.check(2, ONE)
+
+
+def test_read_only_pages_are_refused(connect):
+    client = connect("serve")
+    with pytest.raises(tw.InputError, match="'w' cannot be: it is read-only"):
+        client.attach("s", {"w": read_only_view(client.empty(4, "uint8"))}, versioned=False)
+
+
+def test_a_set_is_no_destination_if_any_rank_keeps_snapshots(connect, unique):
+    client, name = connect("trainer"), unique("replica")
+    whole = {"w": np.ones((8, 4), "float32")}
+    policy = Group(client, unique("policy"), whole)
+    policy.write(1, whole)
+    for rank in range(2):
+        client.attach(name, half(rank), rank=rank, world_size=2, snapshots=rank)
+    with pytest.raises(tw.InputError, match="keeps snapshots"):
+        client.copy(policy.name, name).wait(WAIT)

@@ -52,3 +52,17 @@ def test_after_may_replace_the_tensors(policy, engine):
     with handle.read(WAIT) as version:
         assert version == 2
         np.testing.assert_array_equal(tensors["w0"], TWO["w0"])
+
+
+def test_old_values_never_pass_for_another_origins_equal_number(connect, unique, policy, engine):
+    tensors, handle, move = engine
+    trainer = connect("trainer")
+    other = Group(trainer, unique("other"), TWO)
+    other.write(1, TWO)
+    trainer.copy(policy.name, handle.name).wait(WAIT)
+    with handle.read(WAIT):
+        np.testing.assert_array_equal(tensors["w0"], ONE["w0"])
+    move()
+    trainer.copy(other.name, handle.name).wait(WAIT)
+    with pytest.raises(tw.TensorwayError, match="were replaced"), handle.read(WAIT):
+        pass

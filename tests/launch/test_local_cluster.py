@@ -45,6 +45,33 @@ def test_it_outlives_its_thread_restarts_and_leaves_nothing(file, tmp_path, monk
         cluster.process("a").send_signal(signal.SIGSTOP)
     eventually(lambda: not running(started))
     assert not Path(cluster.socket("a")).parent.exists()
+    with pytest.raises(InputError, match="closed"):
+        cluster.restart()
+    with pytest.raises(InputError, match="unknown node"):
+        cluster.socket(["a"])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"cluster_file": {"nodes": {}}}, "must be text or a path"),
+        ({"deadline": "10"}, "a deadline is"),
+        ({"timeout": "10"}, "a timeout is"),
+        ({"data_dir": 3}, "data_dir"),
+        ({"log_dir": 3}, "log_dir"),
+        ({"log_dir": os.devnull}, "cannot write logs"),
+        ({"env": ["A=1"]}, "env must be a mapping"),
+        ({"env": {"A": 1}}, r"env\['A'\]"),
+        ({"env": {"A=1": ""}}, "cannot hold '='"),
+        ({"coordinator_args": "--insecure"}, "must be a list"),
+        ({"agent_args": ["--insecure"]}, "must be a mapping"),
+        ({"agent_args": {"a": ["--trace-port", 0]}}, "each of agent_args"),
+        ({"agent_args": {"b": []}}, "unknown node 'b'"),
+    ],
+)
+def test_a_bad_argument_is_refused_by_name(file, options, words):
+    with pytest.raises(InputError, match=words):
+        tw.LocalCluster(**{"cluster_file": file} | options)
 
 
 def test_a_daemon_that_cannot_start_says_why(file):
