@@ -23,7 +23,7 @@ from tensorway.coordinator.tasks import (
     Stop,
     Tick,
 )
-from tensorway.core.deadlines import Deadlines
+from tensorway.core.deadlines import LONGEST_RETRY_PAUSE, Deadlines
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.topology import Uplink
 from tensorway.protos import coordinator_pb2 as pb
@@ -34,8 +34,8 @@ log = logging.getLogger(__name__)
 
 _QUEUE = wait_counter("executor.queue")
 _TASKS_PER_PASS = 1024
-# Agents retry four times a second. Until all are back, an old replica could pass for the newest.
-_REJOIN_SECONDS = 1.0
+# Until all agents have found a new coordinator, an old replica could pass for the newest.
+_REJOIN_SECONDS = LONGEST_RETRY_PAUSE + 0.75
 
 
 class Executor:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import secrets
 import time
 from collections.abc import Awaitable, Callable
@@ -10,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 import grpc
 
-from tensorway.core.deadlines import Deadlines
+from tensorway.core.deadlines import LONGEST_RETRY_PAUSE, Deadlines
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.nodeagent.config import AgentConfig
 from tensorway.protos import coordinator_pb2 as pb
@@ -26,7 +27,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_RETRY_SECONDS = (0.05, 0.05, 0.1, 0.1, 0.1, 0.25)
+_RETRY_PAUSES = (0.05, 0.05, 0.1, 0.1, 0.1, 0.25, 0.25, 0.5, LONGEST_RETRY_PAUSE)
+_URGENT_RETRY_PAUSE = 0.25
 
 
 class Tenant(Protocol):
@@ -50,7 +52,7 @@ class Link:
         # Workers may write until then. It runs from when a heartbeat that was answered was sent,
         # so it lapses before the coordinator gives this node up, however the stream fails.
         self.lease_until = 0.0
-        self.heard_at = 0.0  # when the lease last began
+        self.heard_at = -math.inf  # when the lease last began
         self.ids = itertools.count(1)
         self.up = asyncio.Event()
         self.last_failure = "it has not answered yet"
@@ -126,9 +128,15 @@ class Link:
             if refused:
                 raise InputError(f"{error} ({record})") from None
             self.last_failure = str(record)
-        await asyncio.sleep(_RETRY_SECONDS[min(self._failures, len(_RETRY_SECONDS) - 1)])
+        await asyncio.sleep(self._retry_pause())
         self._failures += 1
         return None
+
+    def _retry_pause(self) -> float:
+        pause = _RETRY_PAUSES[min(self._failures, len(_RETRY_PAUSES) - 1)]
+        # Pending pulls outlive a restart only if the new coordinator is found by then.
+        urgent = time.monotonic() < self.heard_at + self.deadlines.give_up
+        return min(pause, _URGENT_RETRY_PAUSE) if urgent else pause
 
     async def _serve(self, stub: CoordinatorStub, tenant: Tenant) -> None:
         # A quick call first: nothing waits on a coordinator that may not be there.
