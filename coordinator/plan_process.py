@@ -65,9 +65,7 @@ class PlanProcess:
 
 
 def _receive(reader: FrameReader) -> Reply:
-    while not (frames := reader.read()):
-        pass
-    return Reply.FromString(frames[0][0])
+    return Reply.FromString(reader.read_some()[0][0])
 
 
 def _serve(sock: socket.socket) -> None:

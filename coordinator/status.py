@@ -8,7 +8,6 @@ from tensorway.coordinator.planning import Planning
 from tensorway.coordinator.sets import SetRecord, Sets
 from tensorway.coordinator.transfers import Transfer, Transfers
 from tensorway.core.topology import Node
-from tensorway.formats.placement import held_bytes
 
 Json = dict[str, Any]
 
@@ -45,7 +44,7 @@ def _set(record: SetRecord) -> Json:
         "valid": newest is not None if record.versioned else record.complete,
         "version": newest and newest.number,
         "origin": newest and newest.origin,
-        "bytes": sum(held_bytes(rank.layout) for rank in ranks),
+        "bytes": sum(rank.layout.nbytes for rank in ranks),
     }
 
 

@@ -12,7 +12,8 @@ from tensorway.core.program import NodePlan
 from tensorway.core.topology import DeviceId, Topology
 from tensorway.planner.passes import plan_copy
 from tensorway.protos import plan_pb2 as pb
-from tensorway.protos.plans import encode_device_id, encode_node_plan
+from tensorway.protos.plans import encode_node_plan
+from tensorway.protos.values import decode_device_id, encode_device_id
 
 
 @dataclass(frozen=True)
@@ -102,5 +103,5 @@ def _decode_share(message: pb.NodeShare) -> NodeShare:
         message.payload,
         {slots.device: list(slots.sizes) for slots in message.slots},
         tuple((source.set_name, source.rank) for source in message.sources),
-        tuple((DeviceId(p.device.node, p.device.name), p.network) for p in message.peers),
+        tuple((decode_device_id(p.device), p.network) for p in message.peers),
     )

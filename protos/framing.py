@@ -66,6 +66,12 @@ class FrameReader:
             raise
         return frames
 
+    def read_some(self) -> list[Frame]:
+        """At least one frame, from a blocking socket."""
+        while not (frames := self.read()):
+            pass
+        return frames
+
     def close(self) -> None:
         while self._fds:
             os.close(self._fds.pop())

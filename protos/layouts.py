@@ -11,8 +11,8 @@ from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError
 from tensorway.core.layout import Catalog, Holding, RankLayout, SetLayout
 from tensorway.core.limits import MAX_MESSAGE_BYTES, MAX_TENSORS, check_limit
-from tensorway.core.topology import DeviceId
 from tensorway.protos import values_pb2 as pb
+from tensorway.protos.values import decode_device_id, encode_device_id
 
 # A thousand ranks mostly send the same catalog: it is packed, parsed and kept once.
 _packed: weakref.WeakKeyDictionary[Catalog, bytes] = weakref.WeakKeyDictionary()
@@ -48,7 +48,7 @@ def encode_set_layout(layout: SetLayout) -> pb.SetLayout:
     return pb.SetLayout(
         name=layout.name,
         ranks=map(encode_rank_layout, layout.ranks),
-        devices=[pb.DeviceId(node=node, name=name) for node, name in layout.devices],
+        devices=map(encode_device_id, layout.devices),
     )
 
 
@@ -56,7 +56,7 @@ def decode_set_layout(message: pb.SetLayout) -> SetLayout:
     return SetLayout(
         message.name,
         tuple(map(decode_rank_layout, message.ranks)),
-        tuple(DeviceId(device.node, device.name) for device in message.devices),
+        tuple(map(decode_device_id, message.devices)),
     )
 
 

@@ -29,7 +29,14 @@ from tensorway.protos import plan_pb2 as pb
 from tensorway.protos import values_pb2
 from tensorway.protos.layouts import decode_rank_layout, encode_rank_layout
 from tensorway.protos.plan_tables import decode_table, encode_table
-from tensorway.protos.values import decode_hints, decode_topology, encode_hints, encode_topology
+from tensorway.protos.values import (
+    decode_device_id,
+    decode_hints,
+    decode_topology,
+    encode_device_id,
+    encode_hints,
+    encode_topology,
+)
 
 # The nodes of equal replicas share one piece table, which is packed once.
 _packed_pieces: weakref.WeakKeyDictionary[PieceTable, pb.PieceTable] = weakref.WeakKeyDictionary()
@@ -126,7 +133,7 @@ def _decode_programs(message: pb.NodePlan) -> tuple[Program, ...]:
     )
     return tuple(
         Program(
-            DeviceId(program.device.node, program.device.name),
+            decode_device_id(program.device),
             tuple(
                 Binding(b.set_name, b.rank, b.is_destination, class_tables[b.class_table])
                 for b in program.bindings
@@ -174,10 +181,6 @@ def _decode_pieces(message: pb.PieceTable) -> PieceTable:
     )
 
 
-def encode_device_id(device: DeviceId) -> values_pb2.DeviceId:
-    return values_pb2.DeviceId(node=device.node, name=device.name)
-
-
 def encode_problem(topology: Topology, problem: CopyProblem) -> bytes:
     """Equal ranks, and the catalog that unequal ones share, are written once."""
     message = pb.Problem(
@@ -217,7 +220,7 @@ def decode_problem(payload: bytes) -> tuple[Topology, CopyProblem]:
     ]
 
     def decode_set(each: pb.ProblemSet) -> SetLayout:
-        devices = tuple(DeviceId(device.node, device.name) for device in each.devices)
+        devices = tuple(map(decode_device_id, each.devices))
         return SetLayout(each.name, tuple(layouts[number] for number in each.ranks), devices)
 
     return decode_topology(message.topology), CopyProblem(

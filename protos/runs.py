@@ -12,8 +12,8 @@ from tensorway.core.memory_map import MemoryMap, Segment
 from tensorway.core.region import Region
 from tensorway.core.registers import Slot
 from tensorway.core.run import Endpoint, Picks, Run
-from tensorway.core.topology import DeviceId
 from tensorway.protos import local_pb2, runs_pb2
+from tensorway.protos.values import decode_device_id
 
 _EVERYTHING = Picks()
 
@@ -33,7 +33,7 @@ def decode_run(message: runs_pb2.Run, memories: Mapping[tuple[str, int], int]) -
         memories=memories,
         slots={entry.device: _decode_slots(list(entry.slots)) for entry in message.slots},
         endpoints={
-            (DeviceId(at.device.node, at.device.name), at.network): Endpoint(at.host, at.port)
+            (decode_device_id(at.device), at.network): Endpoint(at.host, at.port)
             for at in message.endpoints
         },
         source=_decode_picks(message.source),

@@ -11,6 +11,7 @@ from tensorway.core.problem import Hints
 from tensorway.core.registers import RegisterSet
 from tensorway.core.topology import (
     Device,
+    DeviceId,
     Fabric,
     Membership,
     Node,
@@ -39,6 +40,14 @@ def decode_error(message: pb.Error) -> TensorwayError:
     if message.kind == pb.Error.LINK:
         return LinkError(message.message, message.node)
     return _ERRORS.get(message.kind, TensorwayError)(message.message)
+
+
+def encode_device_id(device: DeviceId) -> pb.DeviceId:
+    return pb.DeviceId(node=device.node, name=device.name)
+
+
+def decode_device_id(message: pb.DeviceId) -> DeviceId:
+    return DeviceId(message.node, message.name)
 
 
 def encode_node(node: Node) -> pb.Node:

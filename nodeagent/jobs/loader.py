@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import resource
 import select
 import signal
 import socket
@@ -12,6 +11,7 @@ import threading
 import time
 from pathlib import Path
 
+from tensorway.core.daemon import allow_most_descriptors
 from tensorway.core.errors import TensorwayError
 from tensorway.formats.data_dir import DataDir
 from tensorway.nodeagent.jobs.host import DATA_DIR_VARIABLE, LENGTH_BYTES
@@ -50,9 +50,7 @@ def _prepare_process() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     # Each mapped file of a checkpoint, and each staged file, holds a descriptor.
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_most_descriptors()
 
 
 def _serve(channel: socket.socket, sets: JobSets, committing: threading.Lock) -> None:

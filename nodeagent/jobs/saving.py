@@ -18,7 +18,6 @@ from tensorway.formats.companions import COMPANION, with_dtype
 from tensorway.formats.data_dir import DataDir
 from tensorway.formats.folders import LocalFolder
 from tensorway.formats.output import Output, check_output
-from tensorway.formats.placement import held_bytes
 from tensorway.formats.rank_files import RANK_FILE, rank_file_name, rank_header, save_id_of
 from tensorway.formats.safetensors import Entry, encode_header
 from tensorway.nodeagent.jobs.rank_memory import BLOCK_BYTES, RankMemory, bits_dtype
@@ -29,7 +28,7 @@ def check_save(spec: pb.Set, layouts: Sequence[RankLayout], data_dir: DataDir) -
     if spec.save:
         rank_header(layouts[0], 0, spec.world_size, spec.save_id)
         names = [rank_file_name(rank.rank) for rank in spec.ranks]
-        check_output(spec.save, data_dir, names, sum(map(held_bytes, layouts)))
+        check_output(spec.save, data_dir, names, sum(layout.nbytes for layout in layouts))
     if spec.save_model:
         size = sum(entry.nbytes for entry in _whole_entries(layouts[0]).values())
         check_output(spec.save_model, data_dir, [MODEL_FILE, "config.json"], size)

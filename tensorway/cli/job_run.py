@@ -12,7 +12,6 @@ from tensorway.client.control import Control
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.units import format_size
 from tensorway.formats.job_sets import JobSet
-from tensorway.formats.placement import held_bytes
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.values_pb2 import Names
 
@@ -142,7 +141,7 @@ class JobRun:
         for each in self._problem.made:
             layout = self._problem.layouts[each.name]
             for device, rank in zip(layout.devices, layout.ranks, strict=True):
-                needed[replies[device.node].machine] += 0 if device.is_gpu else held_bytes(rank)
+                needed[replies[device.node].machine] += 0 if device.is_gpu else rank.nbytes
         for node, reply in replies.items():
             if needed[reply.machine] > reply.available_memory:
                 raise InputError(

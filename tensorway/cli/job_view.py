@@ -1,23 +1,22 @@
 """What `submit` and `probe` show while they work. Names are never read as markup."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 from rich.text import Text
 
+from tensorway.cli.console import stdout_console
 from tensorway.telemetry.text import printable
+
+Bar = Callable[[int, str], None]
 
 
 class JobView:
     """Silent when stdout is for JSON."""
 
     def __init__(self, silent: bool) -> None:
-        # A pipe has no width, and a sentence that is wrapped cannot be searched for.
-        width = None if sys.stdout.isatty() else 10_000
-        self.console = Console(quiet=silent, width=width, highlight=False)
+        self.console = stdout_console(silent)
 
     def line(self, label: str, text: str, style: str = "") -> None:
         self.console.print(Text.assemble((f"{label:<9} ", "bold"), (printable(text), style)))
@@ -31,7 +30,7 @@ class JobView:
             yield
 
     @contextmanager
-    def bar(self, label: str, total: int) -> Iterator["Bar"]:
+    def bar(self, label: str, total: int) -> Iterator[Bar]:
         progress = Progress(
             TextColumn("{task.description:<9}", style="bold"),
             BarColumn(30),
@@ -48,6 +47,3 @@ class JobView:
 
         with progress:
             yield show
-
-
-Bar = Callable[[int, str], None]

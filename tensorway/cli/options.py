@@ -91,7 +91,7 @@ def access_of(args: argparse.Namespace) -> Access:
     )
 
 
-def add_json(parser: argparse.ArgumentParser) -> None:
+def add_json(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object and no more")
 
 

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -12,6 +11,7 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 
 from tensorway.cli import options
+from tensorway.cli.console import stdout_console
 from tensorway.cli.status_view import Status, render, render_error
 from tensorway.core.errors import InputError, TensorwayError
 
@@ -25,7 +25,7 @@ _SHORTEST_INTERVAL = 0.1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_coordinator(parser)
     form = parser.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="print one JSON object and no more")
+    options.add_json(form)
     form.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
     parser.add_argument(
         "--interval",
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             print(json.dumps(control.status()))
         else:
-            _console().print(_one_view(control))
+            stdout_console().print(_one_view(control))
     return 0
 
 
@@ -64,7 +64,7 @@ def _one_view(control: "Control") -> RenderableType:
 def _watch(args: argparse.Namespace) -> None:
     """Outlives a restart of the coordinator, but fails if it cannot be reached at first."""
     reached = False
-    with _screen(_console()) as show:
+    with _screen(stdout_console()) as show:
         while True:
             before: Status | None = None
             try:
@@ -89,8 +89,3 @@ def _screen(console: Console) -> Iterator[Callable[[RenderableType], None]]:
             yield lambda view: live.update(view, refresh=True)
     else:
         yield lambda view: console.print(time.strftime("--- %H:%M:%S"), view, sep="\n")
-
-
-def _console() -> Console:
-    # A pipe has no width, and a sentence that is wrapped cannot be searched for.
-    return Console(width=None if sys.stdout.isatty() else 10_000, highlight=False)

@@ -33,8 +33,7 @@ class Connection:
         self._socket = _dial(path, timeout)
         self._reader, self._writer = FrameReader(self._socket), FrameWriter(self._socket)
         try:
-            while not (frames := self._reader.read()):
-                pass
+            frames = self._reader.read_some()
         except (OSError, EOFError):
             self._socket.close()
             raise TensorwayError(

@@ -21,8 +21,11 @@ def run_daemon(serve: Callable[[asyncio.Event], Coroutine[None, None, None]]) ->
         await serve(stopping)
 
     sys.setswitchinterval(_SWITCH_SECONDS)
-    # Every shared buffer and every connection is a descriptor.
+    allow_most_descriptors()  # every shared buffer and every connection is one
+    asyncio.run(main())
+
+
+def allow_most_descriptors() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    asyncio.run(main())

@@ -99,6 +99,14 @@ class RankLayout:
             yield name, self.holdings[number]
 
     @cached_property
+    def nbytes(self) -> int:
+        counts = np.bincount(self.catalog.holding_of, minlength=len(self.holdings)).tolist()
+        return sum(
+            count * holding.dtype.itemsize * sum(box.size for box in holding.boxes)
+            for count, holding in zip(counts, self.holdings, strict=True)
+        )
+
+    @cached_property
     def first_shard(self) -> NDArray[np.int64]:
         """The number of each tensor's first shard, and last the count of all shards."""
         counts = np.array([len(holding.boxes) for holding in self.holdings], np.int64)

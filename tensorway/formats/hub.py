@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.extras import import_extra
 from tensorway.formats.safetensors import Header, parse_entry, read_header
 
 SCHEME = "hf://"
@@ -17,11 +18,7 @@ _LOCATION = re.compile(r"([\w.-]+(?:/[\w.-]+)?)(?:@([\w.-]+))?(?:/(.*))?", re.AS
 
 class HubFolder:
     def __init__(self, repository: str, revision: str | None, folder: str) -> None:
-        try:
-            import huggingface_hub
-        except ImportError:
-            raise InputError(f"{SCHEME} needs the extra: pip install 'tensorway[hf]'") from None
-        self._hub = huggingface_hub
+        self._hub = import_extra("huggingface_hub", "hf", SCHEME)
         self._repository = repository
         self._revision = revision
         self._folder = folder

@@ -48,14 +48,6 @@ def place(
     )
 
 
-def held_bytes(layout: RankLayout) -> int:
-    counts = np.bincount(layout.catalog.holding_of, minlength=len(layout.holdings)).tolist()
-    return sum(
-        count * holding.dtype.itemsize * sum(box.size for box in holding.boxes)
-        for count, holding in zip(counts, layout.holdings, strict=True)
-    )
-
-
 def _matches(rule: Rule, names: Sequence[str]) -> list[str]:
     pattern = re.compile(fnmatch.translate(rule.glob))
     found = [name for name in names if name == rule.glob or pattern.match(name)]
