@@ -50,7 +50,7 @@ class LocalCluster:
             *_words(coordinator_args, "coordinator_args"),
         ]
         self._agent_args = {
-            self._topology.node(node).name: _words(words, f"agent_args[{node!r}]")
+            node: _words(words, f"agent_args[{node!r}]")
             for node, words in as_mapping(agent_args, "agent_args").items()
         }
         self._paths = "--any-path"

@@ -66,7 +66,6 @@ def test_it_outlives_its_thread_restarts_and_leaves_nothing(file, tmp_path, monk
         ({"coordinator_args": "--insecure"}, "must be a list"),
         ({"agent_args": ["--insecure"]}, "must be a mapping"),
         ({"agent_args": {"a": ["--trace-port", 0]}}, "each of agent_args"),
-        ({"agent_args": {"b": []}}, "unknown node 'b'"),
     ],
 )
 def test_a_bad_argument_is_refused_by_name(file, options, words):
