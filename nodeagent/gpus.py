@@ -35,16 +35,42 @@ class Gpu(NamedTuple):
     uuid: str  # GPU-xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx
 
 
+class Survey(NamedTuple):
+    gpus: list[Gpu]
+    obstacles: list[str]  # why there may be fewer than the machine has
+
+
 def find_gpus() -> list[Gpu]:
     """The GPUs that CUDA_VISIBLE_DEVICES leaves, numbered in its order, or else in PCI order."""
-    uuids = []
-    with contextlib.suppress(pynvml.NVMLError), _nvml():
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            # A cgroup may deny some of the GPUs that the driver counts. CUDA skips those too.
-            with contextlib.suppress(pynvml.NVMLError):
-                uuids.append(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
-    visible = _visible(uuids, os.environ.get("CUDA_VISIBLE_DEVICES"))
-    return [Gpu(f"cuda:{number}", uuid) for number, uuid in enumerate(visible)]
+    return survey_gpus().gpus
+
+
+def survey_gpus() -> Survey:
+    is_split: dict[str, bool] = {}
+    obstacles = []
+    try:
+        with _nvml():
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                # A cgroup may deny some of the GPUs that the driver counts. CUDA skips those too.
+                with contextlib.suppress(pynvml.NVMLError):
+                    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                    is_split[pynvml.nvmlDeviceGetUUID(handle)] = _is_in_mig_mode(handle)
+    except pynvml.NVMLError as error:
+        obstacles.append(f"NVML says: {error}")
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = _visible(list(is_split), setting)
+    if any(map(is_split.get, visible)) or "MIG-" in (setting or ""):
+        obstacles.append("GPUs in MIG mode are not supported")
+    whole = (uuid for uuid in visible if not is_split[uuid])
+    return Survey([Gpu(f"cuda:{number}", uuid) for number, uuid in enumerate(whole)], obstacles)
+
+
+def _is_in_mig_mode(handle: Any) -> bool:
+    """CUDA then knows its instances' UUIDs, and not the one that NVML gives."""
+    with contextlib.suppress(pynvml.NVMLError):  # most models have no such mode
+        current, _pending = pynvml.nvmlDeviceGetMigMode(handle)
+        return bool(current == pynvml.NVML_DEVICE_MIG_ENABLE)
+    return False
 
 
 def _visible(uuids: list[str], setting: str | None) -> list[str]:

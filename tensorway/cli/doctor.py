@@ -13,7 +13,7 @@ from tensorway.cli.doctor_copies import check_copies
 from tensorway.core.errors import InputError, TensorwayError, listed
 from tensorway.core.registers import DEFAULT_GPU_REGISTERS, RegisterSet
 from tensorway.formats.cluster import load_cluster
-from tensorway.nodeagent.gpus import Gpu, find_gpus
+from tensorway.nodeagent.gpus import Gpu, Survey, survey_gpus
 from tensorway.telemetry.text import printable
 
 _STYLES = {State.OK: "green", State.ABSENT: "dim", State.WARNING: "yellow", State.FAILED: "red"}
@@ -27,12 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    gpus = find_gpus()
-    registers = _declared_registers(args, gpus)
+    survey = survey_gpus()
+    registers = _declared_registers(args, survey.gpus)
     console = Console(stderr=args.json, highlight=False, soft_wrap=True)
     checks = args.report["checks"] = []
-    args.report["gpus"] = len(gpus)
-    for finding in _examine(gpus, registers, args.require_gpu):
+    args.report["gpus"] = len(survey.gpus)
+    for finding in _examine(survey, registers, args.require_gpu):
         checks.append(finding._asdict())
         _show(console, finding)
     if failed := [check["name"] for check in checks if check["state"] is State.FAILED]:
@@ -55,13 +55,16 @@ def _declared_registers(args: argparse.Namespace, gpus: list[Gpu]) -> dict[str, 
 
 
 def _examine(
-    gpus: list[Gpu], registers: dict[str, RegisterSet], is_required: bool
+    survey: Survey, registers: dict[str, RegisterSet], is_required: bool
 ) -> Iterator[Finding]:
+    gpus, obstacles = survey
     if not gpus:
-        yield explain_no_gpu(State.FAILED if is_required or registers else State.ABSENT)
+        yield explain_no_gpu(State.FAILED if is_required or registers else State.ABSENT, obstacles)
         if not is_required:
             yield from check_copies([])
         return
+    if obstacles:
+        yield Finding("GPUs", State.WARNING, f"some are left out: {'; '.join(obstacles)}")
     is_fit = True
     for finding in check_machine(gpus, registers):
         is_fit &= finding.state is not State.FAILED

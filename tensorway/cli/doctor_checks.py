@@ -39,12 +39,13 @@ class Finding(NamedTuple):
     advice: str = ""
 
 
-def explain_no_gpu(state: State) -> Finding:
+def explain_no_gpu(state: State, obstacles: Sequence[str]) -> Finding:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         advice = f"CUDA_VISIBLE_DEVICES is {visible!r}: unset it if it hides the GPUs"
     else:
         advice = "if there is one, install NVIDIA's driver, or start the container with --gpus all"
-    return Finding("GPUs", state, "no GPU was found, so only cpu:N devices can be used", advice)
+    detail = ". ".join(["no GPU was found, so only cpu:N devices can be used", *obstacles])
+    return Finding("GPUs", state, detail, advice)
 
 
 def check_machine(gpus: Sequence[Gpu], registers: Mapping[str, RegisterSet]) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 #include "device.h"
 
 enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, NO_SUCH_GPU = 6 };
+enum { VERSION_MISMATCH = 18 };
 
 typedef struct {
     char legacy_bus_id[16];
@@ -17,8 +18,10 @@ static char gpus[MAX_GPUS];
     if (!users) return UNINITIALIZED;                                                             \
     if (gpu < gpus || gpu >= gpus + machine_gpus()) return INVALID_ARGUMENT
 
-int nvmlInitWithFlags(unsigned flags) { return users++, SUCCESS; }
-int nvmlInit_v2(void) { return users++, SUCCESS; }
+int nvmlInitWithFlags(unsigned flags) {
+    return setting_is("TENSORWAY_DOUBLE_STALE_DRIVER", "1") ? VERSION_MISMATCH : (users++, SUCCESS);
+}
+
 int nvmlShutdown(void) { return users ? (users--, SUCCESS) : UNINITIALIZED; }
 const char *nvmlErrorString(int status) { return "raised by the test double"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return *count = machine_gpus(), !users; }
@@ -40,6 +43,14 @@ int nvmlDeviceGetHandleByUUID(const char *wanted, char **gpu) {
     for (*gpu = gpus; !nvmlDeviceGetUUID(*gpu, uuid, sizeof uuid); ++*gpu)
         if (!strcmp(uuid, wanted)) return SUCCESS;
     return users ? NO_SUCH_GPU : UNINITIALIZED;
+}
+
+/* Only the GPU that TENSORWAY_DOUBLE_MIG names has the mode, and is about to leave it. */
+int nvmlDeviceGetMigMode(char *gpu, unsigned *current, unsigned *pending) {
+    const char *split = getenv("TENSORWAY_DOUBLE_MIG");
+    NEEDS(gpu);
+    if (!split || atoi(split) != gpu - gpus) return NOT_SUPPORTED;
+    return *current = 1, *pending = 0, SUCCESS;
 }
 
 int nvmlDeviceGetPciInfo_v3(char *gpu, pci_info *info) {

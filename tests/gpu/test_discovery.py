@@ -65,9 +65,10 @@ def test_visible_devices_are_numbered_as_cuda_numbers_them(agent, setting, expec
     assert gpus == [(f"cuda:{n}", uuid_of(gpu)) for n, gpu in enumerate(expected)]
 
 
-def test_a_gpu_that_is_denied_is_left_out(agent):
-    gpus, _ = agent.call(discover, {"TENSORWAY_DOUBLE_DENIED": "1"})
-    assert [gpu.uuid for gpu in gpus] == [uuid_of(0), uuid_of(2), uuid_of(3)]
+@pytest.mark.parametrize("trouble", ["DENIED", "MIG"])
+def test_a_gpu_that_cannot_be_used_is_left_out(agent, trouble):
+    gpus, _ = agent.call(discover, {f"TENSORWAY_DOUBLE_{trouble}": "1"})
+    assert gpus == [(f"cuda:{n}", uuid_of(gpu)) for n, gpu in enumerate((0, 2, 3))]
 
 
 def test_a_switch_is_one_fabric(agent):

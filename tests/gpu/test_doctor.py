@@ -26,20 +26,24 @@ def test_with_no_gpu_it_says_so_and_copies_on_the_host():
     assert "no GPU was found" in shown and "CUDA_VISIBLE_DEVICES" in shown
 
 
-def test_a_gpu_can_be_required():
-    status, checks, _ = doctor({"CUDA_VISIBLE_DEVICES": ""}, "--require-gpu")
+@pytest.mark.parametrize(
+    ("settings", "reason"), [({"mig": 0}, "MIG mode"), ({"stale_driver": 1}, "version mismatch")]
+)
+def test_a_required_gpu_that_is_missing_is_explained(settings, reason):
+    status, checks, _ = doctor(on_doubles(gpus=1, **settings).environment, "--require-gpu")
     assert (status, states(checks)) == (1, {"GPUs": "failed"})
+    assert reason in checks["GPUs"]["detail"]
 
 
 def test_warnings_do_not_stop_the_copies():
     allocator = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64, expandable_segments:True"}
     crowded = {"TENSORWAY_MAX_COMMUNICATORS": "100000000"}
-    machine = on_doubles(gpus=2, links="none", nccl=22105)
+    machine = on_doubles(gpus=3, mig=2, links="none", nccl=22105)
     status, checks, _ = doctor(machine.environment | allocator | crowded)
     passed = "driver, cuda:0, cuda:1, copy kernel, CUDA IPC, host to GPU, "
     passed += "NCCL between agents, NCCL between GPUs"
     warned = dict.fromkeys(
-        ["CuPy and NCCL", "/dev/shm", "peer access", "torch's allocator"], "warning"
+        ["GPUs", "CuPy and NCCL", "/dev/shm", "peer access", "torch's allocator"], "warning"
     )
     assert (status, states(checks)) == (0, dict.fromkeys(passed.split(", "), "ok") | warned)
 

@@ -11,13 +11,20 @@ struct field {
     unsigned long long value;
 };
 
+struct memory {
+    unsigned version;
+    unsigned long long total, reserved, free, used;
+};
+
 int nvmlInitWithFlags(unsigned flags) { return OK; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t *gpu) { *gpu = index + 1; return OK; }
 int nvmlDeviceGetUtilizationRates(intptr_t gpu, unsigned *use) { use[0] = 25 * gpu; return OK; }
 
-int nvmlDeviceGetMemoryInfo(intptr_t gpu, unsigned long long *total_free_used) {
-    total_free_used[2] = (unsigned long long)gpu << 33;
+int nvmlDeviceGetMemoryInfo_v2(intptr_t gpu, struct memory *memory) {
+    if (memory->version != (sizeof *memory | 2 << 24)) return NOT_SUPPORTED;
+    memory->reserved = 500 << 20;
+    memory->used = (unsigned long long)gpu << 33;
     return OK;
 }
 

@@ -17,9 +17,14 @@ def _pcie(direction: int) -> Callable[[Any], float]:
     return lambda gpu: pynvml.nvmlDeviceGetPcieThroughput(gpu, direction) * _KIB
 
 
+def _memory_used(gpu: Any) -> float:
+    """As nvidia-smi shows it. The call's first version adds what the driver reserves."""
+    return float(pynvml.nvmlDeviceGetMemoryInfo(gpu, pynvml.nvmlMemory_v2).used)
+
+
 _GAUGES: dict[str, Callable[[Any], float]] = {
     "gpu_busy_ratio": lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
-    "gpu_memory_used_bytes": lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).used,
+    "gpu_memory_used_bytes": _memory_used,
     "gpu_power_watts": lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
     "gpu_pcie_sent_bytes_per_second": _pcie(pynvml.NVML_PCIE_UTIL_TX_BYTES),
     "gpu_pcie_received_bytes_per_second": _pcie(pynvml.NVML_PCIE_UTIL_RX_BYTES),
