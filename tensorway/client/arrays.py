@@ -33,6 +33,11 @@ def is_torch(data: object) -> bool:
     return torch is not None and isinstance(data, torch.Tensor)
 
 
+def is_cupy(data: object) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(data, cupy.ndarray)
+
+
 def view_of(data: Any) -> View:
     if isinstance(data, np.ndarray):
         address = data.__array_interface__["data"][0]

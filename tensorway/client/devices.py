@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tensorway.client.arrays import View
 from tensorway.core.errors import InputError, listed
 from tensorway.core.topology import Device, Node
+from tensorway.memory.cuda import device_uuid
 
 
 def choose_device(node: Node, asked: object, views: Sequence[View] = ()) -> Device:
@@ -37,11 +38,7 @@ def choose_device(node: Node, asked: object, views: Sequence[View] = ()) -> Devi
 
 
 def _gpu_of(views: Sequence[View]) -> str | None:
-    if not views:
-        return None
-    from tensorway.memory.cuda import device_uuid
-
     uuids = sorted({device_uuid(view.address) for view in views})
     if len(uuids) > 1:
         raise InputError(f"a rank's shards must be on one GPU, and these are on {listed(uuids)}")
-    return uuids[0]
+    return uuids[0] if uuids else None

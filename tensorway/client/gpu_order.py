@@ -1,23 +1,57 @@
 """Orders a client's steps after the GPU work that its user has queued."""
 
-import time
+import contextlib
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tensorway.client.arrays import View
+from tensorway.client.arrays import View, is_cupy, is_torch
 from tensorway.client.calls import DEFAULT_TIMEOUT
 from tensorway.core.errors import InputError, WaitTimeoutError
+from tensorway.memory.cuda import device_uuid
+from tensorway.memory.cuda_driver import (
+    DEFAULT_STREAM,
+    CudaError,
+    Event,
+    beside_captures,
+    is_idle,
+    on_device,
+    poll,
+)
+
+
+def current_stream(array: Any) -> int:
+    """The stream on which this thread queues work for `array`."""
+    if is_torch(array):
+        return int(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
+    if is_cupy(array):
+        return int(sys.modules["cupy"].cuda.get_current_stream(array.device.id).ptr)
+    return int(array.__cuda_array_interface__.get("stream") or DEFAULT_STREAM)
 
 
 def mark_queued_work(views: Iterable[View]) -> Callable[[], None] | None:
-    """A function that waits for what this thread has queued so far; None on the host."""
-    view = next((view for view in views if view.on_gpu and view.size), None)
-    if view is None:
+    """A function that waits for what this thread has queued so far; None if there is nothing."""
+    on_gpu = [view for view in views if view.on_gpu and 0 not in view.extent]
+    if not on_gpu:
         return None
-    from tensorway.memory import cuda
+    uuid, streams = device_uuid(on_gpu[0].address), _streams_of([view.data for view in on_gpu])
+    with on_device(uuid):
+        # An event costs a round trip to the GPU, even on a stream with no work.
+        events = [Event(uuid, stream) for stream in streams if not is_idle(stream)]
 
-    event = cuda.record_event(cuda.device_uuid(view.address), cuda.current_stream(view.data))
-    return lambda: event.wait(DEFAULT_TIMEOUT)
+    def wait() -> None:
+        for event in events:
+            event.wait(DEFAULT_TIMEOUT)
+
+    return wait if events else None
+
+
+def _streams_of(arrays: list[Any]) -> set[int]:
+    """torch and CuPy have one current stream each. Any other array may name its own."""
+    samples = {type(array): array for array in arrays}
+    others = {kind for kind, array in samples.items() if not (is_torch(array) or is_cupy(array))}
+    asked = [*samples.values(), *(array for array in arrays if type(array) in others)]
+    return set(map(current_stream, asked))
 
 
 def finish_queued_work(views: Iterable[View]) -> None:
@@ -27,14 +61,15 @@ def finish_queued_work(views: Iterable[View]) -> None:
 
 def waiter_for(event: Any) -> Callable[[], None]:
     """For a torch or CuPy event. It polls, since their own waits have no deadline."""
-    if not (hasattr(event, "query") or hasattr(event, "done")):
+    # A future's `done` is a method, and so would always count as true.
+    if not (hasattr(event, "query") or isinstance(getattr(event, "done", None), bool)):
         raise InputError(f"event must be a torch or CuPy event, not {type(event).__name__}")
 
     def wait() -> None:
-        until = time.monotonic() + DEFAULT_TIMEOUT
-        while not (event.query() if hasattr(event, "query") else event.done):
-            if time.monotonic() > until:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(CudaError):  # a set on the host needs no driver
+                stack.enter_context(beside_captures())
+            if not poll(getattr(event, "query", lambda: event.done), DEFAULT_TIMEOUT):
                 raise WaitTimeoutError("a GPU event never completed")
-            time.sleep(0.00005)
 
     return wait

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorway.client.arrays import View
+from tensorway.client.arrays import View, is_torch
 from tensorway.core.limits import MAX_DIMS
 from tensorway.core.memory_map import MemoryMap, Segment
 from tensorway.core.topology import Device
+from tensorway.memory import cuda
 from tensorway.memory.memfd import SharedBuffer, shared_buffers
 
 # Wider than any process's address space.
@@ -16,7 +17,7 @@ _WHOLE_PROCESS = Segment(1 << 62)
 
 
 class Segments:
-    """Holds the host buffers that it has found, so that their descriptors stay open."""
+    """Holds what it has found, so that descriptors stay open and GPU memory stays a shard's."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -24,14 +25,11 @@ class Segments:
         self._bases = [buffer.address for buffer in self._buffers]
         self._segments = [Segment(len(buffer)) for buffer in self._buffers]
         self._exported: dict[int, int | None] = {}  # GPU allocations' ids, by address
+        self._storages: list[object] = []
 
     def were_replaced(self) -> bool:
         """A GPU allocation that is freed and made again often has the same address."""
-        if not self._exported:
-            return False
-        from tensorway.memory.cuda import allocation_id
-
-        return any(allocation_id(base) != number for base, number in self._exported.items())
+        return any(cuda.allocation_id(base) != number for base, number in self._exported.items())
 
     def obstacle(self, view: View) -> str | None:
         """Why the worker cannot map this shard where it is; None if it can."""
@@ -43,8 +41,6 @@ class Segments:
             return None
         if not view.on_gpu:
             return "it is in ordinary host memory: allocate it with client.empty"
-        from tensorway.memory import cuda
-
         try:
             base, segment = cuda.export(view.address)
         except cuda.NotExportable as error:
@@ -60,6 +56,8 @@ class Segments:
         if self._device.is_gpu:
             for view in views:
                 self.obstacle(view)
+            # Once a tensor's `.data` is set, torch would give the mapped bytes to another tensor.
+            self._storages += [view.data.untyped_storage() for view in views if is_torch(view.data)]
         found = [self._find(view.address) if view.size else None for view in views]
         used = {at: n for n, at in enumerate(dict.fromkeys(at for at in found if at is not None))}
         offsets = [

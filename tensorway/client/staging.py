@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tensorway.client.arrays import View, dense_strides, is_torch
+from tensorway.client.arrays import View, dense_strides, is_cupy, is_torch
 from tensorway.client.collect import Collected
-from tensorway.client.gpu_order import finish_queued_work
+from tensorway.client.gpu_order import current_stream, finish_queued_work
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError
 from tensorway.core.topology import Device
 from tensorway.memory.arena import aligned, allocate_shared
+from tensorway.memory.cuda import DeviceBuffer, as_cupy, device_uuid
+from tensorway.memory.cuda_driver import call, on_device
 
 
 class Staging:
@@ -81,8 +83,6 @@ def allocate_on(device: Device, size: int) -> tuple[Any, int]:
     if not device.is_gpu:
         array = allocate_shared(size)
         return array, array.ctypes.data
-    from tensorway.memory.cuda import DeviceBuffer
-
     buffer = DeviceBuffer.allocate(device.uuid, size)
     return buffer, buffer.address
 
@@ -90,8 +90,6 @@ def allocate_on(device: Device, size: int) -> tuple[Any, int]:
 def array_over(buffer: Any, offset: int, extent: tuple[int, ...], dtype: DType) -> Any:
     if isinstance(buffer, np.ndarray):
         return np.ndarray(extent, dtype.numpy, buffer, offset)
-    from tensorway.memory.cuda import as_cupy
-
     return as_cupy(buffer, extent, dtype, offset)
 
 
@@ -104,7 +102,7 @@ def _array_like(view: View, buffer: Any, offset: int, dtype: DType, device: Devi
     if view.on_gpu != device.is_gpu:
         where = "on a GPU" if view.on_gpu else "in host memory"
         raise InputError(f"it is {where}, so it cannot be attached to {device.name}")
-    if not view.on_gpu or type(view.data).__module__.startswith("cupy"):
+    if not view.on_gpu or is_cupy(view.data):
         return array_over(buffer, offset, view.extent, dtype)
     if dtype is not view.dtype or view.strides != dense_strides(view.extent, dtype):
         raise InputError("only torch and CuPy arrays can be staged with strides or a cast")
@@ -149,12 +147,10 @@ def _copy(target: View, source: View) -> None:
     if not target.on_gpu:
         with np.errstate(all="ignore"):  # a narrowing cast may overflow to infinity
             np.copyto(target.data, source.data, casting="unsafe")
-    elif type(target.data).__module__.startswith("cupy"):
+    elif is_cupy(target.data):
         with target.data.device:
             target.data[...] = source.data
     else:
-        from tensorway.memory import cuda, cuda_driver
-
-        size, stream = target.size * target.dtype.itemsize, cuda.current_stream(source.data)
-        with cuda_driver.on_device(cuda.device_uuid(target.address)):
-            cuda_driver.call("cuMemcpyDtoDAsync", target.address, source.address, size, stream)
+        size, stream = target.size * target.dtype.itemsize, current_stream(source.data)
+        with on_device(device_uuid(target.address)):
+            call("cuMemcpyDtoDAsync", target.address, source.address, size, stream)

@@ -1,7 +1,6 @@
 """GPU memory that other processes can map, through CUDA IPC."""
 
 import ctypes
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.memory_map import Segment
 from tensorway.memory.cuda_driver import (
+    DEFAULT_STREAM,
     INSTALL_HINT,
     CudaError,
     Event,
@@ -24,8 +24,6 @@ from tensorway.memory.cuda_driver import (
 )
 
 IPC_HANDLE_BYTES = 64
-# A fresh stream would not wait for the user's work. The default one does, unless told not to.
-_DEFAULT_STREAM = 0
 _COPY_TIMEOUT = 600.0
 
 
@@ -82,7 +80,7 @@ class DeviceBuffer:
                 raise CudaError(f"cannot allocate {size:,} bytes on {uuid}: {error}") from None
             buffer = cls(uuid, int(address), size)
             release_with(buffer, uuid, "cuMemFree", address)
-            call("cuMemsetD8Async", address, 0, size, _DEFAULT_STREAM)
+            call("cuMemsetD8Async", address, 0, size, DEFAULT_STREAM)
         buffer._finish()
         return buffer
 
@@ -113,7 +111,7 @@ class DeviceBuffer:
         return size > 0
 
     def _finish(self) -> None:
-        record_event(self.uuid, _DEFAULT_STREAM).wait(_COPY_TIMEOUT)
+        Event(self.uuid, DEFAULT_STREAM).wait(_COPY_TIMEOUT)
 
 
 def as_cupy(buffer: DeviceBuffer, shape: Sequence[int], dtype: Any, offset: int = 0) -> Any:
@@ -130,17 +128,3 @@ def as_cupy(buffer: DeviceBuffer, shape: Sequence[int], dtype: Any, offset: int 
             return cupy.ndarray(tuple(shape), DType.of(dtype).numpy, pointer)
     except (TypeError, ValueError) as error:
         raise InputError(f"CuPy cannot make an array of {DType.of(dtype)}: {error}") from None
-
-
-def current_stream(array: Any) -> int:
-    """The stream on which this thread queues work for `array`."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and isinstance(array, torch.Tensor):
-        return int(torch.cuda.current_stream(array.device).cuda_stream)
-    if cupy and isinstance(array, cupy.ndarray):
-        return int(cupy.cuda.get_current_stream(array.device.id).ptr)
-    return int(array.__cuda_array_interface__.get("stream") or _DEFAULT_STREAM)
-
-
-def record_event(uuid: str, stream: int) -> Event:
-    return Event(uuid, stream)

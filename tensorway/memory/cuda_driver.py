@@ -12,6 +12,7 @@ from uuid import UUID
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError, listed
 
 INSTALL_HINT = "install tensorway[cuda12] or tensorway[cuda13], whichever matches the driver"
+DEFAULT_STREAM = 0
 _NOT_READY = 600
 
 
@@ -71,7 +72,7 @@ def ordinal_of(uuid: str) -> int:
     if uuid not in visible_uuids():
         raise InputError(
             f"this process cannot see the GPU {uuid!r}, only {listed(visible_uuids())}: "
-            "check CUDA_VISIBLE_DEVICES"
+            "check CUDA_VISIBLE_DEVICES, and set CUDA_DEVICE_ORDER=PCI_BUS_ID if the GPUs differ"
         )
     return visible_uuids().index(uuid)
 
@@ -87,13 +88,32 @@ def on_device(uuid: str) -> Iterator[None]:
     """Make a GPU current, then give the thread back the one that it had."""
     call("cuCtxPushCurrent", primary_context(uuid))
     try:
-        yield
+        with beside_captures():
+            yield
     finally:
         call("cuCtxPopCurrent")
 
 
+@contextlib.contextmanager
+def beside_captures() -> Iterator[None]:
+    """Without it, a query or a free spoils any CUDA graph that another thread is capturing."""
+    relaxed = driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    former = call("cuThreadExchangeStreamCaptureMode", relaxed)
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", former)
+
+
 def has_happened(event: Any) -> bool:
-    (status,) = driver().cuEventQuery(event)
+    return _is_ready(*driver().cuEventQuery(event))
+
+
+def is_idle(stream: int) -> bool:
+    return _is_ready(*driver().cuStreamQuery(stream))
+
+
+def _is_ready(status: Any) -> bool:
     if status and status != _NOT_READY:
         raise CudaError(f"work on the GPU failed: {status.name}")
     return not status

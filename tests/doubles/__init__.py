@@ -5,6 +5,7 @@ of them, in any process started with `environment()`. Each C file says what it c
 them is not a run on a GPU. With `dry=1` all work ends at once and moves nothing.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import functools
@@ -67,6 +68,16 @@ def occupy(stream, seconds):
     """Keep a stream of the current context busy, as a user's slow kernel would."""
     status = ctypes.CDLL(None).double_occupy(ctypes.c_void_p(stream), ctypes.c_double(seconds))
     assert status == 0
+
+
+@contextlib.contextmanager
+def capturing():
+    """As if another thread were capturing a CUDA graph."""
+    ctypes.CDLL(None).double_capture(1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).double_capture(0)
 
 
 @functools.cache

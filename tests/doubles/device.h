@@ -42,6 +42,7 @@ int double_status(void);      /* what a call that needs a context must fail with
 int double_misuse(int status, const char *what);
 void double_fault(const char *what); /* sticks, as on a GPU */
 int double_is_dry(void);
+int double_check_capture(void); /* for calls that are unsafe while a graph is captured */
 
 /* __init__.py names these in the same order. */
 enum { LAUNCHES, GROUPS, SENDS, RECEIVES, HOST_WAITS, DEVICE_BYTES, PINNED_BYTES, IPC_MAPPINGS,

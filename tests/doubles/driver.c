@@ -127,6 +127,23 @@ int cuCtxSetCurrent(int *context) {
     return context ? cuCtxPushCurrent(context) : OK;
 }
 
+static _Atomic int is_capturing;
+static __thread int capture_mode;
+
+/* For tests: some other thread is capturing a graph, in the global mode that torch uses. */
+void double_capture(int is_on) { is_capturing = is_on; }
+
+int double_check_capture(void) {
+    enum { GLOBAL = 0, UNSUPPORTED = 900 };
+    int spoils = is_capturing && capture_mode == GLOBAL;
+    return spoils ? double_misuse(UNSUPPORTED, "a call that spoils another thread's capture") : OK;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int former = capture_mode;
+    return capture_mode = *mode, *mode = former, OK;
+}
+
 int cuCtxGetCurrent(int **context) { return *context = depth ? stack[depth - 1] : NULL, OK; }
 
 /* NVRTC and the CUDA runtime look for the driver's private tables. NVRTC can do without. */

@@ -77,6 +77,7 @@ static void unmap_device_memory(allocation *found) {
 int cuMemAlloc(uint64_t *address, size_t size) {
     static _Atomic long serial;
     NEEDS_CONTEXT;
+    if (double_check_capture()) return INVALID_VALUE;
     if (!size) return double_misuse(INVALID_VALUE, "allocating nothing");
     if (size > CAPACITY - double_counters[DEVICE_BYTES]) return OUT_OF_MEMORY;
     int fd = memfd_create("gpu-double", MFD_CLOEXEC);
@@ -103,6 +104,7 @@ static allocation *starting_at(uint64_t address, int kind) {
 
 int cuMemFree(uint64_t address) {
     NEEDS_CONTEXT;
+    if (double_check_capture()) return INVALID_VALUE;
     allocation *found = starting_at(address, ON_DEVICE);
     if (!found || found->imports) return double_misuse(INVALID_VALUE, "freeing what is not ours");
     double_drain_all();

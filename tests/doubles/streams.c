@@ -133,6 +133,12 @@ int cuStreamCreate(stream **made, unsigned flags) {
 int cuStreamDestroy(stream *handle) { return double_check_stream(handle) ?: (handle->tag = 0); }
 int cuStreamSynchronize(void *handle) { return double_drain(handle); }
 
+int cuStreamQuery(void *handle) {
+    int status = double_check_stream(handle) ?: double_check_capture();
+    if (status) return status;
+    return stream_of(handle)->last_finished < stream_of(handle)->last_issued ? NOT_READY : OK;
+}
+
 int cuEventCreate(event **made, unsigned flags) {
     NEEDS_CONTEXT;
     *made = malloc(sizeof(event));
@@ -172,7 +178,7 @@ int cuEventRecord(event *handle, void *on) {
 int cuEventQuery(event *handle) {
     int pending = !check_event(handle) && handle->stream &&
                   handle->stream->last_finished < handle->number;
-    return check_event(handle) ?: pending ? NOT_READY : OK;
+    return check_event(handle) ?: double_check_capture() ?: pending ? NOT_READY : OK;
 }
 
 int cuEventElapsedTime(float *milliseconds, event *start, event *end) {

@@ -95,6 +95,12 @@ def pull_cupy(one, two):
     replica.pull("policy").wait(60)
     assert isinstance(rows, cupy.ndarray)
     np.testing.assert_array_equal(rows.get(), values[200:, ::2].astype(np.float16))
+    staged = cupy.empty_like(weight)
+    saved = one.attach("saved", {"w": weight}, snapshots=1)
+    with cupy.cuda.Stream(non_blocking=True), saved.write(1):
+        pass
+    two.attach("staged", {"w": staged}, share=False).pull("saved").wait(60)
+    np.testing.assert_array_equal(staged.get(), values)
 
 
 def test_cupy_arrays(run):
@@ -144,3 +150,43 @@ def snapshot(one, two):
 
 def test_snapshots(cuda_torch, run):
     run(snapshot)
+
+
+def replace_data(one, two):
+    import torch
+
+    weight = torch.nn.Parameter(torch.ones(300, 500, device="cuda"))
+    remote = torch.zeros_like(weight)
+    policy, replica = one.attach("policy", {"w": weight}), two.attach("replica", {"w": remote})
+    with policy.write(1):
+        pass
+    weight.data = torch.full_like(remote, 2)
+    _others = [torch.full_like(remote, 3) for _ in range(8)]  # one would get the freed block
+    torch.cuda.synchronize()
+    replica.pull("policy").wait(60)
+    assert bool((remote == 1).all())
+
+
+def test_a_version_survives_when_its_tensor_gets_other_memory(cuda_torch, run):
+    run(replace_data)
+
+
+def send_when_ready(one, two):
+    import torch
+
+    cache, remote = (torch.zeros(64, 1000, device="cuda") for _ in range(2))
+    prefill = one.attach("prefill", {"kv": cache}, versioned=False)
+    two.attach("decode", {"kv": remote}, versioned=False)
+    for number in (1, 2):  # the second finds its communicator made, and its kernels loaded
+        transfer = one.copy("prefill", "decode", tag=f"step-{number}", when_ready=True)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(SPIN_CYCLES)
+            cache.fill_(number)
+            event = torch.cuda.current_stream().record_event()
+        prefill.ready(f"step-{number}", event)
+        transfer.wait(60)
+        assert bool((remote == number).all())
+
+
+def test_a_copy_waits_for_a_torch_event(cuda_torch, run):
+    run(send_when_ready)

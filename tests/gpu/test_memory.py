@@ -7,7 +7,7 @@ import pytest
 
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.memory import cuda
-from tensorway.memory.cuda_driver import driver, on_device
+from tensorway.memory.cuda_driver import Event, driver, on_device
 from tests import doubles
 from tests.gpu.machines import REAL_UUIDS, on_doubles
 from tests.gpu.remote import Remote
@@ -40,7 +40,7 @@ def ask_for_the_impossible():
     with on_device(UUID):
         doubles.occupy(0, 0.5)
     with pytest.raises(WaitTimeoutError):
-        cuda.record_event(UUID, 0).wait(0)
+        Event(UUID, 0).wait(0)
 
 
 def test_each_refusal_says_why():
