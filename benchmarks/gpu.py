@@ -162,19 +162,23 @@ def scattered_pages(client, uuid, sizes):
     arenas = {"prefill": Arena(uuid, pool, is_random=True), "decode": Arena(uuid, pool)}
     order = np.random.default_rng(0).permutation(shape[0]).reshape(4, PAGES).tolist()
 
-    def start(part, **options):
-        reads, writes = (client.tensors(name) for name in arenas)
-        return client.copy(
-            reads.select(page=order[part]), writes.select(page=order[~part]), **options
-        )
+    def start(part, tensors=None):
+        reads, writes = (client.tensors(name).select(tensors) for name in arenas)
+        return client.copy(reads.select(page=order[part]), writes.select(page=order[~part]))
+
+    def last_page(name, part):
+        page = 2 * math.prod(sizes.page)
+        return arenas[name].buffer.read(pool - (shape[0] - order[part][-1]) * page, page)
 
     with contextlib.ExitStack() as stack:
         for name, arena in arenas.items():
             layers = {f"l{n}": tw.Shard(arena.take(shape), dims=dims) for n in range(sizes.layers)}
             stack.enter_context(client.attach(name, layers, versioned=False))
         start(0).wait(TIMEOUT)
+        np.testing.assert_array_equal(last_page("decode", ~0), last_page("prefill", 0))
         rivals = {
             "one": lambda: start(0).wait(TIMEOUT),
+            "layer": lambda: start(0, "l0").wait(TIMEOUT),
             "four": lambda: [each.wait(TIMEOUT) for each in [start(n) for n in range(4)]],
             "memcpy": lambda: memcpy(arenas["decode"], arenas["prefill"], size),
         }
@@ -183,6 +187,10 @@ def scattered_pages(client, uuid, sizes):
     name = f"{PAGES} scattered KV pages, against memcpy"
     yield Result(name, best["memcpy"] / best["one"], at_least=0.7, detail=detail)
     yield Result(f"{name}, four requests at once", 4 * best["memcpy"] / best["four"])
+    detail = "nearly all of it is the request's own cost"
+    yield Result(
+        f"{PAGES} scattered KV pages of one layer", best["layer"] * 1e3, "ms", detail=detail
+    )
 
 
 _bare = {}

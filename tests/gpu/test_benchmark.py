@@ -22,5 +22,5 @@ def run_at_a_toy_size():
 def test_it_runs_on_the_doubles_at_a_toy_size():
     with Remote(on_doubles(gpus=1).environment) as process:
         *speeds, memory = process.call(run_at_a_toy_size)
-    assert len(speeds) == 4 and all(0 < each.value < math.inf for each in speeds)
+    assert len(speeds) == 5 and all(0 < each.value < math.inf for each in speeds)
     assert memory.met
