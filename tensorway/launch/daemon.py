@@ -17,6 +17,18 @@ from tensorway.launch import lifeline
 _ERROR_PREFIX = "tensorway: error: "
 
 
+def label_of(node: str | None) -> str:
+    """For a node's agent, or with no node the coordinator."""
+    return "the coordinator" if node is None else f"the agent of {node!r}"
+
+
+def log_name(node: str | None) -> str:
+    if node is None:
+        return "coordinator.log"
+    # A file's name must fit in 255 bytes.
+    return f"agent-{node.encode()[:192].decode(errors='ignore')}.log"
+
+
 class Daemon:
     """Runs `tensorway ARGUMENTS` in a process group of its own, out of reach of Ctrl-C.
 

@@ -5,6 +5,8 @@ import socket
 import tempfile
 from pathlib import Path
 
+StrPath = str | os.PathLike[str]
+
 
 def reserve_port(host: str) -> socket.socket:
     """Bound but not listening: nobody else is given the port, yet the coordinator may take it.

@@ -5,17 +5,17 @@ import logging
 import os
 import secrets
 import threading
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from tensorway.client.ray_lookup import COORDINATOR_ACTOR, agent_actor, find_actor
 from tensorway.core.access import Access
 from tensorway.core.address import Address
-from tensorway.core.deadlines import DEFAULT_DEADLINE, Deadlines
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.extras import import_extra
 from tensorway.launch import ray_keeper
+from tensorway.launch.daemon import label_of, log_name
+from tensorway.launch.job_cluster import JobCluster
 from tensorway.launch.places import reserve_port
 from tensorway.launch.token import new_token
 
@@ -25,15 +25,13 @@ NAME_LABEL = "tensorway-node"
 _POLL_SECONDS = 1.0
 _STOP_SECONDS = 15.0
 
-StrPath = str | os.PathLike[str]
-
 
 class _Agent(NamedTuple):
     name: str
     actor: Any
 
 
-class RayCluster:
+class RayCluster(JobCluster):
     """Call it once, after `ray.init`. Then `tensorway.connect()` works in every actor and task.
 
     It returns when every node's agent is ready. Nodes that join later get one too, and Ray
@@ -41,24 +39,12 @@ class RayCluster:
     Ray label `tensorway-node`, or else by its host. `log_dir` is a folder on each node.
     """
 
-    def __init__(
-        self,
-        cluster_file: StrPath | None = None,
-        *,
-        deadline: float = DEFAULT_DEADLINE,
-        log_dir: StrPath | None = None,
-        coordinator_args: Sequence[str] = (),
-        agent_args: Sequence[str] = (),
-        timeout: float = 120.0,
-    ) -> None:
+    _DEFAULT_TIMEOUT = 120.0
+
+    def _open(self) -> None:
         self._ray = ray = import_extra("ray", "ray", "RayCluster")
         _check_can_start(ray)
-        arguments = ["coordinator", f"--deadline={Deadlines(deadline).total}", *coordinator_args]
-        if cluster_file is not None:
-            arguments.append(f"--cluster={Path(cluster_file).absolute()}")
         self._access = Access(Access.load().token or new_token())
-        self._agent_args, self._timeout = agent_args, timeout
-        self._logs = None if log_dir is None else Path(log_dir).absolute()
         self._keeper = ray.remote(ray_keeper.Keeper)
         self._owner = self._identity()
         self._coordinator: Any = None
@@ -71,7 +57,7 @@ class RayCluster:
         self.coordinator = str(Address(host, self._port.getsockname()[1]))
         atexit.register(self.close)
         try:
-            self._start([*arguments, f"--listen={self.coordinator}"])
+            self._start()
         except BaseException:
             self.close()
             raise
@@ -94,9 +80,6 @@ class RayCluster:
             self._agents.clear()
             self._port.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -108,13 +91,14 @@ class RayCluster:
         """False after `ray.shutdown`, which has ended the actors, and in a forked child."""
         return self._ray.is_initialized() and self._identity() == self._owner
 
-    def _start(self, arguments: list[str]) -> None:
+    def _start(self) -> None:
         # Beside its owner, whose loss ends the actors anyway; so its address never changes.
         here = self._ray.get_runtime_context().get_node_id()
+        arguments = self._coordinator_command(self.coordinator)
         self._coordinator = self._keep(COORDINATOR_ACTOR, here, None, arguments)
         self._match_nodes()
-        actors = {"the coordinator": self._coordinator}
-        actors |= {f"the agent of {agent.name!r}": agent.actor for agent in self._agents.values()}
+        actors = {label_of(None): self._coordinator}
+        actors |= {label_of(agent.name): agent.actor for agent in self._agents.values()}
         for label, actor in actors.items():
             try:
                 answer = self._ray.get(actor.where.remote(), timeout=self._timeout)
@@ -142,18 +126,15 @@ class RayCluster:
         for node_id, node in alive.items():
             if node_id not in self._agents:
                 name = _name_of(node, {agent.name for agent in self._agents.values()})
-                arguments = ["agent", f"--coordinator={self.coordinator}", f"--name={name}"]
-                arguments += [f"--address={node['NodeManagerAddress']}", *self._agent_args]
+                address = f"--address={node['NodeManagerAddress']}"
+                arguments = self._agent_command(self.coordinator, name, address)
                 actor = self._keep(agent_actor(node_id), node_id, name, arguments)
                 self._agents[node_id] = _Agent(name, actor)
 
     def _keep(self, actor: str, node_id: str, node: str | None, arguments: list[str]) -> Any:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        label, socket_name, file = "the coordinator", None, "coordinator.log"
-        if node is not None:
-            label, file = f"the agent of {node!r}", f"agent-{node[:96]}.log"
-            socket_name = f"ray-{secrets.token_hex(6)}"
+        socket_name = None if node is None else f"ray-{secrets.token_hex(6)}"
         return self._keeper.options(
             name=actor,
             num_cpus=0,
@@ -162,11 +143,11 @@ class RayCluster:
             runtime_env={"env_vars": ray_keeper.ENVIRONMENT},
             scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
         ).remote(
-            label,
+            label_of(node),
             arguments,
             self._access,
             socket_name,
-            self._logs and self._logs / file,
+            self._logs and self._logs / log_name(node),
             self._timeout,
         )
 

@@ -6,26 +6,22 @@ import os
 import shutil
 import socket
 import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
 
 from tensorway.core.access import Access
 from tensorway.core.address import LOOPBACK, Address
-from tensorway.core.deadlines import DEFAULT_DEADLINE, Deadlines
 from tensorway.core.errors import InputError, TensorwayError
-from tensorway.launch.daemon import Daemon
+from tensorway.launch.daemon import Daemon, label_of, log_name
+from tensorway.launch.job_cluster import JobCluster
 from tensorway.launch.places import make_scratch
 from tensorway.launch.token import new_token, token_environment
 from tensorway.launch.torchrun_meeting import Meeting
-
-StrPath = str | os.PathLike[str]
 
 _SOCKET = "TENSORWAY_AGENT"
 _STORE_ERRORS = (RuntimeError, OSError)  # what torch raises once the store's host has gone
 
 
-class TorchrunCluster:
+class TorchrunCluster(JobCluster):
     """Every rank calls it, before or after `init_process_group`. Then `connect()` needs no path.
 
     Rank 0 starts the coordinator, and each node's first rank an agent, named `node0`, `node1` and
@@ -33,30 +29,19 @@ class TorchrunCluster:
     A rank that fails or is killed takes its daemons with it at once.
     """
 
-    def __init__(
-        self,
-        cluster_file: StrPath | None = None,
-        *,
-        deadline: float = DEFAULT_DEADLINE,
-        log_dir: StrPath | None = None,
-        coordinator_args: Sequence[str] = (),
-        agent_args: Sequence[str] = (),
-        timeout: float = 300.0,
-    ) -> None:
-        arguments = [f"--deadline={Deadlines(deadline).total}", *coordinator_args]
-        if cluster_file is not None:
-            arguments.append(f"--cluster={os.fspath(cluster_file)}")
-        self._log_dir, self._timeout = log_dir, timeout
+    _DEFAULT_TIMEOUT = 300.0
+
+    def _open(self) -> None:
         self._owner: int | None = os.getpid()
         self._outer_socket = os.environ.get(_SOCKET)
         self._scratch: Path | None = None
         self._coordinator: Daemon | None = None
         self._agent: Daemon | None = None
         try:
-            self._meeting = Meeting(timeout)
+            self._meeting = Meeting(self._timeout)
             self._place = self._meeting.place
             self.node = f"node{self._place.node}"
-            self._start(arguments, agent_args)
+            self._start()
         except BaseException as error:
             self._stop()
             if isinstance(error, _STORE_ERRORS) and not isinstance(error, TensorwayError):
@@ -68,20 +53,17 @@ class TorchrunCluster:
         """On a node's first rank, it waits for all the job's ranks to close."""
         self._close(wait=True)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._close(wait=error is None or (isinstance(error, SystemExit) and not error.code))
 
     def _at_exit(self) -> None:
         self._close(wait=not hasattr(sys, "last_value"))
 
-    def _start(self, coordinator_args: Sequence[str], agent_args: Sequence[str]) -> None:
+    def _start(self) -> None:
         meeting = self._meeting
         if self._place.local_rank == 0:
             try:
-                self._start_daemons(coordinator_args, agent_args)
+                self._start_daemons()
             except TensorwayError as error:
                 meeting.fail(error)
                 raise
@@ -91,7 +73,7 @@ class TorchrunCluster:
         self.coordinator = meeting.get("coordinator's address")
         os.environ[_SOCKET] = meeting.get(f"socket of {self.node}")
 
-    def _start_daemons(self, coordinator_args: Sequence[str], agent_args: Sequence[str]) -> None:
+    def _start_daemons(self) -> None:
         meeting, place = self._meeting, self._place
         self._scratch = make_scratch()
         if place.node == 1:
@@ -100,14 +82,13 @@ class TorchrunCluster:
         token = self._agree_on_token()
         if place.rank == 0:
             host = LOOPBACK if place.nodes == 1 else meeting.get("master's address")
-            arguments = ["coordinator", f"--listen={Address(host, 0)}", *coordinator_args]
-            self._coordinator = self._spawn("the coordinator", arguments, "coordinator", token)
+            arguments = self._coordinator_command(str(Address(host, 0)))
+            self._coordinator = self._spawn(None, arguments, token)
             meeting.put("coordinator's address", self._coordinator.wait_ready(self._timeout))
         address = meeting.get("coordinator's address")
-        arguments = ["agent", f"--coordinator={address}", f"--name={self.node}"]
-        arguments += [f"--socket={self._scratch / 'agent.sock'}", *agent_args]
-        label = f"the agent of {self.node!r}"
-        self._agent = self._spawn(label, arguments, f"agent-{self.node}", token)
+        path = self._scratch / "agent.sock"
+        arguments = self._agent_command(address, self.node, f"--socket={path}")
+        self._agent = self._spawn(self.node, arguments, token)
         meeting.put(f"socket of {self.node}", self._agent.wait_ready(self._timeout))
         meeting.arrive("ready")
 
@@ -121,12 +102,12 @@ class TorchrunCluster:
             raise InputError(f"TENSORWAY_TOKEN is set on node0 but not on {self.node}")
         return token
 
-    def _spawn(self, label: str, arguments: list[str], log: str, token: str | None) -> Daemon:
+    def _spawn(self, node: str | None, arguments: list[str], token: str | None) -> Daemon:
         assert self._scratch is not None
-        folder = Path(self._log_dir or self._scratch)
+        folder = self._logs or self._scratch
         folder.mkdir(parents=True, exist_ok=True)
-        env = token_environment(token)
-        return Daemon(label, arguments, folder / f"{log}.log", env=env, scratch=self._scratch)
+        log, env = folder / log_name(node), token_environment(token)
+        return Daemon(label_of(node), arguments, log, env=env, scratch=self._scratch)
 
     def _close(self, wait: bool) -> None:
         if self._owner != os.getpid():
