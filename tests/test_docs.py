@@ -1,20 +1,16 @@
-"""Runs the code in the README and the guides, and follows their links."""
+"""Runs the code in the README and the guides, and follows their links.
+
+The code that needs Ray, torchrun or a shell runs in tests/deploy, and vLLM's in tests/torch_side.
+"""
 
 import copy
 import re
-from pathlib import Path
 
 import pytest
 
 import tensorway as tw
 from tensorway.formats.cluster import load_cluster
-
-ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+from tests.deploy.pages import PAGES, ROOT, blocks
 
 
 @pytest.mark.parametrize("page", ["docs/weight-sync.md", "docs/kv-transfer.md"])

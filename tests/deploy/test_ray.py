@@ -2,11 +2,9 @@
 
 import contextlib
 import os
-import re
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,6 +12,7 @@ import pytest
 
 import tensorway as tw
 from tests.cli.commands import eventually, running
+from tests.deploy.pages import ROOT, block
 from tests.deploy.ray_nodes import RayNodes
 
 WHOLE = np.arange(7 * 6, dtype=np.float32).reshape(7, 6)
@@ -155,25 +154,36 @@ def test_a_second_is_refused_and_close_leaves_nothing(nodes, cluster):
     assert not left_behind(nodes)
 
 
-def test_a_driver_hears_why_it_cannot_start_and_leaves_nothing_when_killed(nodes, cluster):
+def test_a_driver_hears_why_it_cannot_start(ray, cluster):
     cluster.close()
-    script = """
-import ray, tensorway as tw
-ray.init(log_to_driver=False)
-try:
-    tw.RayCluster("no-such-file.yaml")
-except tw.InputError as error:
-    print(error, flush=True)
-tw.RayCluster()
-print("ready", flush=True)
-input()
+    with pytest.raises(tw.InputError, match=r"^the coordinator did not start: .*no-such-file"):
+        tw.RayCluster("no-such-file.yaml")
+
+
+THEN = """
+import sys
+rollout = Rollout.options(num_cpus=0, resources={"serve": 1}).remote()
+node = ray.get(rollout.__ray_call__.remote(lambda self: self.client.node), timeout=120)
+print("the actor is on", node, flush=True)
+sys.stdin.read()
 """
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    with subprocess.Popen([sys.executable, "-c", script], env=env, **pipes) as driver:
+
+
+def test_the_guides_driver_runs_and_leaves_nothing_when_killed(nodes, cluster, tmp_path):
+    cluster.close()
+    command = [sys.executable, "-c", block("docs/deployment.md", "python", "RayCluster") + THEN]
+    # With RAY_ADDRESS, the guide's bare ray.init() joins these nodes and starts no head.
+    env = os.environ | {"PYTHONPATH": str(ROOT), "RAY_ADDRESS": nodes.environment["RAY_ADDRESS"]}
+    log = tmp_path / "output"
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=output) as driver,
+    ):
         try:
-            said = "".join(iter(lambda: driver.stdout.readline() or "ready\n", "ready\n"))
-            assert re.search(r"^the coordinator did not start: .*no-such-file", said, re.M)
+            eventually(
+                lambda: "the actor is on" in log.read_text() or driver.poll() is not None, 200
+            )
+            assert "the actor is on serve" in log.read_text()
             started = daemons(nodes)
         finally:
             driver.kill()

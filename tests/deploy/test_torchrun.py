@@ -17,6 +17,7 @@ from tensorway.launch import torchrun_meeting
 from tensorway.launch.places import reserve_port
 from tests import netns
 from tests.cli.commands import eventually, running
+from tests.deploy.pages import block
 
 JOB = Path(__file__).with_name("torchrun_job.py")
 
@@ -33,14 +34,14 @@ def two_hosts():
 
 
 class Job:
-    def __init__(self, master, hosts, folder, ending):
+    def __init__(self, master, hosts, folder, arguments):
         self.folder, self.nodes, self.processes = folder, [], []
         with reserve_port("127.0.0.1") as free:
             port = free.getsockname()[1]
         for number, (prefix, interface) in enumerate(hosts):
             command = [*prefix, sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
             command += [f"--node-rank={number}", f"--nproc-per-node={number + 1}"]
-            command += [f"--master-addr={master}", f"--master-port={port}", JOB, ending]
+            command += [f"--master-addr={master}", f"--master-port={port}", JOB, *arguments]
             env = os.environ | {"TMPDIR": str(folder), "GLOO_SOCKET_IFNAME": interface}
             with (folder / "output").open("ab") as output:
                 self.nodes.append(subprocess.Popen(command, env=env, stdout=output, stderr=output))
@@ -70,8 +71,8 @@ def start():
     jobs = []
     with tempfile.TemporaryDirectory() as folder, two_hosts() as (master, hosts):
 
-        def start(ending):
-            jobs.append(job := Job(master, hosts, Path(folder), ending))
+        def start(*arguments):
+            jobs.append(job := Job(master, hosts, Path(folder), arguments))
             eventually(job.has_copied, 200)
             return job
 
@@ -86,10 +87,11 @@ def start():
 
 
 def test_a_job_gains_a_cluster_that_lasts_until_its_last_rank_ends(start):
-    job = start("finish")
+    job = start("finish", block("docs/deployment.md", "python", "TorchrunCluster"))
     assert [node.wait(90) for node in job.nodes] == [0, 0], job.output
     for line in ("rank 0 is on node0", "rank 2 is on node1", "the daemons waited"):
         assert line in job.output
+    assert job.output.count("the guide's client was on node1") == 2
     assert not job.left_behind()
 
 

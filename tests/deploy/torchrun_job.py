@@ -1,4 +1,7 @@
-"""A torchrun job of three ranks. Rank 0 holds the weights, and the others pull some columns."""
+"""A torchrun job of three ranks. Rank 0 holds the weights, and the others pull some columns.
+
+Its arguments are how it ends, and a guide's code that runs first, with a cluster of its own.
+"""
 
 import os
 import sys
@@ -9,7 +12,11 @@ import torch.distributed as dist
 
 import tensorway as tw
 
-ending = sys.argv[1]
+ending, *guide = sys.argv[1:]
+for code in guide:
+    exec(code, names := {})
+    os.write(1, f"the guide's client was on {names['client'].node}\n".encode())
+    assert "TENSORWAY_AGENT" not in os.environ
 rank = int(os.environ["RANK"])
 cluster = tw.TorchrunCluster(timeout=120)
 dist.init_process_group("gloo")

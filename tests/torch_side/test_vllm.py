@@ -11,6 +11,8 @@ import torch
 
 import tensorway as tw
 from tensorway.adapters.vllm.receiver import Receiver, Wanted
+from tests.deploy.pages import blocks
+from tests.torch_side import fake_vllm
 
 needs_vllm = pytest.mark.skipif(
     not importlib.util.find_spec("vllm"), reason="vLLM is not installed"
@@ -83,6 +85,19 @@ def test_an_update_can_follow_one_that_failed(connect, unique, receivers):
         receiver._timeout = 30
     receiver.receive(wanted, 1)
     assert weight.all()
+
+
+def test_the_guide_updates_a_stand_in_engine(connect, relay_cluster, monkeypatch):
+    for name, module in fake_vllm.MODULES.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setenv("TENSORWAY_AGENT", relay_cluster.socket("serve"))
+    trained, served = torch.nn.Linear(4, 2), torch.nn.Linear(4, 2)
+    with connect("trainer").attach("policy", trained).write(version=7):
+        pass
+    (code,) = blocks("docs/vllm.md", "python")
+    exec(code, names := {"model": served})
+    names["llm"].engine.shutdown()
+    torch.testing.assert_close(served.state_dict(), trained.state_dict(), rtol=0, atol=0)
 
 
 @needs_vllm
