@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorway.client.arrays import is_torch
 from tensorway.client.collect import shards_of
-from tensorway.client.selection import whole_number
+from tensorway.core.arguments import whole_number
 from tensorway.core.errors import InputError
 from tensorway.core.shard import Shard
 

@@ -1,6 +1,7 @@
 """One rank's handle on a tensor set."""
 
 import contextlib
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +21,8 @@ from tensorway.core.limits import check_name
 from tensorway.core.problem import Hints
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.requests_pb2 import Request, Tag
+
+log = logging.getLogger(__name__)
 
 
 class TensorSet:
@@ -169,7 +172,7 @@ class TensorSet:
         if wait is None:
             self._connection.request(request)
         else:
-            self._events.submit(lambda: (wait(), self._connection.request(request)))
+            self._events.submit(self._say_ready, wait, request, tag)
 
     def arrival(self, tag: str) -> Transfer:
         """Done once the copy tagged `tag` into this set has ended, whoever asked for it.
@@ -187,6 +190,13 @@ class TensorSet:
         self._events.shutdown(wait=False, cancel_futures=True)
         with contextlib.suppress(TensorwayError):  # an agent that has gone holds nothing
             self._attachment.close()
+
+    def _say_ready(self, wait: Callable[[], None], request: Request, tag: str) -> None:
+        try:
+            wait()
+            self._connection.request(request)
+        except Exception as error:  # nobody waits for this thread, and the copy must not start
+            log.error("%s cannot say that %r is ready: %s", self._who, tag, error)
 
     def _finalize(self, message: pb.Finalize) -> None:
         names = set(message.tensors.names) if message.HasField("tensors") else None

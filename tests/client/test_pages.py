@@ -191,6 +191,21 @@ def test_a_tagged_copy_waits_for_each_source_rank_and_tells_each_destination_ran
     waits_for(client.copy(*sides, tag="request-1", when_ready=True), "has not said")
 
 
+def test_an_event_that_fails_is_logged_and_starts_no_copy(client, caches, caplog):
+    class BrokenEvent:
+        def query(self):
+            raise RuntimeError("an illegal memory access")
+
+    prefill, decode = caches()
+    copy = client.copy(prefill.select(page=[3]), decode.select(page=[5]), tag="t", when_ready=True)
+    prefill.handles[0].ready("t")
+    prefill.handles[1].ready("t", BrokenEvent())
+    prefill.handles[1]._events.submit(int).result(WAIT)
+    assert "cannot say that 't' is ready: an illegal memory access" in caplog.text
+    waits_for(copy, f"rank 1 of {prefill.name} has not said")
+    decode.check()
+
+
 def test_a_waiting_rank_hears_that_its_copy_failed(client, caches):
     prefill, decode = caches()
     arrival = decode.handles[1].arrival("bad")
