@@ -11,6 +11,9 @@ enum { TW_WARP = 32, TW_TILE = 8192, TW_LOADS_AT_ONCE = 4 };
 #ifdef __CUDACC__
 #define TW_KERNEL extern "C" __global__ __launch_bounds__(128, 4)
 #define TW_GLOBAL(type, address) ((type *)__cvta_global_to_generic(address))
+#define TW_CALLED static __device__ __noinline__
+#else
+#define TW_CALLED static
 #endif
 
 typedef struct __attribute__((aligned(16))) {
@@ -76,6 +79,9 @@ TW_INLINE tw_bits tw_convert(tw_bits from, tw_unit unit) {
     return to;
 }
 
+/* For types that are not constants. Inlined, it makes NVRTC hang in 12.8, 12.9 and 13.0. */
+TW_CALLED tw_bits tw_convert_any(tw_bits from, tw_unit unit) { return tw_convert(from, unit); }
+
 /* A thread's way through a row, in equal steps. It divides only when it leaves a plane. */
 typedef struct {
     tw_place place;
@@ -132,7 +138,7 @@ TW_INLINE void tw_move(const tw_copy_launch *launch, const tw_row *row, tw_i64 s
         for (int n = 0; n < loads; n++)
             if (to[n])
                 tw_write(to[n], unit.count * unit.to_itemsize, unit.bytewise,
-                         tw_convert(bits[n], unit));
+                         loads > 1 ? tw_convert(bits[n], unit) : tw_convert_any(bits[n], unit));
     }
 }
 
