@@ -65,14 +65,20 @@ def mesh_position(tensors: Iterable[Any]) -> tuple[int, int] | None:
 
 def _spanned(meshes: list[Any], ranks: set[int]) -> set[int]:
     """A row and a column of a mesh tie all its processes together, not just their own."""
-    roots = {mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else None for mesh in meshes}
-    if len(roots) > 1 or None in roots:
+    roots = set(map(_root_of, meshes))
+    if len(roots) > 1:
         raise InputError("the DTensors lie on unrelated meshes: give rank and world_size")
     (root,) = roots
-    grid = root.mesh  # type: ignore[union-attr]
+    grid = root.mesh
     for axis, used in enumerate(torch.isin(grid, grid.new_tensor(list(ranks))).nonzero().T):
         grid = grid.index_select(axis, used.unique())
     return set(grid.flatten().tolist())
+
+
+def _root_of(mesh: Any) -> Any:
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return torch.distributed.device_mesh._mesh_resources.get_root_mesh(mesh)  # an older torch
 
 
 @lru_cache(4096)
@@ -102,6 +108,11 @@ def _held_runs(
         axes = stated[dim] if plain and dim in stated else cuts[dim]
         runs = [range(size)]
         for cut in _in_order([cuts[dim][axis] for axis in axes]):
+            if cut.blocks > 1 and size % (cut.blocks * cut.parts) and torch.__version__ < "2.10":
+                raise InputError(
+                    f"torch before 2.10 lays out an uneven strided shard of dimension {dim} "
+                    "in its own way: describe it with Shard"
+                )
             runs = _apply(cut, runs)
         held.append(runs)
     return held

@@ -2,8 +2,9 @@
 
 import re
 import sys
+import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +44,12 @@ class GatheredCopies:
             for group in _fsdp_groups()
             if any(_storage_of(each.sharded_param) in storages for each in group.fsdp_params)
         )
+        if torch.__version__ < "2.10" and _would_be_left_behind(tensors, self._groups):
+            warnings.warn(
+                "before torch 2.10, FSDP2 moves uneven shards at its first forward, and these "
+                "tensors will not follow: attach the module or a function, or run a forward first",
+                stacklevel=2,
+            )
 
     def __bool__(self) -> bool:
         return bool(self._groups)
@@ -51,6 +58,21 @@ class GatheredCopies:
         for group in list(self._groups):
             if not group.is_sharded:
                 group.reshard()
+
+
+def _would_be_left_behind(tensors: Sequence[Any], groups: Iterable[Any]) -> bool:
+    """As those of a state dict are, which only share the parameters' memory."""
+    given = {id(tensor): _storage_of(tensor) for tensor in tensors}
+    storages = set(given.values())
+    return any(
+        0 < local.numel() < each.padded_sharded_param_size.numel()
+        and id(local) not in given
+        and _storage_of(local) in storages
+        for group in groups
+        if not getattr(group, "_reset_sharded_params", True)
+        for each in group.fsdp_params
+        for local in [each.sharded_param._local_tensor]
+    )
 
 
 def _fsdp_groups() -> Iterator[Any]:

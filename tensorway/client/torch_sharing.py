@@ -17,9 +17,11 @@ from typing import Any
 import torch
 
 from tensorway.client.mapped_files import CheckpointMappings
+from tensorway.core.errors import InputError
 from tensorway.memory.arena import aligned
 from tensorway.memory.memfd import SharedBuffer, populate
 
+_CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # from torch 2.12
 _libc = ctypes.CDLL(None)
 _moving = threading.RLock()
 
@@ -74,7 +76,12 @@ class Lease:
 
 def move_to_shared(tensors: list[Any], must: bool) -> None:
     """Move those storages that nothing outside torch can be pointing into; or all, if it `must`."""
-    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+    if not _CAN_MOVE:
+        if must:
+            raise InputError(
+                f"versioned=False needs memory that can be shared, and torch {torch.__version__} "
+                "cannot move a tensor there: make it with torch.from_numpy(client.empty(...))"
+            )
         return
     with _moving:
         storages, checkpoints = _storages(tensors), CheckpointMappings()

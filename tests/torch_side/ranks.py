@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,10 @@ import tensorway as tw
 from tensorway.adapters import fused, stacked
 
 CHECKS = []
+# One that does not also upsets autograd when it gathers again for the backward pass.
+FSDP_KNOWS_CPUS = hasattr(torch.cpu.Stream, "record_event")
+NO_SCATTER = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
+BEFORE_2_10 = torch.__version__ < "2.10"
 
 
 def check(function):
@@ -55,7 +60,7 @@ class Job:
             parallelize_module(model, self.grid["tp"] if "fsdp" in layout else self.line, plan)
         if layout != "tp":
             mesh = {"fsdp": self.line, "hsdp": self.grid, "fsdp over tp": self.grid["dp"]}[layout]
-            fully_shard(model[1], mesh=mesh)
+            fully_shard(model[1], mesh=mesh, reshard_after_forward=FSDP_KNOWS_CPUS)
             fully_shard(model, mesh=mesh)
         return model
 
@@ -142,9 +147,12 @@ def every_placement_there_and_back(job):
     wholes, spread = {}, {}
     for shape in [(16, 12), (6, 1), (13, 7), (1, 2)]:
         for number, (mesh, placed) in enumerate(placements):
+            is_strided = any(isinstance(each, _StridedShard) for each in placed)
+            if is_strided and shape != (16, 12) and BEFORE_2_10:
+                continue
             name = f"{number} {placed} {shape}"
             wholes[name] = torch.arange(1.0, 1 + shape[0] * shape[1]).view(shape)
-            spread[name] = distribute_tensor(wholes[name].clone(), mesh, placed, src_data_rank=None)
+            spread[name] = distribute_tensor(wholes[name].clone(), mesh, placed, **NO_SCATTER)
     assert_equal(job.gather(job.publish("spread", spread), wholes, 1), wholes)
     expected = {name: tensor.to_local() * 2 for name, tensor in spread.items()}
     doubled = job.publish(
@@ -156,7 +164,7 @@ def every_placement_there_and_back(job):
 
 @check
 def uneven_fsdp_over_tp(job):
-    for rows in (1, 3, 7):
+    for rows in (1, 3, 7) if torch.__version__ >= "2.8" else (4,):  # or torch refuses
         torch.manual_seed(0)
         layer = nn.Linear(2, rows)
         expected = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
@@ -198,6 +206,9 @@ def a_gathered_fsdp_root_sees_each_new_version(job):
     tokens = torch.arange(5)
     for way, given in enumerate([lambda m: m, lambda m: m.state_dict()]):
         trained, model = make_model(1), job.sharded("fsdp")
+        if BEFORE_2_10:
+            with torch.no_grad():
+                model(tokens)
         source = job.attach(f"source{way}", trained, rank=job.rank, world_size=4)
         replica = job.attach(f"replica{way}", given(model))
         for version in range(4):
@@ -213,6 +224,21 @@ def a_gathered_fsdp_root_sees_each_new_version(job):
                 with replica.read(60) as held:
                     assert held == version
                     torch.testing.assert_close(model(tokens), trained(tokens))
+
+
+@check
+def an_old_torchs_pitfalls_are_named(job):
+    model = job.sharded("fsdp")
+    for given in (model, model.state_dict()):
+        with warnings.catch_warnings(record=True, action="always") as heard:
+            job.attach(f"early{given is model}", given).close()
+        warned = any("first forward" in str(each.message) for each in heard)
+        assert warned == (BEFORE_2_10 and given is not model and job.rank == 2)  # its rows: 1 of 2
+    if BEFORE_2_10:
+        placed = [_StridedShard(0, split_factor=2)]
+        uneven = DTensor.from_local(torch.ones(2), job.line, placed, shape=(7,), stride=(1,))
+        with pytest.raises(tw.InputError, match="uneven strided shard"):
+            job.attach("uneven", {"w": uneven})
 
 
 @check
@@ -259,7 +285,18 @@ def collectives_inside_write_and_read_never_hang(job):
         assert tensor.full_tensor().unique().tolist() == [39]
 
 
+def let_fsdp_run_on_cpus():
+    """An old FSDP2 expects CUDA's streams, and an average, which gloo lacks."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+    torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda *_: None
+    _fsdp_collectives._get_gradient_divide_factors = lambda group, *_: (1, group.size())
+
+
 def main(socket, prefix, passed):
+    if not FSDP_KNOWS_CPUS:
+        let_fsdp_run_on_cpus()
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
     job = Job(socket, prefix)
     for function in CHECKS:

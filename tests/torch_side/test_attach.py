@@ -13,6 +13,10 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import tensorway as tw
+from tensorway.client import torch_sharing
+
+MOVES = torch.__version__ >= "2.12"
+needs_moving = pytest.mark.skipif(not MOVES, reason="torch before 2.12 stages host tensors")
 
 
 class Tied(nn.Module):
@@ -80,7 +84,7 @@ def test_a_module_keeps_its_parameters_ties_and_losses(attach, share):
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert model.head.weight is model.embed.weight
     inodes = {shared_memory_of(tensor) for tensor in model.state_dict().values()}
-    assert len(inodes) == 1 and (inodes != {None}) == share
+    assert len(inodes) == 1 and (inodes != {None}) == (share and MOVES)
     losses = train(model, source.write)
     assert losses == train(Tied(0), lambda _: torch.enable_grad())
     assert losses[-1] < losses[0]
@@ -138,7 +142,7 @@ def test_views_of_one_storage_stay_views(attach):
     whole = torch.zeros(6, 4)
     values = {"top": torch.rand(2, 4), "side": torch.rand(2, 4)}
     send(attach("a", values), attach("b", {"top": whole[:2], "side": whole[2:, ::2].T}))
-    assert shared_memory_of(whole)
+    assert bool(shared_memory_of(whole)) == MOVES
     assert torch.equal(whole[:2], values["top"])
     assert torch.equal(whole[2:, ::2], values["side"].T)
     assert not whole[2:, 1::2].any()
@@ -157,6 +161,18 @@ def test_memory_that_numpy_views_stays_where_it_is(attach, owner, tmp_path):
     assert array.tolist() == list(range(4096))
 
 
+def test_a_torch_that_cannot_move_tensors_says_how_to_share_pages(connect, attach, monkeypatch):
+    monkeypatch.setattr(torch_sharing, "_CAN_MOVE", False)
+    with pytest.raises(tw.InputError, match=r"cannot move .* torch\.from_numpy\(client\.empty"):
+        attach("refused", {"w": torch.ones(8)}, versioned=False)
+    client = connect("trainer")
+    here, there = (torch.from_numpy(client.empty(8, "float32")).fill_(n) for n in (3, 0))
+    sets = attach("a", {"w": here}, versioned=False), attach("b", {"w": there}, versioned=False)
+    client.copy(*sets).wait(30)
+    assert there.tolist() == [3] * 8
+
+
+@needs_moving
 def test_an_unversioned_set_warns_that_numpy_is_left_behind(attach):
     array = (tensor := torch.ones(1 << 20)).numpy()
     with pytest.warns(UserWarning, match="arrays will not follow"):
@@ -171,6 +187,7 @@ def test_memory_shared_with_other_processes_stays_shared(attach):
     assert tensor.is_shared() and tensor.sum() == 8
 
 
+@needs_moving
 def test_weights_mapped_from_a_checkpoint_move(attach, tmp_path):
     save_file({"w": torch.ones(2048)}, tmp_path / "blob")
     torch.save({"v": torch.ones(2048)}, tmp_path / "pickle")
@@ -218,7 +235,7 @@ def test_offloading_frees_the_memory(attach, offload, snapshots):
         with source.write(version), torch.no_grad():
             model.weight.fill_(version + 1)
         inode = shared_memory_of(model.weight)
-        assert resident_bytes(inode) == model.weight.nbytes
+        assert resident_bytes(inode) == (model.weight.nbytes if MOVES else 0)
         source.suspend()
         for _ in offload(model):
             assert resident_bytes(inode) == 0

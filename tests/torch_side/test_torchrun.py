@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,6 +33,7 @@ def test_four_ranks(relay_cluster, unique, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {check.__name__ for check in CHECKS}
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this FSDP2 needs GPUs")
 @pytest.mark.timeout(600)
 def test_the_example_feeds_two_replicas():
     output, status = torchrun(5, "examples/fsdp_to_replicas.py")
