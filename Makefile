@@ -6,7 +6,7 @@ KERNEL := $(wildcard setup.py backends/kernel/*.c backends/kernel/*.h)
 # These depend on deadlines or link speeds, so they get the machine to themselves.
 TIMED_TESTS := tests/faults tests/telemetry/test_diagnosis.py tests/planner/test_execution.py
 
-.PHONY: gpu-setup gpu-check chaos demo test bench lint stubs check-stubs check-package
+.PHONY: gpu-setup gpu-check chaos demo test bench lint stubs check-stubs check-package check-extras
 
 demo: .venv/.base
 	$(BIN)/tensorway submit examples/job.yaml --local examples/cluster.yaml --repeat 3 --verify
@@ -48,6 +48,9 @@ lint: .venv/.test check-stubs
 
 check-package: .venv/.test
 	$(BIN)/python tests/deploy/check_package.py
+
+check-extras: .venv/.base
+	$(BIN)/python -m tests.deploy.check_extras $(ARGS)
 
 stubs: .venv-stubs/.ready
 	.venv-stubs/bin/python protos/generate.py

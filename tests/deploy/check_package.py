@@ -31,7 +31,10 @@ def run(*command, cwd):
 
 def oldest(clone, extra):
     project = tomllib.loads((clone / "pyproject.toml").read_text())["project"]
-    declared = project["dependencies"] + project["optional-dependencies"][extra]
+    return oldest_of(project["dependencies"] + project["optional-dependencies"][extra])
+
+
+def oldest_of(declared):
     if unbounded := [each for each in declared if ">=" not in each]:
         sys.exit(f"declare the oldest version of {unbounded}")
     return [each.replace(">=", "==") for each in declared]
