@@ -97,6 +97,12 @@ class Attachment:
     def finish_queued_work(self) -> None:
         finish_queued_work(self.placement.collected.on_gpu)
 
+    def serve_changes(self) -> None:
+        """Staged shards follow what was done to the user's arrays, as shared ones do."""
+        if self.placement.is_staged and not self.was_replaced():
+            self.placement.stage_in()
+        self.finish_queued_work()
+
     def check_writable(self, is_copied: Callable[[str], bool]) -> None:
         if (placement := self._placement) is not None:
             collected = placement.collected

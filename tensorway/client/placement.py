@@ -77,6 +77,10 @@ class Placement:
     def fds(self) -> list[int]:
         return [buffer.fd for buffer in self._buffers]
 
+    @property
+    def is_staged(self) -> bool:
+        return bool(self._stagings)
+
     def stage_in(self, bank: int = 0) -> None:
         if self._stagings:
             self._stagings[bank].fill(self.collected)

@@ -207,7 +207,7 @@ class TensorSet:
             if self._attachment.was_replaced():
                 raise TensorwayError("its tensors were replaced while the pull was pending")
             after()
-            self._attachment.finish_queued_work()
+            self._attachment.serve_changes()
 
     def _overwritten(self) -> None:
         """By a copy whose version, from another origin, may have the number of the last one."""

@@ -285,6 +285,15 @@ def test_after_runs_before_the_version_is_readable(policy, replica):
         replica("late").pull(policy, version=1)
 
 
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_replica_named_as_the_source_serves_what_after_made(policy, replica, shared):
+    rollout, late = replica(ranks=1, shared=shared), replica("late")
+    policy.write(1, ONE)
+    rollout.pull(policy, after=lambda: rollout.arrays[0]["w0"].fill(5))
+    late.pull(rollout)
+    late.check(1, {**ONE, "w0": np.full_like(ONE["w0"], 5)})
+
+
 def test_a_failed_after_spoils_what_a_subset_cannot_mend(policy, replica):
     rollout = replica(ranks=1)
     policy.write(1, ONE)
