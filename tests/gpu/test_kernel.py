@@ -58,7 +58,7 @@ def damage_the_cache(_, folder):
         (path,) = folder.glob("tensorway/*")
         path.write_bytes(path.read_bytes()[:-1])
         assert cubin_for("sm_90") == good and len(builds) == 2
-        patch.setattr(driver(), "CUDA_VERSION", 12080)
+        patch.setattr(driver(), "CUDA_VERSION", 1)
         assert cubin_for("sm_90") == good and len(builds) == 3
 
 
