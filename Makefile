@@ -3,21 +3,26 @@ BIN := .venv/bin
 # The oldest grpcio-tools that we support: its stubs load under every later protobuf.
 STUB_TOOLS := grpcio-tools==1.62.3
 KERNEL := $(wildcard setup.py backends/kernel/*.c backends/kernel/*.h)
-# These depend on deadlines or link speeds, so they get the machine to themselves.
-TIMED_TESTS := tests/faults tests/telemetry/test_diagnosis.py tests/planner/test_execution.py
+# These depend on deadlines or link speeds, and load the machine, so they get it to themselves.
+TIMED_TESTS := tests/faults/test_chaos.py tests/faults/test_crowds.py \
+	tests/telemetry/test_diagnosis.py tests/planner/test_execution.py
+PYTEST_IN_PAIRS := $(BIN)/pytest -n 2 --dist loadfile $(TIMED_TESTS:%=--ignore=%)
+# Only what is imported gets compiled, and once: tests start hundreds of processes.
+INSTALL := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: gpu-setup gpu-check chaos demo test bench lint stubs check-stubs check-package check-extras
 
 demo: .venv/.base
 	$(BIN)/tensorway submit examples/job.yaml --local examples/cluster.yaml --repeat 3 --verify
 
-# Tests start hundreds of processes. Where Python writes no bytecode, each would compile it all.
+# The fault tests have deadlines too, but mostly wait, so they run beside each other only.
 test: .venv/.test
-	$(BIN)/python -m compileall -q tensorway backends coordinator nodeagent planner protos tests benchmarks
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(BIN)/pytest -n 2 --dist loadfile $(TIMED_TESTS:%=--ignore=%)
+	$(PYTEST_IN_PAIRS) --ignore=tests/faults
+	$(PYTEST_IN_PAIRS) tests/faults
 	$(BIN)/pytest $(TIMED_TESTS)
 endif
 
@@ -65,11 +70,11 @@ check-stubs: .venv-stubs/.ready
 	touch $@
 
 .venv/.test: .venv/.base
-	$(BIN)/pip install -q --group test --group lint
+	$(INSTALL) --group test --group lint
 	touch $@
 
 .venv/.bench: .venv/.test
-	$(BIN)/pip install -q --group bench
+	$(INSTALL) --group bench
 	touch $@
 
 .venv-stubs/.ready: Makefile
