@@ -9,7 +9,7 @@
 
 enum {
     LONG_RUN = 2048,   /* bytes; below this, packing costs less than the system's work per run */
-    BATCH = 128 << 10, /* what is packed is still in the core's cache when it is sent */
+    BATCH = 256 << 10, /* what is packed is still in the core's cache when it is sent */
     MAX_PARTS = 256,
 };
 
