@@ -23,12 +23,22 @@ class _Piece(NamedTuple):
     extent: tuple[int, ...]
     tensors: int
     dims: tuple[str, ...]
+    seam: tuple[int, ...]
+
+    def part(self, is_upper: bool) -> "_Piece":
+        """What a sink's own rank takes, or the next rank."""
+        (dim, length), offset, extent = self.seam, list(self.offset), list(self.extent)
+        if dim:
+            require(0 < dim < len(extent) and 0 < length < extent[dim], "a seam misses its piece")
+            offset[dim] += length if is_upper else 0
+            extent[dim] = extent[dim] - length if is_upper else length
+        return self._replace(offset=tuple(offset), extent=tuple(extent))
 
 
-# (stream, duplicate) of each stream that a rank reads or writes.
-_Uses = frozenset[tuple[int, int]]
-# For each of those, the ranges of its bytes.
-_Spans = defaultdict[tuple[int, int], list[tuple[int, int]]]
+_Rank = tuple[str, int, bool]  # a set, a rank, and whether it is a destination
+# A stream that a rank reads or writes, the duplicate, and whether it takes what is above the seams.
+_Use = tuple[int, int, bool]
+_Spans = defaultdict[_Use, list[tuple[int, int]]]  # ranges of the stream's bytes
 
 
 def check_contents(problem: CopyProblem, nodes: Mapping[str, NodePlan], wiring: Wiring) -> None:
@@ -42,18 +52,21 @@ def check_contents(problem: CopyProblem, nodes: Mapping[str, NodePlan], wiring: 
     stream = np.array(streams, np.int64)
     carried = set(zip(wiring.stages["flow"][stream >= 0], stream[stream >= 0], strict=True))
     require(len(dict(carried)) == len(carried), "the stages of a flow disagree on its pieces")
-    checker.check_ranks_left_out()
+    checker.check_ranks()
 
 
 class _Checker:
     def __init__(self, problem: CopyProblem) -> None:
         self._problem = problem
-        self._unseen = {
+        self._ranks = {
             (layout.name, number, is_destination): rank
             for is_destination, sets in ((False, problem.sources), (True, problem.destinations))
             for layout in sets
             for number, rank in enumerate(zip(layout.ranks, layout.devices, strict=True))
         }
+        self._bindings: dict[_Rank, Binding] = {}
+        self._bindings_below: dict[_Rank, Binding] = {}
+        self._spans: defaultdict[_Rank, _Spans] = defaultdict(lambda: defaultdict(list))
         self._numbers: dict[tuple[_Piece, ...], int] = {}
         self._streams: list[tuple[_Piece, ...]] = []
         self._sizes: list[int] = []
@@ -64,48 +77,75 @@ class _Checker:
     def check_program(self, table: PieceTable, program: Program) -> list[int]:
         """Each stage's stream, numbered by its contents; -1 for a relay."""
         streams = []
-        spans: list[_Spans] = [defaultdict(list) for _ in program.bindings]
+        ranks = [self._bind(program, binding) for binding in program.bindings]
         for _, role, binding, duplicate, first, count, start, stop, _ in program.stages.tolist():
-            streams.append(-1 if role == Role.RELAY else self._stream(table, first, count))
+            streams.append(
+                stream := -1 if role == Role.RELAY else self._stream(table, first, count)
+            )
             if role != Role.RELAY:
-                require(0 <= binding < len(spans), "a stage has no binding")
+                require(0 <= binding < len(ranks), "a stage has no binding")
                 writes = program.bindings[binding].is_destination
                 require(writes == (role == Role.SINK), "a stage is bound to the wrong side")
-                require(stop <= self._sizes[streams[-1]], "a flow runs past its pieces")
-                spans[binding][streams[-1], duplicate].append((start, stop))
-        self._check_bindings(program, spans)
+                require(stop <= self._sizes[stream], "a flow runs past its pieces")
+                self._spans[ranks[binding]][stream, duplicate, False].append((start, stop))
+                if writes and self._streams[stream][0].seam[0]:
+                    above = self._next_rank(ranks[binding])
+                    self._spans[above][stream, duplicate, True].append((start, stop))
         return streams
 
-    def _check_bindings(self, program: Program, spans: list[_Spans]) -> None:
-        for binding, own in zip(program.bindings, spans, strict=True):
-            who = f"rank {binding.rank} of {binding.set_name!r}"
-            key = (binding.set_name, binding.rank, binding.is_destination)
-            rank, device = self._unseen.pop(key, (None, None))
-            if rank is None or device != program.device:
-                raise InvalidPlanError(f"{who} is not {program.device}'s to bind")
-            for (stream, _), parts in own.items() if binding.is_destination else ():
+    def check_ranks(self) -> None:
+        for key, (rank, _) in self._ranks.items():
+            name, number, is_destination = key
+            who, spans = f"rank {number} of {name!r}", self._spans[key]
+            for (stream, *_), parts in spans.items() if is_destination else ():
                 starts, stops = zip(*sorted(parts), strict=True)
                 tiled = (*starts, self._sizes[stream]) == (0, *stops)
                 require(tiled, f"{who} gets some bytes twice or never")
-            self._check_rank(who, rank, binding, frozenset(own))
+            bindings = [x[key] for x in (self._bindings, self._bindings_below) if key in x]
+            for binding in bindings:
+                self._check_rank(who, rank, binding, frozenset(spans))
+            if is_destination and not bindings:
+                self._check_untouched(who, rank, rank.catalog.names)
 
-    def check_ranks_left_out(self) -> None:
-        for (name, number, is_destination), (rank, _) in self._unseen.items():
-            if is_destination:
-                self._check_untouched(f"rank {number} of {name!r}", rank, rank.catalog.names)
+    def _bind(self, program: Program, binding: Binding) -> _Rank:
+        key = (binding.set_name, binding.rank, binding.is_destination)
+        _, device = self._ranks.get(key, (None, None))
+        if key in self._bindings or device != program.device:
+            who = f"rank {binding.rank} of {binding.set_name!r}"
+            raise InvalidPlanError(f"{who} is not {program.device}'s to bind")
+        self._bindings[key] = binding
+        return key
+
+    def _next_rank(self, below: _Rank) -> _Rank:
+        above = (below[0], below[1] + 1, True)
+        require(above in self._ranks, "a seam has no rank above it")
+        (_, first), (_, second) = self._ranks[below], self._ranks[above]
+        shared = first.node == second.node and not (first.is_gpu or second.is_gpu)
+        require(shared, "the ranks at a seam have different workers")
+        self._bindings_below[above] = self._bindings[below]
+        return above
 
     def _stream(self, table: PieceTable, first: int, count: int) -> int:
         if (table, first, count) not in self._in_table:
             require(0 <= first <= first + count <= len(table.wire), "a stage's pieces are missing")
-            columns = (table.tensor_class, table.wire, table.offset, table.extent)
+            columns = (table.tensor_class, table.wire, table.offset, table.extent, table.seam)
             rows = zip(*(column[first : first + count].tolist() for column in columns), strict=True)
             pieces = tuple(
-                _Piece(n, wire, (*at,), (*extent,), int(table.class_size[n]), table.class_dims[n])
-                for n, wire, at, extent in rows
+                _Piece(
+                    n,
+                    wire,
+                    (*at,),
+                    (*size,),
+                    int(table.class_size[n]),
+                    table.class_dims[n],
+                    (*seam,),
+                )
+                for n, wire, at, size, seam in rows
             )
             if pieces not in self._numbers:
                 widths = [DType(piece.wire).itemsize for piece in pieces]
                 require(widths == sorted(widths, reverse=True), "elements would be misaligned")
+                require(len({p.seam[0] > 0 for p in pieces}) < 2, "only some pieces have seams")
                 self._numbers[pieces] = len(self._streams)
                 self._streams.append(pieces)
                 elements = (piece.tensors * prod(piece.extent) for piece in pieces)
@@ -113,20 +153,22 @@ class _Checker:
             self._in_table[table, first, count] = self._numbers[pieces]
         return self._in_table[table, first, count]
 
-    def _check_rank(self, who: str, rank: RankLayout, binding: Binding, uses: _Uses) -> None:
+    def _check_rank(
+        self, who: str, rank: RankLayout, binding: Binding, uses: frozenset[_Use]
+    ) -> None:
         key = (rank.digest, binding.is_destination, binding.class_of.tobytes(), uses)
         if key in self._checked:
             return
         self._checked.add(key)
         members = self._class_members(who, rank, binding)
         written: defaultdict[tuple[int, int], list[Box]] = defaultdict(list)
-        for stream, duplicate in uses:
+        for stream, duplicate, is_upper in uses:
             for piece in self._streams[stream]:
                 names = members.get(piece.tensor_class, [])
                 require(len(names) == piece.tensors, f"{who} lacks tensors that it is to copy")
                 holding = rank.holding(names[0])
                 self._check_types(who, names[0], holding, piece, binding.is_destination)
-                box = _box_in(holding, piece)
+                box = _box_in(holding, piece.part(is_upper) if binding.is_destination else piece)
                 shards = [n for n, shard in enumerate(holding.boxes) if shard.contains(box)]
                 require(0 <= duplicate < len(shards), f"{who} does not hold {box} of {names[0]!r}")
                 written[piece.tensor_class, shards[duplicate]].append(box)

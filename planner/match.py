@@ -243,4 +243,5 @@ class _Matcher:
             np.array(extents, np.int64).reshape(-1, MAX_DIMS),
             self._classes.size,
             tuple(self._dims),
+            np.zeros((len(rows), 2), np.int64),
         )

@@ -19,6 +19,7 @@ from tensorway.planner.pack import pack
 from tensorway.planner.place import NONE, Devices
 from tensorway.planner.route import route
 from tensorway.planner.schedule import schedule
+from tensorway.planner.seams import join_neighbours
 from tensorway.planner.stripes import add_stripes
 from tensorway.planner.tuning import TYPICAL_PAGED_REQUEST
 
@@ -64,6 +65,8 @@ def plan_matched(network: Network, matching: Matching, problem: CopyProblem) -> 
     if problem.paged:
         page = sum(group.size for group in matching.groups)
         scale = max(TYPICAL_PAGED_REQUEST / max(page, 1), 2.0)
+    elif not problem.variant:  # in a selection, pieces that touch need not do so in memory
+        matching = join_neighbours(matching)
     demands = find_demands(matching, network, scale)
     routing, is_final = route(network, demands, problem.hints.max_paths)
     flows = pack(matching, network, devices, demands, routing, problem.hints.max_paths)

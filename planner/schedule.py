@@ -1,7 +1,5 @@
 """Pass 5: write out one program for each device, and for each node only the pieces it needs."""
 
-from dataclasses import replace
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -92,15 +90,8 @@ class _Writer:
         """Nodes that need the same rows share one table."""
         key = groups.tobytes()
         if key not in self._tables:
-            table = self._matching.pieces
             rows = ranges(self._first_piece[groups], self._piece_count[groups])
-            self._tables[key] = replace(
-                table,
-                tensor_class=table.tensor_class[rows],
-                wire=table.wire[rows],
-                offset=table.offset[rows],
-                extent=table.extent[rows],
-            )
+            self._tables[key] = self._matching.pieces.take(rows)
         return self._tables[key]
 
     def _program(self, device: int, groups: Ints) -> Program:

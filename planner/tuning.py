@@ -42,6 +42,9 @@ SMALLEST_PART = 1 * MIB
 # A path takes up to this many connections to win its planned share of a link from the others.
 MAX_WEIGHT = 12
 
+# Runs shorter than this are packed by their sender, so those of neighbouring ranks are joined.
+SHORT_RUN = 2 * KIB
+
 # Paged copies are planned for a request of this size.
 TYPICAL_PAGED_REQUEST = 32 * MIB
 

@@ -159,8 +159,9 @@ def _encode_pieces(table: PieceTable) -> pb.PieceTable:
         offset, beyond_one = table.offset, table.extent - 1
         if padding[1][1]:
             offset, beyond_one = np.pad(offset, padding), np.pad(beyond_one, padding)
+        boxes = (*offset.T, *beyond_one.T, *table.seam.T)
         _packed_pieces[table] = pb.PieceTable(
-            rows=encode_table([table.tensor_class, table.wire, *offset.T, *beyond_one.T]),
+            rows=encode_table([table.tensor_class, table.wire, *boxes]),
             classes=encode_table([table.class_size, dims]),
             dims=[pb.DimNames(names=names) for names in numbers],
         )
@@ -168,16 +169,17 @@ def _encode_pieces(table: PieceTable) -> pb.PieceTable:
 
 
 def _decode_pieces(message: pb.PieceTable) -> PieceTable:
-    rows = decode_table(message.rows, 2 + 2 * MAX_DIMS)
+    rows = decode_table(message.rows, 4 + 2 * MAX_DIMS)
     sizes, dims = decode_table(message.classes, 2)
     names = [tuple(each.names) for each in message.dims]
     return PieceTable(
         rows[0].astype(np.int32),
         rows[1].astype(np.uint8),
         rows[2 : 2 + MAX_DIMS].T.copy(),
-        rows[2 + MAX_DIMS :].T.copy() + 1,
+        rows[2 + MAX_DIMS : -2].T.copy() + 1,
         sizes,
         tuple(names[number] for number in dims.tolist()),
+        rows[-2:].T.copy(),
     )
 
 

@@ -136,10 +136,9 @@ class HostBackend:
     def _prepare(self, loaded: _Loaded | None, run: Run) -> Prepared:
         if loaded is None:
             raise TensorwayError("the worker has not loaded the plan")
-        own = [each for each in loaded.plan.programs if each.device.name in self._devices]
-        bound = {(binding.set_name, binding.rank) for each in own for binding in each.bindings}
-        ranks = {key: self._memory(run.memories[key]).rank for key in bound}
-        prepared = Prepared(loaded.plan, self._devices, ranks, run)
+        prepared = Prepared(
+            loaded.plan, self._devices, lambda *rank: self._memory(run.memories[rank]).rank, run
+        )
         loaded.prepared[frozenset(run.memories.items())] = prepared
         return prepared
 

@@ -1,13 +1,13 @@
 """All that can be worked out once for a plan and the memories that it runs on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.backends.kernel.build import MappedRank, StageMemory, build_table
+from tensorway.backends.kernel.build import MappedRank, StageMemory, build_seamed_table, build_table
 from tensorway.backends.kernel.stream import Stream
 from tensorway.backends.kernel.table import Table
 from tensorway.core.program import NodePlan, Op, Program, Role
@@ -62,14 +62,14 @@ class Prepared:
         self,
         plan: NodePlan,
         devices: Sequence[str],
-        ranks: Mapping[tuple[str, int], MappedRank],
+        rank_of: Callable[[str, int], MappedRank],
         run: Run,
     ) -> None:
         self.plan = plan
         self.pairings: list[Pairing] = []
         self.lanes: list[LanePlan] = []
         self.received_bytes = 0
-        self._ranks, self._picks = ranks, (run.source, run.destination)
+        self._rank_of, self._picks = rank_of, (run.source, run.destination)
         self._numbers: dict[object, int] = {}
         own = [n for n, program in enumerate(plan.programs) if program.device.name in devices]
         self._parents = {
@@ -134,14 +134,18 @@ class Prepared:
         return len(self.pairings) - 1
 
     def _build(self, read: StageId, written: StageId) -> Pairing:
-        memories, sides = [], []
-        for stage in (read, written):
-            binding = self.plan.programs[stage[0]].bindings[self._stage(stage)["binding"]]
-            rank = self._ranks[binding.set_name, binding.rank]
-            memories.append(StageMemory(*stage, rank, self._picks[binding.is_destination]))
-            sides.append(binding.is_destination)
-        table = build_table(self.plan, memories[0], None if read == written else memories[1])
-        return Pairing(table, *sides)
+        stages = [read] if read == written else [read, written]
+        own = [self._memory(stage) for stage in stages]
+        sides = [self._stage(stage)["role"] == Role.SINK for stage in (read, written)]
+        if sides[1] and self.plan.pieces.seam[self._stage(written)["first_piece"], 0]:
+            next_ranks = [self._memory(stage, 1) for stage in stages]
+            return Pairing(build_seamed_table(self.plan, own, next_ranks), True, True)
+        return Pairing(build_table(self.plan, *own), *map(bool, sides))
+
+    def _memory(self, stage: StageId, ranks_on: int = 0) -> StageMemory:
+        binding = self.plan.programs[stage[0]].bindings[self._stage(stage)["binding"]]
+        rank = self._rank_of(binding.set_name, binding.rank + ranks_on)
+        return StageMemory(*stage, rank, self._picks[binding.is_destination])
 
     def _direct_copies(self) -> Iterator[DirectCopy]:
         """Whole streams are joined into one table, so that a small copy is one call."""

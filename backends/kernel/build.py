@@ -1,14 +1,14 @@
 """From a plan's pieces to the kernel's table. Python works per piece, and NumPy per tensor."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.backends.kernel.table import ROW, Table
+from tensorway.backends.kernel.table import ROW, Seams, Table
 from tensorway.core.box import Box
 from tensorway.core.dtypes import DType, can_copy
 from tensorway.core.errors import InputError
@@ -70,6 +70,26 @@ def build_table(
         rows[f"{name}_page"][:, : len(side.limits)] = side.page_strides
     _merge_dims(rows, extents, reading.strides, writing.strides)
     return Table(rows, tuple(reading.limits), tuple(writing.limits))
+
+
+def build_seamed_table(
+    plan: NodePlan, lower: Sequence[StageMemory], upper: Sequence[StageMemory]
+) -> Table:
+    """As `build_table`, for sinks whose pieces have seams. `upper` has the next ranks' memory."""
+    pieces, numbers = plan.pieces, _pieces_of(plan, lower[0])
+    parts = [
+        build_table(replace(plan, pieces=part), *sides).rows
+        for part, sides in zip(pieces.parts, (lower, upper), strict=True)
+    ]
+    extent = pieces.extent[numbers]
+    is_outer = np.arange(extent.shape[1]) < pieces.seam[numbers, :1]
+    counts = pieces.class_size[pieces.tensor_class[numbers]]
+    line_counts = np.repeat(extent.prod(axis=1, where=is_outer), counts)
+    rows = parts[0].copy()
+    for column in ("start", "size"):
+        rows[column] += parts[1][column]
+    lines = np.column_stack([part["size"] // line_counts for part in parts])
+    return Table(rows, (), (), Seams(parts[0], parts[1], lines))
 
 
 def _pieces_of(plan: NodePlan, where: StageMemory) -> NDArray[np.int64]:

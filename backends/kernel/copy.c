@@ -145,11 +145,12 @@ TW_INLINE tw_i64 enqueue_next_pages(queue *waiting, block b, const tw_stream *st
     return count;
 }
 
-tw_i64 tw_copy(const tw_stream *stream, tw_i64 start, tw_i64 stop, const char *packed_from,
-               char *packed_to, int bypass_cache) {
-    queue waiting;
-    waiting.count = 0;
-    waiting.bypass_cache = bypass_cache;
+TW_INLINE int is_plain(const block *b) {
+    return is_dense(&b->from) && is_dense(&b->to) && !casts(b);
+}
+
+TW_INLINE tw_i64 copy_whole(queue *waiting, const tw_stream *stream, tw_i64 start, tw_i64 stop,
+                            const char *packed_from, char *packed_to) {
     tw_i64 written = 0;
     const tw_row *row = tw_find_row(stream, start);
     for (tw_i64 position = start; position < stop;) {
@@ -162,10 +163,10 @@ tw_i64 tw_copy(const tw_stream *stream, tw_i64 start, tw_i64 stop, const char *p
         if (packed_from) b.from = packed_side(packed_from + (position - start), row, b.columns);
         if (packed_to) b.to = packed_side(packed_to + (position - start), row, b.columns);
         tw_i64 elements = b.rows * b.columns;
-        if (is_dense(&b.from) && is_dense(&b.to) && !casts(&b)) {
-            enqueue_rows(&waiting, &b);
+        if (is_plain(&b)) {
+            enqueue_rows(waiting, &b);
             if (stream->paged_dims && elements * row->wire_itemsize == row->size)
-                elements *= 1 + enqueue_next_pages(&waiting, b, stream, row, position, stop,
+                elements *= 1 + enqueue_next_pages(waiting, b, stream, row, position, stop,
                                                    packed_from != NULL, packed_to != NULL);
         } else {
             move_tiles(&b);
@@ -173,6 +174,77 @@ tw_i64 tw_copy(const tw_stream *stream, tw_i64 start, tw_i64 stop, const char *p
         position += elements * row->wire_itemsize;
         written += elements * b.to.itemsize;
     }
+    return written;
+}
+
+/* As block_at, but either rows that are whole lines, or a part of one line. */
+TW_INLINE block lines_at(const tw_stream *stream, const tw_row *row, tw_i64 at, tw_i64 stop,
+                         tw_i64 line) {
+    block b = block_at(stream, row, row->start + at, row->start + stop);
+    tw_i64 columns = line / row->wire_itemsize;
+    tw_i64 line_stop = tw_min(stop, at - at % line + line);
+    if (at % line || b.columns < columns)
+        return block_at(stream, row, row->start + at, row->start + line_stop);
+    if (b.columns > columns) {
+        b.rows = b.columns / columns;
+        b.columns = columns;
+        b.from.row_step = columns * b.from.step;
+        b.to.row_step = columns * b.to.step;
+    }
+    return b;
+}
+
+/* What one part has of bytes [start, stop) of a row with a seam, counted from the row's start. */
+static tw_i64 copy_part(queue *waiting, const tw_host_stream *stream, tw_i64 number, int part,
+                        tw_i64 start, tw_i64 stop, const char *packed_from, char *packed_to) {
+    const tw_row *row = stream->parts[part] + number;
+    const tw_i64 *lines = stream->lines[number];
+    tw_i64 line = lines[part], pitch = lines[0] + lines[1], left = part ? lines[0] : 0;
+    tw_i64 own[] = {start, stop}, written = 0;
+    for (int end = 0; end < 2; end++) {
+        tw_i64 inside = own[end] % pitch - left;
+        own[end] = own[end] / pitch * line + (inside < 0 ? 0 : tw_min(inside, line));
+    }
+    for (tw_i64 at = own[0]; at < own[1];) {
+        block b = lines_at(&stream->whole, row, at, own[1], line);
+        if (packed_from || packed_to) {
+            tw_i64 offset = at / line * pitch + left + at % line - start;
+            side *packed = packed_from ? &b.from : &b.to;
+            *packed = packed_side((packed_from ? packed_from : packed_to) + offset, row, b.columns);
+            if (packed->row_step == line) packed->row_step = pitch;
+        }
+        if (is_plain(&b)) enqueue_rows(waiting, &b);
+        else move_tiles(&b);
+        at += b.rows * b.columns * row->wire_itemsize;
+        written += b.rows * b.columns * b.to.itemsize;
+    }
+    return written;
+}
+
+static tw_i64 copy_parts(queue *waiting, const tw_host_stream *stream, tw_i64 start, tw_i64 stop,
+                         const char *packed_from, char *packed_to) {
+    tw_i64 written = 0;
+    const tw_row *row = tw_find_row(&stream->whole, start);
+    for (tw_i64 position = start; position < stop; row++) {
+        tw_i64 end = tw_min(stop, row->start + row->size), done = position - start;
+        for (int part = 0; part < 2; part++)
+            written += copy_part(waiting, stream, row - stream->whole.rows, part,
+                                 position - row->start, end - row->start,
+                                 packed_from ? packed_from + done : NULL,
+                                 packed_to ? packed_to + done : NULL);
+        position = end;
+    }
+    return written;
+}
+
+tw_i64 tw_copy(const tw_host_stream *stream, tw_i64 start, tw_i64 stop, const char *packed_from,
+               char *packed_to, int bypass_cache) {
+    queue waiting;
+    waiting.count = 0;
+    waiting.bypass_cache = bypass_cache;
+    tw_i64 written =
+        stream->lines ? copy_parts(&waiting, stream, start, stop, packed_from, packed_to)
+                      : copy_whole(&waiting, &stream->whole, start, stop, packed_from, packed_to);
     flush(&waiting);
     return written;
 }

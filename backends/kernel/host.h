@@ -42,9 +42,17 @@ typedef struct {
 
 void tw_copy_runs(const tw_run *runs, int count, int bypass_cache);
 
+/* A stream whose boxes may have seams. Then it has one page, and its rows give only sizes: each
+ * is lines, which come in turn from that row of the lower and of the upper part. */
+typedef struct {
+    tw_stream whole;
+    const tw_row *parts[2];
+    const tw_i64 (*lines)[2]; /* [row][part]: bytes; NULL if there are no seams */
+} tw_host_stream;
+
 /* copy.c: bytes [start, stop) of a stream. With `packed_from` they are unpacked from there, with
  * `packed_to` packed to there, and with neither copied. Returns the bytes written. */
-tw_i64 tw_copy(const tw_stream *stream, tw_i64 start, tw_i64 stop, const char *packed_from,
+tw_i64 tw_copy(const tw_host_stream *stream, tw_i64 start, tw_i64 stop, const char *packed_from,
                char *packed_to, int bypass_cache);
 
 /* checksum.c. A dim's `source` is its stride in memory, and `destination` in the global index. */
@@ -74,7 +82,7 @@ int tw_transfer_bytes(tw_socket *socket, const char *header, tw_i64 header_size,
 /* Part of a stream, in frames as large as the first, whose header ends in its start and stop.
  * Whatever lies in short runs goes through `slot`. */
 int tw_transfer_stream(tw_socket *socket, const char *first_header, tw_i64 header_size,
-                       const tw_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
+                       const tw_host_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
                        tw_i64 slot_size);
 
 #endif

@@ -25,10 +25,11 @@ static int is_boundary(const tw_stream *stream, tw_i64 position) {
     return (position - tw_row_start(stream, row)) % row->wire_itemsize == 0;
 }
 
-static int read_stream(tw_stream *stream, const char *packed, Py_ssize_t size, tw_i64 start,
+static int read_stream(tw_host_stream *into, const char *packed, Py_ssize_t size, tw_i64 start,
                        tw_i64 stop) {
-    if (size == sizeof *stream) {
-        memcpy(stream, packed, size);
+    const tw_stream *stream = &into->whole;
+    if (size == sizeof *into) {
+        memcpy(into, packed, size);
         if (stream->row_count > 0 && 0 <= start && start <= stop &&
             stop <= tw_row_stop(stream, stream->rows + stream->row_count - 1) &&
             is_boundary(stream, start) && is_boundary(stream, stop))
@@ -44,7 +45,7 @@ static PyObject *copy(PyObject *module, PyObject *arguments) {
     Py_ssize_t size;
     tw_i64 start, stop, from, to, written;
     int bypass_cache;
-    tw_stream stream;
+    tw_host_stream stream;
     if (!PyArg_ParseTuple(arguments, "y#LLLLp", &packed, &size, &start, &stop, &from, &to,
                           &bypass_cache) ||
         !read_stream(&stream, packed, size, start, stop))
@@ -78,7 +79,7 @@ static PyObject *transfer(PyObject *module, PyObject *arguments) {
     const char *header, *packed;
     Py_ssize_t header_size, size;
     tw_i64 start, stop, slot, slot_size, frame_ends;
-    tw_stream stream;
+    tw_host_stream stream;
     if (!PyArg_ParseTuple(arguments, "ipy#y#LLLLpdOL", &socket->fd, &socket->outgoing, &header,
                           &header_size, &packed, &size, &start, &stop, &slot, &slot_size,
                           &socket->bypass_cache, &socket->deadline, &self.tick, &frame_ends) ||

@@ -113,8 +113,13 @@ static int moves_in_place(const tw_row *row, const tw_socket *socket) {
            row->dims[0].extent * step >= LONG_RUN;
 }
 
-static void fill(batch *b, const tw_stream *stream, tw_i64 limit, char *slot,
+static void fill(batch *b, const tw_host_stream *host_stream, tw_i64 limit, char *slot,
                  const tw_socket *socket) {
+    if (host_stream->lines) {
+        add_packed(b, slot, limit);
+        return;
+    }
+    const tw_stream *stream = &host_stream->whole;
     const tw_row *row = tw_find_row(stream, b->start);
     while (b->stop < limit && b->part_count < MAX_PARTS && b->packed_count < MAX_PARTS) {
         if (b->stop == tw_row_stop(stream, row)) row++;
@@ -129,13 +134,13 @@ static void fill(batch *b, const tw_stream *stream, tw_i64 limit, char *slot,
     }
 }
 
-static int send_batch(tw_socket *socket, batch *b, const tw_stream *stream, char *slot) {
+static int send_batch(tw_socket *socket, batch *b, const tw_host_stream *stream, char *slot) {
     for (range *r = b->packed; r < b->packed + b->packed_count; r++)
         tw_copy(stream, r->start, r->stop, NULL, slot + (r->start - b->start), 0);
     return transfer_parts(socket, b->parts, b->part_count);
 }
 
-static int receive_batch(tw_socket *socket, batch *b, const tw_stream *stream, char *slot) {
+static int receive_batch(tw_socket *socket, batch *b, const tw_host_stream *stream, char *slot) {
     int error = transfer_parts(socket, b->parts, b->part_count);
     if (error) return error;
     if (must_stop(socket)) return TW_STOPPED;
@@ -147,7 +152,7 @@ static int receive_batch(tw_socket *socket, batch *b, const tw_stream *stream, c
 }
 
 static int transfer_frame(tw_socket *socket, const char *header, tw_i64 header_size,
-                          const tw_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
+                          const tw_host_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
                           tw_i64 slot_size) {
     tw_i64 most = tw_min(BATCH, slot_size) & ~7LL;
     batch b;
@@ -165,7 +170,7 @@ static int transfer_frame(tw_socket *socket, const char *header, tw_i64 header_s
 }
 
 int tw_transfer_stream(tw_socket *socket, const char *first_header, tw_i64 header_size,
-                       const tw_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
+                       const tw_host_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
                        tw_i64 slot_size) {
     char header[TW_MAX_HEADER];
     tw_u64 ends[2];

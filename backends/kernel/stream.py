@@ -9,7 +9,7 @@ from tensorway.core.run import Picks
 # More than this would leave the cache before anyone read it, and evict all else on its way.
 CACHED_BYTES = 8 << 20
 
-_TW_STREAM = struct.Struct("PqqqPP")
+_TW_HOST_STREAM = struct.Struct("PqqqPPPPP")
 
 
 class Stream:
@@ -20,9 +20,10 @@ class Stream:
         count = len(source.pages)
         reads = checked_pages(source, table.source_limits, count)
         writes = checked_pages(destination, table.destination_limits, count)
-        self._arrays = (table.rows, reads, writes)
-        rows, *pages = (array.__array_interface__["data"][0] for array in self._arrays)
-        self.descriptor = _TW_STREAM.pack(rows, len(table.rows), count, reads.shape[1], *pages)
+        self._arrays = (table.rows, reads, writes, *(table.seams or ()))
+        rows, *rest = (array.__array_interface__["data"][0] for array in self._arrays)
+        rest += [0] * (5 - len(rest))
+        self.descriptor = _TW_HOST_STREAM.pack(rows, len(table.rows), count, reads.shape[1], *rest)
 
     def copy(self, start: int, stop: int, bypass_cache: bool = False) -> int:
         return _native.copy(self.descriptor, start, stop, 0, 0, bypass_cache)

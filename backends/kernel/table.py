@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +35,14 @@ ROW = np.dtype(
 )
 
 
+class Seams(NamedTuple):
+    """Each row of a stream is lines, which come in turn from that row of these two tables."""
+
+    lower: NDArray[np.void]
+    upper: NDArray[np.void]
+    lines: NDArray[np.int64]  # [row]: the bytes of a lower and of an upper line
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     """A stage's stream, with an address for every element on each side.
@@ -45,6 +54,7 @@ class Table:
     # For each paged dimension, the least extent that any of the side's shards has.
     source_limits: tuple[int, ...]
     destination_limits: tuple[int, ...]
+    seams: Seams | None = None  # only on the host; `rows` then give only sizes and types
 
     @property
     def size(self) -> int:

@@ -13,8 +13,9 @@ is posted, and even if a backend merges lanes.
 
 import heapq
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,25 @@ class PieceTable:
     # [class]: the names of the boxes' dimensions. A rank that names them in another order
     # permutes; if either is empty they pair by position.
     class_dims: tuple[tuple[str, ...], ...]
+    # [row]: a dimension and a length, or zeros. A sink takes that length of the box, and the next
+    # rank of its set takes the rest: both are on the host of one node, and have one catalog. All
+    # of a stream's pieces have a seam, or none has.
+    seam: NDArray[np.int64]
+
+    def take(self, rows: NDArray[np.int64]) -> "PieceTable":
+        columns = ("tensor_class", "wire", "offset", "extent", "seam")
+        return replace(self, **{name: getattr(self, name)[rows] for name in columns})
+
+    @cached_property
+    def parts(self) -> tuple["PieceTable", "PieceTable"]:
+        """The table with each box cut to what lies below its seam, and to what lies above."""
+        lower, upper = (self.take(np.arange(len(self.wire))) for _ in range(2))
+        rows = np.flatnonzero(self.seam[:, 0])
+        dim, length = self.seam[rows].T
+        lower.extent[rows, dim] = length
+        upper.extent[rows, dim] -= length
+        upper.offset[rows, dim] += length
+        return lower, upper
 
 
 @dataclass(frozen=True, eq=False)

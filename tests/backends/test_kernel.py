@@ -59,6 +59,7 @@ def table_of(source, destination, wire=None, box=None, picks=(WHOLE, WHOLE)):
         padded(box.extent, 1),
         np.ones(1, np.int64),
         (dims,),
+        np.zeros((1, 2), np.int64),
     )
     binding = Binding("set", 0, False, np.zeros(1, np.int32))
     stages = np.array([(0, Role.SOURCE, 0, 0, 0, 1, 0, 0, 8)], STAGE)

@@ -39,9 +39,13 @@ class Path:
             split(self.cluster, "to", self.destinations(ranks[1]), shapes, dims[1], dtypes[1]),
         )
 
+    def topology(self, registers=None):
+        return self.cluster.topology(registers, **self._networks)
+
     def scene(self, source, destination, whole=random_bits, registers=None, **options):
-        topology = self.cluster.topology(registers, **self._networks)
-        return Scene(self.cluster, source, [destination], whole, topology, **options)
+        return Scene(
+            self.cluster, source, [destination], whole, self.topology(registers), **options
+        )
 
     def copy(self, *arguments, **options):
         return self.scene(*arguments, **options).run_and_check()
@@ -62,6 +66,10 @@ def test_rows_to_columns_again_and_again(path):
 @pytest.mark.parametrize("dims", [(0, 1), (1, 0)])
 def test_more_than_a_cache_holds(path, dims):
     path.copy(*path.split({"w": (2500, 1001), "bias": (77,)}, (2, 2), dims))
+
+
+def test_short_runs_of_more_than_a_cache_holds(path):
+    path.copy(*path.split({"w": (9000, 301), "v": (700, 288)}, (2, 2), (0, 1)))
 
 
 def test_many_small_tensors(path):
@@ -135,6 +143,23 @@ def test_shards_of_one_rank_that_repeat_and_overlap(path):
 def test_strided_memory(path, stores):
     shapes = {"w": (261, 75), "deep": (2, 3, 2, 3, 2, 3, 2, 3)}
     path.copy(*path.split(shapes, (2, 2), (0, 1)), stores=stores)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_neighbours_columns_in_any_memory(path, seed):
+    rng = random.Random(seed)
+    dim, floats = rng.choice([1, 1, 2]), sorted(CASTABLE)
+    shapes = {
+        f"t{n}": tuple(rng.randint(2, 11) for _ in range(rng.randint(2, 4))) for n in range(5)
+    }
+    dtypes = [{name: rng.choice(floats) for name in shapes} for _ in range(2)]
+    source = split(path.cluster, "from", path.sources(2), shapes, 0, dtypes[0])
+    replicas = [
+        split(path.cluster, f"to-{n}", path.destinations(4), shapes, dim, dtypes[1]) for n in (0, 1)
+    ]
+    stores = (any_way(rng), any_way(rng) if seed % 3 else dense)
+    options = {"stores": stores, "chunk_size": rng.choice([None, 24, 200])}
+    Scene(path.cluster, source, replicas, whole_tensor, path.topology(), **options).run_and_check()
 
 
 def test_dimensions_pair_by_name(path):

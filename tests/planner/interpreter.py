@@ -49,15 +49,16 @@ def check_copy(problem, node_plans):
 class Memory:
     """A stage's byte stream over a rank's shards."""
 
-    def __init__(self, pieces, stage, binding, rank, shards):
+    def __init__(self, pieces, stage, binding, ranks):
         self.views = []
+        rank, _ = ranks[binding.set_name, binding.rank, binding.is_destination]
         for row in range(stage["first_piece"], stage["first_piece"] + stage["piece_count"]):
             tensor_class = pieces.tensor_class[row]
             tensors = np.flatnonzero(binding.class_of == tensor_class)
             assert len(tensors) == pieces.class_size[tensor_class]
             for name in (rank.catalog.names[number] for number in tensors):
-                view = _view(pieces, row, rank.holding(name), shards[name], stage["duplicate"])
-                self.views.append((view, DType(pieces.wire[row]).numpy))
+                views = _views(pieces, row, name, binding, ranks, stage["duplicate"])
+                self.views += [(view, DType(pieces.wire[row]).numpy) for view in views]
 
     def _parts(self, start, stop):
         at = 0
@@ -79,10 +80,27 @@ class Memory:
             data = data[len(span) * wire.itemsize :]
 
 
-def _view(pieces, row, holding, arrays, duplicate):
-    names, ndim = pieces.class_dims[pieces.tensor_class[row]], len(holding.shape)
+def _views(pieces, row, name, binding, ranks, duplicate):
+    """The piece; or at a seam its lines, from the sink's rank and the next one in turn."""
+
+    def view(ranks_on, offset, extent):
+        rank, shards = ranks[binding.set_name, binding.rank + ranks_on, binding.is_destination]
+        names = pieces.class_dims[pieces.tensor_class[row]]
+        return _view(names, offset, extent, rank.holding(name), shards[name], duplicate)
+
+    offset, extent, (dim, length) = pieces.offset[row], pieces.extent[row], pieces.seam[row]
+    if not (dim and binding.is_destination):
+        return [view(0, offset, extent)]
+    along = np.arange(len(extent)) == dim
+    lower = view(0, offset, np.where(along, length, extent))
+    upper = view(1, offset + along * length, extent - along * length)
+    return [part[line] for line in np.ndindex(*extent[:dim]) for part in (lower, upper)]
+
+
+def _view(names, offset, extent, holding, arrays, duplicate):
+    ndim = len(holding.shape)
     theirs = [names.index(dim) for dim in holding.dims] if names and holding.dims else range(ndim)
-    offset, extent = (tuple(c[row][d] for d in theirs) for c in (pieces.offset, pieces.extent))
+    offset, extent = (tuple(column[d] for d in theirs) for column in (offset, extent))
     holders = [n for n, box in enumerate(holding.boxes) if box.contains(Box(offset, extent))]
     shard = holders[duplicate]
     inside = Box(tuple(np.subtract(offset, holding.boxes[shard].offset).tolist()), extent)
@@ -127,9 +145,8 @@ class Machine:
                 self.sends.update((program.device, stage) for stage in sends.tolist())
                 for number, stage in enumerate(program.stages):
                     if stage["role"] != Role.RELAY:
-                        b = program.bindings[stage["binding"]]
-                        rank = ranks[b.set_name, b.rank, b.is_destination]
-                        memory = Memory(node_plan.pieces, stage, b, *rank)
+                        binding = program.bindings[stage["binding"]]
+                        memory = Memory(node_plan.pieces, stage, binding, ranks)
                         self.memories[program.device, number] = memory
 
     def run(self):

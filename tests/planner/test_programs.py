@@ -47,8 +47,8 @@ def chunks(plan):
 def test_rows_to_columns_gives_exactly_the_overlaps():
     shapes = {"w": (5, 4)}
     source = sharded("rows", devices("a", 2), shapes, 0)
-    plan = run(PAIR, CopyProblem((source,), (sharded("columns", devices("b", 2), shapes, 1),)))
-    table = plan.nodes["b"].pieces
+    plan = run(PAIR, CopyProblem((source,), (sharded("columns", devices("a", 2), shapes, 1),)))
+    table = plan.nodes["a"].pieces
     boxes = np.hstack((table.offset[:, :2], table.extent[:, :2])).tolist()
     assert sorted(boxes) == [[0, 0, 3, 2], [0, 2, 3, 2], [3, 0, 2, 2], [3, 2, 2, 2]]
 
@@ -150,7 +150,7 @@ def test_a_plan_leaves_most_of_roomy_registers_to_others():
 
 
 def test_each_device_starts_with_a_different_peer():
-    shapes = {"w": (64, 64)}
+    shapes = {"w": (64, 8192)}
     sets = (sharded("x", devices("a", 4), shapes, 0),), (sharded("y", devices("b", 4), shapes, 1),)
     first = [
         p.channels[p.steps["channel"][next(chunk_order(p, range(len(p.steps)))).step]].peer
