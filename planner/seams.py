@@ -4,16 +4,23 @@ Short runs must be packed, and packing two column shards reads each row twice. J
 in one pass or with no packing at all, and the worker that serves both ranks parts them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorway.core.dtypes import DType
+from tensorway.core.layout import RankLayout
+from tensorway.core.program import PieceTable
+from tensorway.planner.limits import MAX_STAGES
 from tensorway.planner.match import Crowd, Group, Matching
 from tensorway.planner.tuning import SHORT_RUN
+
+# Joining can add half as many stages again, which must not be what takes a copy past the limit.
+_MOST_STAGES = MAX_STAGES // 32
 
 
 class _Piece(NamedTuple):
@@ -24,14 +31,23 @@ class _Piece(NamedTuple):
 
 def join_neighbours(matching: Matching) -> Matching:
     """A joined piece's sinks are the ranks that need its lower part."""
-    pairs = list(_neighbouring_groups(matching))
-    if not pairs:
+    stages = sum(len(matching.crowds[group.sinks]) + 1 for group in matching.groups)
+    if stages > _MOST_STAGES or not (pairs := list(_neighbouring_groups(matching))):
         return matching
     free = {
         group: dict.fromkeys(range(group.first_piece, group.first_piece + group.piece_count))
         for group in matching.groups
     }
-    joined = [(lower, _join(matching, lower, free[lower], free[upper])) for lower, upper in pairs]
+    in_one_shard = _one_shard_test(matching)
+    joined = [
+        (
+            lower,
+            _join(
+                matching.pieces, free[lower], free[upper], partial(in_one_shard, lower.suppliers)
+            ),
+        )
+        for lower, upper in pairs
+    ]
     rest = [(group, [_Piece(row) for row in rows]) for group, rows in free.items()]
     return _tabulate(matching, [(group, pieces) for group, pieces in joined + rest if pieces])
 
@@ -46,13 +62,12 @@ def _neighbouring_groups(matching: Matching) -> Iterator[tuple[Group, Group]]:
         for number in sinks
         if _each_has_a_neighbour(matching, crowds[number])
     }
-    nodes = {number: {parties[party].device.node for party in crowds[number]} for number in after}
+    nodes_of = cache(lambda crowd: {parties[party].device.node for party in crowds[crowd]})
     groups = {(group.suppliers, group.sinks): group for group in matching.groups}
     candidates = [group for group in matching.groups if group.sinks in after]
     for group in sorted(candidates, key=lambda group: crowds[group.sinks][0]):
         upper = groups.get((group.suppliers, after[group.sinks]))
-        suppliers = (parties[party].device.node for party in crowds[group.suppliers])
-        if upper is not None and nodes[group.sinks].isdisjoint(suppliers):
+        if upper is not None and nodes_of(group.sinks).isdisjoint(nodes_of(group.suppliers)):
             yield group, upper
 
 
@@ -70,10 +85,13 @@ def _each_has_a_neighbour(matching: Matching, crowd: Crowd) -> bool:
 
 
 def _join(
-    matching: Matching, group: Group, lower: dict[int, None], upper: dict[int, None]
+    table: PieceTable,
+    lower: dict[int, None],
+    upper: dict[int, None],
+    in_one_shard: Callable[[int], bool],
 ) -> list[_Piece]:
     """Takes the rows that it joins out of `lower` and `upper`."""
-    table, joined = matching.pieces, []
+    joined = []
 
     def corner(row: int, offset: list[int]) -> tuple[int, ...]:
         return (int(table.tensor_class[row]), int(table.wire[row]), *offset)
@@ -89,21 +107,30 @@ def _join(
             other = starting_at.get(corner(row, beside), -1)
             if other not in upper or np.delete(table.extent[other] - extent, dim).any():
                 continue
-            if _in_one_shard(matching, group.suppliers, int(table.tensor_class[row])):
+            if in_one_shard(int(table.tensor_class[row])):
                 joined.append(_Piece(row, dim, int(table.extent[other, dim])))
                 del lower[row], upper[other]
                 break
     return joined
 
 
-def _in_one_shard(matching: Matching, suppliers: int, tensor_class: int) -> bool:
-    """Whether each supplier has one shard of the class, which then holds any two of its pieces."""
-    layouts = {matching.parties[party].layout for party in matching.crowds[suppliers]}
-    for layout in layouts:
-        tensor = np.argmax(matching.class_of[layout.catalog.digest] == tensor_class)
-        if len(layout.holdings[layout.catalog.holding_of[tensor]].boxes) > 1:
-            return False
-    return True
+def _one_shard_test(matching: Matching) -> Callable[[int, int], bool]:
+    """Whether each of a crowd has one shard of a class, which then holds any two of its pieces."""
+
+    @cache
+    def layouts_of(crowd: int) -> list[RankLayout]:
+        layouts = (matching.parties[party].layout for party in matching.crowds[crowd])
+        return list({layout.digest: layout for layout in layouts}.values())
+
+    @cache
+    def in_one_shard(crowd: int, tensor_class: int) -> bool:
+        for layout in layouts_of(crowd):
+            tensor = np.argmax(matching.class_of[layout.catalog.digest] == tensor_class)
+            if len(layout.holdings[layout.catalog.holding_of[tensor]].boxes) > 1:
+                return False
+        return True
+
+    return in_one_shard
 
 
 def _tabulate(matching: Matching, members: list[tuple[Group, list[_Piece]]]) -> Matching:

@@ -97,6 +97,11 @@ def test_the_verifier_refuses_a_wrong_seam(seam, complaint):
         verify(CLUSTER, problem, nodes)
 
 
+def test_a_copy_of_very_many_stages_is_left_apart(monkeypatch):
+    monkeypatch.setattr("tensorway.planner.seams._MOST_STAGES", 7)  # it has 4 groups of 2
+    assert {seam for *_, seam in pieces(columns(PAIR))} == {(0, 0)}
+
+
 def test_the_verifier_refuses_a_seam_between_two_workers():
     with pytest.raises(InvalidPlanError, match="different workers"):
         verify(CLUSTER, columns(["b/cpu:0", "b/cuda:0"]), checked(columns(PAIR)))
