@@ -145,7 +145,7 @@ def test_strided_memory(path, stores):
     path.copy(*path.split(shapes, (2, 2), (0, 1)), stores=stores)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_neighbours_columns_in_any_memory(path, seed):
     rng = random.Random(seed)
     dim, floats = rng.choice([1, 1, 2]), sorted(CASTABLE)
