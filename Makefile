@@ -6,7 +6,7 @@ KERNEL := $(wildcard setup.py backends/kernel/*.c backends/kernel/*.h)
 # These depend on deadlines or link speeds, and load the machine, so they get it to themselves.
 TIMED_TESTS := tests/faults/test_chaos.py tests/faults/test_crowds.py \
 	tests/telemetry/test_diagnosis.py tests/planner/test_execution.py
-PYTEST_IN_PAIRS := $(BIN)/pytest -n 2 --dist loadfile $(TIMED_TESTS:%=--ignore=%)
+PYTEST_IN_PAIRS := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(TIMED_TESTS:%=--ignore=%)
 # Only what is imported gets compiled, and once: tests start hundreds of processes.
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE

@@ -34,3 +34,9 @@ def unique():
     """Makes a set's name this test's own: the coordinator remembers what became of old ones."""
     suffix = secrets.token_hex(3)
     return lambda name: f"{name}-{suffix}"
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, or one process would run them after the other has finished."""
+    longest = ("test_torchrun.py", "test_ray.py", "test_prefill_decode.py", "test_doctor.py")
+    items.sort(key=lambda item: item.path.name not in longest)
