@@ -53,6 +53,11 @@ class Matching:
     class_of: dict[bytes, NDArray[np.int32]]  # by a catalog's digest
     written: int  # bytes, in the destinations' dtypes
 
+    @property
+    def fewest_stages(self) -> int:
+        """A source and its sinks for each group, before any relay or stripe."""
+        return sum(len(self.crowds[group.sinks]) + 1 for group in self.groups)
+
 
 class _Row(NamedTuple):
     tensor_class: int

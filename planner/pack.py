@@ -69,8 +69,7 @@ def pack(
     max_paths: int | None,
 ) -> Flows:
     """One tree inside each node; or several, where its links would then hold the copy back."""
-    least = sum(len(matching.crowds[group.sinks]) + 1 for group in matching.groups)
-    check_limit("MAX_STAGES", MAX_STAGES, least, "stages")
+    check_limit("MAX_STAGES", MAX_STAGES, matching.fewest_stages, "stages")
     flows = _Packer(matching, network, devices, {}).pack(demands, routing)
     if max_paths is not None or not (hops := _inner_hops(flows, devices)):
         return flows

@@ -31,8 +31,7 @@ class _Piece(NamedTuple):
 
 def join_neighbours(matching: Matching) -> Matching:
     """A joined piece's sinks are the ranks that need its lower part."""
-    stages = sum(len(matching.crowds[group.sinks]) + 1 for group in matching.groups)
-    if stages > _MOST_STAGES or not (pairs := list(_neighbouring_groups(matching))):
+    if matching.fewest_stages > _MOST_STAGES or not (pairs := list(_neighbouring_groups(matching))):
         return matching
     free = {
         group: dict.fromkeys(range(group.first_piece, group.first_piece + group.piece_count))
