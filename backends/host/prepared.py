@@ -136,11 +136,11 @@ class Prepared:
     def _build(self, read: StageId, written: StageId) -> Pairing:
         stages = [read] if read == written else [read, written]
         own = [self._memory(stage) for stage in stages]
-        sides = [self._stage(stage)["role"] == Role.SINK for stage in (read, written)]
+        sides = [bool(self._stage(stage)["role"] == Role.SINK) for stage in (read, written)]
         if sides[1] and self.plan.pieces.seam[self._stage(written)["first_piece"], 0]:
             next_ranks = [self._memory(stage, 1) for stage in stages]
-            return Pairing(build_seamed_table(self.plan, own, next_ranks), True, True)
-        return Pairing(build_table(self.plan, *own), *map(bool, sides))
+            return Pairing(build_seamed_table(self.plan, own, next_ranks), *sides)
+        return Pairing(build_table(self.plan, *own), *sides)
 
     def _memory(self, stage: StageId, ranks_on: int = 0) -> StageMemory:
         binding = self.plan.programs[stage[0]].bindings[self._stage(stage)["binding"]]
