@@ -25,6 +25,7 @@ from tensorway.coordinator.tasks import (
 )
 from tensorway.core.deadlines import LONGEST_RETRY_PAUSE, Deadlines
 from tensorway.core.errors import CancelledError, TensorwayError
+from tensorway.core.release import FIRST_RELEASE, PLAN_TABLES, RELEASE, Release, require_feature
 from tensorway.core.topology import Uplink
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.values import decode_node, decode_uplink
@@ -124,10 +125,15 @@ class Executor:
                 self._draining = done
 
     def _onboard(self, peer: Peer, request: pb.OnboardNodeAgentRequest) -> None:
-        node = decode_node(request.node)
+        node, release = decode_node(request.node), FIRST_RELEASE
+        if request.release:
+            # Release 0.1.0 reads these tables without saying so. Any other agent must say that
+            # it does, or it would look ready and then fail every copy.
+            release = Release(request.release, frozenset(request.features))
+            require_feature({node.name: release}, PLAN_TABLES, f"a coordinator of {RELEASE}")
         uplinks = self._uplinks or tuple(map(decode_uplink, request.uplinks))
         self._planning.planner.add_participant(node, uplinks)
-        self._nodes.add(NodeRecord(node, peer, dict(request.ports.ports)))
+        self._nodes.add(NodeRecord(node, peer, dict(request.ports.ports), release))
         for rank in request.ranks:
             try:
                 self._sets.attach(node.name, rank)

@@ -9,6 +9,7 @@ from tensorway.core.address import LOOPBACK
 from tensorway.core.errors import TensorwayError
 from tensorway.core.recent import Recent
 from tensorway.core.registers import Slot
+from tensorway.core.release import FIRST_RELEASE, Release
 from tensorway.core.run import Endpoint
 from tensorway.core.topology import Node
 from tensorway.telemetry.metrics import set_register_use
@@ -26,6 +27,7 @@ class NodeRecord:
     node: Node
     peer: Peer
     ports: dict[str, int]  # a device has none while its worker restarts
+    release: Release = FIRST_RELEASE
     draining: bool = False
     suspect_until: float = 0.0  # a link of its has broken, and it may be cut off altogether
     plans: Recent[bytes, None] = field(default_factory=lambda: Recent(_PLANS_PER_NODE))
@@ -66,7 +68,7 @@ class NodeRecord:
 class Nodes:
     def __init__(self) -> None:
         self.ready: dict[str, NodeRecord] = {}
-        self.lost: Recent[str, Node] = Recent(_LOST_NODES)
+        self.lost: Recent[str, tuple[Node, Release]] = Recent(_LOST_NODES)
 
     def check_staying(self, sets: Iterable[SetRecord]) -> None:
         """The planner has forgotten a node that drains, and would call it unknown."""
@@ -80,7 +82,7 @@ class Nodes:
 
     def remove(self, record: NodeRecord) -> None:
         del self.ready[record.node.name]
-        self.lost.put(record.node.name, record.node)
+        self.lost.put(record.node.name, (record.node, record.release))
 
     def of(self, peer: Peer) -> NodeRecord | None:
         """None for a stream that has been replaced, so that its late messages change nothing."""

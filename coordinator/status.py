@@ -7,15 +7,17 @@ from tensorway.coordinator.nodes import Nodes
 from tensorway.coordinator.planning import Planning
 from tensorway.coordinator.sets import SetRecord, Sets
 from tensorway.coordinator.transfers import Transfer, Transfers
+from tensorway.core.release import RELEASE, Release
 from tensorway.core.topology import Node
 
 Json = dict[str, Any]
 
 
 def describe_cluster(nodes: Nodes, sets: Sets, transfers: Transfers, planning: Planning) -> Json:
-    described = [_node(record.node, "ready") for record in nodes.ready.values()]
-    described += [_node(node, "lost") for node in nodes.lost.values()]
+    described = [_node(each.node, each.release, "ready") for each in nodes.ready.values()]
+    described += [_node(node, release, "lost") for node, release in nodes.lost.values()]
     return {
+        "coordinator": {"release": RELEASE},
         "nodes": sorted(described, key=lambda node: node["name"]),
         "sets": [_set(record) for _, record in sorted(sets.attached.items())],
         "transfers": [_transfer(each) for each in (*transfers.history, *transfers.live)],
@@ -23,12 +25,14 @@ def describe_cluster(nodes: Nodes, sets: Sets, transfers: Transfers, planning: P
     }
 
 
-def _node(node: Node, state: str) -> Json:
+def _node(node: Node, release: Release, state: str) -> Json:
     return {
         "name": node.name,
         "state": state,
         "devices": [{"name": d.name, "registers": list(d.registers.sizes)} for d in node.devices],
         "networks": [member.network for member in node.networks],
+        "release": release.number,
+        "features": sorted(release.features),
     }
 
 

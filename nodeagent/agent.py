@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from tensorway.core.errors import TensorwayError
 from tensorway.core.limits import MAX_CLIENTS
+from tensorway.core.release import FEATURES, RELEASE
 from tensorway.core.topology import Node
 from tensorway.nodeagent.background import Background
 from tensorway.nodeagent.client import ClientConnection
@@ -86,6 +87,8 @@ class Agent:
             uplinks=map(encode_uplink, cluster.topology.uplinks if cluster else ()),
             ports=self.workers.ports,
             ranks=[rank.describe() for rank in self._ranks],
+            release=RELEASE,
+            features=sorted(FEATURES),
         )
 
     def progress(self) -> list[RunProgress]:

@@ -26,18 +26,22 @@ class DescribeNodeResponse(_message.Message):
     def __init__(self, deadline: _Optional[float] = ..., node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., registers: _Optional[_Union[_values_pb2.RegisterSet, _Mapping]] = ...) -> None: ...
 
 class OnboardNodeAgentRequest(_message.Message):
-    __slots__ = ("node", "incarnation", "uplinks", "ports", "ranks")
+    __slots__ = ("node", "incarnation", "uplinks", "ports", "ranks", "release", "features")
     NODE_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     UPLINKS_FIELD_NUMBER: _ClassVar[int]
     PORTS_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     node: _values_pb2.Node
     incarnation: int
     uplinks: _containers.RepeatedCompositeFieldContainer[_values_pb2.Uplink]
     ports: Ports
     ranks: _containers.RepeatedCompositeFieldContainer[Rank]
-    def __init__(self, node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., incarnation: _Optional[int] = ..., uplinks: _Optional[_Iterable[_Union[_values_pb2.Uplink, _Mapping]]] = ..., ports: _Optional[_Union[Ports, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ...) -> None: ...
+    release: str
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., incarnation: _Optional[int] = ..., uplinks: _Optional[_Iterable[_Union[_values_pb2.Uplink, _Mapping]]] = ..., ports: _Optional[_Union[Ports, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., release: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class OnboardNodeAgentResponse(_message.Message):
     __slots__ = ("link", "incarnation", "deadline")

@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from tensorway.cli.interrupts import Interrupts
 from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.release import RELEASE
 
 COMMANDS = {
     "coordinator": "run the coordinator of a cluster",
@@ -37,9 +38,7 @@ class _Parser(argparse.ArgumentParser):
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib.metadata import version
-
-        print(f"tensorway {version('tensorway')}")
+        print(f"tensorway {RELEASE}")
         parser.exit()
 
 

@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from tensorway.core.release import FIRST_RELEASE
 from tensorway.core.units import format_seconds, format_size, format_speed
 from tensorway.telemetry.text import printable
 
@@ -37,7 +38,7 @@ def render(status: Status, before: Status | None, live: bool = False) -> Rendera
     transfers = _shown_transfers(status["transfers"])[:: -1 if live else 1]
     earlier = {transfer["id"]: transfer for transfer in before["transfers"]} if before else {}
     nodes = _table(
-        ("Node", "State", "Devices", "Registers", "Networks"),
+        ("Node", "State", "Devices", "Registers", "Networks", "Release"),
         [_node_row(node) for node in status["nodes"]],
     )
     sets = _table(
@@ -50,7 +51,10 @@ def render(status: Status, before: Status | None, live: bool = False) -> Rendera
     )
     sections = [nodes, sets, Group(progress, *_causes(transfers))][:: -1 if live else 1]
     cache = "Plan cache: {hits:,} hits, {misses:,} misses".format_map(status["plan_cache"])
-    return Group(*(Group(section, Text()) for section in sections), Text(cache, "dim"))
+    # A coordinator of the first release reports no releases: neither its own nor its agents'.
+    release = status.get("coordinator", {}).get("release", FIRST_RELEASE.number)
+    footer = (Text(line, "dim") for line in (printable(f"Coordinator: release {release}"), cache))
+    return Group(*(Group(section, Text()) for section in sections), *footer)
 
 
 def render_error(error: Exception) -> RenderableType:
@@ -73,7 +77,8 @@ def _node_row(node: Status) -> list[object]:
     devices = node["devices"]
     registers = _names([_registers(device["registers"]) for device in devices])
     names = _names([device["name"] for device in devices])
-    return [node["name"], node["state"], names, registers, _names(list(node["networks"]))]
+    networks = _names(list(node["networks"]))
+    return [node["name"], node["state"], names, registers, networks, node.get("release")]
 
 
 def _registers(sizes: list[int]) -> str:

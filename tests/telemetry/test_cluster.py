@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from tensorway.core.errors import InputError
+from tensorway.core.release import RELEASE
 from tensorway.launch.daemon import Daemon
 from tests.telemetry.probes import (
     arrows,
@@ -130,7 +131,7 @@ def test_copies_show_in_counters_metrics_status_and_the_log(stage):
             stage.counted(node, name, "total_calls")
 
     last, shown = stage.status()["transfers"][-1], stage.run("status")
-    assert row_of(shown, "serve") == "serve ready cpu:0, cpu:1 4 x 256 KiB east"
+    assert row_of(shown, "serve") == f"serve ready cpu:0, cpu:1 4 x 256 KiB east {RELEASE}"
     assert row_of(shown, "counted-rollout").startswith(
         "counted-rollout valid 3 counted 2 of 2 4 MiB"
     )

@@ -1,0 +1,44 @@
+"""This release's number, and the features that let daemons of different releases work together.
+
+An agent states its release and its features when it onboards. To add something to the wire that
+older agents cannot handle, name it here and add it to `FEATURES`. The coordinator then either uses
+it only where `common_features` has it, or refuses the copy with `require_feature`.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tensorway.core.errors import InputError
+
+# The package's version: pyproject.toml reads it from here.
+RELEASE = "0.2.0"
+
+# The agent reads a plan's tables in the columns that release 0.1.0 defined. Tables with other
+# columns need a feature of their own.
+PLAN_TABLES = "plan-tables-1"
+
+FEATURES = frozenset({PLAN_TABLES})
+
+
+class Release(NamedTuple):
+    number: str
+    features: frozenset[str]
+
+
+# Its daemons state neither a release nor features.
+FIRST_RELEASE = Release("0.1.0", frozenset())
+
+
+def common_features(nodes: Mapping[str, Release]) -> frozenset[str]:
+    """The features that this release and all of these nodes have."""
+    return FEATURES.intersection(*(release.features for release in nodes.values()))
+
+
+def require_feature(nodes: Mapping[str, Release], feature: str, needed_by: str) -> None:
+    """Raises an error that names the first node without the feature, and that node's release."""
+    for name, release in nodes.items():
+        if feature not in release.features:
+            raise InputError(
+                f"node {name} runs release {release.number}, which lacks the feature "
+                f"{feature!r} that {needed_by} needs"
+            )
