@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tensorway.backends.kernel.build import MappedRank
+from tensorway.core import linux
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.layout import RankLayout
 from tensorway.core.memory_map import MemoryMap
 from tensorway.core.registers import RegisterSet, Slot
 from tensorway.memory.memfd import check_descriptor, populate
 
-_MADV_POPULATE_READ = 22
 _FAULT_STEP = 16 << 20  # an unmap waits for at most this much to be faulted in
 
 # Python's own mmap holds a descriptor for each mapping, and a rank may have thousands.
@@ -98,7 +98,7 @@ class RankMemory(_Mappings):
                 _libc.mincore(address, size, resident[1:].ctypes.data)
                 edges = np.flatnonzero(np.diff(resident & 1)) * mmap.PAGESIZE
                 for first, last in edges.reshape(-1, 2).tolist():
-                    _libc.madvise(address + first, last - first, _MADV_POPULATE_READ)
+                    _libc.madvise(address + first, last - first, linux.MADV_POPULATE_READ)
 
     def _occupied(self) -> list[list[int]]:
         """[start, stop] of the pages under the shards, with neighbours joined."""
@@ -121,7 +121,7 @@ class Registers(_Mappings):
         super().__init__()
         for size in registers.sizes:
             address = self._map(size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-            _libc.madvise(address, size, mmap.MADV_HUGEPAGE)
+            _libc.madvise(address, size, linux.MADV_HUGEPAGE)
 
     def address(self, slot: Slot) -> int:
         if 0 <= slot.register < len(self._spans):

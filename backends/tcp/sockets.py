@@ -8,6 +8,7 @@ import struct
 import time
 from collections.abc import Callable
 
+from tensorway.core import linux
 from tensorway.core.address import is_loopback
 
 _CHECK_SECONDS = 0.05
@@ -29,7 +30,7 @@ def tune(connection: socket.socket, timeout: float, peer_host: str) -> None:
         (socket.TCP_KEEPIDLE, half),
         (socket.TCP_KEEPINTVL, 1),
         (socket.TCP_KEEPCNT, max(half, 2)),
-        (socket.TCP_USER_TIMEOUT, math.ceil(timeout * 1000)),
+        (linux.TCP_USER_TIMEOUT, math.ceil(timeout * 1000)),
     ):
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
     if is_loopback(peer_host):
@@ -49,8 +50,8 @@ def tune_sender(connection: socket.socket) -> None:
 
     So the sender of chunks goes without, and asks `is_unanswered` instead.
     """
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+    connection.setsockopt(socket.IPPROTO_TCP, linux.TCP_USER_TIMEOUT, 0)
+    connection.setsockopt(socket.IPPROTO_TCP, linux.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
 
 def is_unanswered(connection: socket.socket, timeout: float) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Any
 
+from tensorway.core import linux
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.units import format_size
 from tensorway.formats.data_dir import DataDir
@@ -89,7 +90,7 @@ class Output:
 
     def _create(self, name: str) -> int:
         try:
-            fd = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=self._folder)
+            fd = os.open(".", linux.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=self._folder)
         except OSError as error:
             if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL):
                 raise

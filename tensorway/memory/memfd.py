@@ -12,9 +12,9 @@ import weakref
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorway.core import linux
 from tensorway.core.errors import InputError, TensorwayError
 
-_MADV_POPULATE_WRITE = 23
 _libc = ctypes.CDLL(None, use_errno=True)
 _live: weakref.WeakSet["SharedBuffer"] = weakref.WeakSet()
 _live_lock = threading.Lock()
@@ -33,11 +33,11 @@ class SharedBuffer(mmap.mmap):
         if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
             raise InputError(f"{size:,} bytes of shared memory is more than this machine has")
         try:
-            fd = os.memfd_create("tensorway", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            fd = linux.memfd_create("tensorway", linux.MFD_CLOEXEC | linux.MFD_ALLOW_SEALING)
             try:
                 os.ftruncate(fd, size)
                 # Were it to shrink, a worker that had mapped it would die of SIGBUS.
-                fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+                fcntl.fcntl(fd, linux.F_ADD_SEALS, linux.F_SEAL_SHRINK)
                 buffer = cls(fd, size)
             except BaseException:
                 os.close(fd)
@@ -66,7 +66,7 @@ def shared_buffers() -> list[SharedBuffer]:
 
 def populate(address: int, size: int) -> None:
     """Fault pages in, outside the GIL. Kernels before 5.14 refuse, and fault on first touch."""
-    _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)
+    _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), linux.MADV_POPULATE_WRITE)
 
 
 def _leave_room_above(fd: int) -> None:
@@ -81,8 +81,8 @@ def check_descriptor(fd: int, size: int) -> None:
     """Refuse anything but a memfd that holds `size` bytes and always will."""
     seals = 0
     with contextlib.suppress(OSError):
-        seals = fcntl.fcntl(fd, fcntl.F_GET_SEALS)
-    if not seals & fcntl.F_SEAL_SHRINK:
+        seals = fcntl.fcntl(fd, linux.F_GET_SEALS)
+    if not seals & linux.F_SEAL_SHRINK:
         raise InputError("shared memory must be a memfd that is sealed against shrinking")
     if not 0 < size <= os.fstat(fd).st_size:
         raise InputError(f"a segment claims {size:,} bytes but has {os.fstat(fd).st_size:,}")

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from tensorway.core import linux
 from tensorway.core.address import Address
 from tensorway.core.errors import InputError
 
@@ -114,7 +115,7 @@ class Port:
         try:
             self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._listener.bind(address)
-            self._listener.listen(socket.SOMAXCONN)
+            self._listener.listen(linux.SOMAXCONN)
         except (OSError, TypeError) as error:
             self._listener.close()
             cause = getattr(error, "strerror", error)

@@ -12,6 +12,7 @@ from tensorway.backends.kernel.build import MappedRank, StageMemory, build_table
 from tensorway.backends.kernel.checksum import checksum
 from tensorway.backends.kernel.stream import Stream
 from tensorway.backends.kernel.table import ROW
+from tensorway.core import linux
 from tensorway.core.box import Box
 from tensorway.core.dtypes import CASTABLE, DType
 from tensorway.core.errors import InputError
@@ -201,8 +202,7 @@ def test_a_range_outside_the_stream_or_inside_an_element_is_refused(start, stop)
 
 
 def test_offsets_and_positions_beyond_4_gib():
-    no_reserve = 0x4000
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", no_reserve)
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | linux.MAP_NORESERVE
     row = (1 << 32) + 24
     memories = [np.frombuffer(mmap.mmap(-1, 2 * row + 8, flags), np.uint8) for _ in range(2)]
     source = np.ndarray((2, row), np.uint8, memories[0], 0, (row + 8, 1))

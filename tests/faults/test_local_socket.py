@@ -18,6 +18,7 @@ import pytest
 
 from benchmarks.chaos.stage import workers_of
 from tensorway.client.requests import build_copy
+from tensorway.core import linux
 from tensorway.core.dtypes import DType
 from tensorway.core.limits import MAX_MESSAGE_BYTES
 from tensorway.protos import local_pb2 as pb
@@ -65,10 +66,10 @@ class Raw(contextlib.AbstractContextManager):
 
 
 @contextlib.contextmanager
-def memfd(size=SIZE, seals=fcntl.F_SEAL_SHRINK):
-    with open(os.memfd_create("test", os.MFD_ALLOW_SEALING), "rb") as file:
+def memfd(size=SIZE, seals=linux.F_SEAL_SHRINK):
+    with open(linux.memfd_create("test", linux.MFD_ALLOW_SEALING), "rb") as file:
         os.ftruncate(file.fileno(), size)
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
+        fcntl.fcntl(file, linux.F_ADD_SEALS, seals)
         yield file.fileno()
 
 
@@ -159,7 +160,7 @@ def test_false_descriptors_are_refused(rig, unharmed):
         Raw(rig) as raw,
         tempfile.TemporaryFile() as file,
         memfd(seals=0) as shrinkable,
-        memfd(seals=fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_WRITE) as unwritable,
+        memfd(seals=linux.F_SEAL_SHRINK | linux.F_SEAL_WRITE) as unwritable,
         memfd() as good,
     ):
         file.truncate(SIZE)

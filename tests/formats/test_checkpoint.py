@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from tensorway.core import linux
 from tensorway.core.box import Box
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.formats.checkpoint import Checkpoint
@@ -178,7 +179,7 @@ def test_a_save_replaces_a_link_and_not_its_target(data):
 def test_a_full_disk_leaves_the_earlier_files(tmp_path, monkeypatch, nameless):
     if not nameless:
         # Opening a folder to write fails with EISDIR, as it does without O_TMPFILE.
-        monkeypatch.setattr(os, "O_TMPFILE", 0)
+        monkeypatch.setattr(linux, "O_TMPFILE", 0)
 
     def until_full():
         yield b"new"
