@@ -20,8 +20,8 @@ from tensorway.core.layout import SetLayout
 from tensorway.core.problem import CopyProblem, Hints
 from tensorway.core.topology import Device, DeviceId, Fabric, Membership, Node, Topology, Uplink
 from tensorway.planner import CachedPlan, Planner, compile_plan, plan_copy
-from tensorway.planner.bound import lower_bound
-from tensorway.planner.simulator import simulate
+from tensorway.planner.analysis.lower_bound import lower_bound
+from tensorway.planner.analysis.simulator import simulate
 from tensorway.protos import values_pb2
 from tensorway.protos.layouts import decode_rank_layout
 from tensorway.protos.plans import decode_node_plan

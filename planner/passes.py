@@ -9,18 +9,18 @@ import numpy as np
 from tensorway.core.problem import CopyProblem
 from tensorway.core.program import NodePlan
 from tensorway.core.topology import Topology
-from tensorway.planner.allocate import allocate
+from tensorway.planner.allocate.channels import Channels
+from tensorway.planner.allocate.chunks import allocate
+from tensorway.planner.allocate.stripes import add_stripes
 from tensorway.planner.arrays import distinct
-from tensorway.planner.channels import Channels
-from tensorway.planner.demands import find_demands
-from tensorway.planner.match import Matching, match
-from tensorway.planner.network import Network
-from tensorway.planner.pack import pack
-from tensorway.planner.place import NONE, Devices
-from tensorway.planner.route import route
-from tensorway.planner.schedule import schedule
-from tensorway.planner.seams import join_neighbours
-from tensorway.planner.stripes import add_stripes
+from tensorway.planner.emit import schedule
+from tensorway.planner.match.intersect import Matching, match
+from tensorway.planner.match.seams import join_neighbours
+from tensorway.planner.model.network import Network
+from tensorway.planner.place.devices import NONE, Devices
+from tensorway.planner.place.flows import pack
+from tensorway.planner.route.choose import route
+from tensorway.planner.route.demands import find_demands
 from tensorway.planner.tuning import TYPICAL_PAGED_REQUEST
 
 

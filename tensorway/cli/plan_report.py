@@ -13,8 +13,8 @@ from tensorway.core.errors import listed
 from tensorway.core.problem import CopyProblem
 from tensorway.core.topology import Topology
 from tensorway.core.units import format_bandwidth, format_seconds, format_size, format_speed
-from tensorway.planner.analysis import Analysis, NodeHop, NodeRoute, analyse
-from tensorway.planner.resources import Resource
+from tensorway.planner.analysis.report import Analysis, NodeHop, NodeRoute, analyse
+from tensorway.planner.model.resources import Resource
 from tensorway.telemetry.text import printable
 
 _ROWS_SHOWN = 12

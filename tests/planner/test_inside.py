@@ -10,8 +10,9 @@ from pytest import approx
 from tensorway.core.problem import CopyProblem
 from tensorway.core.registers import RegisterSet
 from tensorway.core.topology import Fabric, Topology
-from tensorway.planner import plan_copy, relieve
-from tensorway.planner.arborescence import cheapest_arborescence
+from tensorway.planner import plan_copy
+from tensorway.planner.place.intranode import choose as relieve
+from tensorway.planner.place.intranode.arborescence import cheapest_arborescence
 from tests.planner.builders import GB, broadcast, crossings, node, random_case, sharded, topology
 from tests.planner.test_properties import check
 from tests.planner.test_routes import solved

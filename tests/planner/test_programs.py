@@ -14,7 +14,7 @@ from tensorway.core.problem import CopyProblem
 from tensorway.core.program import Op, chunk_order
 from tensorway.core.registers import RegisterSet
 from tensorway.planner import plan_copy
-from tensorway.planner.simulator import simulate
+from tensorway.planner.analysis.simulator import simulate
 from tensorway.planner.verifier import verify
 from tests.planner.builders import GB, broadcast, crossings, device, node, sharded, topology
 from tests.planner.interpreter import check_copy

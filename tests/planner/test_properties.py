@@ -6,9 +6,9 @@ import pytest
 from tensorway.core.errors import InputError
 from tensorway.core.problem import Hints
 from tensorway.planner import plan_copy, tuning
-from tensorway.planner.analysis import analyse
-from tensorway.planner.bound import lower_bound
-from tensorway.planner.simulator import simulate
+from tensorway.planner.analysis.lower_bound import lower_bound
+from tensorway.planner.analysis.report import analyse
+from tensorway.planner.analysis.simulator import simulate
 from tensorway.planner.verifier import verify
 from tensorway.protos.plans import decode_node_plan, encode_node_plan
 from tests.planner.builders import random_case

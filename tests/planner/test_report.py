@@ -4,7 +4,7 @@ from pytest import approx
 from rich.console import Console
 
 from tensorway.cli.plan_report import build_report, describe_route, print_report
-from tensorway.planner.analysis import NodeHop, NodeRoute
+from tensorway.planner.analysis.report import NodeHop, NodeRoute
 from tests.planner.builders import GB, broadcast, node, topology
 
 

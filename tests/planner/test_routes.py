@@ -14,9 +14,9 @@ from tensorway.core.program import Op
 from tensorway.core.registers import RegisterSet
 from tensorway.core.topology import Fabric, Transport
 from tensorway.planner import plan_copy
-from tensorway.planner.analysis import analyse
-from tensorway.planner.bound import lower_bound
-from tensorway.planner.simulator import simulate
+from tensorway.planner.analysis.lower_bound import lower_bound
+from tensorway.planner.analysis.report import analyse
+from tensorway.planner.analysis.simulator import simulate
 from tensorway.planner.verifier import verify
 from tests.planner.builders import GB, broadcast, crossings, node, sharded, topology
 

@@ -9,8 +9,8 @@ from tensorway.core.dtypes import DType
 from tensorway.core.layout import Holding, RankLayout, SetLayout
 from tensorway.core.problem import CopyProblem
 from tensorway.planner import plan_copy
+from tensorway.planner.analysis.wiring import InvalidPlanError
 from tensorway.planner.verifier import verify
-from tensorway.planner.wiring import InvalidPlanError
 from tensorway.protos.plans import decode_node_plan, encode_node_plan
 from tests.planner.builders import crossings, device, node, sharded, topology
 from tests.planner.interpreter import check_copy
@@ -98,7 +98,7 @@ def test_the_verifier_refuses_a_wrong_seam(seam, complaint):
 
 
 def test_a_copy_of_very_many_stages_is_left_apart(monkeypatch):
-    monkeypatch.setattr("tensorway.planner.seams._MOST_STAGES", 7)  # it has 4 groups of 2
+    monkeypatch.setattr("tensorway.planner.match.seams._MOST_STAGES", 7)  # it has 4 groups of 2
     assert {seam for *_, seam in pieces(columns(PAIR))} == {(0, 0)}
 
 

@@ -10,8 +10,8 @@ from tensorway.core.problem import CopyProblem
 from tensorway.core.program import Lane, Op
 from tensorway.core.registers import RegisterSet
 from tensorway.planner import plan_copy
+from tensorway.planner.analysis.wiring import InvalidPlanError
 from tensorway.planner.verifier import verify
-from tensorway.planner.wiring import InvalidPlanError
 from tensorway.protos.plans import decode_node_plan, encode_node_plan
 from tests.planner.builders import node, sharded, topology
 

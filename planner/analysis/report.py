@@ -1,0 +1,98 @@
+"""A plan with all that can be said of it beforehand: its time, its trees, and what it beats."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorway.core.problem import CopyProblem
+from tensorway.core.topology import Topology
+from tensorway.planner.analysis.lower_bound import Bound, bound_matched, inner_seconds
+from tensorway.planner.analysis.simulator import Simulation, simulate
+from tensorway.planner.analysis.wiring import Wiring
+from tensorway.planner.match.intersect import Matching
+from tensorway.planner.model.network import Network
+from tensorway.planner.passes import Plan, plan_matched, prepare
+from tensorway.planner.route.demands import Demand, busy_seconds
+from tensorway.planner.route.single_tree import direct_routing
+
+
+class NodeHop(NamedTuple):
+    sender: str
+    receiver: str
+    network: str  # the sender's
+
+
+class NodeRoute(NamedTuple):
+    """All the flows that take one tree of nodes."""
+
+    source: str
+    hops: tuple[NodeHop, ...]  # parents first; none if it stays inside the source's node
+    size: int
+    chunk: int  # the largest
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    plan: Plan
+    planning_seconds: float
+    simulation: Simulation
+    bound: Bound
+    direct_seconds: float  # if each destination rank got its own copy by a shortest path
+    routes: list[NodeRoute]  # the largest first
+
+
+def analyse(topology: Topology, problem: CopyProblem) -> Analysis:
+    started = time.perf_counter()
+    network, matching = prepare(topology, problem)
+    plan = plan_matched(network, matching, problem)
+    planning_seconds = time.perf_counter() - started
+    simulation = simulate(topology, plan.nodes)
+    bound = bound_matched(network, matching)
+    direct = max(_direct_seconds(network, matching), inner_seconds(network, matching))
+    routes = _node_routes(simulation.wiring)
+    return Analysis(plan, planning_seconds, simulation, bound, direct, routes)
+
+
+def _direct_seconds(network: Network, matching: Matching) -> float:
+    node_of = [network.number[party.device.node] for party in matching.parties]
+    ranks_on = [Counter(node_of[party] for party in set(crowd)) for crowd in matching.crowds]
+    by_crowd: Counter[tuple[tuple[int, ...], int]] = Counter()
+    for group in matching.groups:
+        by_crowd[tuple(sorted(ranks_on[group.suppliers])), group.sinks] += group.size
+    by_node: Counter[tuple[tuple[int, ...], int]] = Counter()
+    for (suppliers, crowd), size in by_crowd.items():
+        for node, ranks in ranks_on[crowd].items():
+            if node not in suppliers:
+                by_node[suppliers, node] += size * ranks
+    demands = [Demand(suppliers, (node,), size) for (suppliers, node), size in by_node.items()]
+    return float(busy_seconds(network, demands, direct_routing(network, demands)).max(initial=0))
+
+
+def _node_routes(wiring: Wiring) -> list[NodeRoute]:
+    numbers: dict[NodeHop, int] = {}
+    hop_of = [
+        numbers.setdefault(NodeHop(c.sender.node, c.receiver.node, c.network), len(numbers))
+        if c.network
+        else -1
+        for c in wiring.connections
+    ]
+    hops = list(numbers)
+    flow, hop = wiring.stages["flow"][wiring.target], np.array(hop_of, np.int64)[wiring.connection]
+    order = np.lexsort((wiring.number, flow))
+    order = order[hop[order] >= 0]
+    flow, hop = flow[order], hop[order]
+    roots = np.flatnonzero(wiring.parent < 0)
+    stages = wiring.stages[roots]
+    starts, stops = (np.searchsorted(flow, stages["flow"], side) for side in ("left", "right"))
+    columns = (wiring.program_of[roots], starts, stops, stages["stop"] - stages["start"])
+    found: dict[tuple[str, bytes], NodeRoute] = {}
+    for program, start, stop, size, chunk in np.column_stack((*columns, stages["chunk"])).tolist():
+        key = (wiring.programs[program].device.node, hop[start:stop].tobytes())
+        if key not in found:
+            found[key] = NodeRoute(key[0], tuple(hops[n] for n in hop[start:stop].tolist()), 0, 0)
+        route = found[key]
+        found[key] = route._replace(size=route.size + size, chunk=max(route.chunk, chunk))
+    return sorted(found.values(), key=lambda route: (-route.size, route.source))

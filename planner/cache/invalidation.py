@@ -1,0 +1,75 @@
+"""Which cached plans a change of topology spoils."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from tensorway.core.topology import Node, Topology
+from tensorway.planner.cache.compiled import CachedPlan
+
+
+class Change:
+    def __init__(self, before: Topology, after: Topology) -> None:
+        self._before = before
+        self._after = after
+        old, new = before.by_name, after.by_name
+        self._altered = {name for name, node in old.items() if _differ(node, new.get(name))}
+        self._joiners = [
+            node
+            for name, node in new.items()
+            if _differ(node, old.get(name)) and any(d.registers.sizes for d in node.devices)
+        ]
+        self._lost_uplinks = set(before.uplinks) - set(after.uplinks)
+        self._new_uplinks = set(after.uplinks) - set(before.uplinks)
+
+    def spoils(self, plan: CachedPlan) -> bool:
+        """Whether the plan cannot run as it was made, or might now be beaten."""
+        if not self._altered.isdisjoint(plan.nodes):
+            return True
+        if self._lost_uplinks:
+            used = {network for share in plan.nodes.values() for _, network in share.peers}
+            if any(used.issuperset(uplink.between) for uplink in self._lost_uplinks):
+                return True
+        if not plan.is_improvable:
+            return False
+        networks = {m.network for name in plan.nodes for m in self._before.node(name).networks}
+        if any(self._reach(networks).intersection(u.between) for u in self._new_uplinks):
+            return True
+        return any(self._could_help(joiner, networks, plan.fans_out) for joiner in self._joiners)
+
+    def _could_help(self, joiner: Node, networks: set[str], fans_out: bool) -> bool:
+        """A relay needs a way in and another way out, unless it multiplies what it gets."""
+        own = {member.network for member in joiner.networks}
+        touched = own.union(*(u.between for u in self._after.uplinks if own & set(u.between)))
+        return len(touched & self._reach(networks, without=joiner.name)) >= (1 if fans_out else 2)
+
+    def _reach(self, networks: Iterable[str], without: str = "") -> set[str]:
+        reached = set(networks)
+        bridges = [joined for name, joined in self._bridges if name != without]
+        while found := [joined for joined in bridges if joined & reached and joined - reached]:
+            reached.update(*found)
+        return reached
+
+    @cached_property
+    def _bridges(self) -> list[tuple[str | None, frozenset[str]]]:
+        """(its node, the networks that it joins) of each gateway and uplink."""
+        return [
+            *((None, frozenset(uplink.between)) for uplink in self._after.uplinks),
+            *(
+                (node.name, frozenset(member.network for member in node.networks))
+                for node in self._after.nodes
+                if len(node.networks) > 1
+            ),
+        ]
+
+
+def _differ(node: Node, other: Node | None) -> bool:
+    return node is not other and (other is None or _as_planned(node) != _as_planned(other))
+
+
+def _as_planned(node: Node) -> object:
+    """Addresses and UUIDs are no part of a plan."""
+    return (
+        [(device.name, device.registers) for device in node.devices],
+        [(member.network, member.bandwidth, member.transport) for member in node.networks],
+        node.fabrics,
+    )

@@ -1,0 +1,152 @@
+"""The topology as routing sees it: numbered nodes, ports and resources, with the hints applied.
+
+A **port** is a node's NIC on one network; port p sends through resource 2p and receives through
+2p + 1. Ports that reach the same others form a **segment**, so the graph grows with the number of
+nodes and not with its square. A segment is a whole network, unless a link in it is broken.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorway.core.errors import InputError, listed
+from tensorway.core.problem import Hints
+from tensorway.core.registers import SLOT_ALIGNMENT
+from tensorway.core.topology import DEFAULT_BANDWIDTH, Topology
+from tensorway.planner.model.resources import Resource
+
+NO_UPLINK = -1
+
+
+class Hop(NamedTuple):
+    sender: int  # ports
+    receiver: int
+
+
+# Parents first. With several suppliers it may be a forest.
+Tree = tuple[Hop, ...]
+
+
+class Network:
+    def __init__(
+        self,
+        topology: Topology,
+        hints: Hints,
+        broken_links: frozenset[tuple[str, str]] = frozenset(),
+    ) -> None:
+        _check_hints(topology, hints)
+        # By name, so that a plan does not depend on the order in which agents joined.
+        self.nodes = sorted(topology.nodes, key=lambda node: node.name)
+        self.number = {node.name: number for number, node in enumerate(self.nodes)}
+        self.has_registers = [any(d.registers.sizes for d in node.devices) for node in self.nodes]
+        self.may_forward = [node.name not in hints.forbid_relays for node in self.nodes]
+        self.forced = tuple(self.number[name] for name in hints.force_relays)
+        self.resources: list[Resource] = []
+        self.node_of: list[int] = []
+        self.network_of: list[str] = []
+        self.ports: list[list[int]] = [[] for _ in self.nodes]
+        self._add_ports(hints.only_networks)
+        self.uplinks = self._add_uplinks(topology)
+        self.bandwidth = np.array([resource.bandwidth for resource in self.resources])
+        self.segment_of: list[int] = []
+        self.members: list[list[int]] = []
+        self.links = self._link_segments(broken_links)
+        self.gateways = [
+            [port for port in members if len(self.ports[self.node_of[port]]) > 1]
+            for members in self.members
+        ]
+
+    def _add_ports(self, only: tuple[str, ...]) -> None:
+        for number, node in enumerate(self.nodes):
+            for member in node.networks:
+                if only and member.network not in only:
+                    continue
+                self.ports[number].append(len(self.node_of))
+                self.node_of.append(number)
+                self.network_of.append(member.network)
+                speed, assumed = member.bandwidth or DEFAULT_BANDWIDTH, not member.bandwidth
+                self.resources += [
+                    Resource("nic", node.name, member.network, way, speed, assumed)
+                    for way in ("out", "in")
+                ]
+
+    def _add_uplinks(self, topology: Topology) -> dict[tuple[str, str], int]:
+        speeds: dict[tuple[str, str], float] = {}
+        for uplink in topology.uplinks:
+            first, second = uplink.between
+            for pair in {(first, second), (second, first)} - {(first, first)}:
+                speeds[pair] = speeds.get(pair, 0) + uplink.bandwidth
+        numbers = {}
+        for pair, speed in sorted(speeds.items()):
+            numbers[pair] = len(self.resources)
+            self.resources.append(Resource("uplink", *pair, "", speed))
+        return numbers
+
+    def _link_segments(self, broken: frozenset[tuple[str, str]]) -> list[list[tuple[int, int]]]:
+        """For each segment, (a segment that it reaches, the uplink on the way)."""
+        apart = {name for pair in broken for name in pair}
+        segments: dict[str, dict[str, int]] = {}
+        keys: list[tuple[str, str]] = []
+        for port, network in enumerate(self.network_of):
+            name = self.nodes[self.node_of[port]].name
+            alone = name if name in apart else ""
+            segment = segments.setdefault(network, {}).setdefault(alone, len(keys))
+            if segment == len(keys):
+                keys.append((network, alone))
+                self.members.append([])
+            self.segment_of.append(segment)
+            self.members[segment].append(port)
+        reach = {network: [(network, NO_UPLINK)] for network in segments}
+        for (first, second), uplink in self.uplinks.items():
+            if first in segments and second in segments:
+                reach[first].append((second, uplink))
+        return [
+            [
+                (target, uplink)
+                for other, uplink in reach[network]
+                for peer, target in segments[other].items()
+                if (alone, peer) not in broken and (peer, alone) not in broken
+            ]
+            for network, alone in keys
+        ]
+
+    def uses(self, hops: Iterable[Hop]) -> Iterator[int]:
+        """The resources that the hops take, once for each time."""
+        for sender, receiver in hops:
+            yield 2 * sender
+            yield 2 * receiver + 1
+            if self.network_of[sender] != self.network_of[receiver]:
+                yield self.uplinks[self.network_of[sender], self.network_of[receiver]]
+
+    def depth(self, tree: Tree) -> int:
+        depths: dict[int, int] = {}
+        for sender, receiver in tree:
+            depths[self.node_of[receiver]] = depths.get(self.node_of[sender], 0) + 1
+        return max(depths.values(), default=0)
+
+    def names(self, nodes: Iterable[int]) -> str:
+        return listed(self.nodes[node].name for node in nodes)
+
+
+def _check_hints(topology: Topology, hints: Hints) -> None:
+    for hint, names in (("force", hints.force_relays), ("forbid", hints.forbid_relays)):
+        if unknown := [name for name in names if name not in topology.by_name]:
+            raise InputError(
+                f"cannot {hint} the relay {listed(unknown)}: "
+                f"the nodes are {listed(topology.by_name)}"
+            )
+    if both := sorted(set(hints.force_relays) & set(hints.forbid_relays)):
+        raise InputError(f"relay {listed(both)} is both forced and forbidden")
+    for name in hints.force_relays:
+        if not any(device.registers.sizes for device in topology.node(name).devices):
+            raise InputError(f"the forced relay {name!r} has no registers")
+    networks = sorted({member.network for node in topology.nodes for member in node.networks})
+    if unknown := [name for name in hints.only_networks if name not in networks]:
+        raise InputError(f"unknown network {listed(unknown)}: the networks are {listed(networks)}")
+    if hints.max_paths is not None and hints.max_paths < 1:
+        raise InputError(f"max_paths must be at least 1, not {hints.max_paths}")
+    if hints.chunk_size is not None and hints.chunk_size < SLOT_ALIGNMENT:
+        raise InputError(
+            f"chunk_size must be at least {SLOT_ALIGNMENT} bytes, not {hints.chunk_size}"
+        )

@@ -1,0 +1,3 @@
+from tensorway.planner.verifier.checks import verify
+
+__all__ = ["verify"]

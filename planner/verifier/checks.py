@@ -1,0 +1,108 @@
+"""Proves a plan right from its programs and the problem, trusting none of the passes.
+
+Chunks are never written out. If every flow is a tree whose edges are numbered parents first, then
+all that a chunk waits for (its parent's chunk, its lane's last chunk, the chunk in its slot) comes
+earlier in `chunk_order`. So no slot is overwritten while it is live, and nothing deadlocks even if
+each send blocks until its receive is posted.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tensorway.core.problem import CopyProblem
+from tensorway.core.program import NodePlan, Role
+from tensorway.core.registers import SLOT_ALIGNMENT
+from tensorway.core.topology import Topology, Transport
+from tensorway.planner.analysis.wiring import Connection, Wiring, require, wire
+from tensorway.planner.arrays import distinct
+from tensorway.planner.model.resources import place_of
+from tensorway.planner.verifier.coverage import check_contents
+
+
+def verify(topology: Topology, problem: CopyProblem, nodes: Mapping[str, NodePlan]) -> None:
+    """Raises InvalidPlanError, saying what is wrong."""
+    for name, plan in nodes.items():
+        require(all(p.device.node == name for p in plan.programs), f"{name} has another's program")
+    wiring = wire(nodes)
+    devices = [program.device for program in wiring.programs]
+    require(len(set(devices)) == len(devices), "a device has two programs")
+    _check_trees(wiring)
+    _check_slots(topology, wiring, problem.paged)
+    for connection in wiring.connections:
+        require(_can_connect(topology, problem, connection), f"no such link: {connection}")
+    check_contents(problem, nodes, wiring)
+
+
+def _check_trees(wiring: Wiring) -> None:
+    stages, origin, target = wiring.stages, wiring.origin, wiring.target
+    role, flow = stages["role"], stages["flow"]
+    require(np.isin(role, list(Role)), "a stage has an unknown role")
+    feeds = np.bincount(target, minlength=len(stages))
+    require(feeds == (role != Role.SOURCE), "a stage is not fed exactly once")
+    sources = flow[role == Role.SOURCE]
+    require(len(np.unique(sources)) == len(sources), "two flows have one number")
+    for column in ("flow", "start", "stop", "chunk"):
+        same = stages[column][origin] == stages[column][target]
+        require(same, f"the ends of an edge disagree on its {column}")
+    start, chunk = stages["start"], stages["chunk"]
+    require((chunk > 0) & (start >= 0) & (start < stages["stop"]), "a flow or a chunk is empty")
+    require((start | chunk) % SLOT_ALIGNMENT == 0, "a chunk would cut an element in two")
+
+    fed_by = np.full(len(stages), -1)
+    fed_by[target] = wiring.number
+    in_order = fed_by[origin] < wiring.number
+    require(in_order, "an edge comes before the one that feeds it, which can deadlock")
+    numbers, _ = distinct(flow[target], wiring.number)
+    require(len(numbers) == len(target), "two edges of a flow have one number")
+
+    is_relay = role == Role.RELAY
+    is_copy = _transports(wiring) == 0
+    require(~(is_copy & (is_relay[origin] | is_relay[target])), "a relay takes part in a copy")
+    require(np.bincount(origin, minlength=len(stages))[is_relay] > 0, "a relay keeps its chunks")
+    _, visit = distinct(wiring.program_of, flow)
+    require(np.bincount(visit)[visit[is_relay]] == 1, "a flow could wait for its own slot")
+
+
+def _check_slots(topology: Topology, wiring: Wiring, paged: bool) -> None:
+    lanes = [lane for program in wiring.programs for lane in program.lanes]
+    count, size = np.array(lanes, np.int64).reshape(-1, 2).T
+    require(size % SLOT_ALIGNMENT == 0, "a slot is not aligned")
+    chunk = wiring.stages["chunk"][wiring.target]
+    largest = chunk if paged else np.minimum(chunk, wiring.size)
+    transport = _transports(wiring)
+    is_sent = transport != 0
+    from_memory = is_sent & (wiring.stages["role"][wiring.origin] != Role.RELAY)
+    for lane, takes in ((wiring.sending_lane, from_memory), (wiring.receiving_lane, is_sent)):
+        require(count[lane[takes]] > 0, "a lane needs a slot and has none")
+        require(size[lane[takes]] >= largest[takes], "a chunk overruns its slot")
+    used = np.concatenate((wiring.sending_lane, wiring.receiving_lane))
+    kinds, _ = distinct(used, np.tile(transport, 2))
+    require(len(kinds) == len(np.unique(used)), "a lane mixes transports")
+    for program in wiring.programs:
+        slots = topology.device(program.device).registers.place(program.slot_sizes)
+        require(slots is not None, f"the slots of {program.device} do not fit its registers")
+
+
+def _transports(wiring: Wiring) -> np.ndarray:
+    """For each edge; 0 for a copy."""
+    return np.array([c.transport or 0 for c in wiring.connections], np.int64)[wiring.connection]
+
+
+def _can_connect(topology: Topology, problem: CopyProblem, connection: Connection) -> bool:
+    sender, receiver, transport, first, second, _ = connection
+    uses_nccl = sender.is_gpu and receiver.is_gpu
+    if sender.node == receiver.node:
+        if place_of(sender.name) == place_of(receiver.name):
+            return transport is None
+        if first or second:
+            return False
+    else:
+        ends = ((topology.node(sender.node), first), (topology.node(receiver.node), second))
+        pairs = {(sender.node, receiver.node), (receiver.node, sender.node)}
+        joined = first == second or any({first, second} == {*u.between} for u in topology.uplinks)
+        members = all(name in [m.network for m in node.networks] for node, name in ends)
+        if not (joined and members) or pairs & problem.broken_links:
+            return False
+        uses_nccl &= all(node.gpu_transport(name) is Transport.NCCL for node, name in ends)
+    return transport is (Transport.NCCL if uses_nccl else Transport.TCP)
