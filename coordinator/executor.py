@@ -7,12 +7,12 @@ import threading
 import time
 from concurrent.futures import Future
 
-from tensorway.coordinator.nodes import NodeRecord, Nodes
 from tensorway.coordinator.peer import Asker, Peer
-from tensorway.coordinator.planning import Planning
+from tensorway.coordinator.planning.planning import Planning
+from tensorway.coordinator.registry.nodes import NodeRecord, Nodes
+from tensorway.coordinator.registry.sets import RankRecord, Sets
 from tensorway.coordinator.requests import Requests
 from tensorway.coordinator.scheduler import Scheduler
-from tensorway.coordinator.sets import RankRecord, Sets
 from tensorway.coordinator.tasks import (
     Drain,
     ExecutorTask,

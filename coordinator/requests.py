@@ -3,11 +3,11 @@
 import json
 from dataclasses import dataclass
 
-from tensorway.coordinator.nodes import Nodes
 from tensorway.coordinator.peer import Asker, Peer
-from tensorway.coordinator.planning import Planning
+from tensorway.coordinator.planning.planning import Planning
+from tensorway.coordinator.registry.nodes import Nodes
+from tensorway.coordinator.registry.sets import Sets
 from tensorway.coordinator.scheduler import Scheduler
-from tensorway.coordinator.sets import Sets
 from tensorway.coordinator.status import describe_cluster
 from tensorway.core.errors import CancelledError, InputError, TensorwayError, listed
 from tensorway.protos import requests_pb2 as pb

@@ -6,19 +6,19 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
-from tensorway.coordinator.attempt import Attempt, Phase
-from tensorway.coordinator.blame import Fault
-from tensorway.coordinator.launch import Launch
-from tensorway.coordinator.nodes import Nodes
-from tensorway.coordinator.planning import Planning
-from tensorway.coordinator.pulls import Pulls
-from tensorway.coordinator.readiness import Readiness, Ready, check_not_frozen
-from tensorway.coordinator.selection import Names
-from tensorway.coordinator.sets import SetRecord, Sets
-from tensorway.coordinator.sources import choose_sources
-from tensorway.coordinator.tags import Tags
-from tensorway.coordinator.ties import names_to_copy
-from tensorway.coordinator.transfers import Delivery, Transfers
+from tensorway.coordinator.attempt.attempt import Attempt, Phase
+from tensorway.coordinator.attempt.spec import Launch
+from tensorway.coordinator.faults import Fault
+from tensorway.coordinator.planning.planning import Planning
+from tensorway.coordinator.registry.nodes import Nodes
+from tensorway.coordinator.registry.pulls import Pulls
+from tensorway.coordinator.registry.sets import SetRecord, Sets
+from tensorway.coordinator.registry.tags import Tags
+from tensorway.coordinator.registry.transfers import Delivery, Transfers
+from tensorway.coordinator.resolve.readiness import Readiness, Ready, check_not_frozen
+from tensorway.coordinator.resolve.selection import Names
+from tensorway.coordinator.resolve.sources import choose_sources
+from tensorway.coordinator.resolve.ties import names_to_copy
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
 from tensorway.core.problem import CopyProblem

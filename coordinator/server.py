@@ -10,8 +10,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from tensorway.coordinator.config import CoordinatorConfig
 from tensorway.coordinator.executor import Executor
-from tensorway.coordinator.guard import Guard
-from tensorway.coordinator.handler import Handler
+from tensorway.coordinator.rpc.auth import Guard
+from tensorway.coordinator.rpc.handler import Handler
 from tensorway.coordinator.tasks import Drain
 from tensorway.core.address import Address
 from tensorway.core.daemon import run_daemon

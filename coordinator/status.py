@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
-from tensorway.coordinator.nodes import Nodes
-from tensorway.coordinator.planning import Planning
-from tensorway.coordinator.sets import SetRecord, Sets
-from tensorway.coordinator.transfers import Transfer, Transfers
+from tensorway.coordinator.planning.planning import Planning
+from tensorway.coordinator.registry.nodes import Nodes
+from tensorway.coordinator.registry.sets import SetRecord, Sets
+from tensorway.coordinator.registry.transfers import Transfer, Transfers
 from tensorway.core.release import RELEASE, Release
 from tensorway.core.topology import Node
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from tensorway.coordinator.config import CoordinatorConfig
-from tensorway.coordinator.handler import Handler, log
+from tensorway.coordinator.rpc.handler import Handler, log
 from tensorway.formats.cluster import load_cluster
 from tensorway.protos.coordinator_pb2 import DescribeNodeRequest
 

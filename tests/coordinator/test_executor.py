@@ -11,7 +11,7 @@ import pytest
 
 from tensorway import planner
 from tensorway.coordinator.config import CoordinatorConfig
-from tensorway.coordinator.nodes import NodeRecord
+from tensorway.coordinator.registry.nodes import NodeRecord
 from tensorway.coordinator.server import serve
 from tensorway.core.address import Address
 from tensorway.core.box import Box
@@ -27,7 +27,11 @@ from tensorway.protos.runs_pb2 import Finished
 from tensorway.protos.values import encode_node
 
 AGENTS = 48
-GUARDED = (str(Path(planner.__file__).parent), "coordinator/sets.py", "coordinator/nodes.py")
+GUARDED = (
+    str(Path(planner.__file__).parent),
+    "coordinator/registry/sets.py",
+    "coordinator/registry/nodes.py",
+)
 
 
 def registers_of(number):

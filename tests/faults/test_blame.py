@@ -1,6 +1,6 @@
 """A failure echoes along its connections, and only its cause may be avoided next time."""
 
-from tensorway.coordinator.blame import blame, stuck_links
+from tensorway.coordinator.faults import blame, stuck_links
 from tensorway.core.errors import LinkError, TensorwayError
 
 

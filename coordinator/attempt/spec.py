@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorway.coordinator.nodes import NodeRecord, Slots
-from tensorway.coordinator.selection import Names, Selected
-from tensorway.coordinator.sets import RankRecord, SetRecord, VersionId
-from tensorway.coordinator.transfers import Delivery
+from tensorway.coordinator.registry.nodes import NodeRecord, Slots
+from tensorway.coordinator.registry.sets import RankRecord, SetRecord, VersionId
+from tensorway.coordinator.registry.transfers import Delivery
+from tensorway.coordinator.resolve.selection import Names, Selected
 from tensorway.core.errors import TensorwayError
 from tensorway.planner import CachedPlan
 from tensorway.protos import coordinator_pb2 as pb

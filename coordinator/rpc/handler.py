@@ -12,8 +12,8 @@ import grpc
 
 from tensorway.coordinator.config import CoordinatorConfig
 from tensorway.coordinator.executor import Executor
-from tensorway.coordinator.node_calls import NodeCalls
 from tensorway.coordinator.peer import Asker, Peer
+from tensorway.coordinator.rpc.agent_calls import NodeCalls
 from tensorway.coordinator.tasks import Leave, Onboard, Reports, Tick
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError, listed

@@ -44,7 +44,7 @@ class PlanProcess:
         try:
             if self._child is None or self._child[0].poll() is not None:
                 self._end_child()
-                self._child = start_child("tensorway.coordinator.plan_process")
+                self._child = start_child("tensorway.coordinator.planning.process")
             sock = self._child[1]
             sock.settimeout(_PLANNING_DEADLINE)
             FrameWriter(sock).send(Reply(payload=encode_problem(topology, problem)))

@@ -1,8 +1,8 @@
 """Joins the ranks' separate calls of `pull` into one transfer."""
 
 from tensorway.coordinator.peer import Asker
-from tensorway.coordinator.sets import SetRecord
-from tensorway.coordinator.transfers import Transfer, Transfers
+from tensorway.coordinator.registry.sets import SetRecord
+from tensorway.coordinator.registry.transfers import Transfer, Transfers
 from tensorway.core.errors import InputError, listed
 from tensorway.core.limits import MAX_PENDING_PULLS, check_limit
 from tensorway.protos import requests_pb2 as pb

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from tensorway.coordinator.selection import Names
-from tensorway.coordinator.sets import Held, SetRecord, Sets, VersionId
-from tensorway.coordinator.transfers import Delivery
+from tensorway.coordinator.registry.sets import Held, SetRecord, Sets, VersionId
+from tensorway.coordinator.registry.transfers import Delivery
+from tensorway.coordinator.resolve.selection import Names
 from tensorway.core.dtypes import is_lossless
 from tensorway.core.errors import TensorwayError
 from tensorway.core.layout import SetLayout

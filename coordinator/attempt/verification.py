@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tensorway.coordinator.selection import Names
-from tensorway.coordinator.sets import RankRecord
+from tensorway.coordinator.registry.sets import RankRecord
+from tensorway.coordinator.resolve.selection import Names
 from tensorway.core.box import Box
 from tensorway.core.errors import TensorwayError
 from tensorway.core.layout import Holding

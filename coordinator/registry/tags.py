@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tensorway.coordinator.peer import Asker
-from tensorway.coordinator.transfers import Delivery
+from tensorway.coordinator.registry.transfers import Delivery
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS, MAX_TAGS, check_limit
 from tensorway.core.recent import Recent

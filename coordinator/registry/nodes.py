@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tensorway.coordinator.peer import Peer
-from tensorway.coordinator.sets import SetRecord
+from tensorway.coordinator.registry.sets import SetRecord
 from tensorway.core.address import LOOPBACK
 from tensorway.core.errors import TensorwayError
 from tensorway.core.recent import Recent

@@ -4,11 +4,11 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorway.coordinator.pulls import Pulls
-from tensorway.coordinator.selection import Names, Selected, select, selected_names
-from tensorway.coordinator.sets import SetRecord, Sets, VersionId
-from tensorway.coordinator.transfers import Delivery
-from tensorway.coordinator.versions import find_version
+from tensorway.coordinator.registry.pulls import Pulls
+from tensorway.coordinator.registry.sets import SetRecord, Sets, VersionId
+from tensorway.coordinator.registry.transfers import Delivery
+from tensorway.coordinator.resolve.selection import Names, Selected, select, selected_names
+from tensorway.coordinator.resolve.versions import find_version
 from tensorway.core.errors import InputError, TensorwayError
 
 

@@ -7,9 +7,9 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from tensorway.coordinator.blame import Fault
+from tensorway.coordinator.faults import Fault
 from tensorway.coordinator.peer import Asker
-from tensorway.coordinator.sets import VersionId
+from tensorway.coordinator.registry.sets import VersionId
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS
 from tensorway.core.recent import Recent
@@ -21,7 +21,7 @@ from tensorway.telemetry.metrics import observe_transfer
 from tensorway.telemetry.tracing import add_span
 
 if TYPE_CHECKING:
-    from tensorway.coordinator.attempt import Attempt
+    from tensorway.coordinator.attempt.attempt import Attempt
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from tensorway.coordinator.plan_process import PlanProcess
+from tensorway.coordinator.planning.process import PlanProcess
 from tensorway.coordinator.tasks import PlanMade
 from tensorway.core.errors import TensorwayError
 from tensorway.core.problem import CopyProblem

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from tensorway.coordinator.selection import Names
-from tensorway.coordinator.sets import SetRecord, Ties
+from tensorway.coordinator.registry.sets import SetRecord, Ties
+from tensorway.coordinator.resolve.selection import Names
 from tensorway.core.layout import SetLayout
 
 

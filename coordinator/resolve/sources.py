@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable
 
-from tensorway.coordinator.nodes import Nodes
-from tensorway.coordinator.readiness import Ready
-from tensorway.coordinator.sets import SetRecord
+from tensorway.coordinator.registry.nodes import Nodes
+from tensorway.coordinator.registry.sets import SetRecord
+from tensorway.coordinator.resolve.readiness import Ready
 
 # Each further source is another plan to make, and another set whose locks can hold a copy up.
 _MOST_REPLICAS = 3

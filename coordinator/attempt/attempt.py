@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 
-from tensorway.coordinator.blame import Fault, blame, cut_off, stuck_links
-from tensorway.coordinator.launch import Launch
-from tensorway.coordinator.nodes import NodeRecord, Slots
-from tensorway.coordinator.sets import RankRecord
-from tensorway.coordinator.verification import Verification
-from tensorway.coordinator.versions import fidelity_after
+from tensorway.coordinator.attempt.spec import Launch
+from tensorway.coordinator.attempt.verification import Verification
+from tensorway.coordinator.faults import Fault, blame, cut_off, stuck_links
+from tensorway.coordinator.registry.nodes import NodeRecord, Slots
+from tensorway.coordinator.registry.sets import RankRecord
+from tensorway.coordinator.resolve.versions import fidelity_after
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.protos import coordinator_pb2 as pb
