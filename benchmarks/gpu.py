@@ -16,7 +16,7 @@ from tensorway.core.dtypes import DType
 from tensorway.core.topology import Device, Node
 from tensorway.memory.cuda import DeviceBuffer
 from tensorway.memory.cuda_driver import call, on_device, ordinal_of, poll, primary_context
-from tensorway.nodeagent.gpus import find_gpus, worker_environment
+from tensorway.nodeagent.hardware.gpus import find_gpus, worker_environment
 from tests.gpu.remote import Remote
 
 MIB = 1 << 20

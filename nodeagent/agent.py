@@ -10,16 +10,16 @@ from tensorway.core.errors import TensorwayError
 from tensorway.core.limits import MAX_CLIENTS
 from tensorway.core.release import FEATURES, RELEASE
 from tensorway.core.topology import Node
-from tensorway.nodeagent.background import Background
-from tensorway.nodeagent.client import ClientConnection
+from tensorway.nodeagent.aio.background import Background
+from tensorway.nodeagent.clients.connection import ClientConnection
+from tensorway.nodeagent.clients.forwarding import Forwarding
 from tensorway.nodeagent.config import AgentConfig
-from tensorway.nodeagent.forwarding import Forwarding
+from tensorway.nodeagent.coordinator_link import Link
 from tensorway.nodeagent.jobs.host import JobHost
-from tensorway.nodeagent.link import Link
-from tensorway.nodeagent.ranks import Ranks
-from tensorway.nodeagent.transfers import Transfers
-from tensorway.nodeagent.worker import Worker
-from tensorway.nodeagent.workers import Workers
+from tensorway.nodeagent.ranks.registry import Ranks
+from tensorway.nodeagent.runs.commands import Transfers
+from tensorway.nodeagent.workers.handle import Worker
+from tensorway.nodeagent.workers.pool import Workers
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.local_pb2 import ToClient, Welcome
 from tensorway.protos.requests_pb2 import Reply

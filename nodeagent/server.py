@@ -9,11 +9,11 @@ from pathlib import Path
 from tensorway.core.daemon import run_daemon
 from tensorway.core.sockets import default_socket
 from tensorway.nodeagent.agent import Agent
+from tensorway.nodeagent.clients.listener import Listener
 from tensorway.nodeagent.config import AgentConfig
-from tensorway.nodeagent.devices import declared_node, with_addresses, with_devices
+from tensorway.nodeagent.coordinator_link import Link
+from tensorway.nodeagent.hardware.discovery import declared_node, with_addresses, with_devices
 from tensorway.nodeagent.jobs.host import JobHost
-from tensorway.nodeagent.link import Link
-from tensorway.nodeagent.listener import Listener
 from tensorway.protos.coordinator_pb2 import DescribeNodeResponse
 from tensorway.telemetry.instruments import Children, Instruments
 

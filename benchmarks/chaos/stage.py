@@ -22,7 +22,7 @@ def workers_of(agent: int) -> list[psutil.Process]:
     workers = []
     for child in psutil.Process(agent).children():
         with contextlib.suppress(psutil.Error):
-            if "tensorway.nodeagent.worker_main" in child.cmdline():
+            if "tensorway.nodeagent.workers.main" in child.cmdline():
                 workers.append(child)
     return workers
 

@@ -13,7 +13,7 @@ from tensorway.cli.doctor_copies import check_copies
 from tensorway.core.errors import InputError, TensorwayError, listed
 from tensorway.core.registers import DEFAULT_GPU_REGISTERS, RegisterSet
 from tensorway.formats.cluster import load_cluster
-from tensorway.nodeagent.gpus import Gpu, Survey, survey_gpus
+from tensorway.nodeagent.hardware.gpus import Gpu, Survey, survey_gpus
 from tensorway.telemetry.text import printable
 
 _STYLES = {State.OK: "green", State.ABSENT: "dim", State.WARNING: "yellow", State.FAILED: "red"}

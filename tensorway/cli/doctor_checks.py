@@ -16,7 +16,7 @@ from tensorway.core.errors import TensorwayError, listed
 from tensorway.core.registers import RegisterSet
 from tensorway.core.units import format_size, format_speed
 from tensorway.memory.cuda_driver import call, driver, on_device, ordinal_of
-from tensorway.nodeagent.gpus import Gpu, find_fabrics
+from tensorway.nodeagent.hardware.gpus import Gpu, find_fabrics
 
 # Room to leave for communicators: an estimate, for a few peers.
 _HEADROOM = 1 << 30

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tensorway.nodeagent.gpus import find_gpus
+from tensorway.nodeagent.hardware.gpus import find_gpus
 from tests import doubles
 
 REAL_UUIDS = tuple(gpu.uuid for gpu in find_gpus())

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tensorway.backends.nccl.backend import NcclBackend
 from tensorway.memory.cuda import DeviceBuffer, export
-from tensorway.nodeagent.gpus import worker_environment
+from tensorway.nodeagent.hardware.gpus import worker_environment
 from tensorway.telemetry import counters
 from tests import doubles
 from tests.conformance.harness import DEVICES, HostPlatform

@@ -7,8 +7,8 @@ import pytest
 from tensorway.core.registers import RegisterSet
 from tensorway.core.topology import Device, Fabric, Node
 from tensorway.memory.cuda_driver import visible_uuids
-from tensorway.nodeagent.devices import with_devices
-from tensorway.nodeagent.gpus import find_fabrics, find_gpus, worker_environment
+from tensorway.nodeagent.hardware.discovery import with_devices
+from tensorway.nodeagent.hardware.gpus import find_fabrics, find_gpus, worker_environment
 from tests.doubles import uuid_of
 from tests.gpu.machines import REAL_UUIDS, on_doubles
 from tests.gpu.remote import Remote

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.limits import MAX_SNAPSHOTS, check_limit, check_name
 from tensorway.core.topology import Node
-from tensorway.nodeagent.link import Link
-from tensorway.nodeagent.locks import Locks
-from tensorway.nodeagent.memory import accept_memory
-from tensorway.nodeagent.rank import Bank, Owner, Rank
-from tensorway.nodeagent.workers import Workers
+from tensorway.nodeagent.coordinator_link import Link
+from tensorway.nodeagent.ranks.locks import Locks
+from tensorway.nodeagent.ranks.memory import accept_memory
+from tensorway.nodeagent.ranks.rank import Bank, Owner, Rank
+from tensorway.nodeagent.workers.pool import Workers
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos import local_pb2
 from tensorway.protos.framing import close_all

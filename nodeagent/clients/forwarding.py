@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS
-from tensorway.nodeagent.link import Link
-from tensorway.nodeagent.rank import PendingPull, Rank
-from tensorway.nodeagent.shortcuts import Key, Shortcuts
+from tensorway.nodeagent.coordinator_link import Link
+from tensorway.nodeagent.ranks.rank import PendingPull, Rank
+from tensorway.nodeagent.runs.local_pages import Key, Shortcuts
 from tensorway.protos.coordinator_pb2 import Report
 from tensorway.protos.requests_pb2 import Reply, Request
 from tensorway.protos.values import decode_error, encode_error

@@ -12,7 +12,7 @@ from typing import Protocol
 from tensorway.core.children import start_child
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
-from tensorway.nodeagent.frames import Frames
+from tensorway.nodeagent.aio.frames import Frames
 from tensorway.protos.runs_pb2 import Finished, RunProgress
 from tensorway.protos.values import decode_error
 from tensorway.protos.worker_pb2 import FromWorker, ToWorker
@@ -125,7 +125,7 @@ class Worker:
         return json.loads(self.counters)
 
     async def _spawn(self) -> None:
-        self._process, sock = start_child("tensorway.nodeagent.worker_main", self._environment)
+        self._process, sock = start_child("tensorway.nodeagent.workers.main", self._environment)
         self._closed = closed = asyncio.Event()
         self._frames = Frames(sock, self._on_frame, lambda: self._on_close(closed))
         self._missed_pings, self._killed_for = 0, None

@@ -11,8 +11,8 @@ from tensorway.core.address import LOOPBACK
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
 from tensorway.core.topology import Node, Transport
-from tensorway.nodeagent.gpus import worker_environment
-from tensorway.nodeagent.worker import Supervisor, Worker
+from tensorway.nodeagent.hardware.gpus import worker_environment
+from tensorway.nodeagent.workers.handle import Supervisor, Worker
 from tensorway.protos.coordinator_pb2 import Ports
 from tensorway.protos.values import encode_node
 from tensorway.protos.worker_pb2 import ToWorker

@@ -8,7 +8,7 @@ from tensorway.core.errors import InputError, listed
 from tensorway.core.registers import RegisterSet, registers_for
 from tensorway.core.topology import Device, Node
 from tensorway.nodeagent.config import AgentConfig
-from tensorway.nodeagent.gpus import find_fabrics, find_gpus
+from tensorway.nodeagent.hardware.gpus import find_fabrics, find_gpus
 from tensorway.protos.coordinator_pb2 import DescribeNodeResponse
 from tensorway.protos.values import decode_node
 

@@ -11,13 +11,13 @@ from google.protobuf.message import DecodeError
 
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS, check_limit
-from tensorway.nodeagent.background import Background
-from tensorway.nodeagent.forwarding import Forwarding
-from tensorway.nodeagent.frames import Frames
-from tensorway.nodeagent.link import Link
-from tensorway.nodeagent.liveness import Liveness
-from tensorway.nodeagent.rank import Rank
-from tensorway.nodeagent.ranks import Ranks
+from tensorway.nodeagent.aio.background import Background
+from tensorway.nodeagent.aio.frames import Frames
+from tensorway.nodeagent.clients.forwarding import Forwarding
+from tensorway.nodeagent.clients.liveness import Liveness
+from tensorway.nodeagent.coordinator_link import Link
+from tensorway.nodeagent.ranks.rank import Rank
+from tensorway.nodeagent.ranks.registry import Ranks
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.coordinator_pb2 import Report
 from tensorway.protos.framing import close_all

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
-from tensorway.nodeagent.locks import Locks
-from tensorway.nodeagent.memory import Memory
-from tensorway.nodeagent.rank import Bank, Rank
-from tensorway.nodeagent.worker import Worker
+from tensorway.nodeagent.ranks.locks import Locks
+from tensorway.nodeagent.ranks.memory import Memory
+from tensorway.nodeagent.ranks.rank import Bank, Rank
+from tensorway.nodeagent.workers.handle import Worker
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.runs_pb2 import Finished, Regions, RunProgress
 from tensorway.protos.values import decode_error, encode_error

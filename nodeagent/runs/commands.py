@@ -8,14 +8,14 @@ from functools import partial
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import CancelledError, InputError, TensorwayError
 from tensorway.core.recent import Recent
-from tensorway.nodeagent.attempts import LocalAttempt, Use
-from tensorway.nodeagent.background import Background
-from tensorway.nodeagent.link import Link
-from tensorway.nodeagent.memory import find_overlap
-from tensorway.nodeagent.ranks import Ranks
-from tensorway.nodeagent.shortcuts import Shortcuts
-from tensorway.nodeagent.worker import Worker
-from tensorway.nodeagent.workers import Workers
+from tensorway.nodeagent.aio.background import Background
+from tensorway.nodeagent.coordinator_link import Link
+from tensorway.nodeagent.ranks.memory import find_overlap
+from tensorway.nodeagent.ranks.registry import Ranks
+from tensorway.nodeagent.runs.attempt import LocalAttempt, Use
+from tensorway.nodeagent.runs.local_pages import Shortcuts
+from tensorway.nodeagent.workers.handle import Worker
+from tensorway.nodeagent.workers.pool import Workers
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.runs_pb2 import Finished, Regions
 from tensorway.protos.values import encode_error

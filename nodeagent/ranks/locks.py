@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
-from tensorway.nodeagent.rank import Bank, Rank
+from tensorway.nodeagent.ranks.rank import Bank, Rank
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.telemetry.counters import WaitCounter, wait_counter
 from tensorway.telemetry.tracing import span
 
 if TYPE_CHECKING:
-    from tensorway.nodeagent.attempts import LocalAttempt
+    from tensorway.nodeagent.runs.attempt import LocalAttempt
 
 _READ = wait_counter("lock.read")
 _WRITE = wait_counter("lock.write")

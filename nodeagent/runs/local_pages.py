@@ -14,7 +14,7 @@ from tensorway.core.errors import CancelledError
 from tensorway.core.limits import MAX_SELECTED_INDICES
 from tensorway.core.recent import Recent
 from tensorway.core.run import page_grid
-from tensorway.nodeagent.attempts import LocalAttempt
+from tensorway.nodeagent.runs.attempt import LocalAttempt
 from tensorway.protos.coordinator_pb2 import Prepare
 from tensorway.protos.requests_pb2 import Copy, Reply
 from tensorway.protos.runs_pb2 import Finished

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Protocol
 
 from tensorway.core.errors import TensorwayError
 from tensorway.core.layout import RankLayout
-from tensorway.nodeagent.memory import Memory
-from tensorway.nodeagent.worker import Worker
+from tensorway.nodeagent.ranks.memory import Memory
+from tensorway.nodeagent.workers.handle import Worker
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.values_pb2 import Names
 
 if TYPE_CHECKING:
-    from tensorway.nodeagent.attempts import LocalAttempt
+    from tensorway.nodeagent.runs.attempt import LocalAttempt
 
 
 class Owner(Protocol):
