@@ -11,7 +11,7 @@ import numpy as np
 
 import tensorway as tw
 from benchmarks.report import Result, best_seconds, show
-from tensorway.backends.nccl.communicator import Communicator, make_unique_id
+from tensorway.backends.gpu.nccl.communicator import Communicator, make_unique_id
 from tensorway.core.dtypes import DType
 from tensorway.core.topology import Device, Node
 from tensorway.memory.cuda import DeviceBuffer

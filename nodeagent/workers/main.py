@@ -127,7 +127,7 @@ def _make_backend(setup: ToWorker.Setup, lease: Lease) -> Backend:
         node, tuple(setup.devices), tuple(setup.listen_hosts), setup.link_timeout, token, lease
     )
     if node.device(setup.devices[0]).is_gpu:
-        from tensorway.backends.nccl.backend import NcclBackend
+        from tensorway.backends.gpu.backend import NcclBackend
 
         return NcclBackend(config)
     from tensorway.backends.host.backend import HostBackend

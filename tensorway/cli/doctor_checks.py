@@ -9,9 +9,9 @@ from importlib.metadata import version
 from itertools import combinations
 from typing import NamedTuple
 
-from tensorway.backends.nccl.communicator import RECOMMENDED_NCCL, load_nccl
-from tensorway.backends.nccl.kernels import architecture_of, cubin_for
-from tensorway.backends.nccl.links import max_communicators
+from tensorway.backends.gpu.device.kernels import architecture_of, cubin_for
+from tensorway.backends.gpu.nccl.communicator import RECOMMENDED_NCCL, load_nccl
+from tensorway.backends.gpu.nccl.pairs import max_communicators
 from tensorway.core.errors import TensorwayError, listed
 from tensorway.core.registers import RegisterSet
 from tensorway.core.units import format_size, format_speed

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from importlib.metadata import distributions
 
-LOAD = "from tensorway.backends.nccl.communicator import *; print(load_nccl().get_version())"
+LOAD = "from tensorway.backends.gpu.nccl.communicator import *; print(load_nccl().get_version())"
 
 
 def test_cupy_loads_the_installed_nccl():

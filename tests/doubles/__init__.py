@@ -16,7 +16,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-_KERNEL = (ROOT / "backends/nccl/kernels.cu", ROOT / "backends/kernel/pieces.h")
+_KERNEL = (ROOT / "backends/gpu/device/kernels.cu", ROOT / "backends/kernel/pieces.h")
 _LIBRARIES = {
     "libcuda.so.1": ("driver.c", "streams.c", "memory.c", "kernels.c"),
     "libnccl.so.2": ("nccl.c",),

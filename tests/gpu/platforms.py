@@ -5,7 +5,7 @@ import weakref
 from concurrent.futures import Future
 from dataclasses import replace
 
-from tensorway.backends.nccl.backend import NcclBackend
+from tensorway.backends.gpu.backend import NcclBackend
 from tensorway.memory.cuda import DeviceBuffer, export
 from tensorway.nodeagent.hardware.gpus import worker_environment
 from tensorway.telemetry import counters

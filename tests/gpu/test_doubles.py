@@ -6,10 +6,10 @@ import time
 import numpy as np
 import pytest
 
+from tensorway.backends.gpu.device.gpu import Gpu
+from tensorway.backends.gpu.device.kernels import DeviceStream
+from tensorway.backends.gpu.nccl.communicator import Communicator, NcclError, make_unique_id
 from tensorway.backends.kernel.table import ROW
-from tensorway.backends.nccl.communicator import Communicator, NcclError, make_unique_id
-from tensorway.backends.nccl.gpu import Gpu
-from tensorway.backends.nccl.kernels import DeviceStream
 from tensorway.core.registers import RegisterSet
 from tensorway.memory.cuda import DeviceBuffer
 from tensorway.memory.cuda_driver import CudaError, call, has_happened, on_device, poll

@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 
+from tensorway.backends.gpu.device.gpu import Gpu
+from tensorway.backends.gpu.device.kernels import DeviceStream, compile_kernels, cubin_for
 from tensorway.backends.kernel.table import ROW
-from tensorway.backends.nccl.gpu import Gpu
-from tensorway.backends.nccl.kernels import DeviceStream, compile_kernels, cubin_for
 from tensorway.core.dtypes import DType
 from tensorway.core.registers import RegisterSet
 from tensorway.memory.cuda import DeviceBuffer

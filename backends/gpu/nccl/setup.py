@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from tensorway.backends.nccl.communicator import UNIQUE_ID_BYTES, Communicator, make_unique_id
-from tensorway.backends.nccl.gpu import Gpu
-from tensorway.backends.nccl.link import Link
+from tensorway.backends.gpu.device.gpu import Gpu
+from tensorway.backends.gpu.nccl.communicator import UNIQUE_ID_BYTES, Communicator, make_unique_id
+from tensorway.backends.gpu.nccl.pair import Link
 from tensorway.backends.tcp.transport import Transport
 from tensorway.core.errors import LinkError, TensorwayError
 from tensorway.core.run import Endpoint

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensorway.backends.nccl.assembly import Assembly, Prepared
-from tensorway.backends.nccl.link import Kind, Link
-from tensorway.backends.nccl.links import Links
-from tensorway.backends.nccl.nccl_steps import NcclSend, NcclStep
-from tensorway.backends.nccl.pace import Pace
-from tensorway.backends.nccl.slots import Slot
-from tensorway.backends.nccl.steps import RunState, Step
-from tensorway.backends.nccl.tcp_steps import TcpChannel, TcpStep
+from tensorway.backends.gpu.assembly import Assembly, Prepared
+from tensorway.backends.gpu.nccl.pair import Kind, Link
+from tensorway.backends.gpu.nccl.pairs import Links
+from tensorway.backends.gpu.nccl.steps import NcclSend, NcclStep
+from tensorway.backends.gpu.steps.base import RunState, Step
+from tensorway.backends.gpu.steps.pace import Pace
+from tensorway.backends.gpu.steps.slots import Slot
+from tensorway.backends.gpu.steps.tcp import TcpChannel, TcpStep
 from tensorway.backends.tcp.transport import Transport
 from tensorway.backends.threads import ThreadPool
 from tensorway.core.errors import TensorwayError

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
-from tensorway.backends.nccl.communicator import Communicator
-from tensorway.backends.nccl.pace import Pace
+from tensorway.backends.gpu.nccl.communicator import Communicator
+from tensorway.backends.gpu.steps.pace import Pace
 from tensorway.core.topology import DeviceId
 
 if TYPE_CHECKING:
-    from tensorway.backends.nccl.nccl_steps import NcclStep
-    from tensorway.backends.nccl.turns import Turn
+    from tensorway.backends.gpu.nccl.ordering import Turn
+    from tensorway.backends.gpu.nccl.steps import NcclStep
 
 _MESSAGE = struct.Struct("<BQiiqq")
 StepKey = tuple[int, int, int]  # attempt, flow, edge

@@ -8,12 +8,12 @@ from functools import partial
 from operator import attrgetter
 from threading import Thread
 
-from tensorway.backends.nccl.communicator import NcclError
-from tensorway.backends.nccl.gpu import Gpu
-from tensorway.backends.nccl.joining import Joined, Joiner
-from tensorway.backends.nccl.link import Kind, Link, Message
-from tensorway.backends.nccl.nccl_steps import NcclReceive, NcclSend, NcclStep
-from tensorway.backends.nccl.turns import ProtocolError, Turns
+from tensorway.backends.gpu.device.gpu import Gpu
+from tensorway.backends.gpu.nccl.communicator import NcclError
+from tensorway.backends.gpu.nccl.ordering import ProtocolError, Turns
+from tensorway.backends.gpu.nccl.pair import Kind, Link, Message
+from tensorway.backends.gpu.nccl.setup import Joined, Joiner
+from tensorway.backends.gpu.nccl.steps import NcclReceive, NcclSend, NcclStep
 from tensorway.backends.tcp.transport import Transport
 from tensorway.core.errors import InputError, LinkError, TensorwayError
 from tensorway.core.topology import DeviceId

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import cycle
 
-from tensorway.backends.nccl.gpu import Stream
+from tensorway.backends.gpu.device.gpu import Stream
 from tensorway.core.program import Chunk
 from tensorway.telemetry.counters import wait_counter
 

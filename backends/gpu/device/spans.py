@@ -3,7 +3,7 @@
 from time import monotonic_ns
 from typing import Any
 
-from tensorway.backends.nccl.gpu import Gpu, Stream
+from tensorway.backends.gpu.device.gpu import Gpu, Stream
 from tensorway.memory.cuda_driver import call
 from tensorway.telemetry import tracing
 

@@ -7,11 +7,11 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorway.backends.gpu.device.gpu import Gpu
+from tensorway.backends.gpu.device.kernels import DeviceStream
 from tensorway.backends.kernel.build import MappedRank
 from tensorway.backends.kernel.checksum import index_steps, locate_region
 from tensorway.backends.kernel.table import ROW
-from tensorway.backends.nccl.gpu import Gpu
-from tensorway.backends.nccl.kernels import DeviceStream
 from tensorway.core.dtypes import can_copy
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.region import Region

@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from tensorway.backends.nccl.link import Kind, Link, Message
-from tensorway.backends.nccl.nccl_steps import NcclReceive, NcclSend, NcclStep
-from tensorway.backends.nccl.steps import SLICES_AT_ONCE
+from tensorway.backends.gpu.nccl.pair import Kind, Link, Message
+from tensorway.backends.gpu.nccl.steps import NcclReceive, NcclSend, NcclStep
+from tensorway.backends.gpu.steps.base import SLICES_AT_ONCE
 from tensorway.core.errors import TensorwayError
 from tensorway.core.topology import DeviceId
 from tensorway.memory.cuda_driver import CudaError

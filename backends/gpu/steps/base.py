@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from threading import Thread
 from typing import Any, NamedTuple
 
+from tensorway.backends.gpu.device.gpu import Gpu, Stream
+from tensorway.backends.gpu.device.kernels import DeviceStream
+from tensorway.backends.gpu.device.spans import NO_SPANS, Spans, TimedSpans
+from tensorway.backends.gpu.device.tables import DeviceTable
+from tensorway.backends.gpu.steps.pace import Pace
+from tensorway.backends.gpu.steps.slots import Ring, Slot
 from tensorway.backends.interface import Lease
-from tensorway.backends.nccl.gpu import Gpu, Stream
-from tensorway.backends.nccl.kernels import DeviceStream
-from tensorway.backends.nccl.pace import Pace
-from tensorway.backends.nccl.slots import Ring, Slot
-from tensorway.backends.nccl.spans import NO_SPANS, Spans, TimedSpans
-from tensorway.backends.nccl.tables import DeviceTable
 from tensorway.core.program import Channel, Chunk
 from tensorway.core.run import Run
 from tensorway.core.topology import DeviceId

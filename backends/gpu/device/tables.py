@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorway.backends.gpu.device.gpu import Block, Gpu
 from tensorway.backends.kernel.build import MappedRank, StageMemory, build_table
 from tensorway.backends.kernel.table import ROW, Table
-from tensorway.backends.nccl.gpu import Block, Gpu
 from tensorway.core.program import NodePlan, Op, Role
 from tensorway.core.run import Run
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
+from tensorway.backends.gpu.assembly import Prepared
+from tensorway.backends.gpu.device.checksums import checksum_regions
+from tensorway.backends.gpu.device.gpu import Gpu
+from tensorway.backends.gpu.device.mappings import Mappings
+from tensorway.backends.gpu.device.tables import build_tables
+from tensorway.backends.gpu.engine import Engine
+from tensorway.backends.gpu.nccl.communicator import load_nccl
+from tensorway.backends.gpu.running import Running
+from tensorway.backends.gpu.steps.base import RunState
 from tensorway.backends.interface import BackendConfig
 from tensorway.backends.kernel.build import MappedRank
-from tensorway.backends.nccl.assembly import Prepared
-from tensorway.backends.nccl.checksums import checksum_regions
-from tensorway.backends.nccl.communicator import load_nccl
-from tensorway.backends.nccl.engine import Engine
-from tensorway.backends.nccl.gpu import Gpu
-from tensorway.backends.nccl.mappings import Mappings
-from tensorway.backends.nccl.running import Running
-from tensorway.backends.nccl.steps import RunState
-from tensorway.backends.nccl.tables import build_tables
 from tensorway.backends.tcp.transport import Transport
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.layout import RankLayout

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorway.backends.nccl.communicator import Communicator
-from tensorway.backends.nccl.link import Kind, Link
-from tensorway.backends.nccl.slots import Slot
-from tensorway.backends.nccl.spans import Spans
-from tensorway.backends.nccl.steps import Flight, Step, StepPlace
+from tensorway.backends.gpu.device.spans import Spans
+from tensorway.backends.gpu.nccl.communicator import Communicator
+from tensorway.backends.gpu.nccl.pair import Kind, Link
+from tensorway.backends.gpu.steps.base import Flight, Step, StepPlace
+from tensorway.backends.gpu.steps.slots import Slot
 from tensorway.memory.cuda_driver import call
 from tensorway.telemetry.counters import wait_counter
 

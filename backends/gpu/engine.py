@@ -8,11 +8,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from tensorway.backends.gpu.device.gpu import Gpu
+from tensorway.backends.gpu.nccl.pairs import Links
+from tensorway.backends.gpu.running import Resources, Running
+from tensorway.backends.gpu.steps.pace import SMALLEST_ON_A_GPU, Pace
 from tensorway.backends.interface import BackendConfig
-from tensorway.backends.nccl.gpu import Gpu
-from tensorway.backends.nccl.links import Links
-from tensorway.backends.nccl.pace import SMALLEST_ON_A_GPU, Pace
-from tensorway.backends.nccl.running import Resources, Running
 from tensorway.backends.tcp.transport import Transport
 from tensorway.backends.threads import ThreadPool
 from tensorway.core.errors import CancelledError

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorway.backends.gpu.device.gpu import Block, Stream
+from tensorway.backends.gpu.device.kernels import DeviceStream
+from tensorway.backends.gpu.device.tables import DeviceTable, ProgramTables
+from tensorway.backends.gpu.nccl.steps import NcclReceive, NcclSend
+from tensorway.backends.gpu.steps.base import CopyStep, RunState, Stage, Step, StepPlace
+from tensorway.backends.gpu.steps.pace import Pace
+from tensorway.backends.gpu.steps.slots import Ring, Slot
+from tensorway.backends.gpu.steps.tcp import TcpReceive, TcpSend
 from tensorway.backends.kernel.table import checked_pages
-from tensorway.backends.nccl.gpu import Block, Stream
-from tensorway.backends.nccl.kernels import DeviceStream
-from tensorway.backends.nccl.nccl_steps import NcclReceive, NcclSend
-from tensorway.backends.nccl.pace import Pace
-from tensorway.backends.nccl.slots import Ring, Slot
-from tensorway.backends.nccl.steps import CopyStep, RunState, Stage, Step, StepPlace
-from tensorway.backends.nccl.tables import DeviceTable, ProgramTables
-from tensorway.backends.nccl.tcp_steps import TcpReceive, TcpSend
 from tensorway.core.errors import InputError
 from tensorway.core.program import Op, Program, Role, chunk_order
 from tensorway.core.topology import Transport

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from tensorway.backends.nccl.slots import Slot
-from tensorway.backends.nccl.steps import RunState, Step, StepPlace
+from tensorway.backends.gpu.steps.base import RunState, Step, StepPlace
+from tensorway.backends.gpu.steps.slots import Slot
 from tensorway.core.program import Chunk
 from tensorway.memory.cuda_driver import call
 
