@@ -7,8 +7,8 @@ sharded further, as a DTensor or Shards: then only what this process has of it i
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tensorway.client.arrays import is_torch
-from tensorway.client.collect import shards_of
+from tensorway.client.memory.collect import shards_of
+from tensorway.client.view import is_torch
 from tensorway.core.arguments import whole_number
 from tensorway.core.errors import InputError
 from tensorway.core.shard import Shard

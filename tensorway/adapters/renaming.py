@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-from tensorway.client.collect import named_tensors
+from tensorway.client.memory.collect import named_tensors
 from tensorway.core.errors import InputError, listed
 
 Rules = Mapping[str, str | None] | Callable[[str], str | None]

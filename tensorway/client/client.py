@@ -8,19 +8,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorway.client.arrays import is_torch
-from tensorway.client.attachment import Attachment
-from tensorway.client.calls import seconds
-from tensorway.client.collect import collect, named_tensors
-from tensorway.client.connection import Connection
-from tensorway.client.devices import choose_device
-from tensorway.client.placement import Policy
-from tensorway.client.ray_lookup import ray_socket
-from tensorway.client.requests import build_copy
+from tensorway.client.memory.attachment import Attachment
+from tensorway.client.memory.collect import collect, named_tensors
+from tensorway.client.memory.devices import choose_device
+from tensorway.client.memory.placement import Policy
+from tensorway.client.memory.staging import allocate_on, array_over
+from tensorway.client.rpc.calls import seconds
+from tensorway.client.rpc.connection import Connection
+from tensorway.client.rpc.ray_lookup import ray_socket
+from tensorway.client.rpc.requests import build_copy
 from tensorway.client.selection import Selection
-from tensorway.client.staging import allocate_on, array_over
 from tensorway.client.tensor_set import TensorSet
 from tensorway.client.transfer import Transfer, start_copy
+from tensorway.client.view import is_torch
 from tensorway.core.arguments import system_text, whole_number
 from tensorway.core.dtypes import CASTABLE, DType
 from tensorway.core.errors import InputError, TensorwayError, listed
@@ -202,7 +202,7 @@ def _position(
 ) -> tuple[int, int]:
     mesh = None
     if (rank is None or world_size is None) and any(map(is_torch, tensors.values())):
-        from tensorway.client.torch_dtensors import mesh_position
+        from tensorway.client.pytorch.dtensors import mesh_position
 
         mesh = mesh_position(tensors.values())
     in_mesh, mesh_size = mesh or (0, 1)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 
 import grpc
 
-from tensorway.client.calls import Call, Calls
-from tensorway.client.requests import build_copy
+from tensorway.client.rpc.calls import Call, Calls
+from tensorway.client.rpc.requests import build_copy
 from tensorway.client.transfer import Transfer, start_copy
 from tensorway.core.access import Access
 from tensorway.core.address import Address

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from tensorway.client.attachment import Attachment
-from tensorway.client.calls import DEFAULT_TIMEOUT, seconds
-from tensorway.client.connection import Connection
-from tensorway.client.gpu_order import mark_queued_work, waiter_for
-from tensorway.client.requests import build_copy
+from tensorway.client.memory.attachment import Attachment
+from tensorway.client.memory.gpu_order import mark_queued_work, waiter_for
+from tensorway.client.rpc.calls import DEFAULT_TIMEOUT, seconds
+from tensorway.client.rpc.connection import Connection
+from tensorway.client.rpc.requests import build_copy
 from tensorway.client.selection import Selection, selects
 from tensorway.client.transfer import Transfer, start_copy
 from tensorway.core.arguments import whole_number

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tensorway.client.calls import DEFAULT_TIMEOUT, Call, Requester, seconds
+from tensorway.client.rpc.calls import DEFAULT_TIMEOUT, Call, Requester, seconds
 from tensorway.core.errors import CancelledError, TensorwayError, WaitTimeoutError
 from tensorway.protos import requests_pb2 as pb
 from tensorway.protos.values import decode_error

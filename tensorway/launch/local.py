@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from tensorway.client.calls import seconds
+from tensorway.client.rpc.calls import seconds
 from tensorway.core.address import LOOPBACK, is_loopback
 from tensorway.core.arguments import as_list, as_mapping, system_text
 from tensorway.core.cluster import Cluster

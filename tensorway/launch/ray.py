@@ -8,7 +8,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tensorway.client.ray_lookup import COORDINATOR_ACTOR, agent_actor, find_actor
+from tensorway.client.rpc.ray_lookup import COORDINATOR_ACTOR, agent_actor, find_actor
 from tensorway.core.access import Access
 from tensorway.core.address import Address
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError

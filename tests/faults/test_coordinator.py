@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 import tensorway as tw
-from tensorway.client.requests import build_copy
+from tensorway.client.rpc.requests import build_copy
 from tensorway.core.access import Access
 from tensorway.core.address import Address
 from tensorway.core.limits import MAX_PENDING_PULLS, MAX_PENDING_REQUESTS

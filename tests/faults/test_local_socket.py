@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from benchmarks.chaos.stage import workers_of
-from tensorway.client.requests import build_copy
+from tensorway.client.rpc.requests import build_copy
 from tensorway.core import linux
 from tensorway.core.dtypes import DType
 from tensorway.core.limits import MAX_MESSAGE_BYTES

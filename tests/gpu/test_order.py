@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tensorway.client.arrays import view_of
-from tensorway.client.gpu_order import finish_queued_work, mark_queued_work, waiter_for
-from tensorway.client.segments import Segments
+from tensorway.client.memory.arrays import view_of
+from tensorway.client.memory.gpu_order import finish_queued_work, mark_queued_work, waiter_for
+from tensorway.client.memory.segments import Segments
 from tensorway.core.errors import InputError
 from tensorway.core.memory_map import Segment
 from tensorway.core.topology import Device

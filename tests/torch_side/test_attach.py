@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import tensorway as tw
-from tensorway.client import torch_sharing
+from tensorway.client.pytorch import sharing as torch_sharing
 
 MOVES = torch.__version__ >= "2.12"
 needs_moving = pytest.mark.skipif(not MOVES, reason="torch before 2.12 stages host tensors")

@@ -10,7 +10,7 @@ from vllm.distributed.weight_transfer import base
 from vllm.model_executor.model_loader import reload
 
 from tensorway.adapters.vllm.receiver import Receiver, Wanted
-from tensorway.client.calls import DEFAULT_TIMEOUT
+from tensorway.client.rpc.calls import DEFAULT_TIMEOUT
 from tensorway.core.errors import InputError, listed
 
 if not hasattr(reload, "plan_loads"):

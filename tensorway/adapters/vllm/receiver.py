@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorway.client import TensorSet, connect
-from tensorway.client.calls import seconds
+from tensorway.client.rpc.calls import seconds
 from tensorway.core.errors import InputError, WaitTimeoutError
 from tensorway.core.layout import Holding
 from tensorway.core.shard import Shard

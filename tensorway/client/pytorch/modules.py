@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tensorway.client.torch_tensors import is_dtensor, unwrapped
+from tensorway.client.pytorch.tensors import is_dtensor, unwrapped
 from tensorway.core.errors import InputError
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")

@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 
-from tensorway.client.calls import Call, Calls
+from tensorway.client.rpc.calls import Call, Calls
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.protos import local_pb2 as pb

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorway.client.arrays import View, is_torch, view_of
+from tensorway.client.memory.arrays import view_of
+from tensorway.client.view import View, is_torch
 from tensorway.core.box import Box
 from tensorway.core.dtypes import CASTABLE, DType
 from tensorway.core.errors import InputError, listed
@@ -82,7 +83,7 @@ def named_tensors(source: Any) -> Mapping[str, Any]:
     """From a mapping, a torch module, or a function that returns either."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(source, torch.nn.Module):
-        from tensorway.client.torch_modules import tensors_of_module
+        from tensorway.client.pytorch.modules import tensors_of_module
 
         return tensors_of_module(source)
     if callable(source):
@@ -102,7 +103,8 @@ def shards_of(tensor: Any) -> list[Shard]:
     if isinstance(tensor, list | tuple):
         return [shard for each in tensor for shard in shards_of(each)]
     if is_torch(tensor):
-        from tensorway.client import torch_dtensors, torch_tensors
+        from tensorway.client.pytorch import dtensors as torch_dtensors
+        from tensorway.client.pytorch import tensors as torch_tensors
 
         if torch_tensors.is_dtensor(tensor):
             return torch_dtensors.shards_of_dtensor(tensor)
@@ -139,7 +141,7 @@ class Fingerprint:
     def _mark(tensors: Mapping[str, Any]) -> list[object]:
         if (torch := sys.modules.get("torch")) is None:
             return [object()]
-        from tensorway.client.torch_tensors import mark_of
+        from tensorway.client.pytorch.tensors import mark_of
 
         def mark(tensor: Any) -> object:
             if isinstance(tensor, torch.Tensor):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorway.client.arrays import View
+from tensorway.client.view import View
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError
 

@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from tensorway.client.calls import DEFAULT_TIMEOUT
-from tensorway.client.collect import (
+from tensorway.client.memory.collect import (
     Collected,
     Fingerprint,
     check_same_layout,
@@ -15,9 +14,10 @@ from tensorway.client.collect import (
     collect,
     named_tensors,
 )
-from tensorway.client.connection import Connection
-from tensorway.client.gpu_order import finish_queued_work
-from tensorway.client.placement import Placement, Policy
+from tensorway.client.memory.gpu_order import finish_queued_work
+from tensorway.client.memory.placement import Placement, Policy
+from tensorway.client.rpc.calls import DEFAULT_TIMEOUT
+from tensorway.client.rpc.connection import Connection
 from tensorway.core.errors import InputError
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.coordinator_pb2 import Rank

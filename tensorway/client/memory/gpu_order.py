@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tensorway.client.arrays import View, is_cupy, is_torch
-from tensorway.client.calls import DEFAULT_TIMEOUT
+from tensorway.client.rpc.calls import DEFAULT_TIMEOUT
+from tensorway.client.view import View, is_cupy, is_torch
 from tensorway.core.errors import InputError, WaitTimeoutError
 from tensorway.memory.cuda import device_uuid
 from tensorway.memory.cuda_driver import (

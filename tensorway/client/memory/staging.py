@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorway.client.arrays import View, dense_strides, is_cupy, is_torch
-from tensorway.client.collect import Collected
-from tensorway.client.gpu_order import current_stream, finish_queued_work
+from tensorway.client.memory.collect import Collected
+from tensorway.client.memory.gpu_order import current_stream, finish_queued_work
+from tensorway.client.view import View, dense_strides, is_cupy, is_torch
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError
 from tensorway.core.topology import Device
@@ -96,7 +96,7 @@ def array_over(buffer: Any, offset: int, extent: tuple[int, ...], dtype: DType) 
 def _array_like(view: View, buffer: Any, offset: int, dtype: DType, device: Device) -> Any:
     """Of the same library as the view, so that it can do the copying; None if there is none."""
     if is_torch(view.data):
-        from tensorway.client.torch_tensors import tensor_over
+        from tensorway.client.pytorch.tensors import tensor_over
 
         return tensor_over(buffer, offset, view.extent, dtype)
     if view.on_gpu != device.is_gpu:
@@ -138,7 +138,7 @@ def _copy_all(pairs: Iterable[tuple[View, View]]) -> None:
         else:
             _copy(target, source)
     if of_torch:
-        from tensorway.client.torch_tensors import copy_tensors
+        from tensorway.client.pytorch.tensors import copy_tensors
 
         copy_tensors(of_torch)
 

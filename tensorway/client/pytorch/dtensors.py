@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorway.client.torch_tensors import is_dtensor, unwrapped
+from tensorway.client.pytorch.tensors import is_dtensor, unwrapped
 from tensorway.core.errors import InputError
 from tensorway.core.shard import Shard
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorway.client.arrays import View, is_torch
+from tensorway.client.view import View, is_torch
 from tensorway.core.limits import MAX_DIMS
 from tensorway.core.memory_map import MemoryMap, Segment
 from tensorway.core.topology import Device

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from tensorway.client.mapped_files import CheckpointMappings
+from tensorway.client.pytorch.mapped_files import CheckpointMappings
 from tensorway.core.errors import InputError
 from tensorway.memory.arena import aligned
 from tensorway.memory.memfd import SharedBuffer, populate

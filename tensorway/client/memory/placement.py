@@ -7,10 +7,10 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
-from tensorway.client.arrays import is_torch
-from tensorway.client.collect import Collected
-from tensorway.client.segments import Segments, in_this_process
-from tensorway.client.staging import Staging
+from tensorway.client.memory.collect import Collected
+from tensorway.client.memory.segments import Segments, in_this_process
+from tensorway.client.memory.staging import Staging
+from tensorway.client.view import is_torch
 from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError
 from tensorway.core.topology import Device
@@ -51,8 +51,8 @@ class Placement:
             raise InputError(f"{policy.who}: {error}") from None
         self._lease, self._gathered = None, None
         if tensors := self.collected.torch_tensors:
-            from tensorway.client.torch_modules import GatheredCopies
-            from tensorway.client.torch_sharing import Lease
+            from tensorway.client.pytorch.modules import GatheredCopies
+            from tensorway.client.pytorch.sharing import Lease
 
             self._gathered = GatheredCopies(tensors)
             self._lease = None if policy.snapshots else Lease(self._host_tensors())
@@ -98,7 +98,7 @@ class Placement:
         if self._lease is not None:
             self._lease.end()
         if offloading and (tensors := self._host_tensors()):
-            from tensorway.client.torch_sharing import move_to_private
+            from tensorway.client.pytorch.sharing import move_to_private
 
             move_to_private(tensors)
 
@@ -119,7 +119,7 @@ class Placement:
             return
         views = [self.collected.views[number] for number in self._obstacles()]
         if movable := [view.data for view in views if is_torch(view.data) and not view.on_gpu]:
-            from tensorway.client.torch_sharing import move_to_shared
+            from tensorway.client.pytorch.sharing import move_to_shared
 
             move_to_shared(movable, must=not policy.versioned)
             self.collected = self.collected.reread()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensorway.client.arrays import View
+from tensorway.client.view import View
 from tensorway.core.errors import InputError, listed
 from tensorway.core.topology import Device, Node
 from tensorway.memory.cuda import device_uuid

@@ -1,0 +1,39 @@
+"""An array of any library, seen as an address and strides."""
+
+import math
+import sys
+from typing import Any, NamedTuple
+
+from tensorway.core.dtypes import DType
+
+
+class View(NamedTuple):
+    data: Any
+    address: int
+    dtype: DType
+    extent: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    on_gpu: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.extent)
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        """Equal for views of the same elements by the same library."""
+        return is_torch(self.data), *self[1:]
+
+
+def is_torch(data: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(data, torch.Tensor)
+
+
+def is_cupy(data: object) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(data, cupy.ndarray)
+
+
+def dense_strides(extent: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
+    return tuple(dtype.itemsize * math.prod(extent[dim + 1 :]) for dim in range(len(extent)))
