@@ -1,6 +1,6 @@
 """Picks a subcommand, and turns its errors into an exit status.
 
-Each subcommand is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
+Each subcommand is a module of `commands` with `add_arguments(parser)` and `run(args) -> int`.
 Only the chosen one is imported, so daemons start quickly.
 """
 
@@ -76,7 +76,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name == chosen:
-            module = importlib.import_module(f"tensorway.cli.{name}")
+            module = importlib.import_module(f"tensorway.cli.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from tensorway.cli.doctor_checks import Finding, State
-from tensorway.cli.doctor_copies import _with_nccl_warnings
+from tensorway.cli.checks.copies import _with_nccl_warnings
+from tensorway.cli.checks.libraries import Finding, State
 from tests.cli.commands import spawn
 from tests.gpu.machines import on_doubles
 

@@ -7,8 +7,8 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from tensorway.cli.plan_html import render_html
-from tensorway.cli.plan_report import build_report
+from tensorway.cli.views.plan_html import render_html
+from tensorway.cli.views.plan_report import build_report
 from tests.planner.builders import broadcast, node, topology
 
 

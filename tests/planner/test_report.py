@@ -3,7 +3,7 @@ import json
 from pytest import approx
 from rich.console import Console
 
-from tensorway.cli.plan_report import build_report, describe_route, print_report
+from tensorway.cli.views.plan_report import build_report, describe_route, print_report
 from tensorway.planner.analysis.report import NodeHop, NodeRoute
 from tests.planner.builders import GB, broadcast, node, topology
 

@@ -2,7 +2,7 @@ import io
 
 from rich.console import Console
 
-from tensorway.cli.status_view import render
+from tensorway.cli.views.status import render
 from tests.telemetry.stage import row_of
 
 NAME = "[bold]a[/bold] :smile: \x1b[2J\n\u202e"

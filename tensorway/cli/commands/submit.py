@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tensorway.cli import job_options, options
-from tensorway.cli.job_problem import JobProblem, plan_on_cluster
-from tensorway.cli.job_run import JobRun
-from tensorway.cli.job_view import JobView
-from tensorway.cli.node_calls import NodeCalls
-from tensorway.cli.plan_report import PlanReport, describe_route
+from tensorway.cli import options
+from tensorway.cli.jobs import options as job_options
+from tensorway.cli.jobs.agent_calls import NodeCalls
+from tensorway.cli.jobs.problem import JobProblem, plan_on_cluster
+from tensorway.cli.jobs.run import JobRun
+from tensorway.cli.views.job import JobView
+from tensorway.cli.views.plan_report import PlanReport, describe_route
 from tensorway.client.control import Control
 from tensorway.core.access import Access
 from tensorway.core.address import Address

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import NamedTuple
 
-from tensorway.cli.plan_report import PlanReport
+from tensorway.cli.views.plan_report import PlanReport
 from tensorway.core.topology import DEFAULT_BANDWIDTH, Node
 from tensorway.core.units import format_bandwidth, format_size
 from tensorway.planner import Traffic

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 from rich.text import Text
 
-from tensorway.cli.console import stdout_console
+from tensorway.cli.views.console import stdout_console
 from tensorway.telemetry.text import printable
 
 Bar = Callable[[int, str], None]

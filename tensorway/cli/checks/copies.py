@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorway.cli.doctor_checks import Finding, State
+from tensorway.cli.checks.libraries import Finding, State
 from tensorway.core.errors import TensorwayError
 from tensorway.core.units import format_size
 from tensorway.launch.local import LocalCluster

@@ -11,8 +11,8 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 
 from tensorway.cli import options
-from tensorway.cli.console import stdout_console
-from tensorway.cli.status_view import Status, render, render_error
+from tensorway.cli.views.console import stdout_console
+from tensorway.cli.views.status import Status, render, render_error
 from tensorway.core.errors import InputError, TensorwayError
 
 if TYPE_CHECKING:

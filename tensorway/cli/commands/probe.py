@@ -12,8 +12,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tensorway.cli import options
-from tensorway.cli.job_view import JobView
-from tensorway.cli.node_calls import NodeCalls, parts_by_node
+from tensorway.cli.jobs.agent_calls import NodeCalls, parts_by_node
+from tensorway.cli.views.job import JobView
 from tensorway.client.control import Control
 from tensorway.core.box import Box
 from tensorway.core.dtypes import DType

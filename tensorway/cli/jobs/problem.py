@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from tensorway.cli.node_calls import NodeCalls
-from tensorway.cli.plan_report import PlanReport, build_report
+from tensorway.cli.jobs.agent_calls import NodeCalls
+from tensorway.cli.views.plan_report import PlanReport, build_report
 from tensorway.core.cluster import Cluster
 from tensorway.core.errors import InputError, listed
 from tensorway.core.layout import Holding, RankLayout, SetLayout

@@ -4,11 +4,12 @@ import argparse
 import json
 import os
 
-from tensorway.cli import job_options, options
-from tensorway.cli.job_problem import plan_on_cluster, plan_on_paper
-from tensorway.cli.job_view import JobView
-from tensorway.cli.node_calls import NodeCalls
-from tensorway.cli.plan_report import print_report
+from tensorway.cli import options
+from tensorway.cli.jobs import options as job_options
+from tensorway.cli.jobs.agent_calls import NodeCalls
+from tensorway.cli.jobs.problem import plan_on_cluster, plan_on_paper
+from tensorway.cli.views.job import JobView
+from tensorway.cli.views.plan_report import print_report
 from tensorway.formats.cluster import load_cluster
 from tensorway.formats.data_dir import DataDir
 from tensorway.formats.output import Output, check_output
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
             with options.connect(args) as control, NodeCalls(control, args.timeout) as calls:
                 _, report = plan_on_cluster(job, control, calls, args.wait)
     if args.html:
-        from tensorway.cli.plan_html import render_html
+        from tensorway.cli.views.plan_html import render_html
 
         _write_page(folder, name, render_html(report))
     if args.json:

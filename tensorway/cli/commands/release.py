@@ -5,7 +5,7 @@ import json
 from fnmatch import fnmatchcase
 
 from tensorway.cli import options
-from tensorway.cli.node_calls import NodeCalls
+from tensorway.cli.jobs.agent_calls import NodeCalls
 from tensorway.core.errors import InputError, listed
 from tensorway.formats.value import suggestion
 from tensorway.protos import jobs_pb2 as pb

@@ -5,8 +5,8 @@ from importlib import resources
 from string import Template
 from typing import NamedTuple
 
-from tensorway.cli.plan_diagram import MAX_ARROWS, Diagram, draw, text
-from tensorway.cli.plan_report import PlanReport, describe_route, describe_speed
+from tensorway.cli.views.plan_diagram import MAX_ARROWS, Diagram, draw, text
+from tensorway.cli.views.plan_report import PlanReport, describe_route, describe_speed
 from tensorway.core.topology import DeviceId
 from tensorway.core.units import format_bandwidth, format_seconds, format_size
 

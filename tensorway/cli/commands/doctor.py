@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.text import Text
 
 from tensorway.cli import options
-from tensorway.cli.doctor_checks import Finding, State, check_machine, explain_no_gpu
-from tensorway.cli.doctor_copies import check_copies
+from tensorway.cli.checks.copies import check_copies
+from tensorway.cli.checks.libraries import Finding, State, check_machine, explain_no_gpu
 from tensorway.core.errors import InputError, TensorwayError, listed
 from tensorway.core.registers import DEFAULT_GPU_REGISTERS, RegisterSet
 from tensorway.formats.cluster import load_cluster

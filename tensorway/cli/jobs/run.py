@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from tensorway.cli.job_problem import JobProblem
-from tensorway.cli.node_calls import NodeCalls, parts_by_node
+from tensorway.cli.jobs.agent_calls import NodeCalls, parts_by_node
+from tensorway.cli.jobs.problem import JobProblem
 from tensorway.client import CopyResult, Transfer
 from tensorway.client.control import Control
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
