@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from tensorway.core.cluster.topology import Node
 from tensorway.core.errors import TensorwayError
-from tensorway.core.layout import RankLayout
-from tensorway.core.memory_map import MemoryMap
-from tensorway.core.program import NodePlan
-from tensorway.core.region import Region
-from tensorway.core.run import Outcome, Progress, Run
-from tensorway.core.topology import Node
+from tensorway.core.plans.program import NodePlan
+from tensorway.core.plans.run import Outcome, Progress, Run
+from tensorway.core.tensors.layout import RankLayout
+from tensorway.core.tensors.memory_map import MemoryMap
+from tensorway.core.tensors.region import Region
 
 
 class Lease:

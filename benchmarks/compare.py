@@ -29,7 +29,7 @@ from benchmarks.peers.ranks import CannotRunError, Host, Scene, best_times, star
 from benchmarks.peers.ray_store import ray_store
 from benchmarks.report import Result, best_seconds, show
 from benchmarks.weights import load_weights
-from tensorway.core.topology import Topology
+from tensorway.core.cluster.topology import Topology
 from tensorway.launch import daemon
 from tests import netns
 

@@ -10,11 +10,11 @@ import sys
 
 import grpc
 
-from tensorway.core.access import Access
-from tensorway.core.address import Address
+from tensorway.core.cluster.registers import DEFAULT_REGISTERS
+from tensorway.core.cluster.topology import Device, Node
 from tensorway.core.deadlines import Deadlines
-from tensorway.core.registers import DEFAULT_REGISTERS
-from tensorway.core.topology import Device, Node
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import Address
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.channels import call_metadata, open_channel
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub

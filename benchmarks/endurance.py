@@ -20,8 +20,8 @@ import tensorway as tw
 from benchmarks.chaos.player import weights
 from benchmarks.report import Result, show
 from tensorway.client.control import Control
-from tensorway.core.access import Access
-from tensorway.core.address import Address
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import Address
 from tensorway.launch import daemon
 
 # Registers for only a few copies at once, so that the rest are parked.

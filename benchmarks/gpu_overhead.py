@@ -9,9 +9,9 @@ import time
 from dataclasses import replace
 
 from benchmarks.report import Result, show
-from tensorway.core.dtypes import DType
-from tensorway.core.problem import CopyProblem, Hints
-from tensorway.core.registers import RegisterSet, registers_for
+from tensorway.core.cluster.registers import RegisterSet, registers_for
+from tensorway.core.plans.problem import CopyProblem, Hints
+from tensorway.core.tensors.dtypes import DType
 from tests import doubles
 from tests.conformance.harness import Cluster
 from tests.conformance.tensors import split

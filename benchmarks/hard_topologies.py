@@ -2,11 +2,11 @@
 
 import random
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
-from tensorway.core.layout import Holding, RankLayout, SetLayout
-from tensorway.core.problem import CopyProblem
-from tensorway.core.topology import Device, DeviceId, Membership, Node, Topology, Uplink
+from tensorway.core.cluster.topology import Device, DeviceId, Membership, Node, Topology, Uplink
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 
 GBIT = 1.25e8
 _ROW = 1 << 20

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
-from tensorway.core.layout import Holding, RankLayout
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.layout import Holding, RankLayout
 from tensorway.protos.layouts import encode_rank_layout
 
 

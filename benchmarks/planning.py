@@ -16,9 +16,17 @@ from typing import NamedTuple, TypeVar
 from benchmarks import model_layouts as models
 from benchmarks.hard_topologies import GBIT, hard_case
 from benchmarks.report import Result, show
-from tensorway.core.layout import SetLayout
-from tensorway.core.problem import CopyProblem, Hints
-from tensorway.core.topology import Device, DeviceId, Fabric, Membership, Node, Topology, Uplink
+from tensorway.core.cluster.topology import (
+    Device,
+    DeviceId,
+    Fabric,
+    Membership,
+    Node,
+    Topology,
+    Uplink,
+)
+from tensorway.core.plans.problem import CopyProblem, Hints
+from tensorway.core.tensors.layout import SetLayout
 from tensorway.planner import CachedPlan, Planner, compile_plan, plan_copy
 from tensorway.planner.analysis.lower_bound import lower_bound
 from tensorway.planner.analysis.simulator import simulate

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from benchmarks.report import Result, show
-from tensorway.core.topology import Device, Membership, Node, Topology, Uplink
+from tensorway.core.cluster.topology import Device, Membership, Node, Topology, Uplink
 from tests import netns
 
 MBIT = 125_000

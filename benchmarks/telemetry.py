@@ -20,8 +20,8 @@ import numpy as np
 import tensorway as tw
 from benchmarks.report import Result, show
 from tensorway.client.control import Control
-from tensorway.core.access import Access
-from tensorway.core.address import Address
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import Address
 
 BYTES = 32 << 20
 REGISTERS = {"default registers": "8MiB", "128 KiB registers": "128KiB"}

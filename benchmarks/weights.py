@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tensorway.core.box import Box
+from tensorway.core.tensors.box import Box
 from tensorway.formats.checkpoint import Checkpoint
 from tensorway.formats.data_dir import DataDir
 

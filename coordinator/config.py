@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from tensorway.core.access import Access
-from tensorway.core.address import LOOPBACK, Address
-from tensorway.core.cluster import Cluster
+from tensorway.core.cluster.declared import Cluster
 from tensorway.core.deadlines import DEFAULT_DEADLINE
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import LOOPBACK, Address
 
 DEFAULT_LISTEN = Address(LOOPBACK, 7450)
 

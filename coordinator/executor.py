@@ -23,10 +23,10 @@ from tensorway.coordinator.tasks import (
     Stop,
     Tick,
 )
+from tensorway.core.cluster.topology import Uplink
 from tensorway.core.deadlines import LONGEST_RETRY_PAUSE, Deadlines
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.release import FIRST_RELEASE, PLAN_TABLES, RELEASE, Release, require_feature
-from tensorway.core.topology import Uplink
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.values import decode_node, decode_uplink
 from tensorway.telemetry.counters import wait_counter

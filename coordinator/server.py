@@ -13,10 +13,10 @@ from tensorway.coordinator.executor import Executor
 from tensorway.coordinator.rpc.auth import Guard
 from tensorway.coordinator.rpc.handler import Handler
 from tensorway.coordinator.tasks import Drain
-from tensorway.core.address import Address
-from tensorway.core.daemon import run_daemon
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import InputError
+from tensorway.core.system.address import Address
+from tensorway.core.system.daemon import run_daemon
 from tensorway.protos.channels import MESSAGE_OPTIONS
 from tensorway.protos.coordinator_pb2_grpc import add_CoordinatorServicer_to_server
 from tensorway.telemetry.instruments import Instruments

@@ -7,8 +7,8 @@ from tensorway.coordinator.planning.planning import Planning
 from tensorway.coordinator.registry.nodes import Nodes
 from tensorway.coordinator.registry.sets import SetRecord, Sets
 from tensorway.coordinator.registry.transfers import Transfer, Transfers
+from tensorway.core.cluster.topology import Node
 from tensorway.core.release import RELEASE, Release
-from tensorway.core.topology import Node
 
 Json = dict[str, Any]
 

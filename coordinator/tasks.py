@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from tensorway.coordinator.peer import Peer
+from tensorway.core.cluster.topology import Topology
 from tensorway.core.errors import TensorwayError
-from tensorway.core.topology import Topology
 from tensorway.planner import CachedPlan
 from tensorway.protos import coordinator_pb2 as pb
 

@@ -6,10 +6,10 @@ import socket
 import time
 from collections.abc import Callable
 
+from tensorway.core.cluster.topology import Node
 from tensorway.core.errors import TensorwayError
 from tensorway.core.limits import MAX_CLIENTS
 from tensorway.core.release import FEATURES, RELEASE
-from tensorway.core.topology import Node
 from tensorway.nodeagent.aio.background import Background
 from tensorway.nodeagent.clients.connection import ClientConnection
 from tensorway.nodeagent.clients.forwarding import Forwarding

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tensorway.core.access import Access
-from tensorway.core.address import Address
-from tensorway.core.cluster import Cluster
+from tensorway.core.cluster.declared import Cluster
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import Address
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 
-from tensorway.core.daemon import run_daemon
-from tensorway.core.sockets import default_socket
+from tensorway.core.system.agent_socket import default_socket
+from tensorway.core.system.daemon import run_daemon
 from tensorway.nodeagent.agent import Agent
 from tensorway.nodeagent.clients.listener import Listener
 from tensorway.nodeagent.config import AgentConfig

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.program import (
+from tensorway.core.cluster.topology import Transport
+from tensorway.core.plans.program import (
     STAGE,
     STEP,
     Binding,
@@ -15,7 +16,6 @@ from tensorway.core.program import (
     Program,
     Role,
 )
-from tensorway.core.topology import Transport
 from tensorway.planner.allocate.chunks import Allocation
 from tensorway.planner.arrays import Ints, ranges, starts_of
 from tensorway.planner.match.intersect import Matching

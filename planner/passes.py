@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorway.core.problem import CopyProblem
-from tensorway.core.program import NodePlan
-from tensorway.core.topology import Topology
+from tensorway.core.cluster.topology import Topology
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.core.plans.program import NodePlan
 from tensorway.planner.allocate.channels import Channels
 from tensorway.planner.allocate.chunks import allocate
 from tensorway.planner.allocate.stripes import add_stripes

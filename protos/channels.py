@@ -4,10 +4,10 @@ from typing import Any
 
 import grpc
 
-from tensorway.core.access import Access
-from tensorway.core.address import Address
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import MAX_MESSAGE_BYTES
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import Address
 
 TOKEN_KEY = "tensorway-token"
 MESSAGE_OPTIONS = (

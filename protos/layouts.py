@@ -6,11 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError
-from tensorway.core.layout import Catalog, Holding, RankLayout, SetLayout
 from tensorway.core.limits import MAX_MESSAGE_BYTES, MAX_TENSORS, check_limit
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.layout import Catalog, Holding, RankLayout, SetLayout
 from tensorway.protos import values_pb2 as pb
 from tensorway.protos.values import decode_device_id, encode_device_id
 

@@ -10,11 +10,11 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from tensorway.core.cluster.topology import DeviceId, Topology, Transport
 from tensorway.core.errors import InputError
-from tensorway.core.layout import RankLayout, SetLayout
 from tensorway.core.limits import MAX_DIMS
-from tensorway.core.problem import CopyProblem
-from tensorway.core.program import (
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.core.plans.program import (
     STAGE,
     STEP,
     Binding,
@@ -24,7 +24,7 @@ from tensorway.core.program import (
     PieceTable,
     Program,
 )
-from tensorway.core.topology import DeviceId, Topology, Transport
+from tensorway.core.tensors.layout import RankLayout, SetLayout
 from tensorway.protos import plan_pb2 as pb
 from tensorway.protos import values_pb2
 from tensorway.protos.layouts import decode_rank_layout, encode_rank_layout

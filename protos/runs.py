@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
+from tensorway.core.cluster.registers import Slot
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_DIMS
-from tensorway.core.memory_map import MemoryMap, Segment
-from tensorway.core.region import Region
-from tensorway.core.registers import Slot
-from tensorway.core.run import Endpoint, Picks, Run
+from tensorway.core.plans.run import Endpoint, Picks, Run
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.memory_map import MemoryMap, Segment
+from tensorway.core.tensors.region import Region
 from tensorway.protos import local_pb2, runs_pb2
 from tensorway.protos.values import decode_device_id
 

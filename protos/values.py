@@ -1,15 +1,7 @@
 """Errors, topologies and hints, to and from their messages."""
 
-from tensorway.core.errors import (
-    CancelledError,
-    InputError,
-    LinkError,
-    TensorwayError,
-    WaitTimeoutError,
-)
-from tensorway.core.problem import Hints
-from tensorway.core.registers import RegisterSet
-from tensorway.core.topology import (
+from tensorway.core.cluster.registers import RegisterSet
+from tensorway.core.cluster.topology import (
     Device,
     DeviceId,
     Fabric,
@@ -19,6 +11,14 @@ from tensorway.core.topology import (
     Transport,
     Uplink,
 )
+from tensorway.core.errors import (
+    CancelledError,
+    InputError,
+    LinkError,
+    TensorwayError,
+    WaitTimeoutError,
+)
+from tensorway.core.plans.problem import Hints
 from tensorway.protos import values_pb2 as pb
 
 _ERRORS: dict[pb.Error.Kind, type[TensorwayError]] = {

@@ -7,9 +7,9 @@ from tensorway.core.errors import CancelledError, InputError, TensorwayError, Wa
 
 if TYPE_CHECKING:
     from tensorway.client import Client, CopyResult, Selection, TensorSet, Transfer, connect
-    from tensorway.core.problem import Hints
-    from tensorway.core.registers import RegisterSet
-    from tensorway.core.shard import Shard
+    from tensorway.core.cluster.registers import RegisterSet
+    from tensorway.core.plans.problem import Hints
+    from tensorway.core.tensors.shard import Shard
     from tensorway.launch.local import LocalCluster
     from tensorway.launch.ray import RayCluster
     from tensorway.launch.torchrun import TorchrunCluster
@@ -35,11 +35,11 @@ __all__ = [
 
 # Loaded at first use, so that no process pays for a part that it never touches.
 _HOMES = {
-    "Hints": "core.problem",
+    "Hints": "core.plans.problem",
     "LocalCluster": "launch.local",
     "RayCluster": "launch.ray",
-    "RegisterSet": "core.registers",
-    "Shard": "core.shard",
+    "RegisterSet": "core.cluster.registers",
+    "Shard": "core.tensors.shard",
     "TorchrunCluster": "launch.torchrun",
 }
 

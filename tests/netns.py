@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from tensorway.core.cluster import Cluster
+from tensorway.core.cluster.declared import Cluster
 from tensorway.formats.cluster import dump_cluster
 from tensorway.launch import daemon
 

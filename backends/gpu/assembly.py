@@ -14,9 +14,9 @@ from tensorway.backends.gpu.steps.pace import Pace
 from tensorway.backends.gpu.steps.slots import Ring, Slot
 from tensorway.backends.gpu.steps.tcp import TcpReceive, TcpSend
 from tensorway.backends.kernel.table import checked_pages
+from tensorway.core.cluster.topology import Transport
 from tensorway.core.errors import InputError
-from tensorway.core.program import Op, Program, Role, chunk_order
-from tensorway.core.topology import Transport
+from tensorway.core.plans.program import Op, Program, Role, chunk_order
 from tensorway.memory.cuda_driver import call
 
 # While one of a lane's streams is in NCCL or on the bus, the other packs or unpacks.

@@ -15,9 +15,9 @@ from tensorway.backends.gpu.steps.pace import SMALLEST_ON_A_GPU, Pace
 from tensorway.backends.interface import BackendConfig
 from tensorway.backends.tcp.transport import Transport
 from tensorway.backends.threads import ThreadPool
+from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import CancelledError
-from tensorway.core.run import Outcome
-from tensorway.core.topology import DeviceId
+from tensorway.core.plans.run import Outcome
 
 _CHECK_SECONDS = 0.05
 _LONGEST_POLL = 0.001

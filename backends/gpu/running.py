@@ -16,8 +16,8 @@ from tensorway.backends.gpu.steps.tcp import TcpChannel, TcpStep
 from tensorway.backends.tcp.transport import Transport
 from tensorway.backends.threads import ThreadPool
 from tensorway.core.errors import TensorwayError
-from tensorway.core.program import Channel, Chunk, Program, chunk_order
-from tensorway.core.run import Outcome, Progress
+from tensorway.core.plans.program import Channel, Chunk, Program, chunk_order
+from tensorway.core.plans.run import Outcome, Progress
 from tensorway.memory.cuda_driver import CudaError, has_happened
 
 # A failed run lets its last turns end by themselves, which spares their communicators. These are

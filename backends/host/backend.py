@@ -15,11 +15,11 @@ from tensorway.backends.kernel.checksum import checksum, locate_region
 from tensorway.backends.tcp.transport import Transport
 from tensorway.backends.threads import ThreadPool
 from tensorway.core.errors import CancelledError, TensorwayError
-from tensorway.core.layout import RankLayout
-from tensorway.core.memory_map import MemoryMap
-from tensorway.core.program import NodePlan
-from tensorway.core.region import Region
-from tensorway.core.run import Outcome, Progress, Run
+from tensorway.core.plans.program import NodePlan
+from tensorway.core.plans.run import Outcome, Progress, Run
+from tensorway.core.tensors.layout import RankLayout
+from tensorway.core.tensors.memory_map import MemoryMap
+from tensorway.core.tensors.region import Region
 
 _CLOSE_SECONDS = 5.0
 

@@ -10,8 +10,8 @@ from tensorway.backends.interface import Lease
 from tensorway.backends.kernel.stream import CACHED_BYTES, Stream
 from tensorway.backends.tcp.transport import Links
 from tensorway.core.errors import CancelledError
-from tensorway.core.program import Chunk, Op, chunk_order
-from tensorway.core.run import Run
+from tensorway.core.plans.program import Chunk, Op, chunk_order
+from tensorway.core.plans.run import Run
 from tensorway.telemetry import tracing
 from tensorway.telemetry.counters import wait_counter
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tensorway.backends.kernel.build import MappedRank
-from tensorway.core import linux
+from tensorway.core.cluster.registers import RegisterSet, Slot
 from tensorway.core.errors import InputError, TensorwayError
-from tensorway.core.layout import RankLayout
-from tensorway.core.memory_map import MemoryMap
-from tensorway.core.registers import RegisterSet, Slot
+from tensorway.core.system import linux
+from tensorway.core.tensors.layout import RankLayout
+from tensorway.core.tensors.memory_map import MemoryMap
 from tensorway.memory.memfd import check_descriptor, populate
 
 _FAULT_STEP = 16 << 20  # an unmap waits for at most this much to be faulted in

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from tensorway.backends.kernel.build import MappedRank, StageMemory, build_seamed_table, build_table
 from tensorway.backends.kernel.stream import Stream
 from tensorway.backends.kernel.table import Table
-from tensorway.core.program import NodePlan, Op, Program, Role
-from tensorway.core.run import Run
+from tensorway.core.plans.program import NodePlan, Op, Program, Role
+from tensorway.core.plans.run import Run
 
 StageId = tuple[int, int]  # (program, stage)
 

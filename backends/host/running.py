@@ -17,7 +17,7 @@ from tensorway.backends.kernel.stream import CACHED_BYTES, Stream
 from tensorway.backends.kernel.table import Table
 from tensorway.backends.tcp.transport import Transport
 from tensorway.backends.threads import Task, ThreadPool
-from tensorway.core.run import Outcome, Progress, Run
+from tensorway.core.plans.run import Outcome, Progress, Run
 from tensorway.telemetry import tracing
 
 # A copy up to this size is over sooner than another thread could be woken for it.

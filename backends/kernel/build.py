@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorway.backends.kernel.table import ROW, Seams, Table
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType, can_copy
 from tensorway.core.errors import InputError
-from tensorway.core.layout import Holding, RankLayout
 from tensorway.core.limits import MAX_DIMS
-from tensorway.core.memory_map import MemoryMap
-from tensorway.core.program import NodePlan, PieceTable
-from tensorway.core.run import Picks
+from tensorway.core.plans.program import NodePlan, PieceTable
+from tensorway.core.plans.run import Picks
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType, can_copy
+from tensorway.core.tensors.layout import Holding, RankLayout
+from tensorway.core.tensors.memory_map import MemoryMap
 
 _ITEMSIZE = np.array([0, *(dtype.itemsize for dtype in sorted(DType))], np.int64)
 _NO_LIMIT = np.iinfo(np.int64).max

@@ -1,14 +1,14 @@
-"""The checksums that `core.region` defines. They use neither plans nor tables."""
+"""The checksums that `core.tensors.region` defines. They use neither plans nor tables."""
 
 import struct
 from collections.abc import Sequence
 
 from tensorway.backends.kernel import _native
 from tensorway.backends.kernel.build import MappedRank
-from tensorway.core.dtypes import can_copy
 from tensorway.core.errors import InputError
-from tensorway.core.layout import Holding
-from tensorway.core.region import Region
+from tensorway.core.tensors.dtypes import can_copy
+from tensorway.core.tensors.layout import Holding
+from tensorway.core.tensors.region import Region
 
 _MODULUS = 1 << 64
 

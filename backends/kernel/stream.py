@@ -4,7 +4,7 @@ import struct
 
 from tensorway.backends.kernel import _native
 from tensorway.backends.kernel.table import Table, checked_pages
-from tensorway.core.run import Picks
+from tensorway.core.plans.run import Picks
 
 # More than this would leave the cache before anyone read it, and evict all else on its way.
 CACHED_BYTES = 8 << 20

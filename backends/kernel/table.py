@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_DIMS, MAX_SELECTED_DIMS
-from tensorway.core.run import Picks
+from tensorway.core.plans.run import Picks
 
 HEADER = Path(__file__).with_name("pieces.h")
 

@@ -9,10 +9,10 @@ import time
 from dataclasses import dataclass
 
 from tensorway.backends.tcp import sockets, wire
-from tensorway.core.address import Address
+from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import LinkError
-from tensorway.core.run import Endpoint
-from tensorway.core.topology import DeviceId
+from tensorway.core.plans.run import Endpoint
+from tensorway.core.system.address import Address
 from tensorway.telemetry.connection_log import record_failure
 from tensorway.telemetry.counters import wait_counter
 

@@ -17,10 +17,10 @@ from tensorway.backends.tcp import sockets, wire
 from tensorway.backends.tcp.arrivals import Arrivals
 from tensorway.backends.tcp.dialer import Dialer
 from tensorway.backends.tcp.listener import Listener
+from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import CancelledError, LinkError
-from tensorway.core.program import Channel, Chunk
-from tensorway.core.run import Run
-from tensorway.core.topology import DeviceId
+from tensorway.core.plans.program import Channel, Chunk
+from tensorway.core.plans.run import Run
 from tensorway.telemetry import tracing
 from tensorway.telemetry.counters import wait_counter
 

@@ -8,8 +8,8 @@ import struct
 import time
 from collections.abc import Callable
 
-from tensorway.core import linux
-from tensorway.core.address import is_loopback
+from tensorway.core.system import linux
+from tensorway.core.system.address import is_loopback
 
 _CHECK_SECONDS = 0.05
 # Bytes that queue in a socket go cold in the cache. This does not limit those in flight.

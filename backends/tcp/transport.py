@@ -12,9 +12,9 @@ from tensorway.backends.tcp.arrivals import Arrivals
 from tensorway.backends.tcp.dialer import Dialer
 from tensorway.backends.tcp.link import Link, Station
 from tensorway.backends.tcp.listener import Listener
-from tensorway.core.program import Channel
-from tensorway.core.run import Endpoint, Run
-from tensorway.core.topology import DeviceId
+from tensorway.core.cluster.topology import DeviceId
+from tensorway.core.plans.program import Channel
+from tensorway.core.plans.run import Endpoint, Run
 
 # In link timeouts: by then the coordinator has long given up a run that did not start.
 _EARLY_PATIENCE = 10

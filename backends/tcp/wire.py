@@ -7,9 +7,9 @@ from collections.abc import Generator
 from functools import lru_cache
 from typing import NamedTuple
 
-from tensorway.core.layout import digest_of
-from tensorway.core.program import Chunk
-from tensorway.core.topology import DeviceId
+from tensorway.core.cluster.topology import DeviceId
+from tensorway.core.plans.program import Chunk
+from tensorway.core.tensors.layout import digest_of
 
 MAGIC = b"TWAY\x00\x00\x00\x01"  # ends in the version of this format
 NONCE_SIZE = 16

@@ -7,10 +7,10 @@ from functools import lru_cache
 
 from tensorway.coordinator.registry.sets import RankRecord
 from tensorway.coordinator.resolve.selection import Names
-from tensorway.core.box import Box
 from tensorway.core.errors import TensorwayError
-from tensorway.core.layout import Holding
-from tensorway.core.region import Region
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.layout import Holding
+from tensorway.core.tensors.region import Region
 from tensorway.formats.boxes import overlap, subtract
 
 Place = tuple[RankRecord, int]  # the n-th region that a rank is asked for

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tensorway.coordinator.planning.process import PlanProcess
 from tensorway.coordinator.tasks import PlanMade
 from tensorway.core.errors import TensorwayError
-from tensorway.core.problem import CopyProblem
+from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.recent import Recent
 from tensorway.planner import CachedPlan, Planner, compile_plan
 from tensorway.telemetry.counters import wait_counter

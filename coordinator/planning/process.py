@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from subprocess import Popen
 
 from tensorway.coordinator.tasks import PlanMade
-from tensorway.core.children import start_child, this_child
+from tensorway.core.cluster.topology import Topology
 from tensorway.core.errors import TensorwayError
-from tensorway.core.problem import CopyProblem
-from tensorway.core.topology import Topology
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.core.system.children import start_child, this_child
 from tensorway.planner import CachedPlan, compile_plan
 from tensorway.protos.framing import FrameReader, FrameWriter
 from tensorway.protos.plans import decode_problem, encode_problem

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from tensorway.coordinator.peer import Peer
 from tensorway.coordinator.registry.sets import SetRecord
-from tensorway.core.address import LOOPBACK
+from tensorway.core.cluster.registers import Slot
+from tensorway.core.cluster.topology import Node
 from tensorway.core.errors import TensorwayError
+from tensorway.core.plans.run import Endpoint
 from tensorway.core.recent import Recent
-from tensorway.core.registers import Slot
 from tensorway.core.release import FIRST_RELEASE, Release
-from tensorway.core.run import Endpoint
-from tensorway.core.topology import Node
+from tensorway.core.system.address import LOOPBACK
 from tensorway.telemetry.metrics import set_register_use
 
 _PLANS_PER_NODE = 256

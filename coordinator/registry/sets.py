@@ -4,11 +4,11 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import InputError
-from tensorway.core.layout import RankLayout, SetLayout, digest_of
 from tensorway.core.limits import MAX_RANKS, check_limit
 from tensorway.core.recent import Recent
-from tensorway.core.topology import DeviceId
+from tensorway.core.tensors.layout import RankLayout, SetLayout, digest_of
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.layouts import decode_rank_layout
 

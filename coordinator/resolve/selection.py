@@ -16,11 +16,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.box import Box
 from tensorway.core.errors import InputError, listed
-from tensorway.core.layout import Holding, RankLayout, SetLayout, digest_of
 from tensorway.core.limits import MAX_SELECTED_DIMS, MAX_SELECTED_INDICES, check_limit
-from tensorway.core.run import Picks, page_grid
+from tensorway.core.plans.run import Picks, page_grid
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout, digest_of
 from tensorway.protos import requests_pb2 as pb
 
 Indices = NDArray[np.int64]

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from tensorway.coordinator.registry.sets import SetRecord, Ties
 from tensorway.coordinator.resolve.selection import Names
-from tensorway.core.layout import SetLayout
+from tensorway.core.tensors.layout import SetLayout
 
 
 def names_to_copy(

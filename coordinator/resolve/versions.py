@@ -7,9 +7,9 @@ from typing import NamedTuple
 from tensorway.coordinator.registry.sets import Held, SetRecord, Sets, VersionId
 from tensorway.coordinator.registry.transfers import Delivery
 from tensorway.coordinator.resolve.selection import Names
-from tensorway.core.dtypes import is_lossless
 from tensorway.core.errors import TensorwayError
-from tensorway.core.layout import SetLayout
+from tensorway.core.tensors.dtypes import is_lossless
+from tensorway.core.tensors.layout import SetLayout
 from tensorway.protos.coordinator_pb2 import RankState, Version
 from tensorway.protos.requests_pb2 import Copy
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import grpc
 
-from tensorway.core.access import Access
+from tensorway.core.system.access import Access
 from tensorway.protos.channels import TOKEN_KEY
 
 _HEALTH = "/grpc.health.v1.Health/"

@@ -3,10 +3,10 @@
 import socket
 from dataclasses import replace
 
-from tensorway.core.address import LOOPBACK, Address, is_loopback
+from tensorway.core.cluster.registers import RegisterSet, registers_for
+from tensorway.core.cluster.topology import Device, Node
 from tensorway.core.errors import InputError, listed
-from tensorway.core.registers import RegisterSet, registers_for
-from tensorway.core.topology import Device, Node
+from tensorway.core.system.address import LOOPBACK, Address, is_loopback
 from tensorway.nodeagent.config import AgentConfig
 from tensorway.nodeagent.hardware.gpus import find_fabrics, find_gpus
 from tensorway.protos.coordinator_pb2 import DescribeNodeResponse

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from tensorway.core.address import is_loopback
+from tensorway.core.cluster.topology import Device, Fabric, Node
 from tensorway.core.errors import InputError
-from tensorway.core.topology import Device, Fabric, Node
+from tensorway.core.system.address import is_loopback
 
 _SWITCH = "switch"
 # Bytes a second in each direction, for one lane of each PCIe generation.

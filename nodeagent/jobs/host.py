@@ -9,9 +9,9 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from tensorway.core.children import start_child
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import check_limit
+from tensorway.core.system.children import start_child
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.values import decode_error
 

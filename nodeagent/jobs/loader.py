@@ -11,8 +11,8 @@ import threading
 import time
 from pathlib import Path
 
-from tensorway.core.daemon import allow_most_descriptors
 from tensorway.core.errors import TensorwayError
+from tensorway.core.system.daemon import allow_most_descriptors
 from tensorway.formats.data_dir import DataDir
 from tensorway.nodeagent.jobs.host import DATA_DIR_VARIABLE, LENGTH_BYTES
 from tensorway.nodeagent.jobs.sets import JobSets

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorway.client import Client
-from tensorway.core.box import Box
-from tensorway.core.layout import Holding, RankLayout
-from tensorway.core.shard import Shard
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.layout import Holding, RankLayout
+from tensorway.core.tensors.shard import Shard
 from tensorway.formats.boxes import blocks
 
 # Host memory needed to load or save, however large a tensor is.

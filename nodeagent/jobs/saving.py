@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError, TensorwayError
-from tensorway.core.layout import RankLayout
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.layout import RankLayout
 from tensorway.formats.boxes import blocks, overlap, within
 from tensorway.formats.checkpoint import MODEL_FILE
 from tensorway.formats.companions import COMPANION, with_dtype

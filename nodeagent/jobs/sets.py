@@ -12,9 +12,9 @@ import psutil
 from numpy.typing import NDArray
 
 from tensorway.client import Client, TensorSet, connect
-from tensorway.core.box import Box
 from tensorway.core.errors import InputError
-from tensorway.core.layout import RankLayout
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.layout import RankLayout
 from tensorway.formats.checkpoint import Checkpoint
 from tensorway.formats.companions import read_companions
 from tensorway.formats.data_dir import DataDir

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorway.core.errors import InputError
-from tensorway.core.layout import RankLayout
-from tensorway.core.memory_map import MemoryMap, tensor_of_shard
+from tensorway.core.tensors.layout import RankLayout
+from tensorway.core.tensors.memory_map import MemoryMap, tensor_of_shard
 from tensorway.memory.memfd import check_descriptor
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.runs import decode_memory_map

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from tensorway.core.errors import TensorwayError
-from tensorway.core.layout import RankLayout
+from tensorway.core.tensors.layout import RankLayout
 from tensorway.nodeagent.ranks.memory import Memory
 from tensorway.nodeagent.workers.handle import Worker
 from tensorway.protos import coordinator_pb2 as pb

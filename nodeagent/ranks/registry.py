@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Iterator
 
+from tensorway.core.cluster.topology import Node
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.limits import MAX_SNAPSHOTS, check_limit, check_name
-from tensorway.core.topology import Node
 from tensorway.nodeagent.coordinator_link import Link
 from tensorway.nodeagent.ranks.locks import Locks
 from tensorway.nodeagent.ranks.memory import accept_memory

@@ -12,8 +12,8 @@ import numpy as np
 
 from tensorway.core.errors import CancelledError
 from tensorway.core.limits import MAX_SELECTED_INDICES
+from tensorway.core.plans.run import page_grid
 from tensorway.core.recent import Recent
-from tensorway.core.run import page_grid
 from tensorway.nodeagent.runs.attempt import LocalAttempt
 from tensorway.protos.coordinator_pb2 import Prepare
 from tensorway.protos.requests_pb2 import Copy, Reply

@@ -9,9 +9,9 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from tensorway.core.children import start_child
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
+from tensorway.core.system.children import start_child
 from tensorway.nodeagent.aio.frames import Frames
 from tensorway.protos.runs_pb2 import Finished, RunProgress
 from tensorway.protos.values import decode_error

@@ -10,9 +10,9 @@ import threading
 from functools import partial
 
 from tensorway.backends.interface import Backend, BackendConfig, Lease
-from tensorway.core.children import this_child
 from tensorway.core.errors import TensorwayError
-from tensorway.core.run import Outcome
+from tensorway.core.plans.run import Outcome
+from tensorway.core.system.children import this_child
 from tensorway.protos import runs_pb2
 from tensorway.protos.framing import FrameReader, FrameWriter, close_all
 from tensorway.protos.layouts import decode_rank_layout

@@ -7,10 +7,10 @@ then needs no signal between processes.
 import asyncio
 from collections.abc import Iterator
 
-from tensorway.core.address import LOOPBACK
+from tensorway.core.cluster.topology import Node, Transport
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
-from tensorway.core.topology import Node, Transport
+from tensorway.core.system.address import LOOPBACK
 from tensorway.nodeagent.hardware.gpus import worker_environment
 from tensorway.nodeagent.workers.handle import Supervisor, Worker
 from tensorway.protos.coordinator_pb2 import Ports

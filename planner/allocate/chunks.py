@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorway.core.cluster.registers import SLOT_ALIGNMENT
+from tensorway.core.cluster.topology import Transport
 from tensorway.core.errors import InputError
-from tensorway.core.program import Lane
-from tensorway.core.registers import SLOT_ALIGNMENT
-from tensorway.core.topology import Transport
+from tensorway.core.plans.program import Lane
 from tensorway.planner import tuning
 from tensorway.planner.allocate.channels import Channels, find_channels
 from tensorway.planner.allocate.lanes import Division, End, aligned, divide

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from tensorway.core.registers import SLOT_ALIGNMENT, RegisterSet
-from tensorway.core.topology import Transport
+from tensorway.core.cluster.registers import SLOT_ALIGNMENT, RegisterSet
+from tensorway.core.cluster.topology import Transport
 from tensorway.planner.tuning import (
     CRAMPED_SLOT,
     MAX_LANES,

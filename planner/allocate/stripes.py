@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorway.core.cluster.registers import SLOT_ALIGNMENT
+from tensorway.core.cluster.topology import Transport
 from tensorway.core.limits import check_limit
-from tensorway.core.registers import SLOT_ALIGNMENT
-from tensorway.core.topology import Transport
 from tensorway.planner import tuning
 from tensorway.planner.allocate.channels import Channels, find_channels
 from tensorway.planner.arrays import (

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from tensorway.core.topology import Node
+from tensorway.core.cluster.topology import Node
 from tensorway.planner.match.intersect import Matching
 from tensorway.planner.model.network import Network
 from tensorway.planner.model.resources import HOST_GPU_BANDWIDTH, place_of

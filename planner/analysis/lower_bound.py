@@ -9,9 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorway.core.problem import CopyProblem, Hints
-from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet
-from tensorway.core.topology import Device, DeviceId, Membership, Node, Topology, Uplink
+from tensorway.core.cluster.registers import DEFAULT_REGISTERS, RegisterSet
+from tensorway.core.cluster.topology import Device, DeviceId, Membership, Node, Topology, Uplink
+from tensorway.core.plans.problem import CopyProblem, Hints
 from tensorway.planner.analysis.flow_bound import flow_seconds, variable_count
 from tensorway.planner.analysis.intranode_bound import inner_flow_seconds
 from tensorway.planner.match.intersect import Matching

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorway.core.problem import CopyProblem
-from tensorway.core.topology import Topology
+from tensorway.core.cluster.topology import Topology
+from tensorway.core.plans.problem import CopyProblem
 from tensorway.planner.analysis.lower_bound import Bound, bound_matched, inner_seconds
 from tensorway.planner.analysis.simulator import Simulation, simulate
 from tensorway.planner.analysis.wiring import Wiring

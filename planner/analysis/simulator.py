@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorway.core.problem import Hints
-from tensorway.core.program import NodePlan
-from tensorway.core.topology import Topology, Transport
+from tensorway.core.cluster.topology import Topology, Transport
+from tensorway.core.plans.problem import Hints
+from tensorway.core.plans.program import NodePlan
 from tensorway.planner.analysis.wiring import Connection, Wiring, wire
 from tensorway.planner.arrays import (
     Floats,

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorway.core.cluster.topology import DeviceId, Transport
 from tensorway.core.errors import TensorwayError
-from tensorway.core.program import STAGE, STEP, Channel, NodePlan, Op, Program
-from tensorway.core.topology import DeviceId, Transport
+from tensorway.core.plans.program import STAGE, STEP, Channel, NodePlan, Op, Program
 from tensorway.planner.arrays import Ints, distinct, starts_of
 
 

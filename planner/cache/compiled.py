@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorway.core.layout import digest_of
-from tensorway.core.problem import CopyProblem
-from tensorway.core.program import NodePlan
-from tensorway.core.topology import DeviceId, Topology
+from tensorway.core.cluster.topology import DeviceId, Topology
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.core.plans.program import NodePlan
+from tensorway.core.tensors.layout import digest_of
 from tensorway.planner.passes import plan_copy
 from tensorway.protos import plan_pb2 as pb
 from tensorway.protos.plans import encode_node_plan

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import cached_property
 
-from tensorway.core.topology import Node, Topology
+from tensorway.core.cluster.topology import Node, Topology
 from tensorway.planner.cache.compiled import CachedPlan
 
 

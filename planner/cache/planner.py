@@ -4,9 +4,9 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 
-from tensorway.core.problem import CopyProblem
-from tensorway.core.registers import RegisterSet
-from tensorway.core.topology import DeviceId, Node, Topology, Uplink
+from tensorway.core.cluster.registers import RegisterSet
+from tensorway.core.cluster.topology import DeviceId, Node, Topology, Uplink
+from tensorway.core.plans.problem import CopyProblem
 from tensorway.planner.cache.compiled import CachedPlan, problem_key
 from tensorway.planner.cache.invalidation import Change
 

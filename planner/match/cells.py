@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from tensorway.core.box import Box
+from tensorway.core.tensors.box import Box
 
 
 class Cell(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType, can_copy
+from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import InputError
-from tensorway.core.layout import Holding, RankLayout, SetLayout
-from tensorway.core.topology import DeviceId
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType, can_copy
+from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.planner.match.tensor_classes import Classes
 
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType, wire_dtype
 from tensorway.core.errors import InputError, listed
-from tensorway.core.layout import Holding
 from tensorway.core.limits import MAX_DIMS, MAX_RANKS, check_limit
-from tensorway.core.problem import CopyProblem
-from tensorway.core.program import PieceTable
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.core.plans.program import PieceTable
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType, wire_dtype
+from tensorway.core.tensors.layout import Holding
 from tensorway.planner.limits import MAX_COPY_BYTES, MAX_PIECES, MAX_PLAN_RANKS
 from tensorway.planner.match.cells import Cell, cells
 from tensorway.planner.match.holders import (

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorway.core.dtypes import DType
-from tensorway.core.layout import RankLayout
-from tensorway.core.program import PieceTable
+from tensorway.core.plans.program import PieceTable
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.layout import RankLayout
 from tensorway.planner.limits import MAX_STAGES
 from tensorway.planner.match.intersect import Crowd, Group, Matching
 from tensorway.planner.tuning import SHORT_RUN

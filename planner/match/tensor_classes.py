@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorway.core.errors import InputError, listed
-from tensorway.core.layout import Catalog, SetLayout
 from tensorway.core.limits import MAX_TENSORS, check_limit
-from tensorway.core.problem import CopyProblem
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.core.tensors.layout import Catalog, SetLayout
 from tensorway.planner.arrays import Ints, distinct
 
 

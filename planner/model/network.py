@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorway.core.cluster.registers import SLOT_ALIGNMENT
+from tensorway.core.cluster.topology import DEFAULT_BANDWIDTH, Topology
 from tensorway.core.errors import InputError, listed
-from tensorway.core.problem import Hints
-from tensorway.core.registers import SLOT_ALIGNMENT
-from tensorway.core.topology import DEFAULT_BANDWIDTH, Topology
+from tensorway.core.plans.problem import Hints
 from tensorway.planner.model.resources import Resource
 
 NO_UPLINK = -1

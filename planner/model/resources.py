@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tensorway.core.topology import Node
+from tensorway.core.cluster.topology import Node
 
 # Bytes a second.
 HOST_COPY_BANDWIDTH = 10e9  # into each host device

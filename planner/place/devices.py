@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tensorway.core.topology import DeviceId, Node
+from tensorway.core.cluster.topology import DeviceId, Node
 from tensorway.planner.match.intersect import Matching
 from tensorway.planner.model.network import Network, Tree
 from tensorway.planner.model.resources import HOST, Resource, inner_resources, place_of

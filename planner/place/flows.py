@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorway.core.cluster.registers import SLOT_ALIGNMENT
+from tensorway.core.cluster.topology import Transport
 from tensorway.core.limits import check_limit
-from tensorway.core.registers import SLOT_ALIGNMENT
-from tensorway.core.topology import Transport
 from tensorway.planner.arrays import Ints, distinct, ranges, starts_of
 from tensorway.planner.limits import MAX_STAGES
 from tensorway.planner.match.intersect import Matching

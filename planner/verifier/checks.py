@@ -10,10 +10,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tensorway.core.problem import CopyProblem
-from tensorway.core.program import NodePlan, Role
-from tensorway.core.registers import SLOT_ALIGNMENT
-from tensorway.core.topology import Topology, Transport
+from tensorway.core.cluster.registers import SLOT_ALIGNMENT
+from tensorway.core.cluster.topology import Topology, Transport
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.core.plans.program import NodePlan, Role
 from tensorway.planner.analysis.wiring import Connection, Wiring, require, wire
 from tensorway.planner.arrays import distinct
 from tensorway.planner.model.resources import place_of

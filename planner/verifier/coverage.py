@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType, wire_dtype
-from tensorway.core.layout import Holding, RankLayout
-from tensorway.core.problem import CopyProblem
-from tensorway.core.program import Binding, NodePlan, PieceTable, Program, Role
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.core.plans.program import Binding, NodePlan, PieceTable, Program, Role
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType, wire_dtype
+from tensorway.core.tensors.layout import Holding, RankLayout
 from tensorway.planner.analysis.wiring import InvalidPlanError, Wiring, require
 
 

@@ -11,7 +11,7 @@ from tensorway.client.memory.collect import shards_of
 from tensorway.client.view import is_torch
 from tensorway.core.arguments import whole_number
 from tensorway.core.errors import InputError
-from tensorway.core.shard import Shard
+from tensorway.core.tensors.shard import Shard
 
 
 def split(

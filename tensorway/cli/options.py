@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from tensorway.core.access import Access
-from tensorway.core.address import LOOPBACK, Address
 from tensorway.core.errors import InputError
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import LOOPBACK, Address
 
 if TYPE_CHECKING:
     from tensorway.client.control import Control

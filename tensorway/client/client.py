@@ -22,11 +22,11 @@ from tensorway.client.tensor_set import TensorSet
 from tensorway.client.transfer import Transfer, start_copy
 from tensorway.client.view import is_torch
 from tensorway.core.arguments import system_text, whole_number
-from tensorway.core.dtypes import CASTABLE, DType
 from tensorway.core.errors import InputError, TensorwayError, listed
 from tensorway.core.limits import MAX_DIMS, MAX_RANKS, MAX_SNAPSHOTS, check_limit, check_name
-from tensorway.core.problem import Hints
-from tensorway.core.sockets import socket_folder
+from tensorway.core.plans.problem import Hints
+from tensorway.core.system.agent_socket import socket_folder
+from tensorway.core.tensors.dtypes import CASTABLE, DType
 from tensorway.protos.coordinator_pb2 import Rank
 from tensorway.protos.local_pb2 import Finalize
 from tensorway.protos.requests_pb2 import Reply

@@ -14,13 +14,13 @@ import grpc
 from tensorway.client.rpc.calls import Call, Calls
 from tensorway.client.rpc.requests import build_copy
 from tensorway.client.transfer import Transfer, start_copy
-from tensorway.core.access import Access
-from tensorway.core.address import Address
+from tensorway.core.cluster.topology import Topology
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import InputError, TensorwayError
-from tensorway.core.layout import SetLayout
-from tensorway.core.problem import Hints
-from tensorway.core.topology import Topology
+from tensorway.core.plans.problem import Hints
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import Address
+from tensorway.core.tensors.layout import SetLayout
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.channels import call_metadata, open_channel, rpc_error
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub

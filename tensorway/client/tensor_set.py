@@ -18,7 +18,7 @@ from tensorway.client.transfer import Transfer, start_copy
 from tensorway.core.arguments import whole_number
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.limits import check_name
-from tensorway.core.problem import Hints
+from tensorway.core.plans.problem import Hints
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.requests_pb2 import Request, Tag
 

@@ -4,7 +4,7 @@ import math
 import sys
 from typing import Any, NamedTuple
 
-from tensorway.core.dtypes import DType
+from tensorway.core.tensors.dtypes import DType
 
 
 class View(NamedTuple):

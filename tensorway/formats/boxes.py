@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from math import prod
 
-from tensorway.core.box import Box
+from tensorway.core.tensors.box import Box
 
 
 def overlap(first: Box, second: Box) -> Box | None:

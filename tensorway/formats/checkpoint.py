@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.box import Box
 from tensorway.core.errors import InputError, TensorwayError, listed
-from tensorway.core.layout import Holding, RankLayout
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.layout import Holding, RankLayout
 from tensorway.formats.boxes import overlap, within
 from tensorway.formats.data_dir import DataDir
 from tensorway.formats.folders import Folder, locate, read_small

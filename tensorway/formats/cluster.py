@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from tensorway.core.cluster import Cluster
-from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet, registers_for
-from tensorway.core.topology import (
+from tensorway.core.cluster.declared import Cluster
+from tensorway.core.cluster.registers import DEFAULT_REGISTERS, RegisterSet, registers_for
+from tensorway.core.cluster.topology import (
     DEFAULT_NETWORK,
     Device,
     Fabric,

@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Mapping
 
-from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError
 from tensorway.core.limits import check_limit
+from tensorway.core.tensors.dtypes import DType
 from tensorway.formats.data_dir import DataDir
 from tensorway.formats.folders import locate, read_small
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from math import prod
 
-from tensorway.core.dtypes import CASTABLE, DType
+from tensorway.core.cluster.topology import Device, DeviceId
 from tensorway.core.errors import InputError
-from tensorway.core.layout import Holding
 from tensorway.core.limits import MAX_RANKS, check_limit
-from tensorway.core.problem import Hints
-from tensorway.core.topology import Device, DeviceId
+from tensorway.core.plans.problem import Hints
+from tensorway.core.tensors.dtypes import CASTABLE, DType
+from tensorway.core.tensors.layout import Holding
 from tensorway.core.units import parse_size
 from tensorway.formats.placement import Placement, Rule
 from tensorway.formats.safetensors import DTYPES, check_tensor

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import CASTABLE
+from tensorway.core.cluster.topology import DeviceId, Topology
 from tensorway.core.errors import InputError, listed
-from tensorway.core.layout import Holding, RankLayout, SetLayout
-from tensorway.core.topology import DeviceId, Topology
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import CASTABLE
+from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.formats.boxes import uncovered
 from tensorway.formats.job import Job, Stanza, matches
 from tensorway.formats.placement import place

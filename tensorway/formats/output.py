@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Any
 
-from tensorway.core import linux
 from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.system import linux
 from tensorway.core.units import format_size
 from tensorway.formats.data_dir import DataDir
 

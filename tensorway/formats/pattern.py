@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
 from tensorway.formats.boxes import blocks, within
 
 _CACHED_ELEMENTS = 1 << 15

@@ -8,8 +8,8 @@ from itertools import product
 
 import numpy as np
 
-from tensorway.core.box import Box
-from tensorway.core.layout import Catalog, Holding, RankLayout
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.layout import Catalog, Holding, RankLayout
 from tensorway.formats.value import Value, suggestion
 
 # For each mesh axis, the dimension that it splits; None replicates.

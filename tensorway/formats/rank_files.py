@@ -4,9 +4,9 @@ import json
 import re
 from typing import NamedTuple
 
-from tensorway.core.box import Box
 from tensorway.core.errors import InputError
-from tensorway.core.layout import Holding, RankLayout
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.layout import Holding, RankLayout
 from tensorway.formats.safetensors import Entry, Header, check_tensor, encode_header
 
 FORMAT_VERSION = "1"

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, BinaryIO, NamedTuple
 
-from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_DIMS, MAX_TENSORS, check_limit
+from tensorway.core.tensors.dtypes import DType
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSOR_BYTES = 1 << 50

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Self
 
 from tensorway.client.rpc.calls import seconds
-from tensorway.core.address import LOOPBACK, is_loopback
 from tensorway.core.arguments import as_list, as_mapping, system_text
-from tensorway.core.cluster import Cluster
+from tensorway.core.cluster.declared import Cluster
+from tensorway.core.cluster.topology import Node
 from tensorway.core.deadlines import DEFAULT_DEADLINE, Deadlines
 from tensorway.core.errors import InputError
-from tensorway.core.topology import Node
+from tensorway.core.system.address import LOOPBACK, is_loopback
 from tensorway.formats.cluster import dump_cluster, load_cluster
 from tensorway.launch import daemon
 from tensorway.launch.daemon import Daemon, label_of, log_name

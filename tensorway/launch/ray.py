@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tensorway.client.rpc.ray_lookup import COORDINATOR_ACTOR, agent_actor, find_actor
-from tensorway.core.access import Access
-from tensorway.core.address import Address
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.extras import import_extra
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import Address
 from tensorway.launch import ray_keeper
 from tensorway.launch.daemon import label_of, log_name
 from tensorway.launch.job_cluster import JobCluster

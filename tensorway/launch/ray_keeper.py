@@ -8,9 +8,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from tensorway.core.access import Access
 from tensorway.core.errors import TensorwayError
-from tensorway.core.sockets import default_socket
+from tensorway.core.system.access import Access
+from tensorway.core.system.agent_socket import default_socket
 from tensorway.launch.daemon import Daemon
 from tensorway.launch.places import make_scratch
 from tensorway.launch.token import token_environment

@@ -8,9 +8,9 @@ import socket
 import sys
 from pathlib import Path
 
-from tensorway.core.access import Access
-from tensorway.core.address import LOOPBACK, Address
 from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import LOOPBACK, Address
 from tensorway.launch.daemon import Daemon, label_of, log_name
 from tensorway.launch.job_cluster import JobCluster
 from tensorway.launch.places import make_scratch

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError, TensorwayError
-from tensorway.core.memory_map import Segment
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.memory_map import Segment
 from tensorway.memory.cuda_driver import (
     DEFAULT_STREAM,
     INSTALL_HINT,

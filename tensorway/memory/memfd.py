@@ -12,8 +12,8 @@ import weakref
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core import linux
 from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.system import linux
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _live: weakref.WeakSet["SharedBuffer"] = weakref.WeakSet()

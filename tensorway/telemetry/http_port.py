@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 
-from tensorway.core.access import Access
+from tensorway.core.system.access import Access
 from tensorway.telemetry.counters import Snapshot
 from tensorway.telemetry.ports import RequestTooLargeError, SocketConnection
 

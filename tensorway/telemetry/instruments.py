@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, Self
 
-from tensorway.core.access import Access
-from tensorway.core.address import Address
 from tensorway.core.errors import TensorwayError
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import Address
 from tensorway.telemetry import counters, metrics, tracing
 from tensorway.telemetry.chrome import Source, encode_trace
 from tensorway.telemetry.exposition import render_metrics

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from tensorway.core import linux
-from tensorway.core.address import Address
 from tensorway.core.errors import InputError
+from tensorway.core.system import linux
+from tensorway.core.system.address import Address
 
 MAX_CONNECTIONS = 64
 MAX_REQUEST_BYTES = 32 << 10

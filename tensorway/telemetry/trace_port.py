@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from tensorway.core.access import Access
 from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.system.access import Access
 from tensorway.telemetry.ports import Connection, RequestTooLargeError
 from tensorway.telemetry.recording import check_duration
 

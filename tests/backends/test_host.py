@@ -10,11 +10,11 @@ import pytest
 
 from tensorway.backends.host.memory import RankMemory
 from tensorway.backends.interface import Lease
-from tensorway.core.dtypes import DType
+from tensorway.core.cluster.registers import Slot
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_DIMS
-from tensorway.core.memory_map import MemoryMap, Segment
-from tensorway.core.registers import Slot
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.memory_map import MemoryMap, Segment
 from tensorway.memory.memfd import SharedBuffer
 from tensorway.telemetry import tracing
 from tests.conformance.harness import Cluster, HostPlatform, Scene

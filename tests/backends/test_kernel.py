@@ -12,17 +12,17 @@ from tensorway.backends.kernel.build import MappedRank, StageMemory, build_table
 from tensorway.backends.kernel.checksum import checksum
 from tensorway.backends.kernel.stream import Stream
 from tensorway.backends.kernel.table import ROW
-from tensorway.core import linux
-from tensorway.core.box import Box
-from tensorway.core.dtypes import CASTABLE, DType
+from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import InputError
-from tensorway.core.layout import Holding, RankLayout
 from tensorway.core.limits import MAX_DIMS
-from tensorway.core.memory_map import MemoryMap, Segment
-from tensorway.core.program import STAGE, STEP, Binding, NodePlan, PieceTable, Program, Role
-from tensorway.core.region import Region
-from tensorway.core.run import Picks
-from tensorway.core.topology import DeviceId
+from tensorway.core.plans.program import STAGE, STEP, Binding, NodePlan, PieceTable, Program, Role
+from tensorway.core.plans.run import Picks
+from tensorway.core.system import linux
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import CASTABLE, DType
+from tensorway.core.tensors.layout import Holding, RankLayout
+from tensorway.core.tensors.memory_map import MemoryMap, Segment
+from tensorway.core.tensors.region import Region
 from tests.conformance.harness import any_way
 from tests.conformance.tensors import hard_floats, torch_cast
 

@@ -16,11 +16,11 @@ import pytest
 from tensorway.backends.interface import BackendConfig, Lease
 from tensorway.backends.tcp import listener, wire
 from tensorway.backends.tcp.transport import Transport
-from tensorway.core import topology
+from tensorway.core.cluster import topology
+from tensorway.core.cluster.topology import Device, DeviceId, Node
 from tensorway.core.errors import CancelledError, LinkError, TensorwayError
-from tensorway.core.program import Channel, Chunk
-from tensorway.core.run import Endpoint, Run
-from tensorway.core.topology import Device, DeviceId, Node
+from tensorway.core.plans.program import Channel, Chunk
+from tensorway.core.plans.run import Endpoint, Run
 from tensorway.telemetry import connection_log
 
 TOKEN = "the shared secret"

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import tensorway as tw
-from tensorway.core.dtypes import DType
+from tensorway.core.tensors.dtypes import DType
 from tests.cli.commands import eventually, running, spawn
 
 TRAINER = [f"trainer/cpu:{n}" for n in range(4)]

@@ -5,8 +5,8 @@ import pytest
 
 import tensorway as tw
 from tensorway.client.control import Control
-from tensorway.core.access import Access
-from tensorway.core.address import Address
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import Address
 from tests.sets import WAIT, waits_for
 
 DIMS = ("page", "head", "token", "dim")

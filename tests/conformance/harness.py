@@ -16,12 +16,12 @@ import numpy as np
 
 from tensorway.backends.host.backend import HostBackend
 from tensorway.backends.interface import BackendConfig
+from tensorway.core.cluster.registers import RegisterSet
+from tensorway.core.cluster.topology import Device, DeviceId, Membership, Node, Topology
 from tensorway.core.limits import MAX_DIMS
-from tensorway.core.memory_map import MemoryMap, Segment
-from tensorway.core.problem import CopyProblem, Hints
-from tensorway.core.registers import RegisterSet
-from tensorway.core.run import Endpoint, Picks, Run
-from tensorway.core.topology import Device, DeviceId, Membership, Node, Topology
+from tensorway.core.plans.problem import CopyProblem, Hints
+from tensorway.core.plans.run import Endpoint, Picks, Run
+from tensorway.core.tensors.memory_map import MemoryMap, Segment
 from tensorway.memory.memfd import SharedBuffer
 from tensorway.planner import plan_copy
 

@@ -5,9 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
-from tensorway.core.layout import Holding, RankLayout, SetLayout
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tests.planner.builders import chunk_box
 
 

@@ -5,9 +5,9 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
-from tensorway.core.region import Region
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.region import Region
 from tests.conformance.harness import TIMEOUT, backwards, dense, every_other, transposed
 from tests.conformance.tensors import random_bits, split, torch_cast
 

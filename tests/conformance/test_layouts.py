@@ -6,8 +6,8 @@ from itertools import permutations
 import numpy as np
 import pytest
 
-from tensorway.core.dtypes import CASTABLE, DType
-from tensorway.core.registers import RegisterSet
+from tensorway.core.cluster.registers import RegisterSet
+from tensorway.core.tensors.dtypes import CASTABLE, DType
 from tests.conformance.harness import Scene, any_way, backwards, dense, every_other, transposed
 from tests.conformance.tensors import hard_floats, held, random_bits, split, torch_cast
 from tests.planner.builders import random_problem

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError
-from tensorway.core.problem import CopyProblem, Hints
-from tensorway.core.run import Picks
+from tensorway.core.plans.problem import CopyProblem, Hints
+from tensorway.core.plans.run import Picks
+from tensorway.core.tensors.dtypes import DType
 from tests.conformance.tensors import random_bits, split
 
 SIZES = {"page": 40, "kv": 2, "token": 4, "head": 4, "dim": 16}

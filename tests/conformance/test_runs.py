@@ -5,9 +5,9 @@ import time
 import numpy as np
 import pytest
 
-from tensorway.core.dtypes import DType
+from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.errors import LinkError
-from tensorway.core.registers import RegisterSet
+from tensorway.core.tensors.dtypes import DType
 from tests.conformance.harness import TIMEOUT, Cluster, Scene
 from tests.conformance.tensors import random_bits, split, torch_cast
 

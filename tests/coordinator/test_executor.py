@@ -13,12 +13,12 @@ from tensorway import planner
 from tensorway.coordinator.config import CoordinatorConfig
 from tensorway.coordinator.registry.nodes import NodeRecord
 from tensorway.coordinator.server import serve
-from tensorway.core.address import Address
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
-from tensorway.core.layout import Holding, RankLayout
-from tensorway.core.registers import RegisterSet
-from tensorway.core.topology import Device, DeviceId, Node
+from tensorway.core.cluster.registers import RegisterSet
+from tensorway.core.cluster.topology import Device, DeviceId, Node
+from tensorway.core.system.address import Address
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.layout import Holding, RankLayout
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub
 from tensorway.protos.layouts import encode_rank_layout

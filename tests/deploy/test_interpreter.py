@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tensorway.core import linux
+from tensorway.core.system import linux
 
 ROOT = Path(__file__).parents[2]
 HEADERS = ("fcntl.h", "netinet/tcp.h", "stdio.h", "sys/mman.h", "sys/socket.h", "linux/mman.h")

@@ -17,8 +17,8 @@ from benchmarks.chaos import player
 from benchmarks.chaos.remote import Remote
 from benchmarks.chaos.stage import workers_of
 from tensorway.client.control import Control
-from tensorway.core.access import Access
-from tensorway.core.address import LOOPBACK, Address
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import LOOPBACK, Address
 from tests.cli.commands import eventually
 from tests.sets import WAIT, Group
 

@@ -15,9 +15,9 @@ from benchmarks.chaos.stage import workers_of
 from tensorway.backends.tcp import wire
 from tensorway.client.control import Control
 from tensorway.coordinator.config import DEFAULT_LISTEN
-from tensorway.core.access import Access
-from tensorway.core.address import LOOPBACK, Address, is_loopback
 from tensorway.core.limits import MAX_MESSAGE_BYTES
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import LOOPBACK, Address, is_loopback
 from tensorway.launch.daemon import Daemon
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.channels import TOKEN_KEY, call_metadata, open_channel

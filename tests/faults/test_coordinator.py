@@ -10,9 +10,9 @@ import pytest
 
 import tensorway as tw
 from tensorway.client.rpc.requests import build_copy
-from tensorway.core.access import Access
-from tensorway.core.address import Address
 from tensorway.core.limits import MAX_PENDING_PULLS, MAX_PENDING_REQUESTS
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import Address
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.channels import open_channel
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub

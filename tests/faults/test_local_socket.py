@@ -18,9 +18,9 @@ import pytest
 
 from benchmarks.chaos.stage import workers_of
 from tensorway.client.rpc.requests import build_copy
-from tensorway.core import linux
-from tensorway.core.dtypes import DType
 from tensorway.core.limits import MAX_MESSAGE_BYTES
+from tensorway.core.system import linux
+from tensorway.core.tensors.dtypes import DType
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.framing import FrameReader, FrameWriter
 from tensorway.protos.layouts import encode_rank_layout

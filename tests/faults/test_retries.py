@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tensorway.core.address import LOOPBACK, Address
+from tensorway.core.system.address import LOOPBACK, Address
 from tensorway.nodeagent import coordinator_link as link
 from tensorway.nodeagent.config import AgentConfig
 

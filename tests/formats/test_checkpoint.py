@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tensorway.core import linux
-from tensorway.core.box import Box
 from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.system import linux
+from tensorway.core.tensors.box import Box
 from tensorway.formats.checkpoint import Checkpoint
 from tensorway.formats.data_dir import DataDir
 from tensorway.formats.output import Output, check_output

@@ -1,7 +1,7 @@
 import pytest
 
+from tensorway.core.cluster.topology import Membership, Transport, Uplink
 from tensorway.core.errors import InputError
-from tensorway.core.topology import Membership, Transport, Uplink
 from tensorway.formats.cluster import dump_cluster, load_cluster
 
 CLUSTER = """\

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import CASTABLE, DType
+from tensorway.core.cluster.topology import Device, Node, Topology
 from tensorway.core.errors import InputError
-from tensorway.core.problem import Hints
-from tensorway.core.topology import Device, Node, Topology
+from tensorway.core.plans.problem import Hints
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import CASTABLE, DType
 from tensorway.formats.boxes import blocks, uncovered
 from tensorway.formats.job import load_job
 from tensorway.formats.job_sets import check_saves_apart, expand, lay_out

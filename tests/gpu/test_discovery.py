@@ -4,8 +4,8 @@ import ctypes
 
 import pytest
 
-from tensorway.core.registers import RegisterSet
-from tensorway.core.topology import Device, Fabric, Node
+from tensorway.core.cluster.registers import RegisterSet
+from tensorway.core.cluster.topology import Device, Fabric, Node
 from tensorway.memory.cuda_driver import visible_uuids
 from tensorway.nodeagent.hardware.discovery import with_devices
 from tensorway.nodeagent.hardware.gpus import find_fabrics, find_gpus, worker_environment

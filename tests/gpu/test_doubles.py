@@ -10,7 +10,7 @@ from tensorway.backends.gpu.device.gpu import Gpu
 from tensorway.backends.gpu.device.kernels import DeviceStream
 from tensorway.backends.gpu.nccl.communicator import Communicator, NcclError, make_unique_id
 from tensorway.backends.kernel.table import ROW
-from tensorway.core.registers import RegisterSet
+from tensorway.core.cluster.registers import RegisterSet
 from tensorway.memory.cuda import DeviceBuffer
 from tensorway.memory.cuda_driver import CudaError, call, has_happened, on_device, poll
 from tests import doubles

@@ -8,8 +8,8 @@ import pytest
 from tensorway.backends.gpu.device.gpu import Gpu
 from tensorway.backends.gpu.device.kernels import DeviceStream, compile_kernels, cubin_for
 from tensorway.backends.kernel.table import ROW
-from tensorway.core.dtypes import DType
-from tensorway.core.registers import RegisterSet
+from tensorway.core.cluster.registers import RegisterSet
+from tensorway.core.tensors.dtypes import DType
 from tensorway.memory.cuda import DeviceBuffer
 from tensorway.memory.cuda_driver import CudaError, driver
 from tests import doubles

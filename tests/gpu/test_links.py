@@ -8,8 +8,8 @@ import time
 import numpy as np
 import pytest
 
+from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.errors import CancelledError, LinkError
-from tensorway.core.registers import RegisterSet
 from tensorway.telemetry import tracing
 from tests.conformance.harness import Cluster, Scene, every_other, transposed
 from tests.conformance.tensors import random_bits, split

@@ -12,9 +12,9 @@ import pytest
 from tensorway.client.memory.arrays import view_of
 from tensorway.client.memory.gpu_order import finish_queued_work, mark_queued_work, waiter_for
 from tensorway.client.memory.segments import Segments
+from tensorway.core.cluster.topology import Device
 from tensorway.core.errors import InputError
-from tensorway.core.memory_map import Segment
-from tensorway.core.topology import Device
+from tensorway.core.tensors.memory_map import Segment
 from tensorway.memory import cuda
 from tensorway.memory.cuda_driver import is_idle, on_device
 from tests import doubles

@@ -2,12 +2,20 @@
 
 import random
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
-from tensorway.core.layout import Holding, RankLayout, SetLayout
-from tensorway.core.problem import CopyProblem, Hints
-from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet
-from tensorway.core.topology import Device, DeviceId, Fabric, Membership, Node, Topology, Uplink
+from tensorway.core.cluster.registers import DEFAULT_REGISTERS, RegisterSet
+from tensorway.core.cluster.topology import (
+    Device,
+    DeviceId,
+    Fabric,
+    Membership,
+    Node,
+    Topology,
+    Uplink,
+)
+from tensorway.core.plans.problem import CopyProblem, Hints
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 
 GB = 10**9
 

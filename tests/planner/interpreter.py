@@ -5,9 +5,9 @@ from collections import Counter, deque
 
 import numpy as np
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
-from tensorway.core.program import Op, Role, chunk_order
+from tensorway.core.plans.program import Op, Role, chunk_order
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
 
 
 def whole_tensor(name, holding):

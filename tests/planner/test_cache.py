@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
+from tensorway.core.cluster.registers import RegisterSet
+from tensorway.core.cluster.topology import Uplink
 from tensorway.core.errors import InputError
-from tensorway.core.problem import Hints
-from tensorway.core.registers import RegisterSet
-from tensorway.core.topology import Uplink
+from tensorway.core.plans.problem import Hints
 from tensorway.planner import CachedPlan, Planner, compile_plan
 from tensorway.protos.plans import decode_node_plan, decode_problem, encode_problem
 from tests.planner.builders import GB, broadcast, device, node, random_case, topology

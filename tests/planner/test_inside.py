@@ -7,9 +7,9 @@ from itertools import combinations, product
 import pytest
 from pytest import approx
 
-from tensorway.core.problem import CopyProblem
-from tensorway.core.registers import RegisterSet
-from tensorway.core.topology import Fabric, Topology
+from tensorway.core.cluster.registers import RegisterSet
+from tensorway.core.cluster.topology import Fabric, Topology
+from tensorway.core.plans.problem import CopyProblem
 from tensorway.planner import plan_copy
 from tensorway.planner.place.intranode import choose as relieve
 from tensorway.planner.place.intranode.arborescence import cheapest_arborescence

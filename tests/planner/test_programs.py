@@ -7,12 +7,12 @@ import pytest
 
 from benchmarks import model_layouts
 from benchmarks.planning import llama_case
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
-from tensorway.core.layout import Holding, RankLayout, SetLayout
-from tensorway.core.problem import CopyProblem
-from tensorway.core.program import Op, chunk_order
-from tensorway.core.registers import RegisterSet
+from tensorway.core.cluster.registers import RegisterSet
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.core.plans.program import Op, chunk_order
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.planner import plan_copy
 from tensorway.planner.analysis.simulator import simulate
 from tensorway.planner.verifier import verify

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from tensorway.core.errors import InputError
-from tensorway.core.problem import Hints
+from tensorway.core.plans.problem import Hints
 from tensorway.planner import plan_copy, tuning
 from tensorway.planner.analysis.lower_bound import lower_bound
 from tensorway.planner.analysis.report import analyse

@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
+from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.errors import InputError
-from tensorway.core.layout import Holding, RankLayout, SetLayout
-from tensorway.core.problem import CopyProblem
-from tensorway.core.registers import RegisterSet
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.planner import plan_copy
 from tests.planner.builders import broadcast, device, node, sharded, topology
 

@@ -9,10 +9,10 @@ import pytest
 from pytest import approx
 
 from benchmarks.hard_topologies import hard_case
-from tensorway.core.problem import CopyProblem
-from tensorway.core.program import Op
-from tensorway.core.registers import RegisterSet
-from tensorway.core.topology import Fabric, Transport
+from tensorway.core.cluster.registers import RegisterSet
+from tensorway.core.cluster.topology import Fabric, Transport
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.core.plans.program import Op
 from tensorway.planner import plan_copy
 from tensorway.planner.analysis.lower_bound import lower_bound
 from tensorway.planner.analysis.report import analyse

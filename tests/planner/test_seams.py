@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
-from tensorway.core.layout import Holding, RankLayout, SetLayout
-from tensorway.core.problem import CopyProblem
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.planner import plan_copy
 from tensorway.planner.analysis.wiring import InvalidPlanError
 from tensorway.planner.verifier import verify

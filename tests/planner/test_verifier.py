@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tensorway.core.dtypes import DType
-from tensorway.core.problem import CopyProblem
-from tensorway.core.program import Lane, Op
-from tensorway.core.registers import RegisterSet
+from tensorway.core.cluster.registers import RegisterSet
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.core.plans.program import Lane, Op
+from tensorway.core.tensors.dtypes import DType
 from tensorway.planner import plan_copy
 from tensorway.planner.analysis.wiring import InvalidPlanError
 from tensorway.planner.verifier import verify

@@ -7,7 +7,7 @@ import time
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tensorway.core.address import LOOPBACK, Address
+from tensorway.core.system.address import LOOPBACK, Address
 
 ANY_PORT = Address(LOOPBACK, 0)
 

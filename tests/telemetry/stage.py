@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from tensorway.core.address import Address
+from tensorway.core.system.address import Address
 from tests.telemetry.probes import eventually, wait_counters
 
 TOKEN = "hunter2-of-the-stage"

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tensorway.core.access import Access
-from tensorway.core.address import Address
 from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import Address
 from tensorway.telemetry import metrics, ports, tracing
 from tensorway.telemetry.counters import wait_counter
 from tensorway.telemetry.instruments import Instruments

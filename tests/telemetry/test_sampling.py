@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tensorway.core.access import Access
 from tensorway.core.errors import InputError
+from tensorway.core.system.access import Access
 from tensorway.telemetry.instruments import Instruments
 from tensorway.telemetry.sampling import process, sampler
 from tensorway.telemetry.sampling.sampler import Rates, Sample

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from tensorway.core.access import Access
 from tensorway.core.errors import TensorwayError
+from tensorway.core.system.access import Access
 from tensorway.telemetry.trace_port import serve_traces
 
 

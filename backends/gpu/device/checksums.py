@@ -1,4 +1,4 @@
-"""The checksums that `core.region` defines, worked out on the GPU."""
+"""The checksums that `core.tensors.region` defines, worked out on the GPU."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,9 +12,9 @@ from tensorway.backends.gpu.device.kernels import DeviceStream
 from tensorway.backends.kernel.build import MappedRank
 from tensorway.backends.kernel.checksum import index_steps, locate_region
 from tensorway.backends.kernel.table import ROW
-from tensorway.core.dtypes import can_copy
 from tensorway.core.errors import InputError, TensorwayError
-from tensorway.core.region import Region
+from tensorway.core.tensors.dtypes import can_copy
+from tensorway.core.tensors.region import Region
 from tensorway.memory.cuda_driver import call
 
 _SLICE = 256 << 20  # so that runs get the GPU in between

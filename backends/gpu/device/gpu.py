@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from tensorway.backends.gpu.device.kernels import DeviceStream, Kernel, architecture_of, cubin_for
+from tensorway.core.cluster.registers import RegisterSet, Slot
 from tensorway.core.errors import InputError
-from tensorway.core.registers import RegisterSet, Slot
 from tensorway.memory.cuda_driver import (
     CudaError,
     call,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorway.backends.kernel.table import HEADER
-from tensorway.core.layout import digest_of
+from tensorway.core.tensors.layout import digest_of
 from tensorway.memory.cuda_driver import INSTALL_HINT, CudaError, call, driver
 
 SOURCE = Path(__file__).with_name("kernels.cu")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tensorway.backends.kernel.build import MappedRank
 from tensorway.core.errors import InputError
-from tensorway.core.layout import RankLayout
-from tensorway.core.memory_map import MemoryMap, Segment
+from tensorway.core.tensors.layout import RankLayout
+from tensorway.core.tensors.memory_map import MemoryMap, Segment
 from tensorway.memory.cuda import IPC_HANDLE_BYTES
 from tensorway.memory.cuda_driver import CudaError, call, driver
 

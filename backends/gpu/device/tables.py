@@ -9,8 +9,8 @@ import numpy as np
 from tensorway.backends.gpu.device.gpu import Block, Gpu
 from tensorway.backends.kernel.build import MappedRank, StageMemory, build_table
 from tensorway.backends.kernel.table import ROW, Table
-from tensorway.core.program import NodePlan, Op, Role
-from tensorway.core.run import Run
+from tensorway.core.plans.program import NodePlan, Op, Role
+from tensorway.core.plans.run import Run
 
 
 class DeviceTable:

@@ -18,8 +18,8 @@ from operator import attrgetter
 from tensorway.backends.gpu.nccl.pair import Kind, Link, Message
 from tensorway.backends.gpu.nccl.steps import NcclReceive, NcclSend, NcclStep
 from tensorway.backends.gpu.steps.base import SLICES_AT_ONCE
+from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import TensorwayError
-from tensorway.core.topology import DeviceId
 from tensorway.memory.cuda_driver import CudaError
 
 _MOST_TURNS_AT_ONCE = 16  # on one link, when they are small

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tensorway.backends.gpu.nccl.communicator import Communicator
 from tensorway.backends.gpu.steps.pace import Pace
-from tensorway.core.topology import DeviceId
+from tensorway.core.cluster.topology import DeviceId
 
 if TYPE_CHECKING:
     from tensorway.backends.gpu.nccl.ordering import Turn

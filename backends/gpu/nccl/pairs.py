@@ -15,8 +15,8 @@ from tensorway.backends.gpu.nccl.pair import Kind, Link, Message
 from tensorway.backends.gpu.nccl.setup import Joined, Joiner
 from tensorway.backends.gpu.nccl.steps import NcclReceive, NcclSend, NcclStep
 from tensorway.backends.tcp.transport import Transport
+from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import InputError, LinkError, TensorwayError
-from tensorway.core.topology import DeviceId
 
 MAX_COMMUNICATORS_VARIABLE = "TENSORWAY_MAX_COMMUNICATORS"
 DEFAULT_MAX_COMMUNICATORS = 32

@@ -11,9 +11,9 @@ from tensorway.backends.gpu.device.gpu import Gpu
 from tensorway.backends.gpu.nccl.communicator import UNIQUE_ID_BYTES, Communicator, make_unique_id
 from tensorway.backends.gpu.nccl.pair import Link
 from tensorway.backends.tcp.transport import Transport
+from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import LinkError, TensorwayError
-from tensorway.core.run import Endpoint
-from tensorway.core.topology import DeviceId
+from tensorway.core.plans.run import Endpoint
 from tensorway.memory.cuda_driver import poll
 from tensorway.telemetry.connection_log import record_failure
 from tensorway.telemetry.counters import wait_counter

@@ -14,9 +14,9 @@ from tensorway.backends.gpu.device.tables import DeviceTable
 from tensorway.backends.gpu.steps.pace import Pace
 from tensorway.backends.gpu.steps.slots import Ring, Slot
 from tensorway.backends.interface import Lease
-from tensorway.core.program import Channel, Chunk
-from tensorway.core.run import Run
-from tensorway.core.topology import DeviceId
+from tensorway.core.cluster.topology import DeviceId
+from tensorway.core.plans.program import Channel, Chunk
+from tensorway.core.plans.run import Run
 from tensorway.memory.cuda_driver import call, has_happened
 from tensorway.telemetry import tracing
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import cycle
 
 from tensorway.backends.gpu.device.gpu import Stream
-from tensorway.core.program import Chunk
+from tensorway.core.plans.program import Chunk
 from tensorway.telemetry.counters import wait_counter
 
 _SLOT_WAITS = wait_counter("link.slot")

@@ -7,7 +7,7 @@ from functools import partial
 
 from tensorway.backends.gpu.steps.base import RunState, Step, StepPlace
 from tensorway.backends.gpu.steps.slots import Slot
-from tensorway.core.program import Chunk
+from tensorway.core.plans.program import Chunk
 from tensorway.memory.cuda_driver import call
 
 

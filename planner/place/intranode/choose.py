@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from tensorway.core.topology import Node
+from tensorway.core.cluster.topology import Node
 from tensorway.planner.match.intersect import Matching
 from tensorway.planner.model.network import Network
 from tensorway.planner.model.resources import HOST, Resource, inner_resources, place_of

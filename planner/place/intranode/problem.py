@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from tensorway.core.topology import Node
+from tensorway.core.cluster.topology import Node
 from tensorway.planner.match.intersect import Matching
 from tensorway.planner.model.resources import HOST, inner_resources, place_of
 

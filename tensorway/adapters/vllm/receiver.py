@@ -10,8 +10,8 @@ import torch
 from tensorway.client import TensorSet, connect
 from tensorway.client.rpc.calls import seconds
 from tensorway.core.errors import InputError, WaitTimeoutError
-from tensorway.core.layout import Holding
-from tensorway.core.shard import Shard
+from tensorway.core.tensors.layout import Holding
+from tensorway.core.tensors.shard import Shard
 from tensorway.protos.layouts import decode_set_layout
 from tensorway.protos.requests_pb2 import Request
 

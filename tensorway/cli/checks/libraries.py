@@ -12,8 +12,8 @@ from typing import NamedTuple
 from tensorway.backends.gpu.device.kernels import architecture_of, cubin_for
 from tensorway.backends.gpu.nccl.communicator import RECOMMENDED_NCCL, load_nccl
 from tensorway.backends.gpu.nccl.pairs import max_communicators
+from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.errors import TensorwayError, listed
-from tensorway.core.registers import RegisterSet
 from tensorway.core.units import format_size, format_speed
 from tensorway.memory.cuda_driver import call, driver, on_device, ordinal_of
 from tensorway.nodeagent.hardware.gpus import Gpu, find_fabrics

@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 
 from tensorway.cli import options
-from tensorway.core.cluster import Cluster
+from tensorway.core.cluster.declared import Cluster
 from tensorway.core.errors import InputError
 from tensorway.formats.cluster import load_cluster
 from tensorway.launch.lifeline import Lifeline

@@ -15,12 +15,12 @@ from tensorway.cli import options
 from tensorway.cli.jobs.agent_calls import NodeCalls, parts_by_node
 from tensorway.cli.views.job import JobView
 from tensorway.client.control import Control
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
+from tensorway.core.cluster.topology import DEFAULT_BANDWIDTH, DeviceId, Node, Topology
 from tensorway.core.errors import InputError, TensorwayError
-from tensorway.core.layout import Holding, RankLayout, SetLayout
-from tensorway.core.problem import Hints
-from tensorway.core.topology import DEFAULT_BANDWIDTH, DeviceId, Node, Topology
+from tensorway.core.plans.problem import Hints
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.core.units import format_bandwidth, parse_size
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.telemetry.text import printable

@@ -16,9 +16,9 @@ from tensorway.cli.jobs.run import JobRun
 from tensorway.cli.views.job import JobView
 from tensorway.cli.views.plan_report import PlanReport, describe_route
 from tensorway.client.control import Control
-from tensorway.core.access import Access
-from tensorway.core.address import Address
 from tensorway.core.errors import InputError, TensorwayError, listed
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import Address
 from tensorway.core.units import format_seconds, format_size, format_speed
 from tensorway.formats.job import Job
 from tensorway.formats.job_sets import check_saves_apart

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from concurrent import futures
 from typing import TYPE_CHECKING, Self
 
+from tensorway.core.cluster.topology import Topology
 from tensorway.core.errors import InputError, TensorwayError
-from tensorway.core.layout import SetLayout
-from tensorway.core.topology import Topology
+from tensorway.core.tensors.layout import SetLayout
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.layouts import encode_rank_layout
 from tensorway.protos.values_pb2 import Names

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import fields, replace
 
 from tensorway.cli import options
-from tensorway.core.problem import Hints
+from tensorway.core.plans.problem import Hints
 from tensorway.formats.job import Job, chunk_size, load_job
 
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from tensorway.cli.jobs.agent_calls import NodeCalls
 from tensorway.cli.views.plan_report import PlanReport, build_report
-from tensorway.core.cluster import Cluster
+from tensorway.core.cluster.declared import Cluster
+from tensorway.core.cluster.topology import Device, Topology
 from tensorway.core.errors import InputError, listed
-from tensorway.core.layout import Holding, RankLayout, SetLayout
-from tensorway.core.problem import CopyProblem, Hints
-from tensorway.core.topology import Device, Topology
+from tensorway.core.plans.problem import CopyProblem, Hints
+from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.formats.checkpoint import Checkpoint
 from tensorway.formats.data_dir import DataDir
 from tensorway.formats.job import Job, matches

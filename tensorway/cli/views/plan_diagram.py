@@ -5,7 +5,7 @@ from html import escape
 from typing import NamedTuple
 
 from tensorway.cli.views.plan_report import PlanReport
-from tensorway.core.topology import DEFAULT_BANDWIDTH, Node
+from tensorway.core.cluster.topology import DEFAULT_BANDWIDTH, Node
 from tensorway.core.units import format_bandwidth, format_size
 from tensorway.planner import Traffic
 from tensorway.telemetry.text import printable

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorway.cli.views.plan_diagram import MAX_ARROWS, Diagram, draw, text
 from tensorway.cli.views.plan_report import PlanReport, describe_route, describe_speed
-from tensorway.core.topology import DeviceId
+from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.units import format_bandwidth, format_seconds, format_size
 
 _MAX_ROWS = 1000

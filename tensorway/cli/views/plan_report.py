@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tensorway.core.cluster.topology import Topology
 from tensorway.core.errors import listed
-from tensorway.core.problem import CopyProblem
-from tensorway.core.topology import Topology
+from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.units import format_bandwidth, format_seconds, format_size, format_speed
 from tensorway.planner.analysis.report import Analysis, NodeHop, NodeRoute, analyse
 from tensorway.planner.model.resources import Resource

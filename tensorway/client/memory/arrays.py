@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from tensorway.client.view import View, dense_strides, is_torch
-from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError
+from tensorway.core.tensors.dtypes import DType
 
 
 def view_of(data: Any) -> View:

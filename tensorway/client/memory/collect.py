@@ -11,12 +11,12 @@ import numpy as np
 
 from tensorway.client.memory.arrays import view_of
 from tensorway.client.view import View, is_torch
-from tensorway.core.box import Box
-from tensorway.core.dtypes import CASTABLE, DType
 from tensorway.core.errors import InputError, listed
-from tensorway.core.layout import Holding, RankLayout
-from tensorway.core.memory_map import tensor_of_shard
-from tensorway.core.shard import Shard
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import CASTABLE, DType
+from tensorway.core.tensors.layout import Holding, RankLayout
+from tensorway.core.tensors.memory_map import tensor_of_shard
+from tensorway.core.tensors.shard import Shard
 
 _holding = lru_cache(4096)(Holding)
 

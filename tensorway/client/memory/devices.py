@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from tensorway.client.view import View
+from tensorway.core.cluster.topology import Device, Node
 from tensorway.core.errors import InputError, listed
-from tensorway.core.topology import Device, Node
 from tensorway.memory.cuda import device_uuid
 
 

@@ -11,9 +11,9 @@ from tensorway.client.memory.collect import Collected
 from tensorway.client.memory.segments import Segments, in_this_process
 from tensorway.client.memory.staging import Staging
 from tensorway.client.view import is_torch
-from tensorway.core.dtypes import DType
+from tensorway.core.cluster.topology import Device
 from tensorway.core.errors import InputError
-from tensorway.core.topology import Device
+from tensorway.core.tensors.dtypes import DType
 from tensorway.memory.arena import owners_of
 from tensorway.memory.memfd import SharedBuffer
 from tensorway.protos import local_pb2 as pb

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorway.client.view import View, is_torch
+from tensorway.core.cluster.topology import Device
 from tensorway.core.limits import MAX_DIMS
-from tensorway.core.memory_map import MemoryMap, Segment
-from tensorway.core.topology import Device
+from tensorway.core.tensors.memory_map import MemoryMap, Segment
 from tensorway.memory import cuda
 from tensorway.memory.memfd import SharedBuffer, shared_buffers
 

@@ -11,9 +11,9 @@ import numpy as np
 from tensorway.client.memory.collect import Collected
 from tensorway.client.memory.gpu_order import current_stream, finish_queued_work
 from tensorway.client.view import View, dense_strides, is_cupy, is_torch
-from tensorway.core.dtypes import DType
+from tensorway.core.cluster.topology import Device
 from tensorway.core.errors import InputError
-from tensorway.core.topology import Device
+from tensorway.core.tensors.dtypes import DType
 from tensorway.memory.arena import aligned, allocate_shared
 from tensorway.memory.cuda import DeviceBuffer, as_cupy, device_uuid
 from tensorway.memory.cuda_driver import call, on_device

@@ -10,7 +10,7 @@ import torch
 
 from tensorway.client.pytorch.tensors import is_dtensor, unwrapped
 from tensorway.core.errors import InputError
-from tensorway.core.shard import Shard
+from tensorway.core.tensors.shard import Shard
 
 
 class _Cut(NamedTuple):

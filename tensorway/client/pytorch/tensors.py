@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from tensorway.client.view import View
-from tensorway.core.dtypes import DType
 from tensorway.core.errors import InputError
+from tensorway.core.tensors.dtypes import DType
 
 _dtype_of = cache(DType.of)
 

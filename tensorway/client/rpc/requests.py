@@ -6,7 +6,7 @@ from typing import Any
 from tensorway.client.selection import encode_selection
 from tensorway.core.arguments import whole_number
 from tensorway.core.errors import InputError
-from tensorway.core.problem import Hints
+from tensorway.core.plans.problem import Hints
 from tensorway.protos.requests_pb2 import Copy
 from tensorway.protos.values import encode_hints
 

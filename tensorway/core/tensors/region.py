@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
 
 
 class Region(NamedTuple):

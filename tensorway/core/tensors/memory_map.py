@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorway.core.errors import InputError
-from tensorway.core.layout import RankLayout
 from tensorway.core.limits import MAX_DIMS
+from tensorway.core.tensors.layout import RankLayout
 
 
 class Segment(NamedTuple):

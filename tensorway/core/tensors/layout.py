@@ -12,11 +12,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.box import Box
-from tensorway.core.dtypes import DType
+from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_DIMS, MAX_TENSORS, check_limit, is_text
-from tensorway.core.topology import DeviceId
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
 
 
 def digest_of(*parts: bytes) -> bytes:

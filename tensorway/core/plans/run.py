@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.registers import Slot
-from tensorway.core.topology import DeviceId
+from tensorway.core.cluster.registers import Slot
+from tensorway.core.cluster.topology import DeviceId
 
 
 class Endpoint(NamedTuple):

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.topology import DeviceId, Transport
+from tensorway.core.cluster.topology import DeviceId, Transport
 
 
 @dataclass(frozen=True, eq=False)

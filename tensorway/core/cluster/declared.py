@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tensorway.core.registers import RegisterSet, registers_for
-from tensorway.core.topology import Topology
+from tensorway.core.cluster.registers import RegisterSet, registers_for
+from tensorway.core.cluster.topology import Topology
 
 
 @dataclass(frozen=True)

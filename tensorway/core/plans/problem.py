@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tensorway.core.layout import SetLayout
+from tensorway.core.tensors.layout import SetLayout
 
 
 @dataclass(frozen=True)

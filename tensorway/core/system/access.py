@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tensorway.core.address import is_loopback
 from tensorway.core.errors import InputError
+from tensorway.core.system.address import is_loopback
 
 
 @dataclass(frozen=True)

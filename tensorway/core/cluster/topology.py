@@ -6,8 +6,8 @@ from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
+from tensorway.core.cluster.registers import DEFAULT_REGISTERS, RegisterSet
 from tensorway.core.errors import InputError, listed
-from tensorway.core.registers import DEFAULT_REGISTERS, RegisterSet
 
 DEFAULT_NETWORK = "default"
 # What the planner assumes of a membership that declares no bandwidth: 10 Gbit.
