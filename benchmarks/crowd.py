@@ -16,9 +16,9 @@ from tensorway.core.deadlines import Deadlines
 from tensorway.core.system.access import Access
 from tensorway.core.system.address import Address
 from tensorway.protos import coordinator_pb2 as pb
-from tensorway.protos.channels import call_metadata, open_channel
+from tensorway.protos.convert.values import encode_node
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub
-from tensorway.protos.values import encode_node
+from tensorway.protos.streams.grpc_channels import call_metadata, open_channel
 
 _DEVICES = tuple(Device(f"cpu:{number}", DEFAULT_REGISTERS) for number in range(8))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.layout import Holding, RankLayout
-from tensorway.protos.layouts import encode_rank_layout
+from tensorway.protos.convert.layouts import encode_rank_layout
 
 
 class Weight(NamedTuple):

@@ -31,8 +31,8 @@ from tensorway.planner import CachedPlan, Planner, compile_plan, plan_copy
 from tensorway.planner.analysis.lower_bound import lower_bound
 from tensorway.planner.analysis.simulator import simulate
 from tensorway.protos import values_pb2
-from tensorway.protos.layouts import decode_rank_layout
-from tensorway.protos.plans import decode_node_plan
+from tensorway.protos.convert.layouts import decode_rank_layout
+from tensorway.protos.convert.plans import decode_node_plan
 
 TOPOLOGIES = 200
 GPUS = tuple(f"cuda:{number}" for number in range(8))

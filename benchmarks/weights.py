@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from tensorway.core.tensors.box import Box
-from tensorway.formats.checkpoint import Checkpoint
-from tensorway.formats.data_dir import DataDir
+from tensorway.formats.checkpoints.checkpoint import Checkpoint
+from tensorway.formats.checkpoints.data_dir import DataDir
 
 MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -28,7 +28,7 @@ from tensorway.core.deadlines import LONGEST_RETRY_PAUSE, Deadlines
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.release import FIRST_RELEASE, PLAN_TABLES, RELEASE, Release, require_feature
 from tensorway.protos import coordinator_pb2 as pb
-from tensorway.protos.values import decode_node, decode_uplink
+from tensorway.protos.convert.values import decode_node, decode_uplink
 from tensorway.telemetry.counters import wait_counter
 
 log = logging.getLogger(__name__)

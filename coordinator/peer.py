@@ -6,9 +6,9 @@ import time
 from typing import NamedTuple
 
 from tensorway.protos import coordinator_pb2 as pb
-from tensorway.protos.outbox import Outbox
+from tensorway.protos.convert.values import encode_error
 from tensorway.protos.requests_pb2 import Reply
-from tensorway.protos.values import encode_error
+from tensorway.protos.streams.outbox import Outbox
 
 
 class Peer:

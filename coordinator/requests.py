@@ -11,8 +11,8 @@ from tensorway.coordinator.scheduler import Scheduler
 from tensorway.coordinator.status import describe_cluster
 from tensorway.core.errors import CancelledError, InputError, TensorwayError, listed
 from tensorway.protos import requests_pb2 as pb
-from tensorway.protos.layouts import encode_set_layout
-from tensorway.protos.values import encode_error, encode_topology
+from tensorway.protos.convert.layouts import encode_set_layout
+from tensorway.protos.convert.values import encode_error, encode_topology
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from tensorway.coordinator.resolve.ties import names_to_copy
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.problem import CopyProblem
-from tensorway.protos.values import decode_hints
+from tensorway.protos.convert.values import decode_hints
 from tensorway.telemetry.counters import WaitCounter, wait_counter
 from tensorway.telemetry.metrics import count_link_bytes
 

@@ -17,8 +17,8 @@ from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import InputError
 from tensorway.core.system.address import Address
 from tensorway.core.system.daemon import run_daemon
-from tensorway.protos.channels import MESSAGE_OPTIONS
 from tensorway.protos.coordinator_pb2_grpc import add_CoordinatorServicer_to_server
+from tensorway.protos.streams.grpc_channels import MESSAGE_OPTIONS
 from tensorway.telemetry.instruments import Instruments
 
 log = logging.getLogger(__name__)

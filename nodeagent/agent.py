@@ -21,10 +21,10 @@ from tensorway.nodeagent.runs.commands import Transfers
 from tensorway.nodeagent.workers.handle import Worker
 from tensorway.nodeagent.workers.pool import Workers
 from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.convert.values import encode_error, encode_node, encode_uplink
 from tensorway.protos.local_pb2 import ToClient, Welcome
 from tensorway.protos.requests_pb2 import Reply
 from tensorway.protos.runs_pb2 import Finished, RunProgress
-from tensorway.protos.values import encode_error, encode_node, encode_uplink
 
 log = logging.getLogger(__name__)
 

@@ -15,12 +15,12 @@ from tensorway.core.deadlines import LONGEST_RETRY_PAUSE, Deadlines
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.nodeagent.config import AgentConfig
 from tensorway.protos import coordinator_pb2 as pb
-from tensorway.protos.channels import call_metadata, open_channel, rpc_error
+from tensorway.protos.convert.values import decode_error
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub
-from tensorway.protos.outbox import Outbox
 from tensorway.protos.requests_pb2 import Reply
 from tensorway.protos.runs_pb2 import RunProgress
-from tensorway.protos.values import decode_error
+from tensorway.protos.streams.grpc_channels import call_metadata, open_channel, rpc_error
+from tensorway.protos.streams.outbox import Outbox
 from tensorway.telemetry.connection_log import record_failure
 
 log = logging.getLogger(__name__)

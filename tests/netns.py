@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from tensorway.core.cluster.declared import Cluster
-from tensorway.formats.cluster import dump_cluster
+from tensorway.formats.config.cluster import dump_cluster
 from tensorway.launch import daemon
 
 CONTROL = "control"  # the host of the coordinator and of commands, and their unshaped network

@@ -9,7 +9,7 @@ import re
 import pytest
 
 import tensorway as tw
-from tensorway.formats.cluster import load_cluster
+from tensorway.formats.config.cluster import load_cluster
 from tests.deploy.pages import PAGES, ROOT, blocks
 
 

@@ -11,7 +11,7 @@ import psutil
 import tensorway as tw
 from benchmarks.chaos.remote import Remote
 from benchmarks.chaos.schedule import CLUSTER, NODES, READERS, ROLES, SHAPE, Fault
-from tensorway.formats.cluster import load_cluster
+from tensorway.formats.config.cluster import load_cluster
 from tensorway.launch import daemon
 from tests.netns import CONTROL, Namespaces, ShapedCluster
 

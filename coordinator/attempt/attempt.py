@@ -18,9 +18,9 @@ from tensorway.coordinator.resolve.versions import fidelity_after
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.protos import coordinator_pb2 as pb
-from tensorway.protos.runs import encode_regions
+from tensorway.protos.convert.runs import encode_regions
+from tensorway.protos.convert.values import decode_error
 from tensorway.protos.runs_pb2 import Finished, RunProgress
-from tensorway.protos.values import decode_error
 
 # Hashing and clients' functions report no progress, so they get a fixed allowance.
 _SETTLING_DEADLINE = 3600.0

@@ -11,8 +11,8 @@ from tensorway.coordinator.resolve.selection import Names, Selected
 from tensorway.core.errors import TensorwayError
 from tensorway.planner import CachedPlan
 from tensorway.protos import coordinator_pb2 as pb
-from tensorway.protos.runs import encode_picks
-from tensorway.protos.shortcuts import split_page_request
+from tensorway.protos.convert.page_requests import split_page_request
+from tensorway.protos.convert.runs import encode_picks
 
 _SMALL = 16 << 20
 

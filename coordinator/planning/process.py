@@ -13,10 +13,10 @@ from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.system.children import start_child, this_child
 from tensorway.planner import CachedPlan, compile_plan
-from tensorway.protos.framing import FrameReader, FrameWriter
-from tensorway.protos.plans import decode_problem, encode_problem
+from tensorway.protos.convert.plans import decode_problem, encode_problem
+from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.requests_pb2 import Reply
-from tensorway.protos.values import decode_error, encode_error
+from tensorway.protos.streams.framing import FrameReader, FrameWriter
 
 _PLANNING_DEADLINE = 600.0
 

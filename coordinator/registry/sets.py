@@ -10,7 +10,7 @@ from tensorway.core.limits import MAX_RANKS, check_limit
 from tensorway.core.recent import Recent
 from tensorway.core.tensors.layout import RankLayout, SetLayout, digest_of
 from tensorway.protos import coordinator_pb2 as pb
-from tensorway.protos.layouts import decode_rank_layout
+from tensorway.protos.convert.layouts import decode_rank_layout
 
 _ENDED_SETS = 4096
 

@@ -14,7 +14,7 @@ from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS
 from tensorway.core.recent import Recent
 from tensorway.protos import requests_pb2 as pb
-from tensorway.protos.values import encode_error
+from tensorway.protos.convert.values import encode_error
 from tensorway.protos.values_pb2 import Traffic
 from tensorway.telemetry.counters import WaitCounter
 from tensorway.telemetry.metrics import observe_transfer

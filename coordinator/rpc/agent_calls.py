@@ -9,8 +9,8 @@ from tensorway.coordinator.peer import Asker, Peer
 from tensorway.core.errors import InputError, TensorwayError, listed
 from tensorway.core.limits import MAX_PENDING_REQUESTS, check_limit
 from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.convert.values import decode_error
 from tensorway.protos.requests_pb2 import Reply, Request, Traces
-from tensorway.protos.values import decode_error
 from tensorway.telemetry.recording import Recording, check_duration
 
 _CLOCK_SAMPLES = 8

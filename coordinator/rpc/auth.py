@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 
 from tensorway.core.system.access import Access
-from tensorway.protos.channels import TOKEN_KEY
+from tensorway.protos.streams.grpc_channels import TOKEN_KEY
 
 _HEALTH = "/grpc.health.v1.Health/"
 

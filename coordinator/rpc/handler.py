@@ -19,8 +19,8 @@ from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError, listed
 from tensorway.core.limits import MAX_PENDING_REQUESTS, MAX_UNREAD_MESSAGES
 from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.convert.values import encode_node
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorServicer
-from tensorway.protos.values import encode_node
 
 log = logging.getLogger(__name__)
 

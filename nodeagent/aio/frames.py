@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_UNREAD_MESSAGES
-from tensorway.protos.framing import FrameReader, close_all, packets
+from tensorway.protos.streams.framing import FrameReader, close_all, packets
 
 log = logging.getLogger(__name__)
 

@@ -19,10 +19,10 @@ from tensorway.nodeagent.coordinator_link import Link
 from tensorway.nodeagent.ranks.rank import Rank
 from tensorway.nodeagent.ranks.registry import Ranks
 from tensorway.protos import local_pb2 as pb
+from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.coordinator_pb2 import Report
-from tensorway.protos.framing import close_all
 from tensorway.protos.requests_pb2 import Reply, Request, Selection
-from tensorway.protos.values import decode_error, encode_error
+from tensorway.protos.streams.framing import close_all
 from tensorway.protos.values_pb2 import Names
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from tensorway.core.limits import MAX_PENDING_REQUESTS
 from tensorway.nodeagent.coordinator_link import Link
 from tensorway.nodeagent.ranks.rank import PendingPull, Rank
 from tensorway.nodeagent.runs.local_pages import Key, Shortcuts
+from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.coordinator_pb2 import Report
 from tensorway.protos.requests_pb2 import Reply, Request
-from tensorway.protos.values import decode_error, encode_error
 
 
 @dataclass(eq=False)

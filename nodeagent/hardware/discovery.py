@@ -9,8 +9,8 @@ from tensorway.core.errors import InputError, listed
 from tensorway.core.system.address import LOOPBACK, Address, is_loopback
 from tensorway.nodeagent.config import AgentConfig
 from tensorway.nodeagent.hardware.gpus import find_fabrics, find_gpus
+from tensorway.protos.convert.values import decode_node
 from tensorway.protos.coordinator_pb2 import DescribeNodeResponse
-from tensorway.protos.values import decode_node
 
 
 def declared_node(

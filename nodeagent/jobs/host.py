@@ -13,7 +13,7 @@ from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import check_limit
 from tensorway.core.system.children import start_child
 from tensorway.protos import jobs_pb2 as pb
-from tensorway.protos.values import decode_error
+from tensorway.protos.convert.values import decode_error
 
 MAX_JOBS = 64
 LENGTH_BYTES = 8

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from tensorway.core.errors import TensorwayError
 from tensorway.core.system.daemon import allow_most_descriptors
-from tensorway.formats.data_dir import DataDir
+from tensorway.formats.checkpoints.data_dir import DataDir
 from tensorway.nodeagent.jobs.host import DATA_DIR_VARIABLE, LENGTH_BYTES
 from tensorway.nodeagent.jobs.sets import JobSets
 from tensorway.protos import jobs_pb2 as pb
-from tensorway.protos.values import encode_error
+from tensorway.protos.convert.values import encode_error
 from tensorway.telemetry.logs import set_up_logging
 
 _GRACE_SECONDS = 2.0

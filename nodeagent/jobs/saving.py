@@ -13,13 +13,18 @@ from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.layout import RankLayout
 from tensorway.formats.boxes import blocks, overlap, within
-from tensorway.formats.checkpoint import MODEL_FILE
-from tensorway.formats.companions import COMPANION, with_dtype
-from tensorway.formats.data_dir import DataDir
-from tensorway.formats.folders import LocalFolder
-from tensorway.formats.output import Output, check_output
-from tensorway.formats.rank_files import RANK_FILE, rank_file_name, rank_header, save_id_of
-from tensorway.formats.safetensors import Entry, encode_header
+from tensorway.formats.checkpoints.checkpoint import MODEL_FILE
+from tensorway.formats.checkpoints.companions import COMPANION, with_dtype
+from tensorway.formats.checkpoints.data_dir import DataDir
+from tensorway.formats.checkpoints.folders import LocalFolder
+from tensorway.formats.checkpoints.output import Output, check_output
+from tensorway.formats.checkpoints.rank_files import (
+    RANK_FILE,
+    rank_file_name,
+    rank_header,
+    save_id_of,
+)
+from tensorway.formats.checkpoints.safetensors import Entry, encode_header
 from tensorway.nodeagent.jobs.rank_memory import BLOCK_BYTES, RankMemory, bits_dtype
 from tensorway.protos import jobs_pb2 as pb
 

@@ -15,15 +15,15 @@ from tensorway.client import Client, TensorSet, connect
 from tensorway.core.errors import InputError
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.layout import RankLayout
-from tensorway.formats.checkpoint import Checkpoint
-from tensorway.formats.companions import read_companions
-from tensorway.formats.data_dir import DataDir
-from tensorway.formats.output import Output
+from tensorway.formats.checkpoints.checkpoint import Checkpoint
+from tensorway.formats.checkpoints.companions import read_companions
+from tensorway.formats.checkpoints.data_dir import DataDir
+from tensorway.formats.checkpoints.output import Output
 from tensorway.formats.pattern import fill_pattern
 from tensorway.nodeagent.jobs import saving
 from tensorway.nodeagent.jobs.rank_memory import RankMemory, Reader
 from tensorway.protos import jobs_pb2 as pb
-from tensorway.protos.layouts import decode_rank_layout, encode_rank_layout
+from tensorway.protos.convert.layouts import decode_rank_layout, encode_rank_layout
 
 _LOCK_SECONDS = 600.0
 _LOADING_THREADS = 8

@@ -12,7 +12,7 @@ from tensorway.core.tensors.layout import RankLayout
 from tensorway.core.tensors.memory_map import MemoryMap, tensor_of_shard
 from tensorway.memory.memfd import check_descriptor
 from tensorway.protos import local_pb2 as pb
-from tensorway.protos.runs import decode_memory_map
+from tensorway.protos.convert.runs import decode_memory_map
 
 _ids = itertools.count(1)
 # Elements that NumPy may try, to tell interleaved views from overlapping ones.

@@ -13,8 +13,8 @@ from tensorway.nodeagent.ranks.rank import Bank, Owner, Rank
 from tensorway.nodeagent.workers.pool import Workers
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos import local_pb2
-from tensorway.protos.framing import close_all
-from tensorway.protos.layouts import decode_rank_layout
+from tensorway.protos.convert.layouts import decode_rank_layout
+from tensorway.protos.streams.framing import close_all
 from tensorway.protos.worker_pb2 import ToWorker
 
 

@@ -11,8 +11,8 @@ from tensorway.nodeagent.ranks.memory import Memory
 from tensorway.nodeagent.ranks.rank import Bank, Rank
 from tensorway.nodeagent.workers.handle import Worker
 from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.runs_pb2 import Finished, Regions, RunProgress
-from tensorway.protos.values import decode_error, encode_error
 from tensorway.protos.worker_pb2 import ToWorker
 
 

@@ -17,8 +17,8 @@ from tensorway.nodeagent.runs.local_pages import Shortcuts
 from tensorway.nodeagent.workers.handle import Worker
 from tensorway.nodeagent.workers.pool import Workers
 from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.convert.values import encode_error
 from tensorway.protos.runs_pb2 import Finished, Regions
-from tensorway.protos.values import encode_error
 from tensorway.protos.worker_pb2 import ToWorker
 from tensorway.telemetry.metrics import count_link_bytes
 

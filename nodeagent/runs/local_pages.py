@@ -15,10 +15,10 @@ from tensorway.core.limits import MAX_SELECTED_INDICES
 from tensorway.core.plans.run import page_grid
 from tensorway.core.recent import Recent
 from tensorway.nodeagent.runs.attempt import LocalAttempt
+from tensorway.protos.convert.page_requests import PageRequest, split_page_request
 from tensorway.protos.coordinator_pb2 import Prepare
 from tensorway.protos.requests_pb2 import Copy, Reply
 from tensorway.protos.runs_pb2 import Finished
-from tensorway.protos.shortcuts import PageRequest, split_page_request
 from tensorway.telemetry.metrics import observe_transfer
 
 _REMEMBERED = 1024

@@ -13,8 +13,8 @@ from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
 from tensorway.core.system.children import start_child
 from tensorway.nodeagent.aio.frames import Frames
+from tensorway.protos.convert.values import decode_error
 from tensorway.protos.runs_pb2 import Finished, RunProgress
-from tensorway.protos.values import decode_error
 from tensorway.protos.worker_pb2 import FromWorker, ToWorker
 
 log = logging.getLogger(__name__)

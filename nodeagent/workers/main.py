@@ -14,11 +14,11 @@ from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.run import Outcome
 from tensorway.core.system.children import this_child
 from tensorway.protos import runs_pb2
-from tensorway.protos.framing import FrameReader, FrameWriter, close_all
-from tensorway.protos.layouts import decode_rank_layout
-from tensorway.protos.plans import decode_node_plan
-from tensorway.protos.runs import decode_memory_map, decode_regions, decode_run
-from tensorway.protos.values import decode_node, encode_error
+from tensorway.protos.convert.layouts import decode_rank_layout
+from tensorway.protos.convert.plans import decode_node_plan
+from tensorway.protos.convert.runs import decode_memory_map, decode_regions, decode_run
+from tensorway.protos.convert.values import decode_node, encode_error
+from tensorway.protos.streams.framing import FrameReader, FrameWriter, close_all
 from tensorway.protos.worker_pb2 import FromWorker, ToWorker
 from tensorway.telemetry import counters, tracing
 from tensorway.telemetry.logs import set_up_logging

@@ -13,8 +13,8 @@ from tensorway.core.errors import TensorwayError
 from tensorway.core.system.address import LOOPBACK
 from tensorway.nodeagent.hardware.gpus import worker_environment
 from tensorway.nodeagent.workers.handle import Supervisor, Worker
+from tensorway.protos.convert.values import encode_node
 from tensorway.protos.coordinator_pb2 import Ports
-from tensorway.protos.values import encode_node
 from tensorway.protos.worker_pb2 import ToWorker
 
 _TRACE_DEADLINE = 3.0

@@ -12,8 +12,8 @@ from tensorway.core.plans.program import NodePlan
 from tensorway.core.tensors.layout import digest_of
 from tensorway.planner.passes import plan_copy
 from tensorway.protos import plan_pb2 as pb
-from tensorway.protos.plans import encode_node_plan
-from tensorway.protos.values import decode_device_id, encode_device_id
+from tensorway.protos.convert.plans import encode_node_plan
+from tensorway.protos.convert.values import decode_device_id, encode_device_id
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,10 @@ from tensorway.core.limits import MAX_DIMS, MAX_RANKS, MAX_SNAPSHOTS, check_limi
 from tensorway.core.plans.problem import Hints
 from tensorway.core.system.agent_socket import socket_folder
 from tensorway.core.tensors.dtypes import CASTABLE, DType
+from tensorway.protos.convert.values import encode_error
 from tensorway.protos.coordinator_pb2 import Rank
 from tensorway.protos.local_pb2 import Finalize
 from tensorway.protos.requests_pb2 import Reply
-from tensorway.protos.values import encode_error
 
 Side = Selection | TensorSet | str
 

@@ -22,11 +22,11 @@ from tensorway.core.system.access import Access
 from tensorway.core.system.address import Address
 from tensorway.core.tensors.layout import SetLayout
 from tensorway.protos import coordinator_pb2 as pb
-from tensorway.protos.channels import call_metadata, open_channel, rpc_error
+from tensorway.protos.convert.layouts import decode_set_layout
+from tensorway.protos.convert.values import decode_topology
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub
-from tensorway.protos.layouts import decode_set_layout
 from tensorway.protos.requests_pb2 import NodeCall, Reply, Request
-from tensorway.protos.values import decode_topology
+from tensorway.protos.streams.grpc_channels import call_metadata, open_channel, rpc_error
 
 _ANSWER_SECONDS = 60.0
 _RETRY_SECONDS = 0.1

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tensorway.client.rpc.calls import DEFAULT_TIMEOUT, Call, Requester, seconds
 from tensorway.core.errors import CancelledError, TensorwayError, WaitTimeoutError
 from tensorway.protos import requests_pb2 as pb
-from tensorway.protos.values import decode_error
+from tensorway.protos.convert.values import decode_error
 
 _INSPECT_SECONDS = 0.5
 _CANCEL_SECONDS = 0.5

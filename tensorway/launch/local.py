@@ -16,7 +16,7 @@ from tensorway.core.cluster.topology import Node
 from tensorway.core.deadlines import DEFAULT_DEADLINE, Deadlines
 from tensorway.core.errors import InputError
 from tensorway.core.system.address import LOOPBACK, is_loopback
-from tensorway.formats.cluster import dump_cluster, load_cluster
+from tensorway.formats.config.cluster import dump_cluster, load_cluster
 from tensorway.launch import daemon
 from tensorway.launch.daemon import Daemon, label_of, log_name
 from tensorway.launch.places import StrPath, make_scratch, reserve_port

@@ -12,13 +12,13 @@ from tensorway.core.system.access import Access
 from tensorway.core.system.address import Address
 from tensorway.telemetry import counters, metrics, tracing
 from tensorway.telemetry.chrome import Source, encode_trace
-from tensorway.telemetry.exposition import render_metrics
-from tensorway.telemetry.http_port import Site
-from tensorway.telemetry.ports import Port, SocketConnection
+from tensorway.telemetry.ports.exposition import render_metrics
+from tensorway.telemetry.ports.http import Site
+from tensorway.telemetry.ports.server import Port, SocketConnection
+from tensorway.telemetry.ports.trace import serve_traces
 from tensorway.telemetry.recording import Recording, check_duration
 from tensorway.telemetry.sampling.process import SamplingProcess
 from tensorway.telemetry.sampling.sampler import chosen_interval, chosen_samplers
-from tensorway.telemetry.trace_port import serve_traces
 
 log = logging.getLogger(__name__)
 

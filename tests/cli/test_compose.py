@@ -15,7 +15,7 @@ import pytest
 import yaml
 from safetensors.numpy import save_file
 
-from tensorway.formats.cluster import load_cluster
+from tensorway.formats.config.cluster import load_cluster
 from tensorway.launch.daemon import Daemon
 from tests.cli.commands import TENSORWAY, eventually
 

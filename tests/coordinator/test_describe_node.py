@@ -4,7 +4,7 @@ import pytest
 
 from tensorway.coordinator.config import CoordinatorConfig
 from tensorway.coordinator.rpc.handler import Handler, log
-from tensorway.formats.cluster import load_cluster
+from tensorway.formats.config.cluster import load_cluster
 from tensorway.protos.coordinator_pb2 import DescribeNodeRequest
 
 WARNING = "node 'sevre' is not in the cluster file, which has 'serve'"

@@ -20,11 +20,11 @@ from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.layout import Holding, RankLayout
 from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.convert.layouts import encode_rank_layout
+from tensorway.protos.convert.values import encode_node
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub
-from tensorway.protos.layouts import encode_rank_layout
 from tensorway.protos.requests_pb2 import Copy, Request, Selection
 from tensorway.protos.runs_pb2 import Finished
-from tensorway.protos.values import encode_node
 
 AGENTS = 48
 GUARDED = (

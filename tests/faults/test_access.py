@@ -20,7 +20,7 @@ from tensorway.core.system.access import Access
 from tensorway.core.system.address import LOOPBACK, Address, is_loopback
 from tensorway.launch.daemon import Daemon
 from tensorway.protos import coordinator_pb2 as pb
-from tensorway.protos.channels import TOKEN_KEY, call_metadata, open_channel
+from tensorway.protos.streams.grpc_channels import TOKEN_KEY, call_metadata, open_channel
 from tests import netns
 from tests.faults.rig import PAIR, Rig, fails, weights
 from tests.sets import WAIT

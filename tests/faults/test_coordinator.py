@@ -14,10 +14,10 @@ from tensorway.core.limits import MAX_PENDING_PULLS, MAX_PENDING_REQUESTS
 from tensorway.core.system.access import Access
 from tensorway.core.system.address import Address
 from tensorway.protos import coordinator_pb2 as pb
-from tensorway.protos.channels import open_channel
+from tensorway.protos.convert.values import encode_node
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub
 from tensorway.protos.requests_pb2 import Request
-from tensorway.protos.values import encode_node
+from tensorway.protos.streams.grpc_channels import open_channel
 from tests.faults.rig import DEADLINE, PAIR, Rig, fails, under_way, unreadable, weights
 from tests.planner.builders import node
 from tests.sets import WAIT, waits_for

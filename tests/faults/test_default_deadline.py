@@ -7,7 +7,7 @@ import pytest
 
 import tensorway as tw
 from tensorway.core.deadlines import DEFAULT_DEADLINE
-from tensorway.formats.cluster import load_cluster
+from tensorway.formats.config.cluster import load_cluster
 from tests import netns
 from tests.faults.rig import CHUNK, PAIR, Rig, fails, under_way, weights
 from tests.sets import Group, waits_for

@@ -22,9 +22,9 @@ from tensorway.core.limits import MAX_MESSAGE_BYTES
 from tensorway.core.system import linux
 from tensorway.core.tensors.dtypes import DType
 from tensorway.protos import local_pb2 as pb
-from tensorway.protos.framing import FrameReader, FrameWriter
-from tensorway.protos.layouts import encode_rank_layout
+from tensorway.protos.convert.layouts import encode_rank_layout
 from tensorway.protos.requests_pb2 import Request
+from tensorway.protos.streams.framing import FrameReader, FrameWriter
 from tests.cli.commands import eventually
 from tests.faults.rig import PAIR, Rig, unique, weights
 from tests.planner.builders import sharded

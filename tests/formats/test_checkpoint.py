@@ -11,9 +11,9 @@ from safetensors.numpy import save_file
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.system import linux
 from tensorway.core.tensors.box import Box
-from tensorway.formats.checkpoint import Checkpoint
-from tensorway.formats.data_dir import DataDir
-from tensorway.formats.output import Output, check_output
+from tensorway.formats.checkpoints.checkpoint import Checkpoint
+from tensorway.formats.checkpoints.data_dir import DataDir
+from tensorway.formats.checkpoints.output import Output, check_output
 
 W = np.arange(24, dtype=np.float32).reshape(4, 6)
 

@@ -2,7 +2,7 @@ import pytest
 
 from tensorway.core.cluster.topology import Membership, Transport, Uplink
 from tensorway.core.errors import InputError
-from tensorway.formats.cluster import dump_cluster, load_cluster
+from tensorway.formats.config.cluster import dump_cluster, load_cluster
 
 CLUSTER = """\
 registers: {count: 3, size: 8MiB}   # per device

@@ -11,8 +11,8 @@ from tensorway.core.plans.problem import Hints
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import CASTABLE, DType
 from tensorway.formats.boxes import blocks, uncovered
-from tensorway.formats.job import load_job
-from tensorway.formats.job_sets import check_saves_apart, expand, lay_out
+from tensorway.formats.config.job import load_job
+from tensorway.formats.config.job_sets import check_saves_apart, expand, lay_out
 from tensorway.formats.pattern import fill_pattern
 
 DEVICES = tuple(Device(f"cpu:{n}") for n in range(6))

@@ -10,7 +10,7 @@ from tensorway.planner.analysis.lower_bound import lower_bound
 from tensorway.planner.analysis.report import analyse
 from tensorway.planner.analysis.simulator import simulate
 from tensorway.planner.verifier import verify
-from tensorway.protos.plans import decode_node_plan, encode_node_plan
+from tensorway.protos.convert.plans import decode_node_plan, encode_node_plan
 from tests.planner.builders import random_case
 from tests.planner.interpreter import check_copy
 

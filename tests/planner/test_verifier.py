@@ -12,7 +12,7 @@ from tensorway.core.tensors.dtypes import DType
 from tensorway.planner import plan_copy
 from tensorway.planner.analysis.wiring import InvalidPlanError
 from tensorway.planner.verifier import verify
-from tensorway.protos.plans import decode_node_plan, encode_node_plan
+from tensorway.protos.convert.plans import decode_node_plan, encode_node_plan
 from tests.planner.builders import node, sharded, topology
 
 CLUSTER = topology(

@@ -13,9 +13,10 @@ import pytest
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.system.access import Access
 from tensorway.core.system.address import Address
-from tensorway.telemetry import metrics, ports, tracing
+from tensorway.telemetry import metrics, tracing
 from tensorway.telemetry.counters import wait_counter
 from tensorway.telemetry.instruments import Instruments
+from tensorway.telemetry.ports import server as ports
 from tensorway.telemetry.recording import Recording
 from tests.telemetry.probes import (
     ANY_PORT,

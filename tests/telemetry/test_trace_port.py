@@ -8,7 +8,7 @@ import pytest
 
 from tensorway.core.errors import TensorwayError
 from tensorway.core.system.access import Access
-from tensorway.telemetry.trace_port import serve_traces
+from tensorway.telemetry.ports.trace import serve_traces
 
 
 class Script:

@@ -12,7 +12,7 @@ from tensorway.client.rpc.calls import seconds
 from tensorway.core.errors import InputError, WaitTimeoutError
 from tensorway.core.tensors.layout import Holding
 from tensorway.core.tensors.shard import Shard
-from tensorway.protos.layouts import decode_set_layout
+from tensorway.protos.convert.layouts import decode_set_layout
 from tensorway.protos.requests_pb2 import Request
 
 _CASTABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64}

@@ -8,7 +8,7 @@ from pathlib import Path
 from tensorway.cli import options
 from tensorway.core.cluster.declared import Cluster
 from tensorway.core.errors import InputError
-from tensorway.formats.cluster import load_cluster
+from tensorway.formats.config.cluster import load_cluster
 from tensorway.launch.lifeline import Lifeline
 from tensorway.nodeagent.config import AgentConfig
 from tensorway.telemetry.logs import set_up_logging

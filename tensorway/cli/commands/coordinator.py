@@ -5,7 +5,7 @@ import argparse
 from tensorway.cli import options
 from tensorway.coordinator.config import DEFAULT_LISTEN, CoordinatorConfig
 from tensorway.core.deadlines import DEFAULT_DEADLINE, Deadlines
-from tensorway.formats.cluster import load_cluster
+from tensorway.formats.config.cluster import load_cluster
 from tensorway.launch.lifeline import Lifeline
 from tensorway.telemetry.logs import set_up_logging
 

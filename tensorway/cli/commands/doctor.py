@@ -12,7 +12,7 @@ from tensorway.cli.checks.copies import check_copies
 from tensorway.cli.checks.libraries import Finding, State, check_machine, explain_no_gpu
 from tensorway.core.cluster.registers import DEFAULT_GPU_REGISTERS, RegisterSet
 from tensorway.core.errors import InputError, TensorwayError, listed
-from tensorway.formats.cluster import load_cluster
+from tensorway.formats.config.cluster import load_cluster
 from tensorway.nodeagent.hardware.gpus import Gpu, Survey, survey_gpus
 from tensorway.telemetry.text import printable
 

@@ -10,9 +10,9 @@ from tensorway.cli.jobs.agent_calls import NodeCalls
 from tensorway.cli.jobs.problem import plan_on_cluster, plan_on_paper
 from tensorway.cli.views.job import JobView
 from tensorway.cli.views.plan_report import print_report
-from tensorway.formats.cluster import load_cluster
-from tensorway.formats.data_dir import DataDir
-from tensorway.formats.output import Output, check_output
+from tensorway.formats.checkpoints.data_dir import DataDir
+from tensorway.formats.checkpoints.output import Output, check_output
+from tensorway.formats.config.cluster import load_cluster
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

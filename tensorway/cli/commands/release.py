@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from tensorway.cli import options
 from tensorway.cli.jobs.agent_calls import NodeCalls
 from tensorway.core.errors import InputError, listed
-from tensorway.formats.value import suggestion
+from tensorway.formats.config.value import suggestion
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.values_pb2 import Names
 from tensorway.telemetry.text import printable

@@ -20,8 +20,8 @@ from tensorway.core.errors import InputError, TensorwayError, listed
 from tensorway.core.system.access import Access
 from tensorway.core.system.address import Address
 from tensorway.core.units import format_seconds, format_size, format_speed
-from tensorway.formats.job import Job
-from tensorway.formats.job_sets import check_saves_apart
+from tensorway.formats.config.job import Job
+from tensorway.formats.config.job_sets import check_saves_apart
 from tensorway.launch.local import LocalCluster
 
 _ROUTES_SHOWN = 4

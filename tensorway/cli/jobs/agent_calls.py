@@ -9,7 +9,7 @@ from tensorway.core.cluster.topology import Topology
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.tensors.layout import SetLayout
 from tensorway.protos import jobs_pb2 as pb
-from tensorway.protos.layouts import encode_rank_layout
+from tensorway.protos.convert.layouts import encode_rank_layout
 from tensorway.protos.values_pb2 import Names
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 
 from tensorway.cli import options
 from tensorway.core.plans.problem import Hints
-from tensorway.formats.job import Job, chunk_size, load_job
+from tensorway.formats.config.job import Job, chunk_size, load_job
 
 
 def add_job(parser: argparse.ArgumentParser) -> None:

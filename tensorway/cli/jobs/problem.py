@@ -13,13 +13,13 @@ from tensorway.core.cluster.topology import Device, Topology
 from tensorway.core.errors import InputError, listed
 from tensorway.core.plans.problem import CopyProblem, Hints
 from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
-from tensorway.formats.checkpoint import Checkpoint
-from tensorway.formats.data_dir import DataDir
-from tensorway.formats.job import Job, matches
-from tensorway.formats.job_sets import JobSet, check_stored, expand, lay_out
-from tensorway.formats.value import suggestion
+from tensorway.formats.checkpoints.checkpoint import Checkpoint
+from tensorway.formats.checkpoints.data_dir import DataDir
+from tensorway.formats.config.job import Job, matches
+from tensorway.formats.config.job_sets import JobSet, check_stored, expand, lay_out
+from tensorway.formats.config.value import suggestion
 from tensorway.protos import jobs_pb2 as pb
-from tensorway.protos.layouts import decode_rank_layout
+from tensorway.protos.convert.layouts import decode_rank_layout
 
 if TYPE_CHECKING:
     from tensorway.client.control import Control

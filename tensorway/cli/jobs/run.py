@@ -11,7 +11,7 @@ from tensorway.client import CopyResult, Transfer
 from tensorway.client.control import Control
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.units import format_size
-from tensorway.formats.job_sets import JobSet
+from tensorway.formats.config.job_sets import JobSet
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.values_pb2 import Names
 

@@ -20,8 +20,8 @@ from tensorway.client.rpc.calls import DEFAULT_TIMEOUT
 from tensorway.client.rpc.connection import Connection
 from tensorway.core.errors import InputError
 from tensorway.protos import local_pb2 as pb
+from tensorway.protos.convert.layouts import encode_rank_layout
 from tensorway.protos.coordinator_pb2 import Rank
-from tensorway.protos.layouts import encode_rank_layout
 
 
 class Attachment:

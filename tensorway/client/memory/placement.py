@@ -17,7 +17,7 @@ from tensorway.core.tensors.dtypes import DType
 from tensorway.memory.arena import owners_of
 from tensorway.memory.memfd import SharedBuffer
 from tensorway.protos import local_pb2 as pb
-from tensorway.protos.runs import encode_memory_map
+from tensorway.protos.convert.runs import encode_memory_map
 
 _THIS_IMPORT = secrets.token_bytes(12)
 

@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Protocol
 
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
+from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.requests_pb2 import Reply, Request
-from tensorway.protos.values import decode_error, encode_error
 
 DEFAULT_TIMEOUT = 600.0
 _LONGEST_TIMEOUT = 365 * 86_400.0

@@ -13,9 +13,9 @@ from tensorway.client.rpc.calls import Call, Calls
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.protos import local_pb2 as pb
-from tensorway.protos.framing import FrameReader, FrameWriter
+from tensorway.protos.convert.values import decode_node
 from tensorway.protos.requests_pb2 import Reply, Request
-from tensorway.protos.values import decode_node
+from tensorway.protos.streams.framing import FrameReader, FrameWriter
 
 # An agent that is only just starting has no socket yet; a mistyped path never will.
 _SOCKET_PATIENCE = 3.0

@@ -7,8 +7,8 @@ from tensorway.client.selection import encode_selection
 from tensorway.core.arguments import whole_number
 from tensorway.core.errors import InputError
 from tensorway.core.plans.problem import Hints
+from tensorway.protos.convert.values import encode_hints
 from tensorway.protos.requests_pb2 import Copy
-from tensorway.protos.values import encode_hints
 
 
 def build_copy(

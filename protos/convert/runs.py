@@ -13,7 +13,7 @@ from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.memory_map import MemoryMap, Segment
 from tensorway.core.tensors.region import Region
 from tensorway.protos import local_pb2, runs_pb2
-from tensorway.protos.values import decode_device_id
+from tensorway.protos.convert.values import decode_device_id
 
 _EVERYTHING = Picks()
 

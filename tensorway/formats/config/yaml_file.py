@@ -11,7 +11,7 @@ import yaml
 from tensorway.core.arguments import system_text
 from tensorway.core.errors import InputError
 from tensorway.core.limits import check_limit
-from tensorway.formats.value import Item, Value
+from tensorway.formats.config.value import Item, Value
 
 MAX_YAML_BYTES = 8 << 20
 MAX_YAML_DEPTH = 32

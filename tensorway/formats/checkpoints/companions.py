@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from tensorway.core.errors import InputError
 from tensorway.core.limits import check_limit
 from tensorway.core.tensors.dtypes import DType
-from tensorway.formats.data_dir import DataDir
-from tensorway.formats.folders import locate, read_small
+from tensorway.formats.checkpoints.data_dir import DataDir
+from tensorway.formats.checkpoints.folders import locate, read_small
 
 MAX_COMPANION_BYTES = 128 << 20
 _CONFIG = "config.json"

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.layout import Catalog, Holding, RankLayout
-from tensorway.formats.value import Value, suggestion
+from tensorway.formats.config.value import Value, suggestion
 
 # For each mesh axis, the dimension that it splits; None replicates.
 Placement = tuple[int | None, ...]

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.system.access import Access
-from tensorway.telemetry.ports import Connection, RequestTooLargeError
+from tensorway.telemetry.ports.server import Connection, RequestTooLargeError
 from tensorway.telemetry.recording import check_duration
 
 # Records for that many milliseconds, and returns a Chrome trace-event object as one line of JSON.

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.extras import import_extra
-from tensorway.formats.safetensors import Header, parse_entry, read_header
+from tensorway.formats.checkpoints.safetensors import Header, parse_entry, read_header
 
 SCHEME = "hf://"
 _LOCATION = re.compile(r"([\w.-]+(?:/[\w.-]+)?)(?:@([\w.-]+))?(?:/(.*))?", re.ASCII)

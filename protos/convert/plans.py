@@ -27,9 +27,9 @@ from tensorway.core.plans.program import (
 from tensorway.core.tensors.layout import RankLayout, SetLayout
 from tensorway.protos import plan_pb2 as pb
 from tensorway.protos import values_pb2
-from tensorway.protos.layouts import decode_rank_layout, encode_rank_layout
-from tensorway.protos.plan_tables import decode_table, encode_table
-from tensorway.protos.values import (
+from tensorway.protos.convert.layouts import decode_rank_layout, encode_rank_layout
+from tensorway.protos.convert.plan_tables import decode_table, encode_table
+from tensorway.protos.convert.values import (
     decode_device_id,
     decode_hints,
     decode_topology,

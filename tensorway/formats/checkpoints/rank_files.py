@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensorway.core.errors import InputError
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.layout import Holding, RankLayout
-from tensorway.formats.safetensors import Entry, Header, check_tensor, encode_header
+from tensorway.formats.checkpoints.safetensors import Entry, Header, check_tensor, encode_header
 
 FORMAT_VERSION = "1"
 RANK_FILE = re.compile(r"rank-[0-9]+\.safetensors")

@@ -20,8 +20,8 @@ from tensorway.core.cluster.topology import (
     Uplink,
 )
 from tensorway.core.units import parse_bandwidth, parse_size
-from tensorway.formats.value import Value, suggestion
-from tensorway.formats.yaml_file import read_yaml
+from tensorway.formats.config.value import Value, suggestion
+from tensorway.formats.config.yaml_file import read_yaml
 
 _HOST_NAME = re.compile(r"(?![0-9.]+$)[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 

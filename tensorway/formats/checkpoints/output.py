@@ -12,7 +12,7 @@ from typing import Any
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.system import linux
 from tensorway.core.units import format_size
-from tensorway.formats.data_dir import DataDir
+from tensorway.formats.checkpoints.data_dir import DataDir
 
 
 def check_output(path: str, data_dir: DataDir, names: Iterable[str], size: int) -> None:

@@ -10,8 +10,8 @@ from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import CASTABLE
 from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.formats.boxes import uncovered
-from tensorway.formats.job import Job, Stanza, matches
-from tensorway.formats.placement import place
+from tensorway.formats.config.job import Job, Stanza, matches
+from tensorway.formats.config.layout_rules import place
 
 _NODE = "{node}"
 

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler
 
 from tensorway.core.system.access import Access
 from tensorway.telemetry.counters import Snapshot
-from tensorway.telemetry.ports import RequestTooLargeError, SocketConnection
+from tensorway.telemetry.ports.server import RequestTooLargeError, SocketConnection
 
 _TEXT = "text/plain; charset=utf-8"
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"

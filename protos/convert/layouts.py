@@ -12,7 +12,7 @@ from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.layout import Catalog, Holding, RankLayout, SetLayout
 from tensorway.protos import values_pb2 as pb
-from tensorway.protos.values import decode_device_id, encode_device_id
+from tensorway.protos.convert.values import decode_device_id, encode_device_id
 
 # A thousand ranks mostly send the same catalog: it is packed, parsed and kept once.
 _packed: weakref.WeakKeyDictionary[Catalog, bytes] = weakref.WeakKeyDictionary()

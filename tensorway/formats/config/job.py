@@ -13,10 +13,10 @@ from tensorway.core.plans.problem import Hints
 from tensorway.core.tensors.dtypes import CASTABLE, DType
 from tensorway.core.tensors.layout import Holding
 from tensorway.core.units import parse_size
-from tensorway.formats.placement import Placement, Rule
-from tensorway.formats.safetensors import DTYPES, check_tensor
-from tensorway.formats.value import Value
-from tensorway.formats.yaml_file import read_yaml
+from tensorway.formats.checkpoints.safetensors import DTYPES, check_tensor
+from tensorway.formats.config.layout_rules import Placement, Rule
+from tensorway.formats.config.value import Value
+from tensorway.formats.config.yaml_file import read_yaml
 
 _SOURCE_KEYS = ("devices", "layout", "load", "tensors", "save", "keep")
 _DESTINATION_KEYS = (

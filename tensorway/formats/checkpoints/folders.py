@@ -4,9 +4,9 @@ import os
 from typing import BinaryIO, Protocol
 
 from tensorway.core.errors import InputError
-from tensorway.formats.data_dir import DataDir
-from tensorway.formats.hub import SCHEME, HubFolder
-from tensorway.formats.safetensors import Header, read_header
+from tensorway.formats.checkpoints.data_dir import DataDir
+from tensorway.formats.checkpoints.hub import SCHEME, HubFolder
+from tensorway.formats.checkpoints.safetensors import Header, read_header
 
 
 class Folder(Protocol):

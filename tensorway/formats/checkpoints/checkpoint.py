@@ -14,10 +14,10 @@ from tensorway.core.errors import InputError, TensorwayError, listed
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.layout import Holding, RankLayout
 from tensorway.formats.boxes import overlap, within
-from tensorway.formats.data_dir import DataDir
-from tensorway.formats.folders import Folder, locate, read_small
-from tensorway.formats.rank_files import RANK_FILE, parse_rank
-from tensorway.formats.safetensors import MAX_HEADER_BYTES, Header, read_header
+from tensorway.formats.checkpoints.data_dir import DataDir
+from tensorway.formats.checkpoints.folders import Folder, locate, read_small
+from tensorway.formats.checkpoints.rank_files import RANK_FILE, parse_rank
+from tensorway.formats.checkpoints.safetensors import MAX_HEADER_BYTES, Header, read_header
 
 MODEL_FILE = "model.safetensors"
 _INDEX = ".safetensors.index.json"
