@@ -21,17 +21,17 @@ from rich.text import Text
 
 import tensorway as tw
 from benchmarks import reshard, shaped
-from benchmarks.compare_chart import LIMIT, OURS, Entry, Panel, draw
 from benchmarks.peers import gloo, limits
 from benchmarks.peers.cases import Pages, Weights
 from benchmarks.peers.ours import ours
 from benchmarks.peers.ranks import CannotRunError, Host, Scene, best_times, started
 from benchmarks.peers.ray_store import ray_store
 from benchmarks.report import Result, best_seconds, show
-from benchmarks.weights import load_weights
+from benchmarks.support.compare_chart import LIMIT, OURS, Entry, Panel, draw
+from benchmarks.support.weights import load_weights
+from rigs import netns
 from tensorway.core.cluster.topology import Topology
 from tensorway.launch import daemon
-from tests import netns
 
 CHART = Path(__file__).parents[1] / "docs/comparison.svg"
 BY_HAND, COLLECTIVES = "gloo, planned by hand", "gloo, collectives"

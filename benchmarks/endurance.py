@@ -17,8 +17,8 @@ import numpy as np
 import psutil
 
 import tensorway as tw
-from benchmarks.chaos.player import weights
 from benchmarks.report import Result, show
+from rigs.chaos.player import weights
 from tensorway.client.control import Control
 from tensorway.core.system.access import Access
 from tensorway.core.system.address import Address
@@ -195,7 +195,7 @@ def onboard_a_crowd(cluster: tw.LocalCluster) -> list[Result]:
             arguments.append(f"--socket={folder / name}.sock")
             agents.append(daemon.Daemon(name, arguments, folder / f"{name}.log", env=env))
         for number in range(STAND_IN_PROCESSES):
-            command = [sys.executable, "-m", "benchmarks.crowd", cluster.coordinator]
+            command = [sys.executable, "-m", "rigs.crowd", cluster.coordinator]
             command += [f"crowd-{number}", str(STAND_INS // STAND_IN_PROCESSES)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | env}
             crowds.append(stack.enter_context(subprocess.Popen(command, **pipes)))

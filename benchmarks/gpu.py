@@ -11,13 +11,13 @@ import numpy as np
 
 import tensorway as tw
 from benchmarks.report import Result, best_seconds, show
+from rigs.gpu.remote import Remote
 from tensorway.backends.gpu.nccl.communicator import Communicator, make_unique_id
 from tensorway.core.cluster.topology import Device, Node
 from tensorway.core.tensors.dtypes import DType
 from tensorway.memory.cuda import DeviceBuffer
 from tensorway.memory.cuda_driver import call, on_device, ordinal_of, poll, primary_context
 from tensorway.nodeagent.hardware.gpus import find_gpus, worker_environment
-from tests.gpu.remote import Remote
 
 MIB = 1 << 20
 TIMEOUT = 120

@@ -9,14 +9,14 @@ import time
 from dataclasses import replace
 
 from benchmarks.report import Result, show
+from rigs import doubles
+from rigs.conformance.harness import Cluster
+from rigs.conformance.tensors import split
+from rigs.gpu.machines import on_doubles
+from rigs.gpu.platforms import GpuPlatform, RemoteBackend
 from tensorway.core.cluster.registers import RegisterSet, registers_for
 from tensorway.core.plans.problem import CopyProblem, Hints
 from tensorway.core.tensors.dtypes import DType
-from tests import doubles
-from tests.conformance.harness import Cluster
-from tests.conformance.tensors import split
-from tests.gpu.machines import on_doubles
-from tests.gpu.platforms import GpuPlatform, RemoteBackend
 
 GIB = 1 << 30
 ROUNDS = 5

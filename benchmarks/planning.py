@@ -13,9 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from benchmarks import model_layouts as models
-from benchmarks.hard_topologies import GBIT, hard_case
 from benchmarks.report import Result, show
+from rigs.planner import model_layouts as models
+from rigs.planner.hard_topologies import GBIT, hard_case
 from tensorway.core.cluster.topology import (
     Device,
     DeviceId,

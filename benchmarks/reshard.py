@@ -16,7 +16,7 @@ import psutil
 import tensorway as tw
 from benchmarks.peers import gloo, limits
 from benchmarks.report import Result, show
-from benchmarks.weights import Weights, chunk, load_weights, same_bits
+from benchmarks.support.weights import Weights, chunk, load_weights, same_bits
 
 MIB = 1 << 20
 CLUSTER = """

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from benchmarks.report import Result, show
+from rigs import netns
 from tensorway.core.cluster.topology import Device, Membership, Node, Topology, Uplink
-from tests import netns
 
 MBIT = 125_000
 TENSORS, ROWS, COLUMNS = 24, 1024, 1024

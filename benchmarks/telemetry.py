@@ -62,7 +62,7 @@ def _cluster(register: str) -> Iterator[tuple[Control, _Switchboard]]:
         path = str(folder / "switch")
         listener = stack.enter_context(socket.create_server(path, family=socket.AF_UNIX))
         (folder / "sitecustomize.py").write_text(
-            f"from benchmarks.telemetry_switch import obey\nobey({path!r})\n"
+            f"from benchmarks.support.telemetry_switch import obey\nobey({path!r})\n"
         )
         (folder / "cluster.yaml").write_text(
             f"registers: {{count: 4, size: {register}}}\n"

@@ -57,7 +57,7 @@ def _run_job() -> dict:
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     with tempfile.TemporaryDirectory(prefix="tensorway-benchmark-", dir="/dev/shm") as ram_disk:
-        job = ["--nproc-per-node=5", "-m", "benchmarks.weight_sync_job", ram_disk]
+        job = ["--nproc-per-node=5", "-m", "benchmarks.support.weight_sync_job", ram_disk]
         subprocess.run(
             [sys.executable, *launcher, *job],
             cwd=Path(__file__).parents[1],

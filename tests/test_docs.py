@@ -9,8 +9,8 @@ import re
 import pytest
 
 import tensorway as tw
+from rigs.manual import PAGES, ROOT, blocks
 from tensorway.formats.config.cluster import load_cluster
-from tests.deploy.pages import PAGES, ROOT, blocks
 
 
 @pytest.mark.parametrize("page", ["docs/weight-sync.md", "docs/kv-transfer.md"])

@@ -7,11 +7,11 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.chaos.conductor import Conductor, Tally
-from benchmarks.chaos.schedule import faults
-from benchmarks.chaos.stage import staged
 from benchmarks.report import Result, show
-from tests import netns
+from rigs import netns
+from rigs.chaos.conductor import Conductor, Tally
+from rigs.chaos.schedule import faults
+from rigs.chaos.stage import staged
 
 
 def results(tally: Tally, deadline: float) -> list[Result]:

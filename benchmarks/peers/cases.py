@@ -14,7 +14,7 @@ import numpy as np
 
 import tensorway as tw
 from benchmarks.kv_pages import DIMS, HEAD_DIM, HEADS, LAYERS, TOKENS
-from benchmarks.weights import chunk
+from benchmarks.support.weights import chunk
 from tensorway.core.tensors.box import Box
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from benchmarks.weights import chunk, load_weights
+from benchmarks.support.weights import chunk, load_weights
 
 SOURCES, DESTINATIONS = 4, 2
 # What trainers do, since a sharded tensor's `full_tensor` is an all-gather; and the least that

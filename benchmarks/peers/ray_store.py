@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.peers.ranks import ANSWER_SECONDS, Rank, Ranks, Scene, started
-from tests.deploy.ray_nodes import RayNodes
+from rigs.ray_nodes import RayNodes
 
 _CHAIN, _CHAIN_VALUES = "a hand-written chain", 256 << 10
 

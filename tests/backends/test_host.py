@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from rigs.conformance.harness import Cluster, HostPlatform, Scene
+from rigs.conformance.tensors import random_bits, split
 from tensorway.backends.host.memory import RankMemory
 from tensorway.backends.interface import Lease
 from tensorway.core.cluster.registers import Slot
@@ -17,8 +19,6 @@ from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.memory_map import MemoryMap, Segment
 from tensorway.memory.memfd import SharedBuffer
 from tensorway.telemetry import tracing
-from tests.conformance.harness import Cluster, HostPlatform, Scene
-from tests.conformance.tensors import random_bits, split
 
 GATEWAY = {"a": "east", "c": "east west", "b": "west"}
 

@@ -7,6 +7,8 @@ from itertools import permutations
 import numpy as np
 import pytest
 
+from rigs.conformance.harness import any_way
+from rigs.conformance.tensors import hard_floats, torch_cast
 from tensorway.backends.kernel import _native
 from tensorway.backends.kernel.build import MappedRank, StageMemory, build_table
 from tensorway.backends.kernel.checksum import checksum
@@ -23,8 +25,6 @@ from tensorway.core.tensors.dtypes import CASTABLE, DType
 from tensorway.core.tensors.layout import Holding, RankLayout
 from tensorway.core.tensors.memory_map import MemoryMap, Segment
 from tensorway.core.tensors.region import Region
-from tests.conformance.harness import any_way
-from tests.conformance.tensors import hard_floats, torch_cast
 
 WHOLE = Picks()
 

@@ -3,8 +3,8 @@ import os
 import pytest
 import yaml
 
+from rigs.commands import tensorway
 from tensorway.launch.local import LocalCluster
-from tests.cli.commands import tensorway
 
 CLUSTER = """\
 registers: {count: 4, size: 1MiB}

@@ -15,9 +15,9 @@ import pytest
 import yaml
 from safetensors.numpy import save_file
 
+from rigs.commands import TENSORWAY, eventually
 from tensorway.formats.config.cluster import load_cluster
 from tensorway.launch.daemon import Daemon
-from tests.cli.commands import TENSORWAY, eventually
 
 ROOT = Path(__file__).parents[2]
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.cli.commands import tensorway
+from rigs.commands import tensorway
 
 CLUSTER = """\
 nodes:

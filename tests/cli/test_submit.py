@@ -10,8 +10,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import tensorway as tw
+from rigs.commands import eventually, running, spawn
 from tensorway.core.tensors.dtypes import DType
-from tests.cli.commands import eventually, running, spawn
 
 TRAINER = [f"trainer/cpu:{n}" for n in range(4)]
 NEAR = ["serve-0/cpu:0", "serve-0/cpu:1"]

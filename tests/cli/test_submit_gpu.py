@@ -3,9 +3,9 @@
 import torch
 from safetensors.torch import load_file, save_file
 
+from rigs.gpu.machines import best_machine
 from tensorway.launch.local import LocalCluster
 from tests.cli.conftest import Site
-from tests.gpu.machines import best_machine
 
 
 def test_a_job_loads_and_saves_gpu_memory(tmp_path):

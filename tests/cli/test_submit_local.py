@@ -7,7 +7,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.cli.commands import eventually, running, spawn
+from rigs.commands import eventually, running, spawn
 
 JOB = """\
 source: {name: s, devices: [a/cpu:0, a/cpu:1], load: ../w.safetensors, layout: {"*": 0}}

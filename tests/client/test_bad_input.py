@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from tests.sets import WAIT, Group, waits_for, weights
+from rigs.sets import WAIT, Group, waits_for, weights
 
 ONE = weights(1)
 

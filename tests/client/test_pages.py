@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import tensorway as tw
+from rigs.sets import WAIT, waits_for
 from tensorway.client.control import Control
 from tensorway.core.system.access import Access
 from tensorway.core.system.address import Address
-from tests.sets import WAIT, waits_for
 
 DIMS = ("page", "head", "token", "dim")
 

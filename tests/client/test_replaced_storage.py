@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from tests.sets import WAIT, Group, weights
+from rigs.sets import WAIT, Group, weights
 
 ONE, TWO = weights(1), weights(2)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from tests.sets import WAIT, Group, waits_for, weights
+from rigs.sets import WAIT, Group, waits_for, weights
 
 ONE, TWO, THREE = weights(1), weights(2), weights(3)
 

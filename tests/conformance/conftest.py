@@ -4,13 +4,13 @@ import pkgutil
 
 import pytest
 
-from tests.conformance.harness import Cluster
-from tests.gpu.machines import BEST
+from rigs.conformance.harness import Cluster
+from rigs.gpu.machines import BEST
 
 PLATFORMS = {
-    "host": "tests.conformance.harness:HostPlatform",
-    f"gpu-{BEST}": "tests.gpu.platforms:GpuPlatform",
-    f"mixed-{BEST}": "tests.gpu.platforms:MixedPlatform",
+    "host": "rigs.conformance.harness:HostPlatform",
+    f"gpu-{BEST}": "rigs.gpu.platforms:GpuPlatform",
+    f"mixed-{BEST}": "rigs.gpu.platforms:MixedPlatform",
 }
 
 

@@ -5,11 +5,11 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
+from rigs.conformance.harness import TIMEOUT, backwards, dense, every_other, transposed
+from rigs.conformance.tensors import random_bits, split, torch_cast
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.region import Region
-from tests.conformance.harness import TIMEOUT, backwards, dense, every_other, transposed
-from tests.conformance.tensors import random_bits, split, torch_cast
 
 SHAPES = {"w": (37, 1100)}
 

@@ -6,12 +6,12 @@ from itertools import permutations
 import numpy as np
 import pytest
 
+from rigs.conformance.harness import Scene, any_way, backwards, dense, every_other, transposed
+from rigs.conformance.tensors import hard_floats, held, random_bits, split, torch_cast
+from rigs.planner.builders import random_problem
+from rigs.planner.interpreter import whole_tensor
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.tensors.dtypes import CASTABLE, DType
-from tests.conformance.harness import Scene, any_way, backwards, dense, every_other, transposed
-from tests.conformance.tensors import hard_floats, held, random_bits, split, torch_cast
-from tests.planner.builders import random_problem
-from tests.planner.interpreter import whole_tensor
 
 CHAIN = {"a": "ac", "c": "ac cd", "d": "cd db", "b": "db"}
 PATHS = {

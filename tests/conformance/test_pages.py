@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from rigs.conformance.tensors import random_bits, split
 from tensorway.core.errors import InputError
 from tensorway.core.plans.problem import CopyProblem, Hints
 from tensorway.core.plans.run import Picks
 from tensorway.core.tensors.dtypes import DType
-from tests.conformance.tensors import random_bits, split
 
 SIZES = {"page": 40, "kv": 2, "token": 4, "head": 4, "dim": 16}
 LAYERS = ("layer0", "layer1", "layer2")

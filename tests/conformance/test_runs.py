@@ -5,11 +5,11 @@ import time
 import numpy as np
 import pytest
 
+from rigs.conformance.harness import TIMEOUT, Cluster, Scene
+from rigs.conformance.tensors import random_bits, split, torch_cast
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.errors import LinkError
 from tensorway.core.tensors.dtypes import DType
-from tests.conformance.harness import TIMEOUT, Cluster, Scene
-from tests.conformance.tensors import random_bits, split, torch_cast
 
 GATEWAY = {"a": "east", "c": "east west", "b": "west", "d": "west"}
 # More than the system's socket buffers hold, so that a sender really has to wait.

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from benchmarks import compare
-from benchmarks.compare_chart import LIMIT, OURS, draw
 from benchmarks.peers.cases import Pages, Weights
 from benchmarks.peers.ranks import CannotRunError, Scene, best_times
+from benchmarks.support.compare_chart import LIMIT, OURS, draw
 
 
 @pytest.fixture(params=["weights", "pages"])

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 import tensorway as tw
-from tests.cli.commands import eventually, running
-from tests.deploy.pages import ROOT, block
-from tests.deploy.ray_nodes import RayNodes
+from rigs.commands import eventually, running
+from rigs.manual import ROOT, block
+from rigs.ray_nodes import RayNodes
 
 WHOLE = np.arange(7 * 6, dtype=np.float32).reshape(7, 6)
 

@@ -18,10 +18,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from rigs.manual import PAGES, ROOT, block, blocks
 from tensorway.cli.dispatch import _parser
 from tensorway.core.errors import InputError
 from tensorway.launch.places import make_scratch, reserve_port
-from tests.deploy.pages import PAGES, ROOT, block, blocks
 
 PLACEHOLDERS = {"HOST:PORT": "host:1", "ADDRESS": "host:1", "N": "2", "SECONDS": "2"}
 

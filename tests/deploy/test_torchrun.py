@@ -13,11 +13,11 @@ import pytest
 import torch.distributed as dist
 
 import tensorway as tw
+from rigs import netns
+from rigs.commands import eventually, running
+from rigs.manual import block
 from tensorway.launch import torchrun_meeting
 from tensorway.launch.places import reserve_port
-from tests import netns
-from tests.cli.commands import eventually, running
-from tests.deploy.pages import block
 
 JOB = Path(__file__).with_name("torchrun_job.py")
 

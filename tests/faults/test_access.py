@@ -11,7 +11,11 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tensorway as tw
-from benchmarks.chaos.stage import workers_of
+from rigs import netns
+from rigs.chaos.stage import workers_of
+from rigs.faults import PAIR, Rig, fails, weights
+from rigs.sets import WAIT
+from rigs.telemetry.probes import ask, exchange, fetch
 from tensorway.backends.tcp import wire
 from tensorway.client.control import Control
 from tensorway.coordinator.config import DEFAULT_LISTEN
@@ -21,10 +25,6 @@ from tensorway.core.system.address import LOOPBACK, Address, is_loopback
 from tensorway.launch.daemon import Daemon
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.streams.grpc_channels import TOKEN_KEY, call_metadata, open_channel
-from tests import netns
-from tests.faults.rig import PAIR, Rig, fails, weights
-from tests.sets import WAIT
-from tests.telemetry.probes import ask, exchange, fetch
 
 TOKEN = "correct-horse-battery-staple"
 WRONG = [None, "wrong", TOKEN[:-1], TOKEN + "x", TOKEN.upper()]

@@ -2,10 +2,10 @@ import itertools
 
 import pytest
 
-from benchmarks.chaos.conductor import Conductor
-from benchmarks.chaos.schedule import KINDS, faults
-from benchmarks.chaos.stage import staged
-from tests import netns
+from rigs import netns
+from rigs.chaos.conductor import Conductor
+from rigs.chaos.schedule import KINDS, faults
+from rigs.chaos.stage import staged
 
 FAULTS = 20
 

@@ -9,6 +9,9 @@ import grpc
 import pytest
 
 import tensorway as tw
+from rigs.faults import DEADLINE, PAIR, Rig, fails, under_way, unreadable, weights
+from rigs.planner.builders import node
+from rigs.sets import WAIT, waits_for
 from tensorway.client.rpc.requests import build_copy
 from tensorway.core.limits import MAX_PENDING_PULLS, MAX_PENDING_REQUESTS
 from tensorway.core.system.access import Access
@@ -18,9 +21,6 @@ from tensorway.protos.convert.values import encode_node
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub
 from tensorway.protos.requests_pb2 import Request
 from tensorway.protos.streams.grpc_channels import open_channel
-from tests.faults.rig import DEADLINE, PAIR, Rig, fails, under_way, unreadable, weights
-from tests.planner.builders import node
-from tests.sets import WAIT, waits_for
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tensorway as tw
+from rigs import netns
+from rigs.faults import CHUNK, PAIR, Rig, fails, under_way, weights
+from rigs.sets import Group, waits_for
 from tensorway.core.deadlines import DEFAULT_DEADLINE
 from tensorway.formats.config.cluster import load_cluster
-from tests import netns
-from tests.faults.rig import CHUNK, PAIR, Rig, fails, under_way, weights
-from tests.sets import Group, waits_for
 
 PROMISED_SECONDS = 10.0
 VICTIMS = {

@@ -16,7 +16,11 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks.chaos.stage import workers_of
+from rigs.chaos.stage import workers_of
+from rigs.commands import eventually
+from rigs.faults import PAIR, Rig, unique, weights
+from rigs.planner.builders import sharded
+from rigs.sets import WAIT
 from tensorway.client.rpc.requests import build_copy
 from tensorway.core.limits import MAX_MESSAGE_BYTES
 from tensorway.core.system import linux
@@ -25,10 +29,6 @@ from tensorway.protos import local_pb2 as pb
 from tensorway.protos.convert.layouts import encode_rank_layout
 from tensorway.protos.requests_pb2 import Request
 from tensorway.protos.streams.framing import FrameReader, FrameWriter
-from tests.cli.commands import eventually
-from tests.faults.rig import PAIR, Rig, unique, weights
-from tests.planner.builders import sharded
-from tests.sets import WAIT
 
 SIZE = 4096
 GROUP, OUTSIDER = 54321, 54322

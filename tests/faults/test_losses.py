@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from tests.faults.rig import (
+from rigs.faults import (
     CHUNK,
     DEADLINE,
     SHAPE,
@@ -18,7 +18,7 @@ from tests.faults.rig import (
     unreadable,
     weights,
 )
-from tests.sets import WAIT, waits_for
+from rigs.sets import WAIT, waits_for
 
 CLUSTER = """
 nodes:

@@ -3,8 +3,8 @@
 import pytest
 
 import tensorway as tw
-from tests.faults.rig import SLOWLY, Rig, fails, hops, under_way, unique, weights
-from tests.sets import WAIT
+from rigs.faults import SLOWLY, Rig, fails, hops, under_way, unique, weights
+from rigs.sets import WAIT
 
 # Each relay has half the ends' bandwidth, so a plan uses both.
 CLUSTER = """

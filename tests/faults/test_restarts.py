@@ -5,10 +5,10 @@ import signal
 import pytest
 
 import tensorway as tw
+from rigs.commands import eventually
+from rigs.faults import PAIR, SLOWLY, Rig, fails, under_way, unreadable, weights
+from rigs.sets import WAIT, Group, waits_for
 from tensorway.launch.daemon import Daemon
-from tests.cli.commands import eventually
-from tests.faults.rig import PAIR, SLOWLY, Rig, fails, under_way, unreadable, weights
-from tests.sets import WAIT, Group, waits_for
 
 
 @pytest.fixture(scope="module")

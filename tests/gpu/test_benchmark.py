@@ -4,8 +4,8 @@ import math
 import sys
 
 from benchmarks import gpu
-from tests.gpu.machines import on_doubles
-from tests.gpu.remote import Remote
+from rigs.gpu.machines import on_doubles
+from rigs.gpu.remote import Remote
 
 
 def test_with_no_gpu_it_says_that_it_skipped(monkeypatch, capsys):

@@ -12,14 +12,14 @@ import psutil
 import pytest
 
 import tensorway as tw
+from rigs import doubles
+from rigs.commands import eventually, tensorway
+from rigs.gpu.arrays import GpuArray
+from rigs.gpu.machines import BEST, best_machine, on_doubles
+from rigs.gpu.remote import Remote
 from tensorway.core.deadlines import DEFAULT_DEADLINE
 from tensorway.memory.cuda import allocation_id
 from tensorway.memory.cuda_driver import on_device
-from tests import doubles
-from tests.cli.commands import eventually, tensorway
-from tests.gpu.arrays import GpuArray
-from tests.gpu.machines import BEST, best_machine, on_doubles
-from tests.gpu.remote import Remote
 
 CLUSTER = """
 registers: {count: 2, size: 1MiB}

@@ -4,14 +4,14 @@ import ctypes
 
 import pytest
 
+from rigs.doubles import uuid_of
+from rigs.gpu.machines import REAL_UUIDS, on_doubles
+from rigs.gpu.remote import Remote
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.cluster.topology import Device, Fabric, Node
 from tensorway.memory.cuda_driver import visible_uuids
 from tensorway.nodeagent.hardware.discovery import with_devices
 from tensorway.nodeagent.hardware.gpus import find_fabrics, find_gpus, worker_environment
-from tests.doubles import uuid_of
-from tests.gpu.machines import REAL_UUIDS, on_doubles
-from tests.gpu.remote import Remote
 
 FOUR = ("cuda:0", "cuda:1", "cuda:2", "cuda:3")
 PCIE_5_X16 = pytest.approx(63e9, rel=0.01)

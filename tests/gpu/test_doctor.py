@@ -3,10 +3,10 @@ import os
 
 import pytest
 
+from rigs.commands import spawn
+from rigs.gpu.machines import on_doubles
 from tensorway.cli.checks.copies import _with_nccl_warnings
 from tensorway.cli.checks.libraries import Finding, State
-from tests.cli.commands import spawn
-from tests.gpu.machines import on_doubles
 
 
 def doctor(environment, *words):

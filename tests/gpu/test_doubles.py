@@ -6,6 +6,9 @@ import time
 import numpy as np
 import pytest
 
+from rigs import doubles
+from rigs.gpu.machines import on_doubles
+from rigs.gpu.remote import Remote
 from tensorway.backends.gpu.device.gpu import Gpu
 from tensorway.backends.gpu.device.kernels import DeviceStream
 from tensorway.backends.gpu.nccl.communicator import Communicator, NcclError, make_unique_id
@@ -13,9 +16,6 @@ from tensorway.backends.kernel.table import ROW
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.memory.cuda import DeviceBuffer
 from tensorway.memory.cuda_driver import CudaError, call, has_happened, on_device, poll
-from tests import doubles
-from tests.gpu.machines import on_doubles
-from tests.gpu.remote import Remote
 
 FIRST, SECOND = doubles.uuid_of(0), doubles.uuid_of(1)
 _kept = []  # freeing would wait for work that never ends

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from tests.gpu.machines import best_machine, needs_real_gpu
-from tests.gpu.remote import Remote
+from rigs.gpu.machines import best_machine, needs_real_gpu
+from rigs.gpu.remote import Remote
 
 pytestmark = needs_real_gpu
 

@@ -5,6 +5,9 @@ import re
 import numpy as np
 import pytest
 
+from rigs import doubles
+from rigs.gpu.machines import BEST, best_machine, on_doubles
+from rigs.gpu.remote import Remote
 from tensorway.backends.gpu.device.gpu import Gpu
 from tensorway.backends.gpu.device.kernels import DeviceStream, compile_kernels, cubin_for
 from tensorway.backends.kernel.table import ROW
@@ -12,9 +15,6 @@ from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.tensors.dtypes import DType
 from tensorway.memory.cuda import DeviceBuffer
 from tensorway.memory.cuda_driver import CudaError, driver
-from tests import doubles
-from tests.gpu.machines import BEST, best_machine, on_doubles
-from tests.gpu.remote import Remote
 
 _gpus = {}
 

@@ -8,14 +8,14 @@ import time
 import numpy as np
 import pytest
 
+from rigs.conformance.harness import Cluster, Scene, every_other, transposed
+from rigs.conformance.tensors import random_bits, split
+from rigs.gpu.machines import on_doubles
+from rigs.gpu.platforms import GpuPlatform
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.errors import CancelledError, LinkError
 from tensorway.telemetry import tracing
-from tests.conformance.harness import Cluster, Scene, every_other, transposed
-from tests.conformance.tensors import random_bits, split
 from tests.conformance.test_runs import broadcast, until
-from tests.gpu.machines import on_doubles
-from tests.gpu.platforms import GpuPlatform
 
 SMALL, LARGE = {"w": (64, 64)}, {"w": (2048, 1024)}
 MODEST = RegisterSet((1 << 20,))

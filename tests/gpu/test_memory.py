@@ -5,12 +5,12 @@ import sys
 import numpy as np
 import pytest
 
+from rigs import doubles
+from rigs.gpu.machines import REAL_UUIDS, on_doubles
+from rigs.gpu.remote import Remote
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.memory import cuda
 from tensorway.memory.cuda_driver import Event, driver, on_device
-from tests import doubles
-from tests.gpu.machines import REAL_UUIDS, on_doubles
-from tests.gpu.remote import Remote
 
 UUID = doubles.uuid_of(1)
 

@@ -9,6 +9,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from rigs import doubles
+from rigs.gpu.arrays import GpuArray
+from rigs.gpu.machines import on_doubles
+from rigs.gpu.remote import Remote
 from tensorway.client.memory.arrays import view_of
 from tensorway.client.memory.gpu_order import finish_queued_work, mark_queued_work, waiter_for
 from tensorway.client.memory.segments import Segments
@@ -17,10 +21,6 @@ from tensorway.core.errors import InputError
 from tensorway.core.tensors.memory_map import Segment
 from tensorway.memory import cuda
 from tensorway.memory.cuda_driver import is_idle, on_device
-from tests import doubles
-from tests.gpu.arrays import GpuArray
-from tests.gpu.machines import on_doubles
-from tests.gpu.remote import Remote
 
 BUSY_SECONDS = 0.1
 

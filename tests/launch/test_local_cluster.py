@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import tensorway as tw
+from rigs.commands import eventually, running, tensorway
 from tensorway.core.errors import InputError
-from tests.cli.commands import eventually, running, tensorway
 
 # The address is one that this machine does not have.
 CLUSTER = "nodes: {a: {devices: [cpu:0], networks: {east: {address: 192.0.2.1}}}}"

@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import pytest
 
+from rigs.planner.builders import GB, broadcast, device, node, random_case, topology
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.cluster.topology import Uplink
 from tensorway.core.errors import InputError
 from tensorway.core.plans.problem import Hints
 from tensorway.planner import CachedPlan, Planner, compile_plan
 from tensorway.protos.convert.plans import decode_node_plan, decode_problem, encode_problem
-from tests.planner.builders import GB, broadcast, device, node, random_case, topology
 
 NODES = (node("a", east=10), node("g", east=1, west=1), node("b", west=10), node("c", west=10))
 THROUGH_GATEWAY = broadcast(["a"], ["b"])

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from tests import netns
-from tests.planner.builders import node, topology
+from rigs import netns
+from rigs.planner.builders import node, topology
 
 MBIT = 1.25e-4  # in GB/s
 MIB = 1 << 20

@@ -7,13 +7,13 @@ from itertools import combinations, product
 import pytest
 from pytest import approx
 
+from rigs.planner.builders import GB, broadcast, crossings, node, random_case, sharded, topology
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.cluster.topology import Fabric, Topology
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.planner import plan_copy
 from tensorway.planner.place.intranode import choose as relieve
 from tensorway.planner.place.intranode.arborescence import cheapest_arborescence
-from tests.planner.builders import GB, broadcast, crossings, node, random_case, sharded, topology
 from tests.planner.test_properties import check
 from tests.planner.test_routes import solved
 

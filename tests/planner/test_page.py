@@ -7,9 +7,9 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
+from rigs.planner.builders import broadcast, node, topology
 from tensorway.cli.views.plan_html import render_html
 from tensorway.cli.views.plan_report import build_report
-from tests.planner.builders import broadcast, node, topology
 
 
 @pytest.fixture(scope="module")

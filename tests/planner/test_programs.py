@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks import model_layouts
 from benchmarks.planning import llama_case
+from rigs.planner import model_layouts
+from rigs.planner.builders import GB, broadcast, crossings, device, node, sharded, topology
+from rigs.planner.interpreter import check_copy
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.plans.program import Op, chunk_order
@@ -16,8 +18,6 @@ from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.planner import plan_copy
 from tensorway.planner.analysis.simulator import simulate
 from tensorway.planner.verifier import verify
-from tests.planner.builders import GB, broadcast, crossings, device, node, sharded, topology
-from tests.planner.interpreter import check_copy
 
 MIB = 1 << 20
 PAIR = topology(node("a", 4, lan=0.1), node("b", 4, lan=0.1))

@@ -3,6 +3,8 @@ from dataclasses import replace
 
 import pytest
 
+from rigs.planner.builders import random_case
+from rigs.planner.interpreter import check_copy
 from tensorway.core.errors import InputError
 from tensorway.core.plans.problem import Hints
 from tensorway.planner import plan_copy, tuning
@@ -11,8 +13,6 @@ from tensorway.planner.analysis.report import analyse
 from tensorway.planner.analysis.simulator import simulate
 from tensorway.planner.verifier import verify
 from tensorway.protos.convert.plans import decode_node_plan, encode_node_plan
-from tests.planner.builders import random_case
-from tests.planner.interpreter import check_copy
 
 
 @pytest.mark.parametrize("seed", range(80))

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from rigs.planner.builders import broadcast, device, node, sharded, topology
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.errors import InputError
 from tensorway.core.plans.problem import CopyProblem
@@ -9,7 +10,6 @@ from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.planner import plan_copy
-from tests.planner.builders import broadcast, device, node, sharded, topology
 
 NO_REGISTERS = RegisterSet(())
 CHAIN = topology(node("a", 2, x=1), node("g", x=1, y=1), node("b", 2, y=1), node("far", z=1))

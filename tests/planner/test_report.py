@@ -3,9 +3,9 @@ import json
 from pytest import approx
 from rich.console import Console
 
+from rigs.planner.builders import GB, broadcast, node, topology
 from tensorway.cli.views.plan_report import build_report, describe_route, print_report
 from tensorway.planner.analysis.report import NodeHop, NodeRoute
-from tests.planner.builders import GB, broadcast, node, topology
 
 
 def printed(report):

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from benchmarks.hard_topologies import hard_case
+from rigs.planner.builders import GB, broadcast, crossings, node, sharded, topology
+from rigs.planner.hard_topologies import hard_case
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.cluster.topology import Fabric, Transport
 from tensorway.core.plans.problem import CopyProblem
@@ -18,7 +19,6 @@ from tensorway.planner.analysis.lower_bound import lower_bound
 from tensorway.planner.analysis.report import analyse
 from tensorway.planner.analysis.simulator import simulate
 from tensorway.planner.verifier import verify
-from tests.planner.builders import GB, broadcast, crossings, node, sharded, topology
 
 REPLICAS = [f"r{number}" for number in range(8)]
 GPUS = [f"cuda:{number}" for number in range(4)]
@@ -241,7 +241,7 @@ def test_a_plan_with_one_sensible_route_needs_no_solver():
     script = """
 import sys
 from tensorway.planner import compile_plan
-from tests.planner.builders import *
+from rigs.planner.builders import *
 cluster = topology(node("a", x=3), node("g", x=3, y=1), node("b", y=2), node("c", y=2))
 compile_plan(cluster, broadcast(["a"], ["b", "c"]))
 assert "highspy" not in sys.modules

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from rigs.planner.builders import crossings, device, node, sharded, topology
+from rigs.planner.interpreter import check_copy
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType
@@ -12,8 +14,6 @@ from tensorway.planner import plan_copy
 from tensorway.planner.analysis.wiring import InvalidPlanError
 from tensorway.planner.verifier import verify
 from tensorway.protos.convert.plans import decode_node_plan, encode_node_plan
-from tests.planner.builders import crossings, device, node, sharded, topology
-from tests.planner.interpreter import check_copy
 
 CLUSTER = topology(
     node("a", 2, lan=1),

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from rigs.planner.builders import node, sharded, topology
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.plans.program import Lane, Op
@@ -13,7 +14,6 @@ from tensorway.planner import plan_copy
 from tensorway.planner.analysis.wiring import InvalidPlanError
 from tensorway.planner.verifier import verify
 from tensorway.protos.convert.plans import decode_node_plan, encode_node_plan
-from tests.planner.builders import node, sharded, topology
 
 CLUSTER = topology(
     node("a", 2, x=1), node("g", 1, RegisterSet((256,)), x=1, y=1), node("b", 3, y=1)

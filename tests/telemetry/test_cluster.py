@@ -12,10 +12,7 @@ import time
 import psutil
 import pytest
 
-from tensorway.core.errors import InputError
-from tensorway.core.release import RELEASE
-from tensorway.launch.daemon import Daemon
-from tests.telemetry.probes import (
+from rigs.telemetry.probes import (
     arrows,
     ask,
     events,
@@ -25,7 +22,10 @@ from tests.telemetry.probes import (
     track_names,
     wait_counters,
 )
-from tests.telemetry.stage import TOKEN, row_of, staged, write
+from rigs.telemetry.stage import TOKEN, row_of, staged, write
+from tensorway.core.errors import InputError
+from tensorway.core.release import RELEASE
+from tensorway.launch.daemon import Daemon
 
 ELEMENTS = 1 << 20
 BYTES = 4 * ELEMENTS

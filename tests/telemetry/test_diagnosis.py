@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 import tensorway as tw
-from tests.telemetry.probes import arrows, eventually, scrape, track_names, wait_counters
-from tests.telemetry.stage import SERVE_ADDRESS, TOKEN, in_own_network, row_of, staged, write
+from rigs.telemetry.probes import arrows, eventually, scrape, track_names, wait_counters
+from rigs.telemetry.stage import SERVE_ADDRESS, TOKEN, in_own_network, row_of, staged, write
 
 
 def shell(command):

@@ -10,15 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tensorway.core.errors import InputError, TensorwayError
-from tensorway.core.system.access import Access
-from tensorway.core.system.address import Address
-from tensorway.telemetry import metrics, tracing
-from tensorway.telemetry.counters import wait_counter
-from tensorway.telemetry.instruments import Instruments
-from tensorway.telemetry.ports import server as ports
-from tensorway.telemetry.recording import Recording
-from tests.telemetry.probes import (
+from rigs.telemetry.probes import (
     ANY_PORT,
     ask,
     events,
@@ -29,6 +21,14 @@ from tests.telemetry.probes import (
     track_names,
     wait_counters,
 )
+from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.system.access import Access
+from tensorway.core.system.address import Address
+from tensorway.telemetry import metrics, tracing
+from tensorway.telemetry.counters import wait_counter
+from tensorway.telemetry.instruments import Instruments
+from tensorway.telemetry.ports import server as ports
+from tensorway.telemetry.recording import Recording
 
 
 class Workers:

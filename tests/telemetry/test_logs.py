@@ -8,11 +8,11 @@ import threading
 
 import pytest
 
+from rigs.telemetry.probes import eventually
 from tensorway.core.errors import InputError
 from tensorway.telemetry import connection_log
 from tensorway.telemetry.connection_log import add_sink, record_failure
 from tensorway.telemetry.logs import set_up_logging
-from tests.telemetry.probes import eventually
 
 PRELUDE = """
 import logging

@@ -8,12 +8,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rigs.telemetry.probes import ANY_PORT, ask, events, eventually, fetch, scrape
 from tensorway.core.errors import InputError
 from tensorway.core.system.access import Access
 from tensorway.telemetry.instruments import Instruments
 from tensorway.telemetry.sampling import process, sampler
 from tensorway.telemetry.sampling.sampler import Rates, Sample
-from tests.telemetry.probes import ANY_PORT, ask, events, eventually, fetch, scrape
 
 SAMPLERS = """
 import os, time

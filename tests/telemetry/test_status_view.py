@@ -2,8 +2,8 @@ import io
 
 from rich.console import Console
 
+from rigs.telemetry.stage import row_of
 from tensorway.cli.views.status import render
-from tests.telemetry.stage import row_of
 
 NAME = "[bold]a[/bold] :smile: \x1b[2J\n\u202e"
 

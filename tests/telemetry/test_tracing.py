@@ -7,11 +7,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from rigs.telemetry.probes import arrows, events, track_names
 from tensorway.core.errors import TensorwayError
 from tensorway.telemetry import tracing
 from tensorway.telemetry.chrome import Source, encode_trace
 from tensorway.telemetry.recording import Point, Recording, Span
-from tests.telemetry.probes import arrows, events, track_names
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import tensorway as tw
+from rigs.manual import blocks
 from tensorway.adapters.vllm.receiver import Receiver, Wanted
-from tests.deploy.pages import blocks
 from tests.torch_side import fake_vllm
 
 needs_vllm = pytest.mark.skipif(

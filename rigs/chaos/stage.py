@@ -9,11 +9,11 @@ from pathlib import Path
 import psutil
 
 import tensorway as tw
-from benchmarks.chaos.remote import Remote
-from benchmarks.chaos.schedule import CLUSTER, NODES, READERS, ROLES, SHAPE, Fault
+from rigs.chaos.remote import Remote
+from rigs.chaos.schedule import CLUSTER, NODES, READERS, ROLES, SHAPE, Fault
+from rigs.netns import CONTROL, Namespaces, ShapedCluster
 from tensorway.formats.config.cluster import load_cluster
 from tensorway.launch import daemon
-from tests.netns import CONTROL, Namespaces, ShapedCluster
 
 _START_SECONDS = 120.0
 

@@ -13,14 +13,14 @@ import psutil
 import pytest
 
 import tensorway as tw
-from benchmarks.chaos import player
-from benchmarks.chaos.remote import Remote
-from benchmarks.chaos.stage import workers_of
+from rigs.chaos import player
+from rigs.chaos.remote import Remote
+from rigs.chaos.stage import workers_of
+from rigs.commands import eventually
+from rigs.sets import WAIT, Group
 from tensorway.client.control import Control
 from tensorway.core.system.access import Access
 from tensorway.core.system.address import LOOPBACK, Address
-from tests.cli.commands import eventually
-from tests.sets import WAIT, Group
 
 DEADLINE = 2.0
 SHAPE = (1024, 1024)

@@ -19,9 +19,9 @@ from multiprocessing.reduction import recv_handle, send_handle
 
 import psutil
 
-from tests import doubles
+from rigs import doubles
 
-_IMPORTED = ("cuda.bindings.driver", "cupy.cuda.nccl", "tensorway.client", "tests.gpu.platforms")
+_IMPORTED = ("cuda.bindings.driver", "cupy.cuda.nccl", "tensorway.client", "rigs.gpu.platforms")
 _TIMEOUT = 120
 _lock = threading.Lock()
 
@@ -56,7 +56,7 @@ class Forked:
 def _parent():
     ours, theirs = socket.socketpair()
     with theirs:
-        code = f"from tests.gpu.forks import _serve; _serve({theirs.fileno()})"
+        code = f"from rigs.gpu.forks import _serve; _serve({theirs.fileno()})"
         process = subprocess.Popen(
             [sys.executable, "-c", code],
             cwd=doubles.ROOT,

@@ -16,9 +16,9 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
+from rigs.doubles import ROOT
+from rigs.gpu.forks import Forked
 from tensorway.core.errors import LinkError
-from tests.doubles import ROOT
-from tests.gpu.forks import Forked
 
 TIMEOUT = 120
 

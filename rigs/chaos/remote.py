@@ -21,7 +21,7 @@ class Remote:
 
     def __init__(self, **role: Any) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.chaos.player", json.dumps(role, default=str)],
+            [sys.executable, "-m", "rigs.chaos.player", json.dumps(role, default=str)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=Path(__file__).parents[2],

@@ -5,14 +5,14 @@ import weakref
 from concurrent.futures import Future
 from dataclasses import replace
 
+from rigs import doubles
+from rigs.conformance.harness import DEVICES, HostPlatform
+from rigs.gpu.machines import best_machine
+from rigs.gpu.remote import TIMEOUT, Remote
 from tensorway.backends.gpu.backend import NcclBackend
 from tensorway.memory.cuda import DeviceBuffer, export
 from tensorway.nodeagent.hardware.gpus import worker_environment
 from tensorway.telemetry import counters
-from tests import doubles
-from tests.conformance.harness import DEVICES, HostPlatform
-from tests.gpu.machines import best_machine
-from tests.gpu.remote import TIMEOUT, Remote
 
 _here = {}  # in a remote process, its objects
 

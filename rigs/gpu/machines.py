@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pytest
 
+from rigs import doubles
 from tensorway.nodeagent.hardware.gpus import find_gpus
-from tests import doubles
 
 REAL_UUIDS = tuple(gpu.uuid for gpu in find_gpus())
 BEST = "hardware" if REAL_UUIDS else "doubles"

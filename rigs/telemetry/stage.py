@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import tensorway as tw
+from rigs.telemetry.probes import eventually, wait_counters
 from tensorway.core.system.address import Address
-from tests.telemetry.probes import eventually, wait_counters
 
 TOKEN = "hunter2-of-the-stage"
 SERVE_ADDRESS = "127.0.0.3"

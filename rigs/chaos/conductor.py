@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorway as tw
-from benchmarks.chaos.schedule import READERS, ROLES, WRITERS, Fault
-from benchmarks.chaos.stage import Stage
+from rigs.chaos.schedule import READERS, ROLES, WRITERS, Fault
+from rigs.chaos.stage import Stage
 
 # In deadlines: a fault is noticed within one, and a fresh attempt needs time of its own.
 _HANG = 5

@@ -5,10 +5,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from rigs.planner.builders import chunk_box
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
-from tests.planner.builders import chunk_box
 
 
 def held(cluster, name, devices, shapes, boxes, dtype=DType.float32, dims=()):
