@@ -1,4 +1,9 @@
-"""Shards, topology and register sets in; one program per device out."""
+"""The planner: shards, a topology and register sets go in, and one program per device comes out.
+
+`passes` runs the five passes in order: `match`, `route`, `place`, `allocate` and `emit`. `cache`
+keeps plans for the coordinator, and `analysis` and `verifier` examine finished ones. Nothing here
+does I/O or sees an address or a version. It may import `core` and `protos`.
+"""
 
 from tensorway.planner.cache.compiled import CachedPlan, NodeShare, compile_plan
 from tensorway.planner.cache.planner import Planner

@@ -41,7 +41,7 @@ class _Loaded:
 
 
 class NcclBackend:
-    """Serves one GPU. Its process needs the variables of `nodeagent.hardware.gpus.worker_environment`."""
+    """Serves one GPU. Its process needs the variables that `worker_environment` gives."""
 
     def __init__(self, config: BackendConfig) -> None:
         (name,) = config.devices

@@ -1,1 +1,4 @@
-"""The backend of host devices: shared memory inside a node, TCP between nodes."""
+"""The backend of host devices: shared memory inside a node, and TCP between nodes.
+
+It may import the kernel and the transport, and nothing that needs a GPU.
+"""

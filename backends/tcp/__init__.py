@@ -1,1 +1,4 @@
-"""Data connections between workers, for every backend."""
+"""Data connections between workers, for every backend.
+
+It may import the kernel, and neither backend.
+"""

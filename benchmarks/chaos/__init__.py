@@ -1,1 +1,1 @@
-"""Real processes in network namespaces, under a seeded schedule of faults."""
+"""`make chaos`: a long run of the faults in `rigs.chaos`, whose short run is a test."""

@@ -1,0 +1,4 @@
+"""Pass 2: chooses the trees of nodes that each group of pieces travels down.
+
+It knows nodes and networks, but not devices. It may import `match`, `model` and `lp`.
+"""

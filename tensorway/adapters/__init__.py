@@ -1,6 +1,6 @@
-"""For two sides whose models differ: other names, fused buffers, padding.
+"""For two sides whose models differ, in their names, fused buffers or padding.
 
-Every helper gives views, never copies, of NumPy, torch or CuPy data.
+Adapters describe tensors to the client, and import nothing of the daemons.
 """
 
 from tensorway.adapters.fusing import fused, fused_qkv, padded, split, stacked

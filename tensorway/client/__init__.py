@@ -1,4 +1,8 @@
-"""What runs inside the user's processes."""
+"""What runs inside the user's processes: `Client`, `TensorSet` and `Transfer`.
+
+It talks to the local agent through `rpc`, and shares the user's arrays through `memory`. It must
+load no torch, CuPy or gRPC until it needs one, and imports nothing of the daemons.
+"""
 
 from tensorway.client.client import Client, connect
 from tensorway.client.selection import Selection

@@ -1,1 +1,4 @@
-"""Cluster files, job files and safetensors."""
+"""The files that users write and keep: cluster files, job files and checkpoints.
+
+It may import only `core`.
+"""

@@ -1,4 +1,7 @@
-"""The `tensorway` backend of vLLM's weight transfer. vLLM finds it by its entry point."""
+"""The `tensorway` backend of vLLM's weight transfer. vLLM finds it by its entry point.
+
+It may import vLLM, torch and the client. Nothing else of ours imports it.
+"""
 
 import contextlib
 
