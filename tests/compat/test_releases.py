@@ -8,7 +8,8 @@ import grpc
 import pytest
 
 import tensorway as tw
-from tensorway.core.registers import RegisterSet
+from tensorway.core.cluster.registers import RegisterSet
+from tensorway.core.cluster.topology import Device, Node
 from tensorway.core.release import (
     FEATURES,
     FIRST_RELEASE,
@@ -18,10 +19,9 @@ from tensorway.core.release import (
     common_features,
     require_feature,
 )
-from tensorway.core.topology import Device, Node
 from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.convert.values import encode_node
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorStub
-from tensorway.protos.values import encode_node
 
 TODAY = Release(RELEASE, FEATURES)
 
