@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,31 +82,42 @@ class Op(IntEnum):
     COPY = 3
 
 
-STAGE = np.dtype(
-    [
-        ("flow", np.int32),  # the same on every device
-        ("role", np.uint8),
-        ("binding", np.int32),  # -1 for a relay
-        ("duplicate", np.int32),  # of the rank's shards that contain a piece, use the n-th
-        ("first_piece", np.int32),  # a relay has no pieces
-        ("piece_count", np.int32),
-        ("start", np.int64),  # bytes of the stream; a paged run multiplies both by its pages
-        ("stop", np.int64),
-        ("chunk", np.int64),  # a multiple of SLOT_ALIGNMENT, as `start` is
-    ]
-)
+class Stage(NamedTuple):
+    """A place where a flow is read, written or relayed. It is one row of `Program.stages`."""
 
-STEP = np.dtype(
-    [
-        ("op", np.uint8),
-        ("stage", np.int32),  # read by a SEND, written by a RECEIVE or COPY
-        ("edge", np.int32),  # numbers the flow's edges, parents first; the same at both ends
-        ("lane", np.int32),
-        ("channel", np.int32),  # -1 for a COPY
-        ("from_program", np.int32),  # of a COPY: an index into NodePlan.programs, else -1
-        ("from_stage", np.int32),
-    ]
-)
+    flow: Annotated[int, np.int32]  # the same on every device
+    role: Annotated[int, np.uint8]  # a Role
+    binding: Annotated[int, np.int32]  # an index into Program.bindings; -1 for a relay
+    duplicate: Annotated[int, np.int32]  # of the rank's shards that contain a piece, use the n-th
+    first_piece: Annotated[int, np.int32]  # a row of the PieceTable; a relay has no pieces
+    piece_count: Annotated[int, np.int32]
+    # The flow's bytes of the stream. A paged run multiplies both by its number of pages.
+    start: Annotated[int, np.int64]
+    stop: Annotated[int, np.int64]
+    chunk: Annotated[int, np.int64]  # bytes; a multiple of SLOT_ALIGNMENT, as `start` is
+
+
+class Step(NamedTuple):
+    """One device's part in moving a flow between two stages. It is one row of `Program.steps`."""
+
+    op: Annotated[int, np.uint8]  # an Op
+    stage: Annotated[int, np.int32]  # read by a SEND, written by a RECEIVE or COPY
+    edge: Annotated[int, np.int32]  # numbers the flow's edges, parents first; the same at both ends
+    lane: Annotated[int, np.int32]
+    channel: Annotated[int, np.int32]  # -1 for a COPY
+    # What a COPY reads: an index into NodePlan.programs, and a stage of that program. Else -1.
+    from_program: Annotated[int, np.int32]
+    from_stage: Annotated[int, np.int32]
+
+
+def _table_dtype(row: type) -> np.dtype[np.void]:
+    columns = get_type_hints(row, include_extras=True)
+    return np.dtype([(name, hint.__metadata__[0]) for name, hint in columns.items()])
+
+
+# The order of the columns is part of the wire format: see `core.release.PLAN_TABLES`.
+STAGE = _table_dtype(Stage)
+STEP = _table_dtype(Step)
 
 
 class Channel(NamedTuple):
@@ -140,6 +151,15 @@ class Program:
     channels: tuple[Channel, ...]
     lanes: tuple[Lane, ...]
 
+    @cached_property
+    def stage_rows(self) -> list[Stage]:
+        """For code that works row by row. Code that works on columns indexes `stages` by name."""
+        return list(map(Stage._make, self.stages.tolist()))
+
+    @cached_property
+    def step_rows(self) -> list[Step]:
+        return list(map(Step._make, self.steps.tolist()))
+
     @property
     def slot_sizes(self) -> list[int]:
         """Lane by lane. The coordinator places them in the registers anew for each run."""
@@ -172,10 +192,10 @@ def chunk_order(program: Program, steps: Iterable[int], pages: int = 1) -> Itera
 
 
 def _chunks(program: Program, step: int, pages: int) -> Iterator[Chunk]:
-    _, stage, edge, *_ = program.steps[step].item()
-    flow, *_, start, stop, size = program.stages[stage].item()
-    stop *= pages
-    starts = range(start * pages, stop, size)
+    row = program.step_rows[step]
+    stage = program.stage_rows[row.stage]
+    flow, edge, size, stop = stage.flow, row.edge, stage.chunk, stage.stop * pages
+    starts = range(stage.start * pages, stop, size)
     for number, at in enumerate(starts):
         turn = (number << 48) // len(starts)
         yield Chunk(turn, flow, edge, step, number, at, min(at + size, stop))
