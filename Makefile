@@ -11,7 +11,7 @@ PYTEST_IN_PAIRS := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(T
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: gpu-setup gpu-check chaos demo test bench lint stubs check-stubs check-package check-extras
+.PHONY: gpu-setup gpu-check chaos demo test bench lint stubs check-stubs check-package check-pythons check-extras
 
 demo: .venv/.base
 	$(BIN)/tensorway submit examples/job.yaml --local examples/cluster.yaml --repeat 3 --verify
@@ -53,6 +53,9 @@ lint: .venv/.test check-stubs
 
 check-package: .venv/.test
 	$(BIN)/python tests/deploy/check_package.py
+
+check-pythons:
+	$(PYTHON) -m tests.deploy.check_pythons $(ARGS)
 
 check-extras: .venv/.base
 	$(BIN)/python -m tests.deploy.check_extras $(ARGS)
