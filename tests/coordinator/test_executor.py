@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tensorway import planner
+from tensorway.coordinator import registry
 from tensorway.coordinator.config import CoordinatorConfig
 from tensorway.coordinator.registry.nodes import NodeRecord
 from tensorway.coordinator.server import serve
@@ -27,11 +28,7 @@ from tensorway.protos.requests_pb2 import Copy, Request, Selection
 from tensorway.protos.runs_pb2 import Finished
 
 AGENTS = 48
-GUARDED = (
-    str(Path(planner.__file__).parent),
-    "coordinator/registry/sets.py",
-    "coordinator/registry/nodes.py",
-)
+GUARDED = [str(Path(package.__file__).parent) for package in (planner, registry)]
 
 
 def registers_of(number):
@@ -74,7 +71,7 @@ async def onboard_and_copy(address, number):
 
 
 def test_only_the_executor_touches_the_planner_and_the_registries():
-    threads, register_sets = set(), {}
+    threads, register_sets = {folder: set() for folder in GUARDED}, {}
 
     def watch(frame, event, _):
         code = frame.f_code
@@ -82,8 +79,9 @@ def test_only_the_executor_touches_the_planner_and_the_registries():
             register_sets.update(frame.f_locals["self"].register_sets)
         # Decoding a child's answer makes a value, and touches no state.
         stateful = "self" in code.co_varnames[:1] and not code.co_qualname.startswith("CachedPlan")
-        if event == "call" and stateful and any(part in code.co_filename for part in GUARDED):
-            threads.add(threading.current_thread().name)
+        for folder in GUARDED if event == "call" and stateful else ():
+            if code.co_filename.startswith(folder):
+                threads[folder].add(threading.current_thread().name)
 
     async def main():
         stopping, listening = asyncio.Event(), asyncio.Future()
@@ -103,7 +101,7 @@ def test_only_the_executor_touches_the_planner_and_the_registries():
     finally:
         sys.setprofile(None)
         threading.setprofile(None)
-    assert threads == {"executor"}
+    assert list(threads.values()) == [{"executor"}] * 2
     assert register_sets == {DeviceId(f"node-{n}", "cpu:0"): registers_of(n) for n in range(AGENTS)}
 
 
@@ -112,6 +110,7 @@ def test_slots_never_overlap_or_leave_their_registers(seed):
     random = np.random.default_rng(seed)
     registers = RegisterSet(tuple(8 * random.integers(1, 40, 3)))
     owner, taken = [np.zeros(size, int) for size in registers.sizes], []
+    placed = 0
     for _ in range(30):
         sizes = (8 * random.integers(1, 10, 3)).tolist()
         if (slots := registers.place(sizes, taken)) is None:
@@ -119,9 +118,11 @@ def test_slots_never_overlap_or_leave_their_registers(seed):
             owner[register][offset : offset + size] = 0
             continue
         taken += slots
+        placed += 1
         for (register, offset, size), wanted in zip(slots, sizes, strict=True):
             assert owner[register][offset : offset + size].tolist() == [0] * wanted
             owner[register][offset : offset + size] = 1
+    assert placed >= 8  # or a `place` that never finds room would pass
 
 
 def test_large_transfers_leave_slots_for_a_small_one():
