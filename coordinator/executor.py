@@ -1,4 +1,9 @@
-"""The one thread that touches the Planner and the registries. It never waits on the network."""
+"""The Executor: the one thread that touches the Planner and the registries.
+
+The Handler posts tasks from its event loop. The Executor runs them in order, and then lets the
+scheduler start what has become possible. It never waits on the network, so nothing that it owns
+needs a lock.
+"""
 
 import contextlib
 import logging
@@ -35,7 +40,8 @@ log = logging.getLogger(__name__)
 
 _QUEUE = wait_counter("executor.queue")
 _TASKS_PER_PASS = 1024
-# Until all agents have found a new coordinator, an old replica could pass for the newest.
+# A restarted coordinator starts no copy for this long. Until every agent has onboarded again, a
+# stale replica could look like the holder of the newest version.
 _REJOIN_SECONDS = LONGEST_RETRY_PAUSE + 0.75
 
 
@@ -58,7 +64,7 @@ class Executor:
         self._thread.start()
 
     def post(self, task: ExecutorTask) -> None:
-        """From any thread."""
+        """Queues a task. Any thread may call this."""
         self._tasks.put((task, _QUEUE.begin()))
 
     def stop(self) -> None:
@@ -78,7 +84,10 @@ class Executor:
                     log.exception("scheduling failed")
 
     def _work_through_queue(self) -> bool:
-        """All that has gathered, so that pulls which arrive together are planned together."""
+        """Runs every queued task, so that pulls which arrive together are planned together.
+
+        Returns False once it is told to stop.
+        """
         for _ in range(_TASKS_PER_PASS):
             task, queued_at = self._tasks.get()
             _QUEUE.end(queued_at)
@@ -99,7 +108,8 @@ class Executor:
                 self._scheduler.schedule()
         elif not self._scheduler.attempts and not self._draining.done():
             self._draining.set_result(None)
-        # Only now, so that waiting pulls lock a new version before its writer can begin the next.
+        # A write is acknowledged only after scheduling, so that the pulls which waited for its
+        # version lock it before the writer can begin the next one.
         while self._acknowledge:
             self._acknowledge.pop().reply()
 
@@ -138,7 +148,7 @@ class Executor:
             try:
                 self._sets.attach(node.name, rank)
             except TensorwayError as error:
-                # Its place was taken while it was away.
+                # Another process attached as this rank while its node was out of touch.
                 evict = pb.Evict(attachment=rank.state.attachment, reason=str(error))
                 peer.send(pb.Command(evict=evict))
         if request.ranks:

@@ -1,4 +1,4 @@
-"""Finds the cause of a failed attempt among its echoes."""
+"""Finds the cause of a failed attempt, among all the errors that its nodes report."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -8,13 +8,13 @@ from tensorway.core.errors import InputError, LinkError, TensorwayError
 
 @dataclass(frozen=True)
 class Fault:
-    """What another attempt must do without. With nothing named and no `retry`, none would help."""
+    """Why an attempt failed, and which sets and links a retry must avoid."""
 
     error: TensorwayError
     retry: bool = False
     sets: Mapping[str, TensorwayError] = field(default_factory=dict)
     links: frozenset[tuple[str, str]] = frozenset()
-    node: str = ""  # one that is cut off, and whose sets are of no use
+    node: str = ""  # a node that is cut off from all others, so that its sets cannot be used
 
 
 def cut_off(node: str, others: Collection[str]) -> Fault:
@@ -29,10 +29,11 @@ def blame(
     sets: Mapping[str, TensorwayError],
     first: str | None,
 ) -> Fault | None:
-    """From the nodes that were lost and each node's own error. `first`'s error ended the attempt.
+    """Picks the cause, given the lost nodes and each node's error. Node `first` failed first.
 
-    A run that fails or is aborted closes its connections, so its peers all report a broken link.
-    A link is only to blame if nothing else is, and if the first error leads back to it.
+    A run that fails or is aborted closes its connections, so its peers all report a broken link. A
+    link is therefore blamed only if nothing else failed. It is found by following the reports from
+    `first`, each of which names the node at the other end.
     """
     if bad_input := [error for error in errors.values() if isinstance(error, InputError)]:
         return Fault(bad_input[0], retry=bool(sets), sets=sets)
@@ -51,7 +52,7 @@ def blame(
 
 
 def stuck_links(waits: Mapping[str, Collection[str]]) -> frozenset[tuple[str, str]]:
-    """Given whom each running node waits for, while no byte moves.
+    """Finds the links that hold a stalled attempt up, given whom each running node waits for.
 
     A link is stuck if each end waits for the other, or one waits and the other has finished.
     """

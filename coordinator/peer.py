@@ -1,4 +1,4 @@
-"""The far end of a stream: an agent, or a command line."""
+"""The far end of a gRPC stream, which is an agent or a command line, and how to reply to it."""
 
 import asyncio
 import secrets
@@ -12,7 +12,7 @@ from tensorway.protos.streams.outbox import Outbox
 
 
 class Peer:
-    """Made on the Handler's loop. The Executor only ever calls `send`."""
+    """The Handler makes it and keeps it current. The Executor only sends through it."""
 
     def __init__(self, node: str = "", incarnation: int = 0) -> None:
         self.node = node
@@ -32,7 +32,7 @@ class Peer:
 
 
 class Asker(NamedTuple):
-    """Where the reply to a request goes."""
+    """One request of one peer: where its reply goes."""
 
     peer: Peer
     id: int

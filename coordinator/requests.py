@@ -1,4 +1,7 @@
-"""Acts on what clients and the command line ask."""
+"""Carries out the requests of clients and of the command line.
+
+The Executor passes each request here. A copy is only recorded: the scheduler starts it later.
+"""
 
 import json
 from dataclasses import dataclass
@@ -52,7 +55,7 @@ class Requests:
             return
         destination = self.sets.attached.get(transfer.deliveries[0].destination)
         if destination is not None and 1 < len(transfer.askers) < destination.world_size:
-            # Not every rank has called yet, so the others' calls still stand.
+            # Some ranks have not called pull yet, so only this rank's call is withdrawn.
             rank = next(rank for rank, each in transfer.askers.items() if each == asker)
             scheduler.transfers.dismiss(transfer, rank, pb.Reply(error=encode_error(error)))
             return
@@ -60,7 +63,7 @@ class Requests:
             scheduler.end(delivery, error)
 
     def drop(self, peer: Peer, error: TensorwayError) -> None:
-        """Nobody is left to hear how this peer's requests end."""
+        """Cancels the requests of a peer that has gone, since nobody would hear the replies."""
         for asker in [*self.scheduler.transfers.by_asker, *self.scheduler.tags.askers()]:
             if asker.peer is peer:
                 self.cancel(asker, error)
@@ -82,7 +85,7 @@ class Requests:
         transfer = scheduler.transfers.open(request)
         scheduler.transfers.join(transfer, asker, 0)
         for delivery in transfer.deliveries if request.tag else ():
-            scheduler.tags.send_off(delivery)
+            scheduler.tags.add_delivery(delivery)
 
     def _inspect(self, asker: Asker) -> pb.Progress:
         if (transfer := self.scheduler.transfers.by_asker.get(asker)) is not None:

@@ -1,4 +1,8 @@
-"""Gathers the deliveries that can start into attempts, and settles them when those end."""
+"""Decides which deliveries start now, and what becomes of them when their attempt ends.
+
+The Executor calls `schedule` after each batch of tasks, and `settle` after each task. Deliveries
+that are ready and want the same bytes share one attempt, so one broadcast serves them all.
+"""
 
 import logging
 import time
@@ -7,7 +11,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from tensorway.coordinator.attempt.attempt import Attempt, Phase
-from tensorway.coordinator.attempt.spec import Launch
+from tensorway.coordinator.attempt.spec import AttemptSpec
 from tensorway.coordinator.faults import Fault
 from tensorway.coordinator.planning.planning import Planning
 from tensorway.coordinator.registry.nodes import Nodes
@@ -41,7 +45,8 @@ class Scheduler:
         self.pulls = Pulls(self.transfers)
         self.tags = Tags()
         self.attempts: dict[int, Attempt] = {}
-        # Rises whenever an agent may have stopped refusing. Parked deliveries then try again.
+        # Counts the events after which an agent may grant a lock that it refused. A refused
+        # delivery tries again once this has risen.
         self.changes = 0
         self._nodes = nodes
         self._sets = sets
@@ -49,14 +54,15 @@ class Scheduler:
         self._deadlines = deadlines
         self._readiness = Readiness(sets, self.pulls, deadlines.stall)
         self._changes_at_start: dict[Attempt, int] = {}
-        # Aborted attempts that still hold their sources, until the retry has taken them over.
-        self._lingering: list[Attempt] = []
+        # Aborted attempts that keep their sources locked, so that a retry finds the same version.
+        self._holding_sources: list[Attempt] = []
 
     def end(self, delivery: Delivery, error: TensorwayError | None) -> None:
+        """Ends a delivery. If it is running, it ends once its attempt has been aborted."""
         if delivery.ended:
             return
         if delivery.attempt is not None:
-            delivery.verdict = delivery.verdict or error
+            delivery.pending_error = delivery.pending_error or error
             delivery.attempt.abort()
             return
         self.transfers.end(delivery, error)
@@ -65,10 +71,11 @@ class Scheduler:
             self.tags.arrive(delivery, destination.world_size if destination else 0)
 
     def settle(self) -> None:
+        """Takes the outcome of each attempt that is over."""
         for attempt in [attempt for attempt in self.attempts.values() if attempt.over]:
             del self.attempts[attempt.id]
             attempt.free_slots()
-            for delivery in attempt.launch.deliveries:
+            for delivery in attempt.spec.deliveries:
                 delivery.attempt = None
             if attempt.phase is Phase.COMMITTED:
                 self._settle_committed(attempt)
@@ -79,13 +86,13 @@ class Scheduler:
     def schedule(self) -> None:
         while self._start_what_can():
             pass
-        for attempt in list(self._lingering):
-            if not any(each.state == "planning" for each in attempt.launch.deliveries):
-                self._lingering.remove(attempt)
+        for attempt in list(self._holding_sources):
+            if not any(each.state == "planning" for each in attempt.spec.deliveries):
+                self._holding_sources.remove(attempt)
                 attempt.release()
 
     def _start_what_can(self) -> bool:
-        """Returns whether to look again, because a delivery ended or left its batch."""
+        """Starts what can start. Returns True if that changed what else could."""
         waiting = [
             delivery
             for transfer in self.transfers.live
@@ -103,9 +110,9 @@ class Scheduler:
         regroup = False
         for batch in batches.values():
             try:
-                self._launch(batch, claimed)
+                self._start(batch, claimed)
             except Exception as error:
-                # One bad destination must not fail the rest: each now answers for itself.
+                # One bad destination must not fail the others, so each is now tried alone.
                 regroup = len(batch) > 1 or regroup
                 for ready in batch:
                     ready.delivery.alone = True
@@ -114,6 +121,10 @@ class Scheduler:
         return regroup or any(each.ended and each.transfer.is_pull for each in waiting)
 
     def _admit(self, delivery: Delivery, claimed: set[SetRecord]) -> Ready | None:
+        """Gives the delivery's sources if it can start now, and otherwise records why not.
+
+        `claimed` holds the versioned destinations that earlier deliveries of this round want.
+        """
         ready = self._readiness.assess(delivery)
         if isinstance(ready, str):
             delivery.enter("waiting", ready, _VERSION)
@@ -135,12 +146,12 @@ class Scheduler:
 
     def _is_in_use(self, record: SetRecord) -> bool:
         return any(
-            record in attempt.launch.destinations or record in attempt.launch.read_sets
+            record in attempt.spec.destinations or record in attempt.spec.read_sets
             for attempt in self.attempts.values()
         )
 
-    def _launch(self, batch: list[Ready], claimed: set[SetRecord]) -> None:
-        # Replicas call in any order; the plan is the same.
+    def _start(self, batch: list[Ready], claimed: set[SetRecord]) -> None:
+        # Sorted, so that the order in which replicas asked does not change the plan.
         batch = sorted(batch, key=lambda ready: ready.destination.name)
         first, deliveries = batch[0], [ready.delivery for ready in batch]
         request = first.delivery.transfer.request
@@ -152,7 +163,7 @@ class Scheduler:
         plan = self._planning.plan(_problem(batch, sources, copied))
         if plan is None:
             return _enter(deliveries, "planning", "its first plan is being made")
-        launch = Launch(
+        spec = AttemptSpec(
             deliveries,
             sources,
             destinations,
@@ -162,15 +173,15 @@ class Scheduler:
             plan,
             copied,
         )
-        ranks = (rank.rank for rank in launch.read)
-        if request.when_ready and (reason := self.tags.hold_up(request, ranks)):
+        ranks = (rank.rank for rank in spec.read)
+        if request.when_ready and (reason := self.tags.blocked_reason(request, ranks)):
             check_not_frozen(sources[0])
             return _enter(deliveries, "waiting", reason, _VERSION)
-        if reason := self._being_written(launch):
+        if reason := self._being_written(spec):
             return _enter(deliveries, "parked", reason, _LOCKS)
-        if isinstance(slots := launch.find_slots(self._nodes.ready), str):
+        if isinstance(slots := spec.find_slots(self._nodes.ready), str):
             return _enter(deliveries, "parked", slots, _REGISTERS)
-        attempt = Attempt(launch, self._nodes.ready, slots, self._deadlines)
+        attempt = Attempt(spec, self._nodes.ready, slots, self._deadlines)
         self.attempts[attempt.id] = attempt
         self._changes_at_start[attempt] = self.changes
         seconds = self._planning.charge(plan)
@@ -180,15 +191,15 @@ class Scheduler:
             delivery.attempt, delivery.retrying, delivery.refused_by = attempt, False, ""
         return _enter(deliveries, "running", "")
 
-    def _being_written(self, launch: Launch) -> str | None:
+    def _being_written(self, spec: AttemptSpec) -> str | None:
         for attempt in self.attempts.values():
-            for record in attempt.launch.destinations:
-                if record.versioned and record in launch.read_sets:
+            for record in attempt.spec.destinations:
+                if record.versioned and record in spec.read_sets:
                     return f"{record.name} is being written by another transfer"
         return None
 
     def _settle_committed(self, attempt: Attempt) -> None:
-        deliveries = attempt.launch.deliveries
+        deliveries = attempt.spec.deliveries
         for (sender, receiver, network), count in attempt.traffic.items():
             count_link_bytes(sender, receiver, network, count)
         for transfer in {delivery.transfer for delivery in deliveries}:
@@ -203,18 +214,18 @@ class Scheduler:
     def _settle_aborted(self, attempt: Attempt) -> None:
         fault, refusal = attempt.fault(), attempt.refusal
         if fault is not None and fault.links:
-            fault = self._spread(fault)
+            fault = self._share_fault(fault)
         attempt.release(keep_sources=refusal is None)
         if refusal is None:
-            self._lingering.append(attempt)
-        destinations = {delivery.destination for delivery in attempt.launch.deliveries}
-        for delivery in attempt.launch.deliveries:
+            self._holding_sources.append(attempt)
+        destinations = {delivery.destination for delivery in attempt.spec.deliveries}
+        for delivery in attempt.spec.deliveries:
             name = delivery.destination
             delivery.enter("waiting")
             delivery.retrying = refusal is None
-            error = delivery.verdict or attempt.failed.get(name)
+            error = delivery.pending_error or attempt.failed.get(name)
             if error is None and fault is not None:
-                error = delivery.learn(fault, _MAX_FAULTS)
+                error = delivery.note_fault(fault, _MAX_FAULTS)
             if error is not None:
                 self.end(delivery, error)
             elif fault is not None:
@@ -226,8 +237,8 @@ class Scheduler:
                 delivery.refused_by = refusal.refusing_set
                 delivery.enter("parked", refusal.refusal, _LOCKS)
 
-    def _spread(self, fault: Fault) -> Fault:
-        """Tell other transfers of broken links, or each would wait out its own timeouts in turn."""
+    def _share_fault(self, fault: Fault) -> Fault:
+        """Tells other transfers of broken links, so that each need not time out to find them."""
         if not fault.node:
             until = time.monotonic() + self._deadlines.total
             for name in {name for link in fault.links for name in link} & self._nodes.ready.keys():
@@ -240,7 +251,7 @@ class Scheduler:
         for transfer in list(self.transfers.live):
             for delivery in transfer.deliveries:
                 is_news = delivery.waits_on(_REGISTERS) and fault.links - delivery.broken_links
-                if is_news and (error := delivery.learn(fault, _MAX_FAULTS)):
+                if is_news and (error := delivery.note_fault(fault, _MAX_FAULTS)):
                     self.end(delivery, error)
         return fault
 
@@ -249,7 +260,7 @@ class Scheduler:
             log.error("scheduling failed", exc_info=error, extra={"transfer": delivery.transfer.id})
             error = TensorwayError(f"the coordinator could not start this copy: {error!r}")
         elif delivery.faults and error is not delivery.faults[-1]:
-            # The user needs the cause, more than the dead end that it led to.
+            # A retry found no way forward. The user needs the fault that forced the retry.
             cause = delivery.faults[-1]
             error = TensorwayError(f"{cause}; no other way was left: {error}")
         self.end(delivery, error)

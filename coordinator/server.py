@@ -10,7 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from tensorway.coordinator.config import CoordinatorConfig
 from tensorway.coordinator.executor import Executor
-from tensorway.coordinator.rpc.auth import Guard
+from tensorway.coordinator.rpc.auth import TokenCheck
 from tensorway.coordinator.rpc.handler import Handler
 from tensorway.coordinator.tasks import Drain
 from tensorway.core.deadlines import Deadlines
@@ -27,7 +27,7 @@ _SERVER_OPTIONS = (
     *MESSAGE_OPTIONS,
     # Two coordinators on one port would each get some of the agents.
     ("grpc.so_reuseport", 0),
-    # Finds a command line whose machine has gone, so that its job's sets are released.
+    # Keepalives notice a command line whose machine has gone, so that its job's sets are released.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_timeout_ms", 60_000),
 )
@@ -44,7 +44,7 @@ async def serve(
 ) -> None:
     deadlines = Deadlines(config.deadline)
     executor = Executor(deadlines, config.cluster.topology.uplinks if config.cluster else ())
-    server = grpc.aio.server(interceptors=[Guard(config.access)], options=_SERVER_OPTIONS)
+    server = grpc.aio.server(interceptors=[TokenCheck(config.access)], options=_SERVER_OPTIONS)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     async with contextlib.AsyncExitStack() as stack:
@@ -65,7 +65,7 @@ async def serve(
         drain = Drain()
         executor.post(drain)
         await asyncio.wait([asyncio.wrap_future(drain.done)], timeout=deadlines.total)
-        # The last replies are still in the outboxes.
+        # Let the streams send the last replies.
         await asyncio.sleep(0.02)
 
 

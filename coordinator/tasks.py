@@ -26,7 +26,7 @@ class Leave:
 
 @dataclass(frozen=True)
 class Reports:
-    """From one stream, in order: attaching, requests for copies, and completions."""
+    """Reports from one stream, in the order in which they were sent."""
 
     peer: Peer
     reports: Sequence[pb.Report]
@@ -34,6 +34,8 @@ class Reports:
 
 @dataclass(frozen=True)
 class PlanMade:
+    """The planning process has made a plan, or has failed to."""
+
     key: bytes
     topology: Topology
     plan: CachedPlan | TensorwayError
@@ -41,7 +43,7 @@ class PlanMade:
 
 @dataclass(frozen=True)
 class Tick:
-    """Time has passed: look at the deadlines."""
+    """Time has passed, so deadlines must be checked."""
 
 
 @dataclass(frozen=True)

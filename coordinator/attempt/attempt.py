@@ -1,6 +1,8 @@
-"""One try at a copy: lock everywhere, run, verify if asked, commit.
+"""One try at a copy: lock everywhere, run, verify if asked, and commit.
 
-It is over only when every node that is still there has said that its workers have stopped.
+The scheduler makes an `Attempt`, and the Executor passes it the agents' reports. Each phase ends
+when every node that it waits for has answered. An attempt is over only once each of its nodes has
+said that its workers have stopped, or has been lost.
 """
 
 import secrets
@@ -9,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 
-from tensorway.coordinator.attempt.spec import Launch
+from tensorway.coordinator.attempt.spec import AttemptSpec
 from tensorway.coordinator.attempt.verification import Verification
 from tensorway.coordinator.faults import Fault, blame, cut_off, stuck_links
 from tensorway.coordinator.registry.nodes import NodeRecord, Slots
@@ -22,8 +24,8 @@ from tensorway.protos.convert.runs import encode_regions
 from tensorway.protos.convert.values import decode_error
 from tensorway.protos.runs_pb2 import Finished, RunProgress
 
-# Hashing and clients' functions report no progress, so they get a fixed allowance.
-_SETTLING_DEADLINE = 3600.0
+# Hashing reports no progress, so it gets a fixed time.
+_VERIFY_DEADLINE = 3600.0
 _MOVING = RunProgress(moved=1)  # assumed of a node until it has reported
 
 
@@ -40,20 +42,20 @@ class Phase(Enum):
 class Attempt:
     def __init__(
         self,
-        launch: Launch,
+        spec: AttemptSpec,
         nodes: Mapping[str, NodeRecord],
         slots: dict[str, Slots],
         deadlines: Deadlines,
     ) -> None:
         self.id = secrets.randbits(64)
-        self.launch = launch
-        self.bytes = launch.bytes
+        self.spec = spec
+        self.bytes = spec.bytes
         self.traffic: Counter[tuple[str, str, str]] = Counter()
         self.refusal: pb.Prepared | None = None
         self.failed: dict[str, TensorwayError] = {}  # by destination, when the rest commit
         self.verify_seconds = 0.0
         self.verified: dict[str, bool] = {}
-        self._nodes = {name: nodes[name] for name in launch.nodes}
+        self._nodes = {name: nodes[name] for name in spec.nodes}
         self._slots = slots
         self._deadlines = deadlines
         self._running = set(self._nodes)
@@ -61,7 +63,7 @@ class Attempt:
         self._errors: dict[str, TensorwayError] = {}
         self._broken_sets: dict[str, TensorwayError] = {}
         self._first_to_fail: str | None = None
-        self._found: Fault | None = None
+        self._diagnosis: Fault | None = None
         self._every_node = nodes
         self._progress: dict[str, RunProgress] = {}
         self._not_before = 0.0
@@ -69,7 +71,7 @@ class Attempt:
         self._last_byte_at = 0.0
         self._sums: dict[RankRecord, Sequence[int]] = {}
         self._versions = self._versions_to_commit()
-        commands = launch.prepares(self.id, nodes, slots)
+        commands = spec.prepares(self.id, nodes, slots)
         at_once = next(iter(commands.values())).prepare.start
         self._enter(Phase.RUNNING if at_once else Phase.PREPARING, self._nodes)
         for name, some in slots.items():
@@ -86,8 +88,8 @@ class Attempt:
         return sum(progress.written for progress in self._progress.values())
 
     def fault(self) -> Fault | None:
-        if self._found is not None and not (self._lost or self._broken_sets):
-            return self._found
+        if self._diagnosis is not None and not (self._lost or self._broken_sets):
+            return self._diagnosis
         return blame(self._lost, self._errors, self._broken_sets, self._first_to_fail)
 
     def waiting_for(self) -> str:
@@ -147,15 +149,17 @@ class Attempt:
             self._progress[node] = message
 
     def lose(self, record: NodeRecord, error: TensorwayError) -> None:
+        """Takes note that a node has gone, and aborts if the attempt still needed it."""
         node = record.node.name
         if self._nodes.get(node) is not record:
             return
         del self._nodes[node]
-        owners = [rank.owner for rank in self.launch.written if rank.device.node == node]
+        owners = [rank.owner for rank in self.spec.written if rank.device.node == node]
         if self.phase is not Phase.COMMITTING or node in self._awaited:
             self.failed |= {owner.name: error for owner in owners}
         if node in self._running and not all(owner.versioned for owner in owners):
-            # No lock guards its pages, and it may not know that its stream has ended.
+            # No lock guards unversioned memory, and the node may not know that its stream has
+            # ended. So the attempt is not over until its workers' lease has lapsed.
             lease_ends = record.peer.heard_at + self._deadlines.silence
             self._not_before = max(self._not_before, lease_ends)
         if node in self._running or self.phase is Phase.VERIFYING:
@@ -165,13 +169,14 @@ class Attempt:
         self._answered(node)
 
     def abort(self) -> None:
-        """Too late once the commit has begun."""
+        """Tells the nodes to stop. It does nothing once the commit has begun."""
         if self.phase in (Phase.PREPARING, Phase.RUNNING, Phase.VERIFYING):
             self._enter(Phase.ABORTING, self._running)
             self._tell(self._running, pb.Command(abort=self.id))
             self._answered("")
 
     def tick(self, now: float) -> None:
+        """Checks the deadlines."""
         quiet = now - self._moved_at
         if self.phase is Phase.RUNNING and quiet > self._deadlines.stall:
             who = self.waiting_for() or f"{', '.join(sorted(self._running))} did not finish"
@@ -179,12 +184,12 @@ class Attempt:
             self._give_up(Fault(error, retry=bool(stuck), links=stuck))
         elif self.phase is Phase.RUNNING and now - self._entered_at > self._deadlines.probation:
             self._check_suspects(now)
-        elif self.phase is Phase.VERIFYING and quiet > _SETTLING_DEADLINE:
+        elif self.phase is Phase.VERIFYING and quiet > _VERIFY_DEADLINE:
             self._give_up(Fault(TensorwayError(f"timed out {self.waiting_for()}")))
         self._answered("")
 
     def share(self, fault: Fault) -> None:
-        """Another attempt has found a node cut off: if this one is stuck there, so is it."""
+        """Gives up at once if this attempt is stuck on a node that another found cut off."""
         if self.phase is Phase.RUNNING and any(fault.node in link for link in self._stuck()):
             self._give_up(fault)
 
@@ -194,8 +199,8 @@ class Attempt:
                 self._nodes[name].give_back(slots)
 
     def release(self, keep_sources: bool = False) -> None:
-        """Let the locks of an aborted attempt go."""
-        if not self.launch.brief:
+        """Frees the locks of an aborted attempt."""
+        if not self.spec.one_phase:
             release = pb.Release(attempt=self.id, keep_sources=keep_sources)
             self._tell(self._nodes, pb.Command(release=release))
 
@@ -204,7 +209,7 @@ class Attempt:
         self._entered_at = self._moved_at = time.monotonic()
 
     def _give_up(self, fault: Fault) -> None:
-        self._found = fault
+        self._diagnosis = fault
         self.abort()
 
     def _stuck(self) -> frozenset[tuple[str, str]]:
@@ -212,7 +217,10 @@ class Attempt:
         return stuck_links({node: {p.node for p in r.waiting_for} for node, r in reports.items()})
 
     def _check_suspects(self, now: float) -> None:
-        """Trying each other way to a node that is cut off would take a link's timeout apiece."""
+        """Gives up early on a node whose link broke just now, if it still moves no byte.
+
+        Trying every other way to a node that is cut off would take one timeout for each.
+        """
         suspects = {name for name, record in self._nodes.items() if now < record.suspect_until}
         idle = {n for n in suspects & self._running if not self._progress.get(n, _MOVING).moved}
         for node, peer in sorted(self._stuck()) if idle else ():
@@ -228,6 +236,7 @@ class Attempt:
             self._nodes[name].peer.send(command)
 
     def _answered(self, node: str) -> None:
+        """Stops waiting for this node, and goes on to the next phase if it was the last."""
         self._awaited.discard(node)
         if self._awaited or self.over:
             return
@@ -237,16 +246,16 @@ class Attempt:
         elif self.phase is Phase.ABORTING:
             if time.monotonic() >= self._not_before:
                 self.phase = Phase.ABORTED
-        elif self.phase is Phase.RUNNING and self.launch.verify:
+        elif self.phase is Phase.RUNNING and self.spec.verify:
             self._verify()
-        elif self.phase is Phase.COMMITTING or self.launch.brief:
+        elif self.phase is Phase.COMMITTING or self.spec.one_phase:
             self.phase = Phase.COMMITTED
         else:
             self._commit()
 
     def _verify(self) -> None:
-        self._last_byte_at, launch = time.monotonic(), self.launch
-        verification = self._verification = Verification(launch.read, launch.written, launch.copied)
+        self._last_byte_at, spec = time.monotonic(), self.spec
+        verification = self._verification = Verification(spec.read, spec.written, spec.copied)
         asked: dict[str, pb.Verify] = {}
         for rank, regions in verification.regions.items():
             message = asked.setdefault(rank.device.node, pb.Verify(attempt=self.id))
@@ -265,17 +274,17 @@ class Attempt:
             wrong = self._verification.mismatches(self._sums)
             self._verification = None
             self.verify_seconds = time.monotonic() - self._last_byte_at
-            self.verified = {d.name: d.name not in wrong for d in self.launch.destinations}
+            self.verified = {d.name: d.name not in wrong for d in self.spec.destinations}
             self.failed |= wrong
         versions = {name: v for name, v in self._versions.items() if name not in self.failed}
         self._tell(self._nodes, pb.Command(commit=pb.Commit(attempt=self.id, versions=versions)))
-        # Sources and relays have nothing more to say, so one that is frozen holds nobody up.
-        written = {rank.device.node for rank in self.launch.written}
+        # Only destinations must answer, so that a frozen source or relay delays nobody.
+        written = {rank.device.node for rank in self.spec.written}
         self._enter(Phase.COMMITTING, written & self._nodes.keys())
         self._answered("")
 
     def _versions_to_commit(self) -> dict[str, pb.Version]:
-        launch, version = self.launch, self.launch.version
+        spec, version = self.spec, self.spec.version
         if version is None:
             return {}
         return {
@@ -283,8 +292,8 @@ class Attempt:
                 origin=version.origin,
                 epoch=version.epoch,
                 number=version.number,
-                fidelity=fidelity_after(launch.read_sets, version, each, launch.names),
+                fidelity=fidelity_after(spec.read_sets, version, each, spec.names),
             )
-            for each in launch.destinations
+            for each in spec.destinations
             if each.versioned
         }

@@ -1,4 +1,4 @@
-"""What one attempt will do, and the Prepare message that tells each of its nodes."""
+"""What one attempt will do, and the Prepare messages that tell its nodes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _SMALL = 16 << 20
 
 
 @dataclass(frozen=True)
-class Launch:
+class AttemptSpec:
     deliveries: list[Delivery]
     sources: list[SetRecord]
     destinations: list[SetRecord]
@@ -37,12 +37,13 @@ class Launch:
         return self.deliveries[0].transfer.request.verify
 
     @property
-    def brief(self) -> bool:
-        """With no locks to take and nothing to commit, it is one message each way."""
+    def one_phase(self) -> bool:
+        """Whether it has no locks to take and nothing to commit: one message each way is all."""
         return self.version is None and not self.verify
 
     @cached_property
     def read(self) -> list[RankRecord]:
+        """The ranks that are read. To verify, that is every rank of the source."""
         if self.verify:
             return list(self.sources[0].ranks.values())
         by_name = {source.name: source for source in self.sources}
@@ -55,7 +56,7 @@ class Launch:
 
     @cached_property
     def written(self) -> list[RankRecord]:
-        """Every rank takes the lock and the version, even one whose shards are all empty."""
+        """Every rank of the destinations: one with only empty shards takes the version too."""
         return [rank for each in self.destinations for rank in each.ranks.values()]
 
     @cached_property
@@ -64,7 +65,7 @@ class Launch:
         return list(dict.fromkeys((*self.plan.nodes, *holding)))
 
     def find_slots(self, nodes: Mapping[str, NodeRecord]) -> dict[str, Slots] | str:
-        """All the slots that it needs, or why it must wait."""
+        """Finds all the slots that the attempt needs, or says why it must wait."""
         if stopping := [name for name in self.nodes if nodes[name].draining]:
             raise TensorwayError(f"node {stopping[0]} is shutting down")
         found: dict[str, Slots] = {}
@@ -101,9 +102,12 @@ class Launch:
         return commands
 
     def _shortcut(self) -> pb.Shortcut | None:
-        """Leave for the agent to repeat this with other pages, if nothing else could conflict."""
+        """Lets the agent repeat this copy with other pages, if no other copy could conflict.
+
+        That holds for a page copy inside one node that needs no registers.
+        """
         selected = self.selected
-        if selected is None or selected.source_picks.fixed or not self.brief:
+        if selected is None or selected.source_picks.fixed or not self.one_phase:
             return None
         if len(self.nodes) > 1 or self.sources == self.destinations:
             return None
@@ -120,8 +124,8 @@ class Launch:
         prepare.run.attempt = attempt
         prepare.run.transfer = self.deliveries[0].transfer.id
         prepare.run.plan_id = self.plan.id
-        prepare.brief = self.brief
-        prepare.start = self.brief or len(self.nodes) == 1
+        prepare.brief = self.one_phase
+        prepare.start = self.one_phase or len(self.nodes) == 1
         prepare.retry = any(delivery.retrying for delivery in self.deliveries)
         if self.selected is not None:
             prepare.run.source.CopyFrom(encode_picks(self.selected.source_picks))

@@ -1,4 +1,7 @@
-"""Compares each destination shard's checksum with the source's. It never looks at the plan."""
+"""Compares each destination shard's checksum with the source's.
+
+It works from the layouts and never looks at the plan, so it also finds the planner's mistakes.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,14 +16,14 @@ from tensorway.core.tensors.layout import Holding
 from tensorway.core.tensors.region import Region
 from tensorway.formats.boxes import overlap, subtract
 
-Place = tuple[RankRecord, int]  # the n-th region that a rank is asked for
+SumIndex = tuple[RankRecord, int]  # a rank, and a position among the checksums asked of it
 
 
 @dataclass(frozen=True)
 class _Check:
     region: Region
-    written: Place
-    read: list[Place]
+    written: SumIndex
+    read: list[SumIndex]
 
 
 class Verification:
@@ -39,7 +42,7 @@ class Verification:
                     self._add_checks(rank, name, holding)
 
     def mismatches(self, sums: Mapping[RankRecord, Sequence[int]]) -> dict[str, TensorwayError]:
-        """The first of each destination."""
+        """Gives an error for each destination that differs, naming its first wrong shard."""
         found: dict[str, TensorwayError] = {}
         for check in reversed(self._checks):
             rank, number = check.written
@@ -66,14 +69,14 @@ class Verification:
             region = Region(name, shard, box, holding.dtype, dims)
             self._checks.append(_Check(region, self._ask(rank, region), read))
 
-    def _ask(self, rank: RankRecord, region: Region) -> Place:
+    def _ask(self, rank: RankRecord, region: Region) -> SumIndex:
         regions = self.regions[rank]
         return rank, regions.setdefault(region, len(regions))
 
 
 @lru_cache(4096)
 def _cover(wanted: Box, supplied: tuple[Holding, ...]) -> list[tuple[int, int, Box]]:
-    """(supplier, shard, box) for disjoint boxes that make up `wanted`."""
+    """Cuts `wanted` into disjoint boxes, each with the supplier and the shard that hold it."""
     parts, left = [], [wanted]
     for supplier, holding in enumerate(supplied):
         for shard, box in enumerate(holding.boxes):

@@ -1,4 +1,7 @@
-"""The Executor's way to a plan: from the cache, on the spot, or from a child process."""
+"""Gets the plan for a problem: from the cache, by planning at once, or from a child process.
+
+Only small problems are planned on the Executor's thread, so that a long plan delays no other copy.
+"""
 
 import time
 from collections.abc import Callable
@@ -15,7 +18,7 @@ from tensorway.telemetry.tracing import span
 
 _PLANNING = wait_counter("executor.planning")
 
-# Up to here a plan takes milliseconds, less than a child would need to start.
+# Within these sizes a plan takes milliseconds, which is less than a child needs to start.
 _QUICK_NODES = 4
 _QUICK_RANKS = 32
 _QUICK_TENSORS = 20_000
@@ -31,7 +34,7 @@ class Planning:
         self._unused: Recent[bytes, float] = Recent(256)
 
     def plan(self, problem: CopyProblem) -> CachedPlan | None:
-        """None while it is being made: a PlanMade task will follow."""
+        """Gives None while the plan is being made. A `PlanMade` task follows."""
         key = self.planner.key(problem)
         if (plan := self.planner.lookup(key)) is not None:
             return plan
@@ -61,7 +64,7 @@ class Planning:
             self._unused.put(made.plan.id, made.plan.seconds)
 
     def charge(self, plan: CachedPlan) -> float:
-        """The seconds of planning that an attempt has cost: none unless it is the plan's first."""
+        """Gives the seconds of planning to report for an attempt: zero but for a plan's first."""
         seconds = self._unused.pop(plan.id, None)
         count_plan_cache(hit=seconds is None)
         self.hits += seconds is None

@@ -22,7 +22,7 @@ _PLANNING_DEADLINE = 600.0
 
 
 class PlanProcess:
-    """Started at the first long plan, and again if it dies."""
+    """The child is started for the first long plan, and again if it has died."""
 
     def __init__(self, post: Callable[[PlanMade], None]) -> None:
         self._post = post

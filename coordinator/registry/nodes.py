@@ -1,4 +1,4 @@
-"""The registry of nodes: their streams, their ports, and the slots that are in use."""
+"""The registry of nodes: their streams, their data ports, and the slots that attempts hold."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,7 +16,8 @@ from tensorway.telemetry.metrics import set_register_use
 
 _PLANS_PER_NODE = 256
 _LOST_NODES = 1024
-# A plan takes up to a third of a device's registers.
+# The share of a device's registers that large transfers may hold. A plan usually takes a third,
+# so two of them fit.
 _LARGE_SHARE = 2 / 3
 
 Slots = dict[str, list[Slot]]
@@ -29,7 +30,9 @@ class NodeRecord:
     ports: dict[str, int]  # a device has none while its worker restarts
     release: Release = FIRST_RELEASE
     draining: bool = False
-    suspect_until: float = 0.0  # a link of its has broken, and it may be cut off altogether
+    # Until then the node may be cut off altogether, since one of its links has just broken.
+    suspect_until: float = 0.0
+    # The ids of the plans that its agent has been sent.
     plans: Recent[bytes, None] = field(default_factory=lambda: Recent(_PLANS_PER_NODE))
     _taken: dict[str, set[Slot]] = field(default_factory=dict)
 
@@ -38,7 +41,10 @@ class NodeRecord:
         return Endpoint(next(addresses, None) or LOOPBACK, self.ports[device])
 
     def find_slots(self, device: str, sizes: list[int], large: bool) -> list[Slot] | None:
-        """Large transfers leave room for a small one, unless one of them needs it all."""
+        """Finds free slots of these sizes, without taking them. Gives None if there is no room.
+
+        Large transfers together leave room for a small one. A single one may take everything.
+        """
         if not sizes:
             return []
         registers, taken = self.node.device(device).registers, self._taken.get(device, ())
@@ -71,7 +77,7 @@ class Nodes:
         self.lost: Recent[str, tuple[Node, Release]] = Recent(_LOST_NODES)
 
     def check_staying(self, sets: Iterable[SetRecord]) -> None:
-        """The planner has forgotten a node that drains, and would call it unknown."""
+        """Raises if a set is on a node that is shutting down, which the planner no longer knows."""
         for name in {device.node for record in sets for device in record.layout.devices}:
             if self.ready[name].draining:
                 raise TensorwayError(f"node {name} is shutting down")
@@ -85,6 +91,6 @@ class Nodes:
         self.lost.put(record.node.name, (record.node, record.release))
 
     def of(self, peer: Peer) -> NodeRecord | None:
-        """None for a stream that has been replaced, so that its late messages change nothing."""
+        """Gives None for a stream that was replaced, so that its late messages change nothing."""
         record = self.ready.get(peer.node)
         return record if record is not None and record.peer is peer else None

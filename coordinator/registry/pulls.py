@@ -1,4 +1,4 @@
-"""Joins the ranks' separate calls of `pull` into one transfer."""
+"""Joins the calls of `pull` that a set's ranks make separately into one transfer."""
 
 from tensorway.coordinator.peer import Asker
 from tensorway.coordinator.registry.sets import SetRecord
@@ -9,17 +9,18 @@ from tensorway.protos import requests_pb2 as pb
 
 
 class Pulls:
-    """Each rank's n-th pending pull goes with every other rank's n-th."""
+    """Pairs each rank's n-th pending pull with every other rank's n-th."""
 
     def __init__(self, transfers: Transfers) -> None:
         self._transfers = transfers
         self._queues: dict[str, list[Transfer]] = {}
-        # A pull that ended before every rank had called: who has, and what the rest will be told.
-        self._spoiled: dict[str, tuple[set[int], InputError]] = {}
+        # For each set whose ranks disagreed about a pull: the ranks that have been told, and the
+        # error that the others get when they call.
+        self._disagreements: dict[str, tuple[set[int], InputError]] = {}
 
     def add(self, asker: Asker, request: pb.Copy, destination: SetRecord) -> None:
         rank = request.pulling_rank
-        self._check_spoiled(destination, rank)
+        self._check_disagreement(destination, rank)
         queue = self._queue(destination.name)
         transfer = next((each for each in queue if rank not in each.askers), None)
         if transfer is None:
@@ -29,17 +30,17 @@ class Pulls:
             self._queues[destination.name] = [*queue, transfer]
         others = list(transfer.askers)
         self._transfers.join(transfer, asker, rank)
-        transfer.hooked |= request.hooked
+        transfer.has_after |= request.hooked
         transfer.request.resumed |= request.resumed
         if others and _describe(request) != _describe(transfer.request):
             error = InputError(
                 f"rank {rank} of {destination.name} pulls {_shown(request)}, "
                 f"but rank {others[0]} pulls {_shown(transfer.request)}"
             )
-            self._spoiled[destination.name] = {rank, *others}, error
+            self._disagreements[destination.name] = {rank, *others}, error
             self._transfers.end(transfer.deliveries[0], error)
 
-    def hold_up(self, transfer: Transfer, destination: SetRecord) -> str | None:
+    def blocked_reason(self, transfer: Transfer, destination: SetRecord) -> str | None:
         """Why this pull cannot start yet, if it cannot."""
         if len(transfer.askers) < destination.world_size:
             rank = next(r for r in range(destination.world_size) if r not in transfer.askers)
@@ -50,22 +51,22 @@ class Pulls:
         return None
 
     def abandon(self, name: str) -> list[Transfer]:
-        """A rank has left, so the calls no longer pair up. Returns the pulls that were pending."""
+        """Forgets a set's pending pulls and returns them: a rank left, so they cannot pair up."""
         pending = self._queue(name)
         self._queues.pop(name, None)
-        self._spoiled.pop(name, None)
+        self._disagreements.pop(name, None)
         return pending
 
     def _queue(self, name: str) -> list[Transfer]:
         return [each for each in self._queues.get(name, ()) if each in self._transfers.live]
 
-    def _check_spoiled(self, destination: SetRecord, rank: int) -> None:
-        if destination.name in self._spoiled:
-            told, error = self._spoiled[destination.name]
+    def _check_disagreement(self, destination: SetRecord, rank: int) -> None:
+        if destination.name in self._disagreements:
+            told, error = self._disagreements[destination.name]
             if rank not in told:
                 told.add(rank)
                 raise error.with_traceback(None)
-            del self._spoiled[destination.name]
+            del self._disagreements[destination.name]
 
 
 def _describe(request: pb.Copy) -> tuple[object, ...]:

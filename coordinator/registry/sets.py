@@ -1,4 +1,7 @@
-"""The registry of tensor sets, rebuilt at any time from what the agents report."""
+"""The registry of tensor sets: their ranks, their layouts, and the versions that they hold.
+
+It is built only from what agents report, so a restarted coordinator gets it all back.
+"""
 
 import time
 from dataclasses import dataclass, field
@@ -18,13 +21,15 @@ Ties = frozenset[tuple[str, ...]]
 
 
 class VersionId(NamedTuple):
+    """Names a version. Two attachments of one trainer may use the same numbers."""
+
     origin: str
-    epoch: str  # the origin's attachment; later ones sort higher
+    epoch: str  # names one attachment of the origin; later ones sort higher
     number: int
 
 
 class Held(NamedTuple):
-    """How a set holds a version."""
+    """How a set holds a version: how faithfully, and which tensors if not all."""
 
     fidelity: pb.Version.Fidelity
     only: frozenset[str] | None
@@ -49,6 +54,8 @@ class RankRecord:
 
 
 class Departure(NamedTuple):
+    """Why and when a rank left its set, and its last state."""
+
     reason: str
     died: bool
     at: float
@@ -63,7 +70,8 @@ class SetRecord:
     ranks: dict[int, RankRecord] = field(default_factory=dict)
     departed: dict[int, Departure] = field(default_factory=dict)
     refusals: dict[int, str] = field(default_factory=dict)
-    # Outlives a rank's leaving, so that replicas still serve it; ends when a new rank attaches.
+    # Names this attachment of the set. It stays when a rank leaves, so that replicas can go on
+    # serving its versions, and changes when a new rank attaches.
     epoch: str | None = None
     _members: frozenset[int] = frozenset()
     _layout: SetLayout | None = None
@@ -103,7 +111,7 @@ class SetRecord:
         return self._held
 
     def absence(self) -> str | None:
-        """Why it can take no part in a copy now, if it cannot."""
+        """Says why the set can take no part in a copy now. Gives None if it can."""
         if not self.complete:
             rank = next(rank for rank in range(self.world_size) if rank not in self.ranks)
             if rank in self.departed:
@@ -132,7 +140,7 @@ class SetRecord:
         self._layout = self._held = self._ties = None
 
     def update(self, record: RankRecord, state: pb.RankState) -> None:
-        # A message frees nothing until it goes, so one that is overwritten grows for ever.
+        # protobuf frees an arena only with its message, so build a new message each time.
         record.state = pb.RankState()
         record.state.CopyFrom(state)
         self._held = None
@@ -164,7 +172,7 @@ class Sets:
         self.attached: dict[str, SetRecord] = {}
         # Sets whose last rank has left, kept to say what became of them.
         self._ended: Recent[str, SetRecord] = Recent(_ENDED_SETS)
-        # Ranks that attach in the same millisecond, on different nodes, may draw the same id.
+        # By node and attachment id, since an id is unique only on its own node.
         self._ranks: dict[tuple[str, int], RankRecord] = {}
 
     def find(self, name: str) -> SetRecord | None:
@@ -190,7 +198,7 @@ class Sets:
         layout = decode_rank_layout(message.layout)
         device = DeviceId(node, message.device)
         state = pb.RankState()
-        state.CopyFrom(message.state)  # or it would keep the whole message alive
+        state.CopyFrom(message.state)  # a reference would keep the whole report alive
         ties = frozenset(tuple(group.names) for group in message.ties)
         record = self._ranks[node, state.attachment] = RankRecord(
             owner, message.rank, device, layout, state, ties, message.snapshots

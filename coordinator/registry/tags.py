@@ -1,4 +1,8 @@
-"""Tags: source ranks say that their part is ready, and destination ranks hear of its arrival."""
+"""Tags, which let the two ends of a page copy meet without talking to each other.
+
+Source ranks say that their pages are ready under a tag, and destination ranks wait to hear that the
+copy with that tag has arrived. Each may come before or after the copy is asked for.
+"""
 
 from collections.abc import Iterable
 
@@ -15,7 +19,7 @@ Key = tuple[str, str]  # set, tag
 class Tags:
     def __init__(self) -> None:
         self._ready: Recent[Key, set[int]] = Recent(MAX_TAGS)
-        self._on_the_way: dict[Key, Delivery] = {}
+        self._in_flight: dict[Key, Delivery] = {}
         # How a copy ended, and the ranks that have yet to hear it.
         self._arrived: Recent[Key, tuple[TensorwayError | None, set[int]]] = Recent(MAX_TAGS)
         self._waiting: dict[Key, dict[Asker, int]] = {}
@@ -23,20 +27,20 @@ class Tags:
 
     def check_free(self, request: pb.Copy) -> None:
         for destination in request.destinations:
-            if (destination.set, request.tag) in self._on_the_way:
+            if (destination.set, request.tag) in self._in_flight:
                 raise InputError(
                     f"a copy tagged {request.tag!r} is already on its way to {destination.set}"
                 )
 
-    def send_off(self, delivery: Delivery) -> None:
+    def add_delivery(self, delivery: Delivery) -> None:
         key = delivery.destination, delivery.transfer.request.tag
-        self._on_the_way[key] = delivery
+        self._in_flight[key] = delivery
         self._arrived.pop(key, None)
 
     def arrive(self, delivery: Delivery, world_size: int) -> None:
         request = delivery.transfer.request
         key = delivery.destination, request.tag
-        del self._on_the_way[key]
+        del self._in_flight[key]
         if all(each.ended for each in delivery.transfer.deliveries):
             self._ready.pop((request.source.set, request.tag), None)
         untold = set(range(world_size))
@@ -51,7 +55,7 @@ class Tags:
         key = tag.set, tag.tag
         self._ready.put(key, self._ready.get(key, set()) | {tag.rank})
 
-    def hold_up(self, request: pb.Copy, ranks: Iterable[int]) -> str | None:
+    def blocked_reason(self, request: pb.Copy, ranks: Iterable[int]) -> str | None:
         late = set(ranks) - self._ready.get((request.source.set, request.tag), set())
         if not late:
             return None
@@ -73,8 +77,8 @@ class Tags:
     def explain(self, asker: Asker) -> pb.Progress | None:
         if (key := self._keys.get(asker)) is None:
             return None
-        if key in self._on_the_way:
-            return self._on_the_way[key].transfer.progress()
+        if key in self._in_flight:
+            return self._in_flight[key].transfer.progress()
         return pb.Progress(waiting_for=f"nobody has asked for a copy tagged {key[1]!r} to {key[0]}")
 
     def askers(self) -> list[Asker]:
@@ -88,7 +92,7 @@ class Tags:
             asker.fail(error)
 
     def forget(self, name: str) -> None:
-        """What a set's old ranks said or were owed is nothing to new ones."""
+        """Drops the tags of a set that has gone, so that a later set of its name starts clean."""
         for table in (self._ready, self._arrived):
             for key in [key for key in table if key[0] == name]:
                 del table[key]

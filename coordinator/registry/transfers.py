@@ -1,4 +1,7 @@
-"""Copies that have been asked for, from the request to the reply."""
+"""The registry of transfers, from the request to the reply.
+
+A transfer has one delivery for each destination, and is answered once they have all ended.
+"""
 
 import logging
 import secrets
@@ -31,7 +34,7 @@ _REPLIES = 1024
 
 @dataclass(eq=False)
 class Delivery:
-    """What one destination is owed. Each ends by itself, whichever others share its attempts."""
+    """One destination of a transfer. It succeeds or fails by itself, even in a shared attempt."""
 
     transfer: "Transfer"
     selection: pb.Selection
@@ -40,13 +43,13 @@ class Delivery:
     attempt: "Attempt | None" = None
     error: TensorwayError | None = None
     version: VersionId | None = None
-    # Set while it runs, it ends the delivery once the attempt has drained.
-    verdict: TensorwayError | None = None
-    # What earlier attempts have taught.
+    # An error that came while it was running. It ends the delivery once the attempt has stopped.
+    pending_error: TensorwayError | None = None
+    # How earlier attempts failed, and what the next one must avoid.
     faults: list[TensorwayError] = field(default_factory=list)
     bad_sources: frozenset[str] = frozenset()
     broken_links: frozenset[tuple[str, str]] = frozenset()
-    alone: bool = False
+    alone: bool = False  # it shares no attempt with other deliveries
     refused_at: int | None = None  # `Scheduler.changes` when an agent refused it
     refused_by: str = ""
     retrying: bool = False
@@ -64,8 +67,8 @@ class Delivery:
     def waits_on(self, counter: WaitCounter) -> bool:
         return self._wait is not None and self._wait[0] is counter
 
-    def learn(self, fault: Fault, most_faults: int) -> TensorwayError | None:
-        """Take note for the next attempt, or return the error if there should be none."""
+    def note_fault(self, fault: Fault, most_faults: int) -> TensorwayError | None:
+        """Records what the next attempt must avoid. Returns an error if there should be none."""
         self.faults.append(fault.error)
         self.bad_sources |= frozenset(fault.sets)
         self.broken_links |= fault.links
@@ -74,6 +77,7 @@ class Delivery:
         return None if fault.retry and len(self.faults) < most_faults else fault.error
 
     def enter(self, state: str, reason: str = "", counter: WaitCounter | None = None) -> None:
+        """Changes the state, and starts counting the wait on `counter`."""
         if state != self.state:
             self._trace_state()
         self.state, self.waiting_for = state, reason
@@ -106,7 +110,7 @@ class Transfer:
     started: float = field(default_factory=time.monotonic)
     seconds: float | None = None
     deliveries: list[Delivery] = field(default_factory=list)
-    hooked: bool = False
+    has_after: bool = False
     bytes: int = 0
     traffic: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     planning_seconds: float = 0.0
@@ -119,7 +123,7 @@ class Transfer:
 
     @property
     def pinned(self) -> VersionId | None:
-        """So that destinations served at different times get the same "newest"."""
+        """The version that a destination already gets, so that later ones get the same."""
         return next((d.version for d in self.deliveries if d.state in ("running", "done")), None)
 
     @property
@@ -212,7 +216,7 @@ class Transfers:
         transfer.seconds = time.monotonic() - transfer.started
         self.history.append(transfer)
         observe_transfer(transfer.seconds, transfer.state)
-        # Page copies come by the thousand.
+        # Page copies, which have no version, are too many to log by default.
         level = logging.INFO if transfer.pinned else logging.DEBUG
         fields = {"transfer": transfer.id, "bytes": transfer.bytes}
         log.log(level, "transfer %s", transfer.state, extra=fields)

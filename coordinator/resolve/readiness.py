@@ -1,4 +1,7 @@
-"""Whether one delivery could start now, and from whom. It changes nothing."""
+"""Works out whether a delivery could start now, and from which holders.
+
+The scheduler calls it. It reads the registries and changes nothing.
+"""
 
 import time
 from dataclasses import dataclass
@@ -13,9 +16,11 @@ from tensorway.core.errors import InputError, TensorwayError
 
 
 class Ready(NamedTuple):
+    """A delivery that can start, with what it would copy."""
+
     delivery: Delivery
     destination: SetRecord
-    holders: list[SetRecord]  # none if there is nothing to move
+    holders: list[SetRecord]  # empty if there is nothing to move
     version: VersionId | None
     names: Names
     selected: Selected | None
@@ -29,12 +34,12 @@ class Readiness:
     patience: float
 
     def assess(self, delivery: Delivery) -> Ready | str:
-        """Ready, or what it waits for. Raises if it never will be."""
+        """Gives a `Ready`, or says what the delivery waits for. Raises if it can never start."""
         request = delivery.transfer.request
         destination = self.sets.find(delivery.destination)
         if destination is None:
             return f"no set named {delivery.destination} is attached"
-        if reason := self._destination_hold_up(delivery, destination):
+        if reason := self._destination_blocked_reason(delivery, destination):
             self._check_alive(destination, delivery, patient=delivery.transfer.is_pull)
             return reason
         source = self.sets.find(request.source.set)
@@ -55,10 +60,10 @@ class Readiness:
             return Ready(delivery, destination, [], None, names, None)
         return Ready(delivery, destination, holders, version, names, selected)
 
-    def _destination_hold_up(self, delivery: Delivery, destination: SetRecord) -> str | None:
+    def _destination_blocked_reason(self, delivery: Delivery, destination: SetRecord) -> str | None:
         reason = destination.absence()
         if reason is None and delivery.transfer.is_pull:
-            reason = self.pulls.hold_up(delivery.transfer, destination)
+            reason = self.pulls.blocked_reason(delivery.transfer, destination)
         transfer = delivery.transfer
         unpaired = transfer.request.resumed and len(transfer.askers) < destination.world_size
         if unpaired and time.monotonic() - transfer.started > self.patience:
@@ -75,7 +80,11 @@ class Readiness:
         return source.absence() or (None, [source])
 
     def _check_alive(self, record: SetRecord | None, delivery: Delivery, patient: bool) -> None:
-        """A rank that leaves fails what was waiting for it. Later requests wait a while."""
+        """Raises if the delivery waits for a set whose rank is frozen or has left.
+
+        A request that was waiting when the rank left fails at once. If it is `patient`, a request
+        that came later waits a while for a new process to take the rank's place.
+        """
         if record is None:
             return
         check_not_frozen(record)

@@ -47,7 +47,7 @@ class _Dim(NamedTuple):
 
 
 def selected_names(source: pb.Selection, wanted: pb.Selection, destination: SetLayout) -> Names:
-    """The tensors to copy; None for all of the destination's."""
+    """Gives the names of the tensors to copy, or None for all of the destination's."""
     named = {
         _expand(destination, tuple(side.tensors.names))
         for side in (source, wanted)
@@ -66,7 +66,7 @@ def select(
     wanted: pb.Selection,
     names: Names,
 ) -> Selected | None:
-    """None if the selection is empty."""
+    """Gives the layouts and indices of a copy of selected indices, or None if it is empty."""
     dims = sorted({each.dim for each in (*from_source.dims, *wanted.dims)})
     check_limit("MAX_SELECTED_DIMS", MAX_SELECTED_DIMS, len(dims), "selected dimensions")
     tensors = _all_names(destination) if names is None else names
@@ -183,6 +183,7 @@ def _picks(lists: Mapping[str, Indices], fixed: list[str], paged: tuple[str, ...
 def _project(
     layout: SetLayout, paged: tuple[str, ...], fixed: tuple[tuple[str, bytes], ...]
 ) -> SetLayout:
+    """Gives the layout as the planner sees it: one page long, and cut to the fixed indices."""
     lists = {dim: np.frombuffer(indices, np.int64) for dim, indices in fixed}
     lists |= dict.fromkeys(paged, np.zeros(1, np.int64))
     ranks = (
@@ -194,7 +195,7 @@ def _project(
 
 def _project_holding(holding: Holding, lists: Mapping[str, Indices]) -> Holding:
     if not lists.keys() <= set(holding.dims):
-        return holding  # of a tensor that is not being copied
+        return holding  # this tensor is not being copied
     boxes = []
     for box in holding.boxes:
         spans = [
@@ -208,7 +209,10 @@ def _project_holding(holding: Holding, lists: Mapping[str, Indices]) -> Holding:
 
 
 def _runs(indices: Indices, offset: int, extent: int) -> list[tuple[int, int]]:
-    """(position, length) of each stretch of the list that counts up by one inside a shard."""
+    """Finds the stretches of `indices` that count up by one inside a shard.
+
+    Gives each one's position in the list, and its length.
+    """
     inside = np.flatnonzero((indices >= offset) & (indices < offset + extent))
     jumps = np.flatnonzero((np.diff(inside) != 1) | (np.diff(indices[inside]) != 1)) + 1
     return [(int(run[0]), len(run)) for run in np.split(inside, jumps) if len(run)]

@@ -1,4 +1,4 @@
-"""Which of a version's holders the planner may draw on."""
+"""Chooses which of a version's holders the planner may read from."""
 
 from collections.abc import Collection, Iterable
 
@@ -6,17 +6,18 @@ from tensorway.coordinator.registry.nodes import Nodes
 from tensorway.coordinator.registry.sets import SetRecord
 from tensorway.coordinator.resolve.readiness import Ready
 
-# Each further source is another plan to make, and another set whose locks can hold a copy up.
+# Each further source means another plan to make, and more locks that can delay the copy.
 _MOST_REPLICAS = 3
 
 
 def choose_sources(
     batch: list[Ready], origin: str, claimed: Collection[SetRecord], busy: bool, nodes: Nodes
 ) -> list[SetRecord]:
-    """The best holder, and the replicas that would help it.
+    """Gives the best holder, and the replicas that would help it.
 
-    They help if they are nearer to a destination, if it is `busy`, or if it is a replica itself,
-    which may hold only part of what is wanted. `claimed` sets are about to be overwritten.
+    A replica helps if it is nearer to a destination, or if the best holder is `busy`. It also helps
+    if the best holder is itself a replica, which may hold only part of what is wanted. Sets in
+    `claimed` are about to be overwritten, and are left out.
     """
     best, *others = batch[0].holders
     if not others or batch[0].delivery.transfer.request.verify:
@@ -33,6 +34,7 @@ def choose_sources(
 
 
 def _places(sets: Iterable[SetRecord], nodes: Nodes) -> set[tuple[str, str]]:
+    """Gives the nodes that these sets are on, and those nodes' networks."""
     names = {device.node for record in sets for device in record.layout.devices}
     networks = {member.network for name in names for member in nodes.ready[name].node.networks}
     return {("node", name) for name in names} | {("network", name) for name in networks}

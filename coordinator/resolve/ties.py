@@ -1,4 +1,7 @@
-"""Tied tensors are one memory under several names, so one of the names fills them all."""
+"""Leaves tied tensors' extra names out of a copy.
+
+Tied tensors are one memory under several names, so copying one of the names fills them all.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,7 +14,10 @@ from tensorway.core.tensors.layout import SetLayout
 def names_to_copy(
     sources: Sequence[SetRecord], destinations: Sequence[SetRecord], names: Names, verify: bool
 ) -> Names:
-    """`names`, less the aliases that another name fills. To `verify`, all that the source has."""
+    """Gives `names` without those that another name fills.
+
+    With `verify`, every name that the source has is kept, so that a difference is found.
+    """
     if not all(each.ties for each in destinations):
         return names
     choices = {

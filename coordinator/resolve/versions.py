@@ -1,4 +1,4 @@
-"""Which version a request means, and who can serve it."""
+"""Works out which version a request means, and which sets can serve it."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -16,7 +16,7 @@ from tensorway.protos.requests_pb2 import Copy
 
 class Offer(NamedTuple):
     version: VersionId
-    holders: list[SetRecord]  # the best first; none if the destination already has it
+    holders: list[SetRecord]  # the best first; empty if the destination already has it
 
 
 class _Casts(NamedTuple):
@@ -27,7 +27,7 @@ class _Casts(NamedTuple):
 def find_version(
     sets: Sets, delivery: Delivery, destination: SetRecord, names: Names
 ) -> Offer | str:
-    """An offer, or what the delivery waits for. Raises if the version is gone."""
+    """Gives an `Offer`, or says what the delivery waits for. Raises if the version is gone."""
     request = delivery.transfer.request
     source = sets.find(request.source.set)
     holders = _holders(sets, request.source.set, source)
@@ -45,7 +45,7 @@ def find_version(
     others = [record for record in fitting[version] if record is not destination]
     has_it = len(others) < len(fitting[version])
     insists = request.HasField("version") or request.always_move or request.verify
-    if has_it and not (insists or delivery.transfer.hooked):
+    if has_it and not (insists or delivery.transfer.has_after):
         writing = _writer(source) if not (others or request.HasField("min_version")) else None
         return writing or Offer(version, [])
     healthy = [record for record in others if record.name not in delivery.bad_sources]
@@ -61,6 +61,7 @@ def find_version(
 def fidelity_after(
     sources: Sequence[SetRecord], version: VersionId, destination: SetRecord, names: Names
 ) -> Version.Fidelity:
+    """How faithfully the destination will hold the version, once copied from these sources."""
     worst = Version.EXACT
     for source in sources:
         casts = _casts(source.layout, destination.layout, names)
@@ -73,7 +74,7 @@ def fidelity_after(
 
 
 def _holders(sets: Sets, name: str, source: SetRecord | None) -> dict[VersionId, list[SetRecord]]:
-    """What the source itself holds, and what others hold of its current attachment."""
+    """Gives the holders of each version: the source, and replicas of its current attachment."""
     found = {version: [source] for version in source.held} if source else {}
     if any(version.origin != name for version in found):
         return found
@@ -100,7 +101,7 @@ def _is_wanted(request: Copy, number: int) -> bool:
 
 
 def _is_older(version: VersionId, seen: VersionId | None) -> bool:
-    """Once a request has seen a version, losing it must not bring a stale replica's instead."""
+    """A request that has seen a version never falls back to an older one, even if it is lost."""
     return seen is not None and version.epoch == seen.epoch and version.number < seen.number
 
 
@@ -143,6 +144,7 @@ def _writer(source: SetRecord | None) -> str | None:
 def _explain(
     request: Copy, source: SetRecord | None, holders: dict[VersionId, list[SetRecord]]
 ) -> str:
+    """Says which rank has yet to write the wanted version. Raises if that version is gone."""
     name = request.source.set
     if request.HasField("version"):
         _check_not_gone(name, request.version, source, holders)

@@ -11,7 +11,7 @@ from tensorway.protos.streams.grpc_channels import TOKEN_KEY
 _HEALTH = "/grpc.health.v1.Health/"
 
 
-class Guard(grpc.aio.ServerInterceptor):
+class TokenCheck(grpc.aio.ServerInterceptor):
     def __init__(self, access: Access) -> None:
         self._access = access
 
@@ -26,5 +26,6 @@ class Guard(grpc.aio.ServerInterceptor):
             message = "the token is wrong" if presented else "it needs a token: set TENSORWAY_TOKEN"
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
 
-        # As a stream whatever the method, since a unary handler is called only with its message.
+        # Refuse with a stream handler for every method: gRPC would read a unary call's whole
+        # message before it called the handler.
         return grpc.stream_stream_rpc_method_handler(refuse)

@@ -66,7 +66,7 @@ class Handler(CoordinatorServicer):
                 await context.abort(grpc.StatusCode.ALREADY_EXISTS, message)
         peer = self._agents[name] = Peer(name, request.incarnation)
         task = Onboard(peer, request)
-        # Its silence counts only from when the Executor has come to it.
+        # The agent sends no heartbeat until it is onboarded, so it is not timed until then.
         peer.heard_at = math.inf
         task.done.add_done_callback(lambda _: peer.hear())
         self._executor.post(task)
@@ -96,7 +96,10 @@ class Handler(CoordinatorServicer):
         await self._serve(peer, context)
 
     async def watch(self) -> None:
-        """Gives silent agents up. On the loop, so a busy Executor is never taken for a death."""
+        """Drops agents that have gone silent.
+
+        It runs on the event loop, so that a busy Executor cannot make an agent look dead.
+        """
         while True:
             await asyncio.sleep(self._deadlines.heartbeat)
             now = time.monotonic()
@@ -113,7 +116,7 @@ class Handler(CoordinatorServicer):
             peer.closed.set()
 
     async def _is_alive(self, peer: Peer) -> bool:
-        """Waits for its next heartbeat, or for it to be given up."""
+        """Waits until the peer sends another heartbeat, or is dropped."""
         asked_at = time.monotonic() + self._deadlines.heartbeat
         while peer.heard_at < asked_at and not peer.closed.is_set():
             await asyncio.sleep(self._deadlines.heartbeat / 4)
@@ -145,6 +148,7 @@ class Handler(CoordinatorServicer):
             self._executor.post(Reports(peer, reports))
 
     def _handle_here(self, peer: Peer, report: pb.Report) -> bool:
+        """Handles a report that needs no registry. Returns False if the Executor must see it."""
         match report.WhichOneof("kind"):
             case "heartbeat":
                 sent_at = report.heartbeat.sent_at
