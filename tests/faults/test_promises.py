@@ -20,7 +20,7 @@ def test_every_test_that_a_page_names_exists(page):
 def test_the_stated_limits_are_those_of_the_code():
     source = "".join(file.read_text() for each in FOLDERS for file in (ROOT / each).rglob("*.py"))
     defined = dict(re.findall(r"^(MAX_\w+) = ([\d_ <]+\d|\d)\b", source, re.MULTILINE))
-    page = (ROOT / "docs" / "promises.md").read_text()
+    page = (ROOT / "docs" / "limits.md").read_text()
     stated = dict(re.findall(r"^\| `(MAX_\w+)` \| ([\d,^]+) \|", page, re.MULTILINE))
     assert stated.keys() >= set(re.findall(r'check_limit\(\s*"(MAX_\w+)"', source)) != set()
     for name, text in stated.items():
