@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The oldest grpcio-tools that we support: its stubs load under every later protobuf.
 STUB_TOOLS := grpcio-tools==1.62.3
+# Release 0.1.0, which today's daemons and clients must still work with.
+RELEASED := 6c798fc9055293e93bddbeeabc5d51e09e63d0ef
 KERNEL := $(wildcard setup.py backends/kernel/*.c backends/kernel/*.h)
 # These depend on deadlines or link speeds, and load the machine, so they get it to themselves.
 TIMED_TESTS := tests/faults/test_chaos.py tests/faults/test_crowds.py \
@@ -11,7 +13,7 @@ PYTEST_IN_PAIRS := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(T
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: gpu-setup gpu-check chaos demo test bench lint stubs check-stubs check-package check-pythons check-extras
+.PHONY: gpu-setup gpu-check chaos demo test bench lint stubs check-stubs check-package check-compat check-pythons check-extras
 
 demo: .venv/.base
 	$(BIN)/tensorway submit examples/job.yaml --local examples/cluster.yaml --repeat 3 --verify
@@ -54,6 +56,9 @@ lint: .venv/.test check-stubs
 check-package: .venv/.test
 	$(BIN)/python tests/deploy/check_package.py
 
+check-compat: .venv/.test .venv-released/.ready
+	$(BIN)/pytest tests/compat/mixed_releases.py $(ARGS)
+
 check-pythons:
 	$(PYTHON) -m tests.deploy.check_pythons $(ARGS)
 
@@ -78,6 +83,15 @@ check-stubs: .venv-stubs/.ready
 
 .venv/.bench: .venv/.test
 	$(INSTALL) --group bench
+	touch $@
+
+.venv-released/.ready: Makefile
+	@git cat-file -e $(RELEASED) || git fetch -q origin $(RELEASED) || \
+		{ echo "This needs commit $(RELEASED). Use a clone with the whole history."; exit 1; }
+	$(PYTHON) -m venv --clear .venv-released
+	git archive --prefix=source/ $(RELEASED) | tar -x -C .venv-released
+	.venv-released/bin/pip install -q --no-compile .venv-released/source
+	rm -r .venv-released/source
 	touch $@
 
 .venv-stubs/.ready: Makefile
