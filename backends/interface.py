@@ -1,4 +1,8 @@
-"""What a worker process asks of its backend."""
+"""What a worker process asks of its backend.
+
+The worker's main thread makes every call. A backend reports the end of slow work through a
+callback, and once it has reported the end of a run, that run touches no memory again.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -15,13 +19,18 @@ from tensorway.core.tensors.region import Region
 
 
 class Lease:
-    """The agent's leave to write. It lapses before the coordinator gives a silent node up."""
+    """The time until which the worker may write to its clients' memory.
+
+    Each message from the agent extends it. It lapses before the coordinator gives up on a silent
+    node, so a worker that was frozen cannot wake up and overwrite memory that has since been
+    reused.
+    """
 
     def __init__(self) -> None:
         self.until = float("inf")
 
     def check(self) -> None:
-        """Call before each write to a destination, so a worker that was frozen writes no more."""
+        """Raises an error if the lease has lapsed. Call it before each write to a destination."""
         if time.monotonic() > self.until:
             raise TensorwayError("the worker lost touch with its agent")
 
@@ -30,14 +39,16 @@ class Lease:
 class BackendConfig:
     node: Node
     devices: tuple[str, ...]  # all of the node's host devices, or one GPU
-    listen_hosts: tuple[str, ...] = ("127.0.0.1",)  # on one port; always reachable on loopback
-    link_timeout: float = 6.0  # to connect, and for a peer's machine to acknowledge
+    # The worker listens on one port at all of these addresses, and always on loopback too.
+    listen_hosts: tuple[str, ...] = ("127.0.0.1",)
+    # The seconds allowed for connecting, and for a peer's machine to acknowledge data.
+    link_timeout: float = 6.0
     token: str | None = field(default=None, repr=False)
     lease: Lease = field(default_factory=Lease)
 
 
 class Backend(Protocol):
-    """One thread calls these, and none may keep it long: it also answers the agent's pings."""
+    """One thread calls these methods. It also answers the agent's pings, so none may take long."""
 
     @property
     def port(self) -> int: ...
@@ -45,29 +56,36 @@ class Backend(Protocol):
     def map(
         self, memory_id: int, layout: RankLayout, memory: MemoryMap, fds: Sequence[int]
     ) -> None:
-        """Map a rank's memory. `fds` are its memfd segments in order; the caller closes them."""
+        """Maps a rank's memory.
+
+        `fds` are its memfd segments in order, and the caller closes them.
+        """
 
     def unmap(self, memory_id: int) -> None:
-        """Let the memory go before returning. No run is using it."""
+        """Unmaps a rank's memory. The caller makes sure that no run is using it."""
 
     def load(self, plan_id: bytes, plan: NodePlan) -> None:
-        """Keep a plan. Only the programs of this backend's devices are its to run."""
+        """Keeps a node's plan. The backend runs only the programs of its own devices."""
 
     def unload(self, plan_id: bytes) -> None:
-        """Forget a plan. Runs that have started go on."""
+        """Forgets a plan. Runs of it that have already started continue."""
 
     def start(self, run: Run, done: Callable[[Outcome], None]) -> None:
-        """Start a run beside any others. `done` is called exactly once, from any thread.
+        """Starts a run beside any others. `done` is called exactly once, from any thread.
 
-        A peer may start sooner or later. A run that waits for one ends when the link breaks or on
-        `abort`, which the coordinator sends when no byte has moved within its deadline.
+        A peer may start its own run sooner or later. A run that waits for a peer ends when their
+        connection breaks or on `abort`, which the coordinator sends when no byte has moved within
+        its deadline.
         """
 
     def abort(self, attempt: int) -> None:
-        """End a run soon; its `done` says when. A worker that takes too long is killed."""
+        """Asks a run to end, and returns at once. The run's `done` is called when it has ended.
+
+        The agent kills a worker whose run takes too long to end.
+        """
 
     def progress(self) -> dict[int, Progress]:
-        """By attempt, for the runs that have not ended."""
+        """Returns the progress of each run that has not ended, by attempt."""
 
     def checksum(
         self,
@@ -75,6 +93,6 @@ class Backend(Protocol):
         regions: Sequence[Region],
         done: Callable[[list[int] | Exception], None],
     ) -> None:
-        """Work out each region's checksum in the background; `done` gets them, or the error."""
+        """Computes the regions' checksums in the background. `done` gets them, or an error."""
 
     def close(self) -> None: ...

@@ -1,4 +1,10 @@
-"""Threads that are reused, for work that may block."""
+"""A pool of reusable threads, on which both backends run work that may block.
+
+`concurrent.futures.ThreadPoolExecutor` does not fit, for three reasons. When the system refuses a
+new thread, its `submit` raises but leaves the task queued, so a lane could write to memory after
+its run had been reported as failed. It keeps every thread until it is shut down, and one wide plan
+can need hundreds. And the interpreter waits for its threads at exit, even for one that is stuck.
+"""
 
 import logging
 import threading
@@ -14,7 +20,7 @@ Task = Callable[[], object]
 
 
 class ThreadPool:
-    """Every task starts at once. Lanes wait for each other, so one left in a queue would hang."""
+    """Starts every task at once. Lanes wait for each other, so queueing one could deadlock."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -23,7 +29,7 @@ class ThreadPool:
         self._closed = False
 
     def submit(self, task: Task) -> None:
-        """Raises RuntimeError if the system has no thread to give."""
+        """Raises RuntimeError, and never runs the task, if the system refuses a new thread."""
         with self._lock:
             inbox = self._idle.pop() if self._idle else None
         if inbox is None:
@@ -32,7 +38,7 @@ class ThreadPool:
         inbox.put(task)
 
     def close(self) -> None:
-        """Threads end as they fall idle."""
+        """Ends the idle threads now, and each busy thread when its task ends."""
         with self._lock:
             self._closed = True
             while self._idle:
@@ -45,7 +51,7 @@ class ThreadPool:
                 task()
             except Exception:
                 log.exception("a task of %s failed", self._name)
-            del task  # an idle thread must keep no table or memory alive
+            del task  # an idle thread must not keep the task's tables or memory alive
             task = self._next(inbox)
 
     def _next(self, inbox: "SimpleQueue[Task | None]") -> Task | None:
@@ -60,4 +66,4 @@ class ThreadPool:
                 if inbox in self._idle:
                     self._idle.remove(inbox)
                     return None
-            return inbox.get()  # it was chosen just as its time ran out
+            return inbox.get()  # `submit` chose this thread just as its wait timed out

@@ -1,4 +1,7 @@
-"""Speed and memory on a real GPU, through real daemons, beside the driver's copy and bare NCCL."""
+"""Measures speed and memory on a real GPU, through real daemons.
+
+The baselines are the driver's own memcpy, a loop of torch copies, and bare NCCL.
+"""
 
 import contextlib
 import json
@@ -99,7 +102,7 @@ def attach_split(stack, client, name, arena, shapes, dim, ranks):
 
 
 def torch_loop(rows, columns):
-    """None unless torch can use the GPU."""
+    """Returns the baseline that copies with torch, or None if torch cannot use the GPU."""
     try:
         import torch
     except ImportError:

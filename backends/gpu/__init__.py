@@ -1,5 +1,5 @@
-"""The backend of one GPU: NCCL between GPUs, TCP through pinned memory, and the copy kernel.
+"""The backend of one GPU. It uses NCCL between GPUs, and the transport through pinned memory.
 
-One thread, the `engine`, gives the GPU all of its work. It may import the kernel and the transport,
-but not the host backend.
+One thread, the `engine`, queues all of the runs' work on the GPU. This folder may import the kernel
+and the transport's interface, but not the host backend.
 """

@@ -1,17 +1,20 @@
-"""Turns a program, its tables and one run's slots into the steps that the engine drives."""
+"""Builds the steps of one run from a program, its tables and the run's slots.
+
+`GpuRun` calls it on the engine's thread when the run begins.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorway.backends.gpu.device.gpu import Block, Stream
+from tensorway.backends.gpu.device.gpu import CudaStream, DeviceBlock
 from tensorway.backends.gpu.device.kernels import DeviceStream
 from tensorway.backends.gpu.device.tables import DeviceTable, ProgramTables
 from tensorway.backends.gpu.nccl.steps import NcclReceive, NcclSend
-from tensorway.backends.gpu.steps.base import CopyStep, RunState, Stage, Step, StepPlace
-from tensorway.backends.gpu.steps.pace import Pace
-from tensorway.backends.gpu.steps.slots import Ring, Slot
+from tensorway.backends.gpu.steps.base import CopyStep, GpuStep, RunState, StageState, StepSpec
+from tensorway.backends.gpu.steps.slice_size import SliceSizer
+from tensorway.backends.gpu.steps.slots import GpuSlot, SlotRing
 from tensorway.backends.gpu.steps.tcp import TcpReceive, TcpSend
 from tensorway.backends.kernel.table import checked_pages
 from tensorway.core.cluster.topology import Transport
@@ -19,9 +22,9 @@ from tensorway.core.errors import InputError
 from tensorway.core.plans.program import Op, Program, Role, chunk_order
 from tensorway.memory.cuda_driver import call
 
-# While one of a lane's streams is in NCCL or on the bus, the other packs or unpacks.
+# With two streams, one can pack or unpack while the other is sending or receiving.
 _STREAMS_PER_LANE = 2
-_STEP_TYPES: dict[tuple[int, int], Callable[[StepPlace], Step]] = {
+_STEP_TYPES: dict[tuple[int, int], Callable[[StepSpec], GpuStep]] = {
     (Op.SEND, Transport.NCCL): NcclSend,
     (Op.RECEIVE, Transport.NCCL): NcclReceive,
     (Op.SEND, Transport.TCP): TcpSend,
@@ -29,38 +32,44 @@ _STEP_TYPES: dict[tuple[int, int], Callable[[StepPlace], Step]] = {
 }
 
 
-class Prepared(NamedTuple):
-    """What every run of a plan on the same memory starts from."""
+class PreparedProgram(NamedTuple):
+    """A program with its tables. Every run of a plan on the same memory shares it."""
 
     program: Program
     tables: ProgramTables
 
 
-class Assembly:
-    """It keeps the streams and device memory that the steps use."""
+class StepAssembly:
+    """Builds a run's steps, and owns the CUDA streams and device memory that they use."""
 
     def __init__(self, state: RunState) -> None:
         self._state = state
-        self.streams: list[Stream] = []
-        self.rings: list[Ring] = []
-        self.steps: list[Step] = []
-        self._kept: list[Block] = []
+        self.streams: list[CudaStream] = []
+        self.rings: list[SlotRing] = []
+        self.steps: list[GpuStep] = []
+        self._kept: list[DeviceBlock] = []
         self._page_addresses = [0, 0]  # the source's and the destination's
 
-    def build(self, prepared: Prepared, copy_pace: Pace) -> None:
+    def build(self, prepared: PreparedProgram, copy_sizer: SliceSizer) -> None:
         program, pages = prepared.program, self._state.run.pages
         self._kept.append(prepared.tables.block)
         uploader = self._upload_pages(prepared.tables)
         stages = [
-            Stage(start * pages, stop * pages, chunk, role == Role.RELAY, start * pages)
-            for _, role, *_, start, stop, chunk in program.stages.tolist()
+            StageState(
+                row.start * pages,
+                row.stop * pages,
+                row.chunk,
+                row.role == Role.RELAY,
+                row.start * pages,
+            )
+            for row in program.stage_rows
         ]
         self._make_rings(program)
-        self._make_steps(prepared, stages, copy_pace)
+        self._make_steps(prepared, stages, copy_sizer)
         for stage in stages:
             if stage.writer is None:
                 stage.filled = stage.stop
-        self._lend_slots(program)
+        self._order_slot_use(program)
         if uploader:
             event = self._state.gpu.record(uploader)
             for stream in self.streams[1:]:
@@ -68,16 +77,17 @@ class Assembly:
             self._state.gpu.return_events([event])
 
     def release(self) -> None:
-        """Once nothing on the GPU uses them."""
+        """Gives the streams and memory back. Call it only when the GPU has finished with them."""
         while self.streams:
             self._state.gpu.return_stream(self.streams.pop())
         self._kept.clear()
 
-    def _stream(self) -> Stream:
+    def _stream(self) -> CudaStream:
         self.streams.append(self._state.gpu.take_stream())
         return self.streams[-1]
 
-    def _upload_pages(self, tables: ProgramTables) -> Stream | None:
+    def _upload_pages(self, tables: ProgramTables) -> CudaStream | None:
+        """Queues the upload of the run's page lists, and returns its stream if there are any."""
         run, sides = self._state.run, tables.page_limits
         lists = [
             checked_pages(run.destination if side else run.source, limits, run.pages).ravel()
@@ -99,37 +109,35 @@ class Assembly:
             raise InputError(f"the run's slots on {state.device} do not fit its plan")
         places = iter(given)
         tcp_lanes = {
-            lane
-            for *_, lane, channel, _, _ in program.steps.tolist()
-            if channel >= 0 and program.channels[channel].transport is Transport.TCP
+            row.lane
+            for row in program.step_rows
+            if row.channel >= 0 and program.channels[row.channel].transport is Transport.TCP
         }
         for number, lane in enumerate(program.lanes):
             streams = [self._stream() for _ in range(min(lane.slot_count, _STREAMS_PER_LANE))]
             slots = [
-                Slot(
+                GpuSlot(
                     *state.gpu.locate(next(places)), streams[n % len(streams)], number in tcp_lanes
                 )
                 for n in range(lane.slot_count)
             ]
-            self.rings.append(Ring(slots))
+            self.rings.append(SlotRing(slots))
 
-    def _make_steps(self, prepared: Prepared, stages: list[Stage], copy_pace: Pace) -> None:
+    def _make_steps(
+        self, prepared: PreparedProgram, stages: list[StageState], copy_sizer: SliceSizer
+    ) -> None:
         program, copy_streams = prepared.program, {}
-        flows = program.stages["flow"].tolist()
-        for row, table in zip(program.steps.tolist(), prepared.tables.of_step, strict=True):
-            op, number, edge, lane, channel_number, _, from_stage = row
-            stage = stages[number]
-            channel = None if op == Op.COPY else program.channels[channel_number]
-            on_device = self._on_device(table)
-            place = StepPlace(
-                self._state, flows[number], edge, stage, self.rings[lane], channel, table, on_device
-            )
+        for row, table in zip(program.step_rows, prepared.tables.of_step, strict=True):
+            flow, stage = program.stage_rows[row.stage].flow, stages[row.stage]
+            channel = None if row.op == Op.COPY else program.channels[row.channel]
+            ring, on_device = self.rings[row.lane], self._on_device(table)
+            spec = StepSpec(self._state, flow, row.edge, stage, ring, channel, table, on_device)
             if channel:
-                step = _STEP_TYPES[op, channel.transport](place)
+                step = _STEP_TYPES[row.op, channel.transport](spec)
             else:
-                if lane not in copy_streams:
-                    copy_streams[lane] = self._stream()
-                step = CopyStep(place, stages[from_stage], copy_streams[lane], copy_pace)
+                if row.lane not in copy_streams:
+                    copy_streams[row.lane] = self._stream()
+                step = CopyStep(spec, stages[row.from_stage], copy_streams[row.lane], copy_sizer)
             if step.writes:
                 stage.writer = step
             else:
@@ -149,8 +157,9 @@ class Assembly:
             self._page_addresses[writes],
         )
 
-    def _lend_slots(self, program: Program) -> None:
-        takers: dict[Ring, list[int]] = {}
+    def _order_slot_use(self, program: Program) -> None:
+        """Makes each lane with a TCP or relay step hand out its slots in the shared chunk order."""
+        takers: dict[SlotRing, list[int]] = {}
         for number, step in enumerate(self.steps):
             if step.channel and (step.writes or not step.stage.is_relay):
                 takers.setdefault(step.ring, []).append(number)
@@ -159,4 +168,4 @@ class Assembly:
             if any(step.uses_tcp or step.stage.is_relay for step in steps):
                 for step in steps:
                     step.granted = step.start
-                ring.lend_to(chunk_order(program, numbers, self._state.run.pages))
+                ring.set_chunks(chunk_order(program, numbers, self._state.run.pages))

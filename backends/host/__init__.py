@@ -1,4 +1,4 @@
-"""The backend of host devices: shared memory inside a node, and TCP between nodes.
+"""The backend of host devices. It copies through shared memory, and sends to other workers.
 
-It may import the kernel and the transport, and nothing that needs a GPU.
+It may import the kernel and the transport's interface, but nothing that needs a GPU.
 """

@@ -1,4 +1,8 @@
-"""Shares the cores among the copies that wait for nothing."""
+"""Shares the machine's cores among the local copies of all runs.
+
+`HostRun` cuts a large local copy into slices and hands them to the pool. A slice must never wait
+for anything, because the number of threads is limited.
+"""
 
 import os
 import threading
@@ -8,32 +12,35 @@ from dataclasses import dataclass
 
 from tensorway.backends.threads import Task, ThreadPool
 
-# Memory is saturated long before a large machine's cores are.
+# On a large machine, memory bandwidth runs out long before the cores do.
 MAX_COPIERS = 32
 
 
 @dataclass(eq=False)
-class _Job:
+class _SlicedCopy:
     slices: Iterator[Task]
     finished: Callable[[], None]
     running: int = 0
     is_drained: bool = False
 
 
-class Copiers:
-    """Runs take turns slice by slice, so a small one never waits behind a large one."""
+class CopierPool:
+    """Takes a slice from each copy in turn, so a small copy never waits behind a large one."""
 
     def __init__(self, threads: ThreadPool) -> None:
         self.count = min(len(os.sched_getaffinity(0)), MAX_COPIERS)
         self._threads = threads
         self._lock = threading.Lock()
-        self._jobs: deque[_Job] = deque()
+        self._copies: deque[_SlicedCopy] = deque()
         self._working = 0
 
     def share(self, slices: Iterator[Task], most: int, finished: Callable[[], None]) -> None:
-        """Work on the slices here, with up to `most` threads in all. No slice may raise."""
+        """Runs the slices on up to `most` threads, the calling one included. No slice may raise.
+
+        It may return before they have all run. `finished` is called after the last.
+        """
         with self._lock:
-            self._jobs.appendleft(_Job(slices, finished))
+            self._copies.appendleft(_SlicedCopy(slices, finished))
             wanted = min(most, self.count - self._working)
             self._working += wanted
         for _ in range(wanted - 1):
@@ -48,19 +55,19 @@ class Copiers:
     def _work(self) -> None:
         while True:
             with self._lock:
-                if not self._jobs:
+                if not self._copies:
                     self._working -= 1
                     return
-                job = self._jobs.popleft()
-                job.running += 1
-                if task := next(job.slices, None):
-                    self._jobs.append(job)
+                copy = self._copies.popleft()
+                copy.running += 1
+                if task := next(copy.slices, None):
+                    self._copies.append(copy)
                 else:
-                    job.is_drained = True
+                    copy.is_drained = True
             if task:
                 task()
             with self._lock:
-                job.running -= 1
-                is_last = job.is_drained and not job.running
+                copy.running -= 1
+                is_last = copy.is_drained and not copy.running
             if is_last:
-                job.finished()
+                copy.finished()

@@ -1,24 +1,30 @@
-"""A lane at work, and how lanes hand chunks to each other."""
+"""Runs one lane of a program, and hands received chunks to the lanes that forward them.
+
+`HostRun` gives each lane a thread. A lane takes its chunks in the order of `chunk_order`, which is
+what keeps lanes that wait for each other from deadlocking.
+"""
 
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from tensorway.backends.host.prepared import LanePlan, Prepared, StageId, Step
+from tensorway.backends.host.prepared import LanePlan, LaneStep, PreparedPlan, StageId
 from tensorway.backends.interface import Lease
-from tensorway.backends.kernel.stream import CACHED_BYTES, Stream
-from tensorway.backends.tcp.transport import Links
+from tensorway.backends.kernel.stream import CACHED_BYTES, HostStream
+from tensorway.backends.transport import RunChannels
 from tensorway.core.errors import CancelledError
 from tensorway.core.plans.program import Chunk, Op, chunk_order
 from tensorway.core.plans.run import Run
 from tensorway.telemetry import tracing
 from tensorway.telemetry.counters import wait_counter
 
+# A burst is several consecutive chunks of one step that move in one call into the kernel.
 _FIRST_BURST, _LARGEST_BURST = 1 << 20, 16 << 20
-# Progress is counted between bursts, so on a slow link they shrink to single chunks.
+# The bytes written are counted only between bursts. So after a burst that takes longer than this,
+# the lane goes back to single chunks.
 _BURST_SECONDS = 0.1
-# No byte moves while a burst's chunks are counted, and no abort is noticed.
+# While a burst is being gathered, no byte moves and no abort is noticed, so its length is limited.
 _BURST_CHUNKS = 256
 _WAITING = wait_counter("link.slot")
 
@@ -26,69 +32,70 @@ Buffer = tuple[int, int]  # a slot's address and size
 
 
 @dataclass(eq=False)
-class Arrival:
-    """A stage that a RECEIVE fills."""
+class ReceivedStage:
+    """The progress of a stage that a RECEIVE fills."""
 
-    landed: int = 0  # chunks
-    readers: list["Lane"] = field(default_factory=list)  # one for each step that it feeds
-    # At a relay: the lane that lent the slots, and for each chunk its slot and the sends to come.
-    lender: "Lane | None" = None
+    chunk_count: int = 0  # how many chunks have been received
+    readers: list["LaneRunner"] = field(default_factory=list)  # the lane of each step that reads it
+    # Only for a relay: the lane that receives, and so owns the slots. Then, by chunk number, the
+    # slot that holds the chunk and how many sends still need it.
+    receiver: "LaneRunner | None" = None
     slots: dict[int, Buffer] = field(default_factory=dict)
     unsent: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class Shared:
-    """What the lanes of a run have in common. `lock` guards arrivals and free slots."""
+class LaneContext:
+    """What the lanes of a run share. `lock` guards the received stages and the free slots."""
 
     run: Run
-    prepared: Prepared
-    streams: list[Stream]
-    links: Links
+    prepared: PreparedPlan
+    streams: list[HostStream]
+    channels: RunChannels
     lease: Lease
     lock: threading.Lock = field(default_factory=threading.Lock)
-    arrivals: dict[StageId, Arrival] = field(default_factory=dict)
+    received_stages: dict[StageId, ReceivedStage] = field(default_factory=dict)
 
     @property
     def is_large(self) -> bool:
         return self.prepared.received_bytes * self.run.pages > CACHED_BYTES
 
 
-class Lane:
-    def __init__(self, shared: Shared, plan: LanePlan, slots: list[Buffer]) -> None:
-        self._shared, self._plan = shared, plan
-        self._program = shared.prepared.plan.programs[plan.program]
-        # A stack, not a ring: the slot that was freed last is still in the cache.
+class LaneRunner:
+    def __init__(self, context: LaneContext, plan: LanePlan, slots: list[Buffer]) -> None:
+        self._context, self._plan = context, plan
+        self._program = context.prepared.plan.programs[plan.program]
+        # The free slots are a stack, because the one that was freed last is still in the cache.
         self._free = slots[::-1]
-        self._changed = threading.Condition(shared.lock)
+        self._changed = threading.Condition(context.lock)
         self._aborted = False
         self.written = self.copied = 0
-        self._links = {
-            step.channel: shared.links.link(
+        self._ends = {
+            step.channel: context.channels.end(
                 self._program.device, self._program.channels[step.channel]
             )
             for step in plan.steps.values()
             if step.op is not Op.COPY
         }
         for step in plan.steps.values():
-            if step.arrival is not None:
-                arrival = shared.arrivals.setdefault(step.arrival, Arrival())
+            if step.received is not None:
+                received = context.received_stages.setdefault(step.received, ReceivedStage())
                 if step.op is Op.RECEIVE:
-                    arrival.lender = self
+                    received.receiver = self
                 else:
-                    arrival.readers.append(self)
+                    received.readers.append(self)
 
     def work(self) -> None:
         for chunk, stop in self._bursts():
             step = self._plan.steps[chunk.step]
-            stream = None if step.pairing is None else self._shared.streams[step.pairing]
+            stream = None if step.table_index is None else self._context.streams[step.table_index]
             if step.op is Op.RECEIVE:
                 self._receive(step, chunk, stop, stream)
             elif stream is None:
-                self._pass_on(step, chunk)
+                self._relay(step, chunk)
             elif step.op is Op.SEND:
                 self._await_chunk(step, chunk)
-                self._links[step.channel].move(chunk, stop, self._free_slot(), stream, False)
+                self._ends[step.channel].move(chunk, stop, self._free_slot(), stream, False)
             else:
                 self._await_chunk(step, chunk)
                 self._copy(chunk, stream)
@@ -99,16 +106,18 @@ class Lane:
             self._changed.notify()
 
     def _bursts(self) -> Iterator[tuple[Chunk, int]]:
-        """Each chunk and its stop; or the stop of those after it that can go in the same call.
+        """Yields the first chunk of each burst, and the byte at which the burst stops.
 
-        That takes a step which no other lane waits for, or makes wait.
+        Only an independent step has bursts of more than one chunk. They grow while they are quick.
         """
         first, stop, most = None, 0, _FIRST_BURST
-        lone = {number for number, step in self._plan.steps.items() if self._is_lone(step)}
-        for chunk in chunk_order(self._program, self._plan.steps, self._shared.run.pages):
+        independent = {
+            number for number, step in self._plan.steps.items() if self._is_independent(step)
+        }
+        for chunk in chunk_order(self._program, self._plan.steps, self._context.run.pages):
             joins = first and chunk.step == first.step and chunk.stop - first.start <= most
             joins = first and joins and chunk.number - first.number < _BURST_CHUNKS
-            if not (joins and chunk.step in lone):
+            if not (joins and chunk.step in independent):
                 if first:
                     began = time.monotonic()
                     yield first, stop
@@ -119,59 +128,61 @@ class Lane:
         if first:
             yield first, stop
 
-    def _is_lone(self, step: Step) -> bool:
+    def _is_independent(self, step: LaneStep) -> bool:
+        """Whether the step neither waits for another step nor is waited for."""
         if step.op is Op.RECEIVE:
-            return step.pairing is not None and not self._arrival(step).readers
-        return step.arrival is None
+            return step.table_index is not None and not self._received(step).readers
+        return step.received is None
 
-    def _receive(self, step: Step, chunk: Chunk, stop: int, stream: Stream | None) -> None:
-        slot, link, arrival = self._free_slot(), self._links[step.channel], self._arrival(step)
+    def _receive(self, step: LaneStep, chunk: Chunk, stop: int, stream: HostStream | None) -> None:
+        slot, end, received = self._free_slot(), self._ends[step.channel], self._received(step)
         if stream is None:
-            link.receive(chunk, *slot)
+            end.receive(chunk, *slot)
         else:
-            bypass_cache = self._shared.is_large and not arrival.readers
-            self.written += link.move(chunk, stop, slot, stream, bypass_cache)
-        if not arrival.readers:
+            bypass_cache = self._context.is_large and not received.readers
+            self.written += end.move(chunk, stop, slot, stream, bypass_cache)
+        if not received.readers:
             return
         with self._changed:
             if stream is None:
                 self._free.remove(slot)
-                arrival.slots[chunk.number] = slot
-                arrival.unsent[chunk.number] = len(arrival.readers)
-            arrival.landed += 1
-            for reader in arrival.readers:
+                received.slots[chunk.number] = slot
+                received.unsent[chunk.number] = len(received.readers)
+            received.chunk_count += 1
+            for reader in received.readers:
                 reader._changed.notify()
 
-    def _pass_on(self, step: Step, chunk: Chunk) -> None:
+    def _relay(self, step: LaneStep, chunk: Chunk) -> None:
+        """Sends a chunk from the slot in which it arrived. The last send frees the slot."""
         self._await_chunk(step, chunk)
-        arrival = self._arrival(step)
-        self._links[step.channel].send(chunk, *arrival.slots[chunk.number])
+        received = self._received(step)
+        self._ends[step.channel].send(chunk, *received.slots[chunk.number])
         with self._changed:
-            arrival.unsent[chunk.number] -= 1
-            if not arrival.unsent[chunk.number] and arrival.lender:
-                del arrival.unsent[chunk.number]
-                arrival.lender._free.append(arrival.slots.pop(chunk.number))
-                arrival.lender._changed.notify()
+            received.unsent[chunk.number] -= 1
+            if not received.unsent[chunk.number] and received.receiver:
+                del received.unsent[chunk.number]
+                received.receiver._free.append(received.slots.pop(chunk.number))
+                received.receiver._changed.notify()
 
-    def _copy(self, chunk: Chunk, stream: Stream) -> None:
+    def _copy(self, chunk: Chunk, stream: HostStream) -> None:
         self._check()
-        self._shared.lease.check()
+        self._context.lease.check()
         size, device = chunk.stop - chunk.start, self._program.device.name
-        with tracing.span("copy", device, transfer=self._shared.run.transfer, bytes=size):
-            self.written += stream.copy(chunk.start, chunk.stop, self._shared.is_large)
+        with tracing.span("copy", device, transfer=self._context.run.transfer, bytes=size):
+            self.written += stream.copy(chunk.start, chunk.stop, self._context.is_large)
         self.copied += size
 
-    def _arrival(self, step: Step) -> Arrival:
-        assert step.arrival is not None
-        return self._shared.arrivals[step.arrival]
+    def _received(self, step: LaneStep) -> ReceivedStage:
+        assert step.received is not None
+        return self._context.received_stages[step.received]
 
-    def _await_chunk(self, step: Step, chunk: Chunk) -> None:
-        if step.arrival is not None:
-            arrival = self._arrival(step)
-            self._wait(lambda: arrival.landed > chunk.number)
+    def _await_chunk(self, step: LaneStep, chunk: Chunk) -> None:
+        if step.received is not None:
+            received = self._received(step)
+            self._wait(lambda: received.chunk_count > chunk.number)
 
     def _free_slot(self) -> Buffer:
-        """It stays on the stack, from which only this lane takes."""
+        """Waits for a free slot, and leaves it on the stack: only this lane takes from there."""
         self._wait(self._free.__len__)
         return self._free[-1]
 

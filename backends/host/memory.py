@@ -1,4 +1,8 @@
-"""The memory that the worker maps: ranks' segments, and its own registers."""
+"""The memory that a host worker maps: its clients' segments, and its own registers.
+
+Background threads fault pages in and compute checksums, so a mapping is never removed while one of
+them is using it.
+"""
 
 import contextlib
 import ctypes
@@ -17,9 +21,10 @@ from tensorway.core.tensors.layout import RankLayout
 from tensorway.core.tensors.memory_map import MemoryMap
 from tensorway.memory.memfd import check_descriptor, populate
 
-_FAULT_STEP = 16 << 20  # an unmap waits for at most this much to be faulted in
+_FAULT_BYTES = 16 << 20  # an unmap waits for at most this much to be faulted in
 
-# Python's own mmap holds a descriptor for each mapping, and a rank may have thousands.
+# Python's mmap module keeps a descriptor open for each mapping, and a rank may have thousands of
+# segments. So this module calls libc itself.
 _libc = ctypes.CDLL(None, use_errno=True)
 _SPAN = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.mmap.argtypes = (*_SPAN, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
@@ -29,8 +34,8 @@ _libc.madvise.argtypes = (*_SPAN, ctypes.c_int)
 _libc.mincore.argtypes = (*_SPAN, ctypes.c_void_p)
 
 
-class _Mappings:
-    """Unmapped on `close`, or else by whoever is the last to be `using` them."""
+class _MappedSpans:
+    """Mappings that `close` removes. If they are in use then, the last user removes them."""
 
     def __init__(self) -> None:
         self._spans: list[tuple[int, int]] = []
@@ -69,16 +74,18 @@ class _Mappings:
         self._spans.append((address, size))
         return address
 
-    def _steps(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Parts of a span, each of which stays mapped until the next is asked for."""
-        for address in range(start, stop, _FAULT_STEP):
+    def _pieces_of_span(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Yields a span in parts. Each part stays mapped until the next one is asked for."""
+        for address in range(start, stop, _FAULT_BYTES):
             with self._lock:
                 if self.is_closed:
                     return
-                yield address, min(_FAULT_STEP, stop - address)
+                yield address, min(_FAULT_BYTES, stop - address)
 
 
-class RankMemory(_Mappings):
+class MappedSegments(_MappedSpans):
+    """One rank's memfd segments, mapped into the worker."""
+
     def __init__(self, layout: RankLayout, memory: MemoryMap, fds: Sequence[int]) -> None:
         super().__init__()
         if len(fds) != len(memory.segments) or any(each.cuda_handle for each in memory.segments):
@@ -91,9 +98,12 @@ class RankMemory(_Mappings):
         self.rank = MappedRank(layout, memory, bases)
 
     def fault_in(self) -> None:
-        """Map the shards' pages now, so the first copy need not. Holes stay holes."""
+        """Faults in the shards' pages, so that the first copy does not have to.
+
+        It skips pages that the client has never touched, since reading those would allocate them.
+        """
         for start, stop in self._occupied():
-            for address, size in self._steps(start, stop):
+            for address, size in self._pieces_of_span(start, stop):
                 resident = np.zeros(size // mmap.PAGESIZE + 2, np.int8)
                 _libc.mincore(address, size, resident[1:].ctypes.data)
                 edges = np.flatnonzero(np.diff(resident & 1)) * mmap.PAGESIZE
@@ -101,7 +111,7 @@ class RankMemory(_Mappings):
                     _libc.madvise(address + first, last - first, linux.MADV_POPULATE_READ)
 
     def _occupied(self) -> list[list[int]]:
-        """[start, stop] of the pages under the shards, with neighbours joined."""
+        """Returns the [start, stop] address ranges of the shards' pages, with neighbours merged."""
         memory = self.rank.memory
         low, high, occupied = memory.spans(self.rank.layout)
         if not occupied.any():
@@ -114,8 +124,8 @@ class RankMemory(_Mappings):
         return list(spans.tolist())
 
 
-class Registers(_Mappings):
-    """Exactly a device's RegisterSet, allocated once."""
+class HostRegisters(_MappedSpans):
+    """The memory of a device's registers, which is allocated once, when the worker starts."""
 
     def __init__(self, registers: RegisterSet) -> None:
         super().__init__()
@@ -132,5 +142,5 @@ class Registers(_Mappings):
 
     def fault_in(self) -> None:
         for base, whole in list(self._spans):
-            for address, size in self._steps(base, base + whole):
+            for address, size in self._pieces_of_span(base, base + whole):
                 populate(address, size)

@@ -1,4 +1,4 @@
-"""The C extension. A `stream` is a packed tw_stream; addresses are trusted."""
+"""The C extension. A `stream` is a packed `tw_host_stream`, and no address is checked."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,10 @@ ROW_SIZE: int
 def copy(
     stream: bytes, start: int, stop: int, packed_from: int, packed_to: int, bypass_cache: bool, /
 ) -> int:
-    """Unpack, pack, or with both addresses 0 copy directly. Returns the bytes written."""
+    """Unpacks from `packed_from`, packs to `packed_to`, or copies directly if both are 0.
+
+    Returns the bytes written.
+    """
 
 def transfer(
     fd: int,
@@ -21,14 +24,17 @@ def transfer(
     bypass_cache: bool,
     deadline: float,
     tick: Callable[[int], float],
-    frame_ends: int,  # 0, or the address of a double for each frame: when it ended
+    frame_ends: int,  # 0, or the address of an array of doubles that gets each frame's end time
     /,
 ) -> int:
-    """Send or receive exactly `header`, then a range of `stream` or else the slot's bytes.
+    """Sends or receives a frame: exactly `header`, and then a range of `stream`.
 
-    `header` ends in its frame's start and stop. If the range is longer, more such frames follow.
-    Once the monotonic clock passes `deadline`, `tick` gets the bytes moved so far, and raises or
-    returns the next deadline. Returns the bytes written to the stream's destination.
+    If `stream` is empty, the payload is the slot's bytes. `header` must end in its frame's start
+    and stop. If the range is longer than that frame, more frames of the same size follow.
+
+    When the monotonic clock passes `deadline`, `tick` is called with the bytes moved so far, and
+    either raises or returns the next deadline. Returns the bytes written to the stream's
+    destination.
     """
 
 def checksum(
@@ -41,7 +47,10 @@ def checksum(
     as_itemsize: int,
     /,
 ) -> int:
-    """`dims` is int64 (extent, stride, stride of the index), innermost first."""
+    """`dims` has three int64s for each dimension, innermost first.
+
+    They are its extent, its stride in memory, and its stride in the global index.
+    """
 
 def use_vectors(wanted: bool, /) -> bool:
-    """Choose between AVX2 and plain C. Returns whether AVX2 is now in use."""
+    """Chooses between AVX2 and plain C, and returns whether AVX2 is now in use."""

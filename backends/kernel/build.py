@@ -1,4 +1,9 @@
-"""From a plan's pieces to the kernel's table. Python works per piece, and NumPy per tensor."""
+"""Builds the kernel's table from a plan's pieces and the ranks' mapped memory.
+
+Both backends call it at a plan's first run. The kernel trusts the addresses in a table, so every
+piece is checked here against the shard that holds it. Python loops only over pieces, and NumPy
+handles all the tensors of a piece at once.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.backends.kernel.table import ROW, Seams, Table
+from tensorway.backends.kernel.table import ROW, CopyTable, SeamParts
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_DIMS
 from tensorway.core.plans.program import NodePlan, PieceTable
@@ -32,13 +37,13 @@ class MappedRank:
 
     @cached_property
     def addresses(self) -> NDArray[np.int64]:
-        """Of each shard's first element."""
+        """The address of each shard's first element."""
         bases = np.array([*self.bases, 0], np.int64)
         return bases.take(self.memory.segment, mode="clip") + self.memory.offset
 
 
 class StageMemory(NamedTuple):
-    """A SOURCE or SINK stage, with its binding's memory and that side's picks."""
+    """A SOURCE or SINK stage, with its rank's memory and the run's picks for that rank."""
 
     program: int
     stage: int
@@ -48,15 +53,15 @@ class StageMemory(NamedTuple):
 
 def build_table(
     plan: NodePlan, source: StageMemory, destination: StageMemory | None = None
-) -> Table:
+) -> CopyTable:
     """The table that copies between two stages of a flow, or packs and unpacks one stage.
 
     It does not depend on `picks.pages`, so it serves every run of the plan on the same memory.
     """
     pieces, numbers = plan.pieces, _pieces_of(plan, source)
     counts = pieces.class_size[pieces.tensor_class[numbers]]
-    reading = _Side(plan, source, numbers)
-    writing = reading if destination is None else _Side(plan, destination, numbers)
+    reading = _SideColumns(plan, source, numbers)
+    writing = reading if destination is None else _SideColumns(plan, destination, numbers)
     extents = np.repeat(_padded(pieces.extent[numbers], 1), counts, axis=0)
     rows = np.zeros(len(extents), ROW)
     rows["wire_type"] = np.repeat(pieces.wire[numbers], counts)
@@ -69,13 +74,16 @@ def build_table(
         rows[f"{name}_itemsize"] = _ITEMSIZE[side.dtype]
         rows[f"{name}_page"][:, : len(side.limits)] = side.page_strides
     _merge_dims(rows, extents, reading.strides, writing.strides)
-    return Table(rows, tuple(reading.limits), tuple(writing.limits))
+    return CopyTable(rows, tuple(reading.limits), tuple(writing.limits))
 
 
 def build_seamed_table(
     plan: NodePlan, lower: Sequence[StageMemory], upper: Sequence[StageMemory]
-) -> Table:
-    """As `build_table`, for sinks whose pieces have seams. `upper` has the next ranks' memory."""
+) -> CopyTable:
+    """Like `build_table`, for a sink whose pieces are split at a seam between two ranks.
+
+    `lower` has the memory of the stages' own ranks, and `upper` that of the next rank of each set.
+    """
     pieces, numbers = plan.pieces, _pieces_of(plan, lower[0])
     parts = [
         build_table(replace(plan, pieces=part), *sides).rows
@@ -89,13 +97,13 @@ def build_seamed_table(
     for column in ("start", "size"):
         rows[column] += parts[1][column]
     lines = np.column_stack([part["size"] // line_counts for part in parts])
-    return Table(rows, (), (), Seams(parts[0], parts[1], lines))
+    return CopyTable(rows, (), (), SeamParts(parts[0], parts[1], lines))
 
 
 def _pieces_of(plan: NodePlan, where: StageMemory) -> NDArray[np.int64]:
-    """The stage's pieces, but for any that are empty."""
-    stage = plan.programs[where.program].stages[where.stage]
-    numbers = stage["first_piece"] + np.arange(stage["piece_count"])
+    """Returns the numbers of the stage's pieces that are not empty."""
+    stage = plan.programs[where.program].stage_rows[where.stage]
+    numbers = stage.first_piece + np.arange(stage.piece_count)
     return numbers[plan.pieces.extent[numbers].all(axis=1)]
 
 
@@ -105,16 +113,19 @@ def _padded(columns: NDArray[np.int64], fill: int) -> NDArray[np.int64]:
     return padded
 
 
-class _Side:
-    """One side's columns: a row for each tensor of each piece, dimensions in the piece's order."""
+class _SideColumns:
+    """The columns of a table that describe its source, or its destination.
+
+    There is a row for each tensor of each piece, and dimensions are in the piece's order.
+    """
 
     def __init__(self, plan: NodePlan, where: StageMemory, numbers: NDArray[np.int64]) -> None:
         program = plan.programs[where.program]
-        stage = program.stages[where.stage]
+        stage = program.stage_rows[where.stage]
         self._rank, self._picks = where.rank, where.picks
         self._pieces: PieceTable = plan.pieces
-        self._class_of = program.bindings[stage["binding"]].class_of
-        self._duplicate = int(stage["duplicate"])
+        self._class_of = program.bindings[stage.binding].class_of
+        self._duplicate = stage.duplicate
         classes = plan.pieces.tensor_class[numbers]
         counts = plan.pieces.class_size[classes]
         total, paged = int(counts.sum()), len(where.picks.paged_dims)
@@ -123,14 +134,17 @@ class _Side:
         self.strides = np.zeros((total, MAX_DIMS), np.int64)
         self.page_strides = np.zeros((total, paged), np.int64)
         self.limits = [_NO_LIMIT] * paged
-        groups = {number: list(self._alike(number)) for number in set(classes.tolist())}
+        groups = {number: list(self._by_holding(number)) for number in set(classes.tolist())}
         firsts = np.cumsum(counts) - counts
         for piece, number, first in zip(numbers, classes.tolist(), firsts, strict=True):
             for positions, tensors in groups[number]:
                 self._fill(first + positions, piece, tensors)
 
-    def _alike(self, tensor_class: int) -> Iterator[tuple[NDArray[np.intp], NDArray[np.intp]]]:
-        """A class's tensors, by holding: a `select` can make different holdings look the same."""
+    def _by_holding(self, tensor_class: int) -> Iterator[tuple[NDArray[np.intp], NDArray[np.intp]]]:
+        """Groups a class's tensors by holding, and yields their positions and their numbers.
+
+        A class can have several holdings, because a `select` can make different ones look the same.
+        """
         tensors = np.flatnonzero(self._class_of == tensor_class)
         if len(tensors) != self._pieces.class_size[tensor_class]:
             raise InputError("the plan was made for a rank that holds other tensors")
@@ -164,7 +178,7 @@ class _Side:
             self.limits[column] = min(self.limits[column], shard.extent[dims.index(dim)])
 
     def _real_box(self, piece: int, order: list[int], dims: tuple[str, ...]) -> Box:
-        """The piece in the rank's own coordinates and order of dimensions."""
+        """Returns the piece's box in the rank's own coordinates and order of dimensions."""
         offset, extent = [0] * len(order), [0] * len(order)
         for position, own in enumerate(order):
             offset[own] = int(self._pieces.offset[piece, position])
@@ -187,7 +201,11 @@ def _merge_dims(
     source: NDArray[np.int64],
     destination: NDArray[np.int64],
 ) -> None:
-    """Fill `dims`, innermost first. Neighbours that step as one on both sides become one."""
+    """Fills each row's `dims`, innermost first.
+
+    Two neighbouring dimensions become one if, on both sides, the outer one's stride is the whole
+    length of the inner one. That gives the kernel longer runs to copy.
+    """
     dims = rows["dims"]
     size, reads, writes = dims["extent"], dims["source"], dims["destination"]
     size[:] = 1

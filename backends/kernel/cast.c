@@ -1,4 +1,5 @@
-/* Casts of adjacent elements. The vector loops give the same bits as tw_cast. */
+/* Casts runs of adjacent elements, for copy.c and checksum.c. The vector loops must give the
+ * same bits as tw_cast. */
 #include "host.h"
 
 TW_INLINE int itemsize_of(int type) { return type == TW_FLOAT64 ? 8 : type == TW_FLOAT32 ? 4 : 2; }
@@ -73,7 +74,7 @@ TW_AVX2 TW_INLINE void cast_eights(char *to, int to_type, const char *from, int 
     for (; count >= 8; count -= 8, from += from_step, to += to_step) {
         __builtin_prefetch(from + 2048, 0, 2);
         __m256 values = load_eight(from, from_type);
-        /* The processor would change a NaN's bits. */
+        /* The vector instructions would change a NaN's bits, so cast these eight one by one. */
         if (__builtin_expect(_mm256_movemask_ps(_mm256_cmp_ps(values, values, _CMP_UNORD_Q)), 0))
             cast_plain(to, to_type, from, from_type, 8);
         else store_eight(to, to_type, values);

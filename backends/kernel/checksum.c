@@ -1,4 +1,5 @@
-/* A sum of hashes of (global index, value). It shares only the casts with the copy. */
+/* The host's checksum: the sum of a hash of each element's global index and value. It shares
+ * only the casts with the copy, so it can catch the copy's mistakes. */
 #include "host.h"
 
 enum { BATCH = 1024 };

@@ -1,4 +1,8 @@
-"""The checksums that `core.tensors.region` defines. They use neither plans nor tables."""
+"""Computes the checksums that `core.tensors.region` defines, in host memory.
+
+Verification compares them between a source and a destination. They use neither plans nor tables, so
+a mistake in those cannot hide itself. The GPU backend shares the helpers here.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -14,7 +18,7 @@ _MODULUS = 1 << 64
 
 
 def locate_region(rank: MappedRank, region: Region) -> tuple[Holding, int, list[int]]:
-    """The region's tensor, the address of its first element, and its strides."""
+    """Returns the holding of the region's tensor, its first element's address, and its strides."""
     index = rank.layout.catalog.index.get(region.tensor)
     if index is None:
         raise InputError(f"the rank does not hold tensor {region.tensor!r}")
@@ -30,7 +34,7 @@ def locate_region(rank: MappedRank, region: Region) -> tuple[Holding, int, list[
 
 
 def checksum(region: Region, holding: Holding, address: int, strides: Sequence[int]) -> int:
-    """Of a region whose first element is at `address` in host memory. Strides are in bytes."""
+    """Returns the checksum of a region that starts at `address`. Strides are in bytes."""
     if not can_copy(holding.dtype, region.dtype):
         raise InputError(f"tensor {region.tensor!r} cannot be cast to {region.dtype}")
     if region.box.size == 0:
@@ -38,7 +42,7 @@ def checksum(region: Region, holding: Holding, address: int, strides: Sequence[i
     steps = index_steps(holding, region.dims)
     first = sum(at * step for at, step in zip(region.box.offset, steps, strict=True))
     dims = [dim for dim in zip(region.box.extent, strides, steps, strict=True) if dim[0] > 1]
-    # A sum has no order, so take the one that reads memory best.
+    # The order of a sum does not matter, so the dimension with the least stride goes innermost.
     dims.sort(key=lambda dim: abs(dim[1]))
     packed = b"".join(struct.pack("qqQ", *dim) for dim in dims or [(1, 0, 0)])
     held, cast = holding.dtype, region.dtype
@@ -48,7 +52,7 @@ def checksum(region: Region, holding: Holding, address: int, strides: Sequence[i
 
 
 def index_steps(holding: Holding, dims: tuple[str, ...]) -> list[int]:
-    """How far the global index moves along each of the holding's own dimensions."""
+    """Returns the strides of the global row-major index, in the holding's order of dimensions."""
     count = len(holding.shape)
     order = [holding.dims.index(dim) for dim in dims] if dims and holding.dims else range(count)
     steps, step = [0] * count, 1

@@ -1,4 +1,5 @@
-/* Walks a range of a stream as two-dimensional blocks, and moves each in the best way for it. */
+/* Copies, packs or unpacks a range of a stream. It walks the range in two-dimensional blocks. A
+ * block with dense rows and no cast is queued for runs.c, and any other is moved here. */
 #include "host.h"
 
 enum { QUEUED_RUNS = 512, CAST_BATCH = 512, TILE_COLUMNS = 32, TILE_ROWS = 128 };
@@ -57,7 +58,7 @@ TW_INLINE int casts(const block *b) {
     return b->from.type != b->wire_type || b->to.type != b->wire_type;
 }
 
-/* Up to CAST_BATCH elements: gathered, cast through the wire's type, and scattered. */
+/* Gathers up to CAST_BATCH elements, casts them by way of the wire's type, and scatters them. */
 static void cast_elements(const block *b, char *to, const char *from, tw_i64 count) {
     char first[CAST_BATCH * 8], second[CAST_BATCH * 8];
     int type = b->from.type;
@@ -79,7 +80,8 @@ TW_INLINE int is_transposed(const side *s) {
     return __builtin_llabs(s->row_step) < __builtin_llabs(s->step);
 }
 
-/* A transpose goes tile by tile, so that each cache line is fetched once. */
+/* Moves a strided or cast block. A transpose goes tile by tile, so that each cache line is
+ * fetched only once. */
 static void move_tiles(const block *b) {
     int tiled = b->rows > 1 && (is_transposed(&b->from) || is_transposed(&b->to));
     tw_i64 width = tiled ? TILE_COLUMNS : CAST_BATCH, height = tiled ? TILE_ROWS : 1;
@@ -126,8 +128,8 @@ TW_INLINE tw_i64 page_offset(const tw_stream *stream, const tw_i64 *pages, const
     return offset;
 }
 
-/* `b` is the whole page at `position`, so the pages after it differ only in where they lie.
- * Returns how many of them were queued. */
+/* `b` covers the whole page at `position`. The following pages have the same shape at other
+ * addresses, so this queues them without locating each one. Returns how many it queued. */
 TW_INLINE tw_i64 enqueue_next_pages(queue *waiting, block b, const tw_stream *stream,
                                     const tw_row *row, tw_i64 position, tw_i64 stop,
                                     int unpacking, int packing) {
@@ -177,7 +179,8 @@ TW_INLINE tw_i64 copy_whole(queue *waiting, const tw_stream *stream, tw_i64 star
     return written;
 }
 
-/* As block_at, but either rows that are whole lines, or a part of one line. */
+/* Like block_at, for a row with a seam. Either each row of the block is one whole line, or the
+ * block lies within a single line. */
 TW_INLINE block lines_at(const tw_stream *stream, const tw_row *row, tw_i64 at, tw_i64 stop,
                          tw_i64 line) {
     block b = block_at(stream, row, row->start + at, row->start + stop);
@@ -194,7 +197,8 @@ TW_INLINE block lines_at(const tw_stream *stream, const tw_row *row, tw_i64 at, 
     return b;
 }
 
-/* What one part has of bytes [start, stop) of a row with a seam, counted from the row's start. */
+/* Moves what lies on one side of the seam, of bytes [start, stop) of a row. Both positions count
+ * from the row's start. */
 static tw_i64 copy_part(queue *waiting, const tw_host_stream *stream, tw_i64 number, int part,
                         tw_i64 start, tw_i64 stop, const char *packed_from, char *packed_to) {
     const tw_row *row = stream->parts[part] + number;

@@ -1,4 +1,5 @@
-/* The host's half of the copy kernel. Nothing declared here touches Python. */
+/* Declares the host's copy kernel. module.c calls these functions without the GIL, so none of
+ * them may touch Python. */
 #ifndef TENSORWAY_HOST_H
 #define TENSORWAY_HOST_H
 
@@ -12,12 +13,12 @@
 #include <immintrin.h>
 #endif
 
-/* Whether to use AVX2 and F16C: set at import, from what the processor has. */
+/* Whether to use AVX2 and F16C. It is set at import, from what the processor supports. */
 extern int tw_vectors;
 
 TW_INLINE tw_i64 tw_min(tw_i64 a, tw_i64 b) { return a < b ? a : b; }
 
-/* A user's elements need not be aligned. */
+/* Loads one element. It uses memcpy, because a user's elements need not be aligned. */
 TW_INLINE tw_u64 tw_load(const char *from, int itemsize) {
     unsigned short two;
     tw_u32 four;
@@ -30,10 +31,11 @@ TW_INLINE tw_u64 tw_load(const char *from, int itemsize) {
     }
 }
 
-/* cast.c: `count` adjacent elements, between two different types that can be cast. */
+/* cast.c: casts `count` adjacent elements. The two types must differ, and both must be floats. */
 void tw_cast_run(char *to, int to_type, const char *from, int from_type, tw_i64 count);
 
-/* runs.c: many runs of bytes at once, so that later ones are fetched while earlier ones move. */
+/* runs.c: copies runs, which are ranges of adjacent bytes. It takes many at once, so that it can
+ * prefetch the later ones while it copies the earlier ones. */
 typedef struct {
     char *to;
     const char *from;
@@ -42,20 +44,22 @@ typedef struct {
 
 void tw_copy_runs(const tw_run *runs, int count, int bypass_cache);
 
-/* A stream whose boxes may have seams. Then it has one page, and its rows give only sizes: each
- * is lines, which come in turn from that row of the lower and of the upper part. */
+/* A stream whose boxes may each be split at a seam between two ranks. If they are, the stream
+ * has one page, and the rows of `whole` give only sizes. Each row is then a sequence of lines,
+ * which come alternately from that row of parts[0] and of parts[1]. */
 typedef struct {
     tw_stream whole;
     const tw_row *parts[2];
-    const tw_i64 (*lines)[2]; /* [row][part]: bytes; NULL if there are no seams */
+    const tw_i64 (*lines)[2]; /* [row][part]: a line's bytes; NULL if there are no seams */
 } tw_host_stream;
 
-/* copy.c: bytes [start, stop) of a stream. With `packed_from` they are unpacked from there, with
- * `packed_to` packed to there, and with neither copied. Returns the bytes written. */
+/* copy.c: moves bytes [start, stop) of a stream. It unpacks them from `packed_from` or packs
+ * them to `packed_to`, and copies them directly if both are NULL. Returns the bytes written. */
 tw_i64 tw_copy(const tw_host_stream *stream, tw_i64 start, tw_i64 stop, const char *packed_from,
                char *packed_to, int bypass_cache);
 
-/* checksum.c. A dim's `source` is its stride in memory, and `destination` in the global index. */
+/* checksum.c: a box of one tensor. In `dims`, `source` is the stride in memory, and
+ * `destination` is the stride of the element's index in the global tensor. */
 typedef struct {
     int type, itemsize, as_type, as_itemsize, ndim;
     tw_dim dims[TW_MAX_DIMS];
@@ -63,24 +67,26 @@ typedef struct {
 
 tw_u64 tw_checksum(const tw_region *region, const char *first, tw_u64 first_index);
 
-/* socket.c. Results are 0, an errno, or one of these. */
+/* socket.c: its functions return 0, an errno, or one of these. */
 enum { TW_CLOSED = -1, TW_STOPPED = -2, TW_UNEXPECTED = -3 };
 enum { TW_MIN_HEADER = 16, TW_MAX_HEADER = 64 };
 
 typedef struct tw_socket {
     int fd, outgoing, bypass_cache;
     tw_i64 moved, written;
-    /* Past `deadline` no byte moves until `tick` has set a later one. It returns 0 to go on. */
+    /* After `deadline`, no byte moves until `tick` has set a later one. `tick` returns 0 to
+     * continue, and anything else to stop. */
     double deadline;
     int (*tick)(struct tw_socket *);
     double *frame_ends; /* if not NULL, gets the time at which each frame of a stream ended */
 } tw_socket;
 
-/* A header, and then plain bytes. A receiver writes nothing unless that very header comes. */
+/* Moves a header and then `size` bytes. A receiver writes nothing unless exactly that header
+ * arrives. */
 int tw_transfer_bytes(tw_socket *socket, const char *header, tw_i64 header_size, char *bytes,
                       tw_i64 size);
-/* Part of a stream, in frames as large as the first, whose header ends in its start and stop.
- * Whatever lies in short runs goes through `slot`. */
+/* Moves a range of a stream, in frames of the same size as the first. `first_header` must end in
+ * that frame's start and stop. Short runs and casts are packed in `slot`. */
 int tw_transfer_stream(tw_socket *socket, const char *first_header, tw_i64 header_size,
                        const tw_host_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
                        tw_i64 slot_size);

@@ -1,4 +1,5 @@
-/* The kernel as a Python module; _native.pyi describes it. All work runs outside the GIL. */
+/* Makes the kernel a Python module, which _native.pyi documents. It releases the GIL for all
+ * work. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <errno.h>
@@ -97,9 +98,9 @@ static PyObject *transfer(PyObject *module, PyObject *arguments) {
     PyEval_RestoreThread(self.thread);
     if (error == 0) return PyLong_FromLongLong(socket->written);
     if (error == TW_STOPPED) return NULL;
-    if (error == TW_CLOSED) return PyErr_Format(PyExc_ConnectionError, "it was closed");
+    if (error == TW_CLOSED) return PyErr_Format(PyExc_ConnectionError, "the peer closed it");
     if (error == TW_UNEXPECTED)
-        return PyErr_Format(PyExc_ConnectionError, "a frame came that was not expected");
+        return PyErr_Format(PyExc_ConnectionError, "the peer sent an unexpected frame");
     errno = error;
     return PyErr_SetFromErrno(PyExc_OSError);
 }

@@ -1,14 +1,15 @@
-/* The table of strided pieces, its index arithmetic, and the casts.
+/* What the host's and the GPU's kernels share: the table of strided pieces, its index
+ * arithmetic, the casts and the checksum's hash.
  *
- * This file is compiled as C for the host and as C++ by NVRTC, so it includes nothing.
- * table.py mirrors the structs.
- */
+ * This file is compiled as C for the host and as C++ by NVRTC, so it includes nothing. The
+ * dtypes in table.py must match its structs. */
 #ifndef TENSORWAY_PIECES_H
 #define TENSORWAY_PIECES_H
 
 #ifdef __CUDACC__
 #define TW_INLINE static __device__ __forceinline__
-#define TW_ROLLED _Pragma("unroll 1") /* unrolled, short loops make the kernel several times larger */
+/* Unrolling the short loops would make the GPU's kernel several times larger. */
+#define TW_ROLLED _Pragma("unroll 1")
 #else
 #define TW_INLINE static inline __attribute__((always_inline))
 #define TW_ROLLED
@@ -21,7 +22,7 @@ typedef long long tw_i64;
 typedef unsigned long long tw_u64;
 typedef unsigned int tw_u32;
 
-/* The numbers of core.dtypes.DType that can be cast. Any other type is only ever copied. */
+/* The values of core.tensors.dtypes.DType that can be cast. Other types are only copied. */
 enum { TW_FLOAT16 = 10, TW_BFLOAT16 = 11, TW_FLOAT32 = 12, TW_FLOAT64 = 13 };
 
 typedef struct {
@@ -29,7 +30,7 @@ typedef struct {
     tw_i64 source, destination; /* strides, in bytes */
 } tw_dim;
 
-/* One box of one tensor. In the stream it takes `size` bytes for each page in turn. */
+/* One box of one tensor. In the stream it takes `size` bytes for each page, page after page. */
 typedef struct {
     tw_i64 start, size;         /* bytes of a one-page stream; `size` is never 0 */
     tw_i64 source, destination; /* addresses of the first element */
@@ -41,7 +42,7 @@ typedef struct {
     tw_i64 source_page[TW_MAX_PAGED_DIMS], destination_page[TW_MAX_PAGED_DIMS]; /* strides */
 } tw_row;
 
-/* A table, with one run's pages. With no paged dimension there is one page. */
+/* A table together with one run's pages. If no dimension is paged, there is one page. */
 typedef struct {
     const tw_row *rows;
     tw_i64 row_count, pages, paged_dims;
@@ -52,7 +53,7 @@ typedef struct {
 typedef struct {
     tw_i64 source, destination;
     tw_i64 left;      /* elements from it to the end of dims[0], itself included */
-    tw_i64 runs_left; /* likewise along dims[1] */
+    tw_i64 runs_left; /* the same count along dims[1] */
 } tw_place;
 
 TW_INLINE tw_i64 tw_row_start(const tw_stream *stream, const tw_row *row) {
@@ -74,7 +75,8 @@ TW_INLINE const tw_row *tw_find_row(const tw_stream *stream, tw_i64 position) {
     return stream->rows + low;
 }
 
-/* Leaves the quotient in *value. Dividing 32 bits is several times quicker, on a GPU above all. */
+/* Returns the remainder, and leaves the quotient in *value. It divides in 32 bits where it can,
+ * which is several times quicker, above all on a GPU. */
 TW_INLINE tw_i64 tw_divide(tw_i64 *value, tw_i64 by) {
     tw_i64 whole = *value;
     if (whole < by) *value = 0;
@@ -85,7 +87,7 @@ TW_INLINE tw_i64 tw_divide(tw_i64 *value, tw_i64 by) {
 
 TW_INLINE int tw_log2_itemsize(int itemsize) { return (itemsize >> 1) - (itemsize >> 3); }
 
-/* The element that starts at byte `position` of the stream, which `row` holds. */
+/* Locates the element at byte `position` of the stream. `row` must hold that byte. */
 TW_INLINE tw_place tw_locate(const tw_stream *stream, const tw_row *row, tw_i64 position) {
     tw_place place = {row->source, row->destination, 1, 1};
     tw_i64 page = position - tw_row_start(stream, row);
@@ -105,11 +107,11 @@ TW_INLINE tw_place tw_locate(const tw_stream *stream, const tw_row *row, tw_i64 
     return place;
 }
 
-/* Casts work on bits, go through float32 and round to nearest even, as torch's do.
+/* Casts work on bit patterns, go through float32 and round to nearest even, as torch's do.
  *
- * A NaN keeps its sign and the top of its payload, and is not made quiet, which hardware would do.
- * So widening and then narrowing gives back the very same bits, on every device.
- */
+ * A NaN keeps its sign and the top of its payload. A hardware cast would also make it a quiet
+ * NaN, but these do not. So widening and then narrowing gives back the same bits on every
+ * device. */
 
 #ifdef __CUDACC__
 TW_INLINE tw_u32 tw_round_double(tw_u64 bits) {
@@ -131,7 +133,7 @@ TW_INLINE tw_u64 tw_widen_float(tw_u32 bits) {
 }
 #endif
 
-/* A NaN whose payload lay all in the bits that were cut must not become an infinity. */
+/* If narrowing drops all of a NaN's payload, set one bit, or it would become an infinity. */
 TW_INLINE tw_u32 tw_nan_payload(tw_u32 kept, tw_u32 quiet_bit) { return kept ? kept : quiet_bit; }
 
 TW_INLINE tw_u32 tw_shift_rounding(tw_u32 value, int by) {
@@ -186,7 +188,8 @@ TW_INLINE tw_u64 tw_cast(tw_u64 bits, int from, int to) {
 /* The checksum's hash, of an element's index in the global tensor and of its bits. */
 TW_INLINE tw_u64 tw_hash_key(tw_u64 index) { return (index + 1) * 0x9e3779b97f4a7c15ULL; }
 
-/* One-to-one in `bits`, so that a single wrong element always changes the sum. */
+/* For a given key, different bits give different hashes. So one wrong element always changes the
+ * sum. */
 TW_INLINE tw_u64 tw_hash(tw_u64 key, tw_u64 bits) {
     tw_u64 mixed = (key ^ bits) * 0xbf58476d1ce4e5b9ULL;
     mixed = (mixed ^ mixed >> 32) * 0x94d049bb133111ebULL;

@@ -1,8 +1,8 @@
-/* Copies of runs of bytes.
+/* Copies runs of adjacent bytes, for copy.c.
  *
- * A core copies only as fast as it has cache lines on their way from memory, and its own
- * prefetcher sees neither the next run nor the next page. So one cursor reads ahead of the copy.
- */
+ * A core's copy speed depends on how many cache lines it has requested from memory at once. The
+ * hardware prefetcher cannot see into the next run or the next page, so a cursor prefetches
+ * ahead of the copy. */
 #include "host.h"
 
 enum { LINE = 64, READ_AHEAD = 8192 };
@@ -34,7 +34,8 @@ TW_INLINE cursor start_ahead(const tw_run *runs, int count) {
     return ahead;
 }
 
-/* Fetch for the lines that the run touches but does not copy whole, so as to stay ahead. */
+/* Advances the cursor once for each cache line that the run only partly covers, so that the
+ * cursor keeps its lead. */
 TW_INLINE void fetch_edges(cursor *ahead, const tw_run *run, tw_i64 whole_lines) {
     tw_i64 lines = (((tw_u64)run->from & (LINE - 1)) + run->size + LINE - 1) / LINE;
     for (; lines > whole_lines; lines--) fetch_line(ahead);
@@ -69,8 +70,8 @@ TW_AVX2 TW_INLINE void stream_line(char *to, const char *from) {
     _mm256_stream_si256((__m256i *)to + 1, high);
 }
 
-/* Whole lines go straight to memory, which spares reading what they held. A line in which one run
- * ends and the next begins is put together first. */
+/* Writes whole cache lines straight to memory, which avoids reading their old contents first.
+ * Where one run ends and the next begins within a line, it assembles that line in a buffer. */
 TW_AVX2 static void copy_streaming(const tw_run *runs, int count) {
     cursor ahead = start_ahead(runs, count);
     char line[LINE];

@@ -1,4 +1,5 @@
-/* Moves part of a stream through a socket: long runs in place, and the rest through a slot. */
+/* Sends or receives a range of a stream through a socket. Long runs go directly between the
+ * socket and the user's memory. Everything else is packed in a slot. */
 #include <endian.h>
 #include <errno.h>
 #include <poll.h>
@@ -8,8 +9,10 @@
 #include "host.h"
 
 enum {
-    LONG_RUN = 2048,   /* bytes; below this, packing costs less than the system's work per run */
-    BATCH = 256 << 10, /* what is packed is still in the core's cache when it is sent */
+    /* Packing a run of fewer bytes costs less than giving the system an iovec for it. */
+    LONG_RUN = 2048,
+    /* Packed bytes are still in the core's cache when a batch of this size is sent. */
+    BATCH = 256 << 10,
     MAX_PARTS = 256,
 };
 
@@ -21,7 +24,7 @@ typedef struct {
     tw_i64 start, stop, in_place;
     int part_count, packed_count;
     struct iovec parts[MAX_PARTS];
-    range packed[MAX_PARTS]; /* each lies in the slot at its distance from `start` */
+    range packed[MAX_PARTS]; /* each is in the slot, at its own start minus `start` */
 } batch;
 
 static double now(void) {
@@ -50,7 +53,7 @@ static void skip(struct msghdr *message, size_t bytes) {
     }
 }
 
-/* Never blocks inside a receive, which could write to memory long after the deadline. */
+/* It waits in poll and never in recvmsg, which could write to memory long after the deadline. */
 static int transfer_parts(tw_socket *socket, struct iovec *parts, int count) {
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
     for (skip(&message, 0); message.msg_iovlen;) {
@@ -103,7 +106,8 @@ static void add_packed(batch *b, char *slot, tw_i64 stop) {
     add_part(b, slot + (b->stop - b->start), stop - b->stop);
 }
 
-/* The system's stores always go through the cache. Two copies that do not are quicker. */
+/* Whether a row can skip the slot. A large receive does not: the system always writes through
+ * the cache, and it is quicker to receive into the slot and copy past the cache from there. */
 static int moves_in_place(const tw_row *row, const tw_socket *socket) {
     int outgoing = socket->outgoing;
     if (!outgoing && socket->bypass_cache && tw_vectors) return 0;

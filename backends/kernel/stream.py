@@ -1,22 +1,27 @@
-"""A table with one run's pages, in host memory."""
+"""A table together with one run's pages, in the form that the C kernel takes.
+
+The host backend makes one for each table of a run. The kernel reads its arrays by address, so a
+stream must stay alive for as long as its `descriptor` is in use.
+"""
 
 import struct
 
 from tensorway.backends.kernel import _native
-from tensorway.backends.kernel.table import Table, checked_pages
+from tensorway.backends.kernel.table import CopyTable, checked_pages
 from tensorway.core.plans.run import Picks
 
-# More than this would leave the cache before anyone read it, and evict all else on its way.
+# A copy that is larger than this is written past the processor's cache. It would not stay there
+# until it was read, and would only evict everything else.
 CACHED_BYTES = 8 << 20
 
 _TW_HOST_STREAM = struct.Struct("PqqqPPPPP")
 
 
-class Stream:
-    """Each method takes a byte range of whole elements, and returns the bytes that it wrote."""
+class HostStream:
+    """Each method takes a byte range of whole elements, and returns the bytes written."""
 
-    def __init__(self, table: Table, source: Picks, destination: Picks) -> None:
-        """For a table of one stage, both picks are that stage's."""
+    def __init__(self, table: CopyTable, source: Picks, destination: Picks) -> None:
+        """For a table of a single stage, pass that stage's picks as both arguments."""
         count = len(source.pages)
         reads = checked_pages(source, table.source_limits, count)
         writes = checked_pages(destination, table.destination_limits, count)

@@ -1,4 +1,4 @@
-"""The kernel's table, as pieces.h reads it."""
+"""The kernel's table of strided pieces. `ROW` must match `tw_row` in pieces.h byte for byte."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,8 +35,12 @@ ROW = np.dtype(
 )
 
 
-class Seams(NamedTuple):
-    """Each row of a stream is lines, which come in turn from that row of these two tables."""
+class SeamParts(NamedTuple):
+    """The two halves of a table whose boxes are each split at a seam between two ranks.
+
+    A line is one stretch of a box on one side of its seam. In the stream, a row's lines alternate:
+    one from that row of `lower`, then one from that row of `upper`.
+    """
 
     lower: NDArray[np.void]
     upper: NDArray[np.void]
@@ -44,21 +48,23 @@ class Seams(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
-    """A stage's stream, with an address for every element on each side.
+class CopyTable:
+    """Says where each element of a stage's stream lies, on the side read and the side written.
 
     A table of one stage has that stage's memory on both sides, so it can both pack and unpack.
     """
 
     rows: NDArray[np.void]  # of ROW
-    # For each paged dimension, the least extent that any of the side's shards has.
+    # For each paged dimension, the smallest extent among that side's shards. Page indices must be
+    # below it.
     source_limits: tuple[int, ...]
     destination_limits: tuple[int, ...]
-    seams: Seams | None = None  # only on the host; `rows` then give only sizes and types
+    # Only the host backend uses seams. With them, `rows` gives only sizes and dtypes.
+    seams: SeamParts | None = None
 
     @property
     def size(self) -> int:
-        """Bytes of the stream, for one page."""
+        """The length of the stream in bytes, for one page."""
         return int(self.rows["start"][-1] + self.rows["size"][-1]) if len(self.rows) else 0
 
     def written(self, start: int, stop: int, pages: int = 1) -> int:
@@ -70,12 +76,15 @@ class Table:
 
 
 def checked_pages(picks: Picks, limits: tuple[int, ...], count: int) -> NDArray[np.int64]:
-    """The page indices as the kernel reads them. It trusts them, so all must come through here."""
+    """Checks a run's page indices against `limits`, and returns them as the kernel reads them.
+
+    The kernel does not check them again, so every page list must pass through here.
+    """
     pages = np.ascontiguousarray(picks.pages, np.int64)
     if pages.shape != (count, len(limits)):
         raise InputError(f"expected {count} pages of {len(limits)} indices, not {pages.shape}")
     for column, (dim, limit) in enumerate(zip(picks.paged_dims, limits, strict=True)):
-        # Seen as unsigned, a negative index is the largest of all.
+        # Viewed as unsigned, a negative index is huge, so one comparison checks both bounds.
         if count and pages[:, column].view(np.uint64).max() >= limit:
             index = next(index for index in pages[:, column].tolist() if not 0 <= index < limit)
             raise InputError(f"index {index} is outside dimension {dim!r}, whose size is {limit}")

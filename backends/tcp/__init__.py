@@ -1,4 +1,5 @@
-"""Data connections between workers, for every backend.
+"""The TCP transport: authenticated data connections between workers.
 
-It may import the kernel, and neither backend.
+`transport.TcpTransport` implements `backends.transport`. It may import the kernel, but neither
+backend, and no backend imports it.
 """

@@ -1,4 +1,8 @@
-"""Makes outgoing connections, and keeps them between runs."""
+"""Makes outgoing connections, and pools them between runs.
+
+Any thread may open one. A pooled connection may have died unnoticed, so when one does not answer,
+the dialer makes a new one and the run does not fail.
+"""
 
 import hmac
 import os
@@ -20,13 +24,14 @@ MAX_POOLED = 1024
 POOLED_SECONDS = 300.0
 RETRIES = 2
 _RETRY_SECONDS = 0.05
-_POOLED_PATIENCE = 0.25  # the share of the timeout in which a pooled connection must answer
+# A pooled connection must answer within this share of the link timeout.
+_POOLED_TIMEOUT_SHARE = 0.25
 
 _CONNECTING = wait_counter("link.connect")
 
 
 @dataclass(frozen=True)
-class _Pooled:
+class _PooledConnection:
     connection: socket.socket
     since: float
 
@@ -35,14 +40,14 @@ class Dialer:
     def __init__(self, local: str, token: str | None, timeout: float) -> None:
         self._local, self._token, self._timeout = local, token, timeout
         self._lock = threading.Lock()
-        self._pool: dict[Endpoint, list[_Pooled]] = {}
+        self._pool: dict[Endpoint, list[_PooledConnection]] = {}
         self._count = 0
         self._closed = False
 
     def open(
-        self, endpoint: Endpoint, peer: DeviceId, kind: str, key: bytes, check: sockets.Check
+        self, endpoint: Endpoint, peer: DeviceId, kind: str, key: bytes, check: sockets.AbortCheck
     ) -> socket.socket:
-        """A non-blocking connection that the peer's listener has acknowledged."""
+        """Returns a non-blocking connection that the peer has accepted, or raises LinkError."""
         request = wire.open_request(kind, key)
         with _CONNECTING.waiting():
             if kind == wire.CHANNEL and (pooled := self._reuse(endpoint, request, check)):
@@ -50,16 +55,18 @@ class Dialer:
             return self._connect(endpoint, peer, request, check)
 
     def keep(self, endpoint: Endpoint, connection: socket.socket) -> None:
-        """It is not used again until the peer says that it has read everything."""
+        """Pools a connection. It is reused only after the peer says that it has read everything."""
         with self._lock:
             if self._closed or self._count >= MAX_POOLED:
                 connection.close()
                 return
-            self._pool.setdefault(endpoint, []).append(_Pooled(connection, time.monotonic()))
+            self._pool.setdefault(endpoint, []).append(
+                _PooledConnection(connection, time.monotonic())
+            )
             self._count += 1
 
     def sweep(self) -> None:
-        """Close what is broken or long unused."""
+        """Closes the pooled connections that are broken or have long been unused."""
         oldest = time.monotonic() - POOLED_SECONDS
         poller = select.poll()
         with self._lock:
@@ -75,7 +82,7 @@ class Dialer:
         self._closed = True
         self.sweep()
 
-    def _remove(self, endpoint: Endpoint, pooled: _Pooled) -> socket.socket:
+    def _remove(self, endpoint: Endpoint, pooled: _PooledConnection) -> socket.socket:
         self._pool[endpoint].remove(pooled)
         self._count -= 1
         if not self._pool[endpoint]:
@@ -83,50 +90,51 @@ class Dialer:
         return pooled.connection
 
     def _take(self, endpoint: Endpoint) -> socket.socket | None:
+        """Takes from the pool the newest connection on which the peer has sent FINISHED."""
         with self._lock:
             for pooled in self._pool.get(endpoint, [])[::-1]:
                 try:
-                    said = pooled.connection.recv(1)
+                    received = pooled.connection.recv(1)
                 except BlockingIOError:
                     continue
                 except OSError:
-                    said = b""
-                if said == wire.FINISHED:
+                    received = b""
+                if received == wire.FINISHED:
                     return self._remove(endpoint, pooled)
                 self._remove(endpoint, pooled).close()
         return None
 
     def _reuse(
-        self, endpoint: Endpoint, request: bytes, check: sockets.Check
+        self, endpoint: Endpoint, request: bytes, check: sockets.AbortCheck
     ) -> socket.socket | None:
         if (connection := self._take(endpoint)) is None:
             return None
         try:
             _request(
-                connection, request, time.monotonic() + self._timeout * _POOLED_PATIENCE, check
+                connection, request, time.monotonic() + self._timeout * _POOLED_TIMEOUT_SHARE, check
             )
         except OSError:
             return None
         return connection
 
     def _connect(
-        self, endpoint: Endpoint, peer: DeviceId, request: bytes, check: sockets.Check
+        self, endpoint: Endpoint, peer: DeviceId, request: bytes, check: sockets.AbortCheck
     ) -> socket.socket:
         deadline, retry = time.monotonic() + self._timeout, 0
         while True:
             try:
-                connection = self._greet(endpoint, deadline, check)
+                connection = self._handshake(endpoint, deadline, check)
                 _request(connection, request, deadline, check)
                 return connection
             except OSError as error:
-                hopeless = isinstance(error, wire.RefusedError) or time.monotonic() >= deadline
+                is_final = isinstance(error, wire.RefusedError) or time.monotonic() >= deadline
                 record = record_failure(
                     self._local,
                     f"{peer} at {Address(*endpoint)}",
                     error.strerror or error,
                     retry_count=retry,
                     retry_limit=RETRIES,
-                    will_retry=retry < RETRIES and not hopeless,
+                    will_retry=retry < RETRIES and not is_final,
                 )
                 if not record.will_retry:
                     raise LinkError(str(record), peer.node) from None
@@ -134,7 +142,9 @@ class Dialer:
             time.sleep(_RETRY_SECONDS * retry)
             check()
 
-    def _greet(self, endpoint: Endpoint, deadline: float, check: sockets.Check) -> socket.socket:
+    def _handshake(
+        self, endpoint: Endpoint, deadline: float, check: sockets.AbortCheck
+    ) -> socket.socket:
         family, *_, address = socket.getaddrinfo(*endpoint, type=socket.SOCK_STREAM)[0]
         connection = socket.socket(family)
         try:
@@ -158,9 +168,9 @@ class Dialer:
 
 
 def _request(
-    connection: socket.socket, request: bytes, deadline: float, check: sockets.Check
+    connection: socket.socket, request: bytes, deadline: float, check: sockets.AbortCheck
 ) -> None:
-    """Closes the connection unless the peer acknowledges."""
+    """Sends an open request, and closes the connection unless the peer accepts it."""
     try:
         connection.sendall(request)
         if sockets.read_exactly(connection, 1, deadline, check) != wire.OPENED:

@@ -1,4 +1,8 @@
-"""Accepts connections and greets them, on one thread that no caller can hold up."""
+"""Accepts data connections and runs their handshakes.
+
+`TcpTransport` starts one listener. Its single thread never blocks on a connection, so a slow or
+silent caller delays nobody else.
+"""
 
 import contextlib
 import errno
@@ -13,8 +17,9 @@ from dataclasses import dataclass
 from tensorway.backends.tcp import sockets, wire
 from tensorway.core.errors import TensorwayError
 
-# Past either, the oldest is closed; a caller of ours then simply connects again.
-MAX_GREETING = 256
+# Beyond either limit, the oldest connection is closed. If it was a worker's, that worker connects
+# again.
+MAX_HANDSHAKES = 256
 MAX_IDLE = 4096
 _SWEEP_SECONDS = 0.25
 _PORT_TRIES = 20
@@ -23,31 +28,36 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class _Caller:
+class _WatchedConnection:
+    """A connection that is in its handshake, or idle and waiting for its next open request."""
+
     connection: socket.socket
-    script: Generator[wire.Reply, bytes, wire.Opening | None]
+    protocol: Generator[wire.ListenerStep, bytes, wire.OpenRequest | None]
     since: float
     wanted: int = 0
     received: bytes = b""
 
 
-class Listener:
-    """`opened` takes over each connection that has proved itself and said what it is for."""
+class DataListener:
+    """Gives `opened` each connection that has proved the token and sent an open request.
+
+    Its thread also calls `sweep` a few times a second, for the transport's own housekeeping.
+    """
 
     def __init__(
         self,
         hosts: Sequence[str],
         token: str | None,
         timeout: float,
-        opened: Callable[[socket.socket, wire.Opening], None],
+        opened: Callable[[socket.socket, wire.OpenRequest], None],
         sweep: Callable[[], None],
     ) -> None:
         self._token, self._timeout, self._opened, self._sweep = token, timeout, opened, sweep
         servers = _bind(hosts)
         self.port: int = servers[0].getsockname()[1]
         self._servers = {server.fileno(): server for server in servers}
-        self._greeting: dict[int, _Caller] = {}
-        self._idle: dict[int, _Caller] = {}
+        self._handshaking: dict[int, _WatchedConnection] = {}
+        self._idle: dict[int, _WatchedConnection] = {}
         self._lock = threading.RLock()
         self._closed = False
         self._poller = select.epoll()
@@ -57,12 +67,12 @@ class Listener:
         self._thread.start()
 
     def keep(self, connection: socket.socket) -> None:
-        """Take a proven connection back, to wait for its next use."""
+        """Takes back an authenticated connection, and waits for its next open request."""
         with self._lock:
             if self._closed:
                 connection.close()
             else:
-                self._watch(connection, wire.read_opening(), self._idle, MAX_IDLE)
+                self._watch(connection, wire.read_open_request(), self._idle, MAX_IDLE)
 
     def close(self) -> None:
         with self._lock:
@@ -73,7 +83,7 @@ class Listener:
                 with contextlib.suppress(OSError):
                     server.shutdown(socket.SHUT_RDWR)  # wakes the thread
         self._thread.join()
-        for caller in [*self._greeting.values(), *self._idle.values()]:
+        for caller in [*self._handshaking.values(), *self._idle.values()]:
             self._release(caller).close()
         for server in self._servers.values():
             server.close()
@@ -97,7 +107,7 @@ class Listener:
             self._accept(self._servers[fd])
             return
         with self._lock:
-            if caller := self._greeting.get(fd) or self._idle.get(fd):
+            if caller := self._handshaking.get(fd) or self._idle.get(fd):
                 self._read(caller)
 
     def _accept(self, server: socket.socket) -> None:
@@ -110,22 +120,26 @@ class Listener:
             return
         with self._lock:
             sockets.tune(connection, self._timeout, peer[0])
-            self._watch(connection, wire.greet(self._token), self._greeting, MAX_GREETING)
+            self._watch(
+                connection, wire.listener_handshake(self._token), self._handshaking, MAX_HANDSHAKES
+            )
 
     def _watch(
         self,
         connection: socket.socket,
-        script: Generator[wire.Reply, bytes, wire.Opening | None],
-        among: dict[int, _Caller],
+        protocol: Generator[wire.ListenerStep, bytes, wire.OpenRequest | None],
+        table: dict[int, _WatchedConnection],
         most: int,
     ) -> None:
-        if len(among) >= most:
-            self._release(next(iter(among.values()))).close()
-        caller = among[connection.fileno()] = _Caller(connection, script, time.monotonic())
+        if len(table) >= most:
+            self._release(next(iter(table.values()))).close()
+        caller = table[connection.fileno()] = _WatchedConnection(
+            connection, protocol, time.monotonic()
+        )
         self._poller.register(connection, select.EPOLLIN)
         self._advance(caller, None)
 
-    def _read(self, caller: _Caller) -> None:
+    def _read(self, caller: _WatchedConnection) -> None:
         while caller.wanted:
             try:
                 more = caller.connection.recv(caller.wanted - len(caller.received))
@@ -139,12 +153,14 @@ class Listener:
             elif len(caller.received) == caller.wanted:
                 self._advance(caller, caller.received)
 
-    def _advance(self, caller: _Caller, received: bytes | None) -> None:
-        """Run the caller's script until it needs more bytes."""
+    def _advance(self, caller: _WatchedConnection, received: bytes | None) -> None:
+        """Runs a connection's protocol until it needs more bytes or ends."""
         caller.wanted, caller.received = 0, b""
         try:
             while not caller.wanted:
-                reply = next(caller.script) if received is None else caller.script.send(received)
+                reply = (
+                    next(caller.protocol) if received is None else caller.protocol.send(received)
+                )
                 caller.wanted, received = reply.read, None
                 if reply.send:
                     caller.connection.sendall(reply.send)
@@ -157,22 +173,22 @@ class Listener:
             log.debug("dropped a data connection: %s", error)
             self._release(caller).close()
 
-    def _release(self, caller: _Caller) -> socket.socket:
+    def _release(self, caller: _WatchedConnection) -> socket.socket:
         fd, caller.wanted = caller.connection.fileno(), 0
-        self._greeting.pop(fd, None)
+        self._handshaking.pop(fd, None)
         self._idle.pop(fd, None)
         self._poller.unregister(fd)
         return caller.connection
 
     def _drop_silent(self) -> None:
         with self._lock:
-            for caller in list(self._greeting.values()):
+            for caller in list(self._handshaking.values()):
                 if time.monotonic() - caller.since > self._timeout:
                     self._release(caller).close()
 
 
 def _bind(hosts: Sequence[str]) -> list[socket.socket]:
-    """A server on each host and on loopback, all on one free port."""
+    """Returns a listening socket for each host and for loopback, all on one free port."""
     wanted = dict.fromkeys(_resolve(host) for host in (*hosts, "127.0.0.1"))
     everywhere = {family for family, host in wanted if host in ("0.0.0.0", "::")}
     chosen = [(f, host) for f, host in wanted if f not in everywhere or host in ("0.0.0.0", "::")]

@@ -1,4 +1,4 @@
-"""Socket options, and how a dead peer is told from a slow one."""
+"""Socket options and waits for data connections, and how to tell a dead peer from a slow one."""
 
 import contextlib
 import math
@@ -12,16 +12,17 @@ from tensorway.core.system import linux
 from tensorway.core.system.address import is_loopback
 
 _CHECK_SECONDS = 0.05
-# Bytes that queue in a socket go cold in the cache. This does not limit those in flight.
+# The limit on bytes that wait in a socket to be sent. A longer queue would fall out of the
+# processor's cache. It does not limit the bytes in flight on the network.
 _UNSENT_BYTES = 1 << 20
 _LOOPBACK_BUFFER = 256 << 10
 _TCP_INFO = struct.Struct("2xBB52xI")  # retransmits, probes, milliseconds since the last ack
 
-Check = Callable[[], object]  # called during a wait; raises to end it
+AbortCheck = Callable[[], object]  # is called during a wait, and raises to end it
 
 
 def tune(connection: socket.socket, timeout: float, peer_host: str) -> None:
-    """A peer's machine that acknowledges nothing for `timeout` breaks the connection."""
+    """Sets a connection to break when the peer's machine acknowledges nothing for `timeout`."""
     half = min(max(1, math.floor(timeout / 2)), 127)
     connection.setblocking(False)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -38,7 +39,11 @@ def tune(connection: socket.socket, timeout: float, peer_host: str) -> None:
 
 
 def tune_loopback(connection: socket.socket) -> None:
-    """Inside a machine nothing is in flight: pacing only costs time, and big buffers go cold."""
+    """Tunes a connection inside one machine, where there is no network delay to cover.
+
+    Small buffers stay in the processor's cache. Reno is chosen because it does not pace its
+    packets, which would only cost time here.
+    """
     for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
         connection.setsockopt(socket.SOL_SOCKET, option, _LOOPBACK_BUFFER)
     with contextlib.suppress(OSError):  # the system may allow no other algorithm
@@ -46,28 +51,30 @@ def tune_loopback(connection: socket.socket) -> None:
 
 
 def tune_sender(connection: socket.socket) -> None:
-    """TCP_USER_TIMEOUT also ends a connection whose reader is alive but has not yet come to it.
+    """Tunes a connection that sends chunks, and turns TCP_USER_TIMEOUT off.
 
-    So the sender of chunks goes without, and asks `is_unanswered` instead.
+    That timeout also breaks a connection whose peer is alive but has not yet begun to read, which
+    is normal here. The sender calls `is_unanswered` instead.
     """
     connection.setsockopt(socket.IPPROTO_TCP, linux.TCP_USER_TIMEOUT, 0)
     connection.setsockopt(socket.IPPROTO_TCP, linux.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
 
 def is_unanswered(connection: socket.socket, timeout: float) -> bool:
+    """Whether the system is retrying and the peer's machine has been silent for `timeout`."""
     info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
     retransmits, probes, silence = _TCP_INFO.unpack(info)
     return bool((retransmits > 0 or probes > 1) and silence > timeout * 1000)
 
 
 def reset(connection: socket.socket) -> None:
-    """Close, and drop whatever has not been sent."""
+    """Closes a connection at once, and drops whatever has not been sent."""
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     connection.close()
 
 
-def wait_for(connection: socket.socket, event: int, deadline: float, check: Check) -> None:
+def wait_for(connection: socket.socket, event: int, deadline: float, check: AbortCheck) -> None:
     poller = select.poll()
     poller.register(connection, event)
     while not poller.poll(1000 * max(0.0, min(_CHECK_SECONDS, deadline - time.monotonic()))):
@@ -76,7 +83,7 @@ def wait_for(connection: socket.socket, event: int, deadline: float, check: Chec
             raise TimeoutError("no answer in time")
 
 
-def read_exactly(connection: socket.socket, size: int, deadline: float, check: Check) -> bytes:
+def read_exactly(connection: socket.socket, size: int, deadline: float, check: AbortCheck) -> bytes:
     data = b""
     while len(data) < size:
         wait_for(connection, select.POLLIN, deadline, check)

@@ -1,111 +1,118 @@
-"""A worker's data connections: one port, a pool, and each run's links."""
+"""The TCP implementation of `backends.transport`, which documents the public methods.
+
+A worker has one `TcpTransport`: one listening port, and one pool of outgoing connections. Each
+channel of a run has a connection to itself, which the sender opens.
+"""
 
 import contextlib
 import socket
 import threading
 from collections import Counter
-from collections.abc import Callable
 
 from tensorway.backends.interface import BackendConfig
 from tensorway.backends.tcp import sockets, wire
-from tensorway.backends.tcp.arrivals import Arrivals
+from tensorway.backends.tcp.channel import TcpChannelEnd, TransportContext
 from tensorway.backends.tcp.dialer import Dialer
-from tensorway.backends.tcp.link import Link, Station
-from tensorway.backends.tcp.listener import Listener
+from tensorway.backends.tcp.incoming import IncomingConnections
+from tensorway.backends.tcp.listener import DataListener
+from tensorway.backends.transport import ConnectionHandler
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.plans.program import Channel
 from tensorway.core.plans.run import Endpoint, Run
 
-# In link timeouts: by then the coordinator has long given up a run that did not start.
-_EARLY_PATIENCE = 10
+# A connection waits this many link timeouts for its run to start. By then the coordinator has long
+# since given up on the attempt.
+_EARLY_TIMEOUTS = 10
 
-Service = Callable[[socket.socket, bytes], None]
 
+class TcpRunChannels:
+    """The channel ends of one run."""
 
-class Links:
-    """The links of one run."""
-
-    def __init__(self, station: Station, run: Run) -> None:
-        self._station, self._run = station, run
+    def __init__(self, context: TransportContext, run: Run) -> None:
+        self._context, self._run = context, run
         self._lock = threading.Lock()
-        self._links: dict[tuple[DeviceId, Channel], Link] = {}
+        self._ends: dict[tuple[DeviceId, Channel], TcpChannelEnd] = {}
         self._aborted = False
 
-    def link(self, device: DeviceId, channel: Channel) -> Link:
+    def end(self, device: DeviceId, channel: Channel) -> TcpChannelEnd:
         with self._lock:
-            if (device, channel) not in self._links:
-                self._links[device, channel] = Link(self._station, self._run, device, channel)
-            link = self._links[device, channel]
+            if (device, channel) not in self._ends:
+                self._ends[device, channel] = TcpChannelEnd(
+                    self._context, self._run, device, channel
+                )
+            end = self._ends[device, channel]
             if self._aborted:
-                link.abort()
-        return link
+                end.abort()
+        return end
 
     def abort(self) -> None:
-        """Every send and receive, now or later, soon raises CancelledError."""
+        """Makes every send and receive, now or later, raise CancelledError soon."""
         with self._lock:
             self._aborted = True
-            for link in self._links.values():
-                link.abort()
+            for end in self._ends.values():
+                end.abort()
 
     def close(self, ok: bool) -> None:
-        """Call once, when no link is in use. Connections are kept if every chunk has moved."""
+        """Keeps the connections for later runs if every chunk has moved, and else resets them."""
         with self._lock:
-            for link in self._links.values():
-                link.close(ok)
-            incoming = [link.key for link in self._links.values() if not link.channel.outgoing]
-            self._station.arrivals.end(self._run.attempt, incoming)
+            for end in self._ends.values():
+                end.close(ok)
+            keys = [end.key for end in self._ends.values() if not end.channel.outgoing]
+            self._context.incoming.end(self._run.attempt, keys)
 
     @property
     def moved(self) -> int:
-        return sum(link.moved for link in self._every())
+        return sum(end.moved for end in self._all_ends())
 
     @property
     def waiting_for(self) -> tuple[DeviceId, ...]:
-        return tuple(dict.fromkeys(link.channel.peer for link in self._every() if link.is_busy))
+        return tuple(dict.fromkeys(end.channel.peer for end in self._all_ends() if end.is_busy))
 
     @property
     def sent(self) -> dict[tuple[str, str], int]:
-        """As in `Outcome`."""
+        """The payload bytes sent to other nodes, by the peer's node and the network."""
         sent: Counter[tuple[str, str]] = Counter()
-        for link in self._every():
-            peer, outgoing, _, network, *_ = link.channel
-            if outgoing and link.completed and peer.node != self._station.config.node.name:
-                sent[peer.node, network] += link.completed
+        for end in self._all_ends():
+            channel, own_node = end.channel, self._context.config.node.name
+            if channel.outgoing and end.completed and channel.peer.node != own_node:
+                sent[channel.peer.node, channel.network] += end.completed
         return dict(sent)
 
-    def _every(self) -> list[Link]:
+    def _all_ends(self) -> list[TcpChannelEnd]:
         with self._lock:
-            return list(self._links.values())
+            return list(self._ends.values())
 
 
-class Transport:
+class TcpTransport:
     def __init__(self, config: BackendConfig) -> None:
         token, timeout = config.token, config.link_timeout
-        self._arrivals = Arrivals(timeout * _EARLY_PATIENCE)
+        self._incoming = IncomingConnections(timeout * _EARLY_TIMEOUTS)
         self._dialer = Dialer(config.node.name, token, timeout)
-        self._services: dict[str, Service] = {wire.CHANNEL: self._arrivals.deliver}
-        self._listener = Listener(config.listen_hosts, token, timeout, self._opened, self._sweep)
-        self._station = Station(config, self._dialer, self._listener, self._arrivals)
+        self._handlers: dict[str, ConnectionHandler] = {wire.CHANNEL: self._incoming.deliver}
+        self._listener = DataListener(
+            config.listen_hosts, token, timeout, self._opened, self._sweep
+        )
+        self._context = TransportContext(config, self._dialer, self._listener, self._incoming)
         self.port = self._listener.port
 
-    def links(self, run: Run) -> Links:
-        return Links(self._station, run)
+    def channels(self, run: Run) -> TcpRunChannels:
+        return TcpRunChannels(self._context, run)
 
     def refuse(self, attempt: int) -> None:
-        """Drop the connections of an attempt that will not run here."""
-        self._arrivals.end(attempt, [])
+        """Drops the connections of an attempt that will not run here."""
+        self._incoming.end(attempt, [])
 
-    def serve(self, kind: str, callback: Service) -> None:
-        """Hand `callback` each connection of this kind, and its key. It must not block."""
+    def serve(self, kind: str, callback: ConnectionHandler) -> None:
+        """Hands `callback` each connection of this kind, on the listener's thread."""
 
         def blocking(connection: socket.socket, key: bytes) -> None:
             connection.setblocking(True)
             callback(connection, key)
 
-        self._services[kind] = blocking
+        self._handlers[kind] = blocking
 
     def dial(self, endpoint: Endpoint, peer: DeviceId, kind: str, key: bytes) -> socket.socket:
-        """A new, proven, blocking connection to what the peer serves as `kind`; or LinkError."""
+        """Returns a new blocking connection, which is never taken from the pool."""
         connection = self._dialer.open(endpoint, peer, kind, key, lambda: None)
         connection.setblocking(True)
         return connection
@@ -113,16 +120,16 @@ class Transport:
     def close(self) -> None:
         self._listener.close()
         self._dialer.close()
-        self._arrivals.close()
+        self._incoming.close()
 
-    def _opened(self, connection: socket.socket, opening: wire.Opening) -> None:
-        if opening.kind not in self._services:
+    def _opened(self, connection: socket.socket, request: wire.OpenRequest) -> None:
+        if request.kind not in self._handlers:
             sockets.reset(connection)
             return
         with contextlib.suppress(OSError):
             connection.send(wire.OPENED)
-        self._services[opening.kind](connection, opening.key)
+        self._handlers[request.kind](connection, request.key)
 
     def _sweep(self) -> None:
         self._dialer.sweep()
-        self._arrivals.sweep()
+        self._incoming.sweep()

@@ -9,6 +9,7 @@ import sys
 import threading
 from functools import partial
 
+from tensorway.backends.factory import make_backend
 from tensorway.backends.interface import Backend, BackendConfig, Lease
 from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.run import Outcome
@@ -126,13 +127,7 @@ def _make_backend(setup: ToWorker.Setup, lease: Lease) -> Backend:
     config = BackendConfig(
         node, tuple(setup.devices), tuple(setup.listen_hosts), setup.link_timeout, token, lease
     )
-    if node.device(setup.devices[0]).is_gpu:
-        from tensorway.backends.gpu.backend import NcclBackend
-
-        return NcclBackend(config)
-    from tensorway.backends.host.backend import HostBackend
-
-    return HostBackend(config)
+    return make_backend(config)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorway.backends.host.backend import HostBackend
+from tensorway.backends.factory import make_backend
 from tensorway.backends.interface import BackendConfig
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.cluster.topology import Device, DeviceId, Membership, Node, Topology
@@ -50,14 +50,14 @@ class HostPlatform:
         return f"cpu:{number}"
 
     def backend(self, config):
-        return HostBackend(config)
+        return make_backend(config)
 
     def memory(self, device, size):
         return HostMemory(size)
 
 
 def dense(shape, itemsize):
-    """A way of storing a shard gives its strides, in elements, and a gap to leave before it."""
+    """A way to store a shard. Each returns its strides and the gap before it, in elements."""
     return [int(np.prod(shape[dim + 1 :])) for dim in range(len(shape))], 0
 
 
@@ -86,7 +86,7 @@ def any_way(rng: random.Random):
 
 
 class Rank:
-    """One rank's memory, with a copy on this side in which its shards are NumPy views."""
+    """One rank's memory, mapped in its backend. The test reads and writes it as a whole."""
 
     def __init__(self, cluster, layout, device, store):
         self.layout, self.device, self.id = layout, device, next(_ids) % (1 << 31)
@@ -112,7 +112,7 @@ class Rank:
         cluster.backend(device).map(self.id, layout, self.map, self.memory.fds)
 
     def image(self, whole=None):
-        """Every byte of the memory, were its shards cut from `whole(name, holding)`."""
+        """Returns the bytes that the memory should hold, given `whole(name, holding)`."""
         image = np.full(self.size, FILLER, np.uint8)
         for name, holding, box, first, strides in self._shards if whole else ():
             if box.size and (tensor := whole(name, holding)) is not None:
@@ -128,25 +128,25 @@ class Rank:
         return self.memory.read(0, self.size)
 
     def check(self, whole=None):
-        """Also finds a byte that was written between the shards."""
+        """Compares every byte, so it also finds one that was written between the shards."""
         found, expected = self.read(), self.image(whole)
-        if not np.array_equal(found, expected):  # several times quicker than what explains it
+        if not np.array_equal(found, expected):  # much quicker than the assertion below
             np.testing.assert_array_equal(found, expected, err_msg=str(self.device))
 
 
 class Cluster:
-    """Workers start when they are first needed, and serve test after test."""
+    """Starts each backend when it is first needed, and keeps it from test to test."""
 
     def __init__(self, platform, registers=REGISTERS, **config):
         self.platform, self.registers, self._config = platform, registers, config
         self._backends, self._ranks, self._plans = {}, [], []
 
     def device(self, text):
-        """The second device of node a is "a1"."""
+        """Parses a short name: "a1" is the second device of node a."""
         return DeviceId(text[0], self.platform.device(text[0], int(text[1:] or 0)))
 
     def topology(self, registers=None, bandwidth=None, **networks):
-        """What the planner is told: perhaps smaller registers, or `a="east west"`."""
+        """Returns a topology to plan for. `a="east west"` puts node a on those two networks."""
         nodes = []
         for name, count in DEVICES.items():
             names = [self.platform.device(name, number) for number in range(count)]
@@ -168,7 +168,7 @@ class Cluster:
         return self._backends[key]
 
     def stop(self, device):
-        """A later use starts it again, on another port and with nothing mapped."""
+        """Closes a device's backend. A later use starts another, on a new port and empty."""
         self._backends.pop(self.worker(device)).close()
 
     def attach(self, layout, store=dense):
@@ -209,7 +209,10 @@ class Copy:
             backend.load(self.id, plan.nodes[node])
 
     def attempt(self, sets, source=None, destination=None, beside=None):
-        """`sets` maps names to ranks. Its slots are clear of those of the attempt `beside`."""
+        """`sets` maps set names to ranks.
+
+        The slots do not overlap those of the attempt `beside`.
+        """
         slots = {}
         for program in self.programs:
             taken = beside.slots.get(program.device, ()) if beside else ()
@@ -253,7 +256,7 @@ class Attempt:
         self.copy, self.run, self.slots, self.outcomes = copy, run, slots, {}
 
     def start(self, nodes=None):
-        """On the workers of `nodes`, such as "ab"; by default on all that have not started."""
+        """Starts the runs on `nodes`, such as "ab", or by default all that have not started."""
         for worker, backend in self.copy.workers.items():
             node, devices = worker
             if worker not in self.outcomes and (nodes is None or node in nodes):
@@ -282,7 +285,7 @@ class Attempt:
         return outcomes
 
     def traffic(self):
-        """(sender, receiver) -> bytes, between nodes."""
+        """Returns the bytes sent between nodes, by (sender, receiver)."""
         counted = {}
         for (node, _), future in self.outcomes.items():
             for (peer, _), size in future.result(TIMEOUT).sent.items():

@@ -1,4 +1,4 @@
-"""Layouts in a line, and the whole tensors that every expected value is cut from."""
+"""Short ways to write layouts, and the whole tensors that every expected value is cut from."""
 
 import zlib
 from functools import lru_cache
@@ -12,7 +12,10 @@ from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 
 
 def held(cluster, name, devices, shapes, boxes, dtype=DType.float32, dims=()):
-    """`devices` is like "a0 a1". `boxes(tensor, shape, rank)` gives (offset, extent) pairs."""
+    """Builds a set's layout on `devices`, such as "a0 a1".
+
+    `boxes(tensor, shape, rank)` returns the (offset, extent) of each shard that the rank holds.
+    """
     ranks = []
     for rank in range(len(devices.split())):
         holdings = {}
@@ -39,7 +42,10 @@ def _random_bits(name, shape, dtype):
 
 
 def random_bits(name, holding):
-    """Any bit pattern, NaNs included. Named dimensions are generated in sorted order."""
+    """Returns a tensor of random bit patterns, NaNs included, that depends on its name.
+
+    Named dimensions are generated in sorted order, so holdings that order them differently agree.
+    """
     order = np.argsort(holding.dims) if holding.dims else np.arange(len(holding.shape))
     shape = tuple(holding.shape[dim] for dim in order)
     return _random_bits(name, shape, holding.dtype).transpose(np.argsort(order))
@@ -54,7 +60,11 @@ def torch_cast(values, dtype):
 
 
 def hard_floats(dtype):
-    """Every 16-bit value, and in wider types the ties between them and their neighbours. No NaN."""
+    """Returns values that are hard to round, and no NaN.
+
+    They are all the 16-bit values and, in wider dtypes, the ties between those and their
+    neighbours.
+    """
     every = np.arange(1 << 16, dtype=np.uint16)
     with np.errstate(all="ignore"):
         if dtype.itemsize == 2:

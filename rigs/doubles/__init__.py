@@ -59,20 +59,20 @@ def are_loaded():
 
 
 def counters():
-    """Of this process, which must be on the doubles."""
+    """Returns the doubles' counters in this process, which must be running on them."""
     values = (ctypes.c_long * len(_COUNTERS)).in_dll(ctypes.CDLL(None), "double_counters")
     return dict(zip(_COUNTERS, values, strict=True))
 
 
 def occupy(stream, seconds):
-    """Keep a stream of the current context busy, as a user's slow kernel would."""
+    """Keeps a stream of the current context busy, as a user's slow kernel would."""
     status = ctypes.CDLL(None).double_occupy(ctypes.c_void_p(stream), ctypes.c_double(seconds))
     assert status == 0
 
 
 @contextlib.contextmanager
 def capturing():
-    """As if another thread were capturing a CUDA graph."""
+    """Makes the doubles behave as if another thread were capturing a CUDA graph."""
     ctypes.CDLL(None).double_capture(1)
     try:
         yield

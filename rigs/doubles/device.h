@@ -35,12 +35,12 @@ static inline double seconds_now(void) {
     return now.tv_sec + now.tv_nsec * 1e-9;
 }
 
-/* driver.c. A GPU is numbered here as the machine numbers it, whatever is visible. */
+/* driver.c: a `gpu` is the machine's own number for it, whatever CUDA_VISIBLE_DEVICES says. */
 int double_current_gpu(void); /* -1 for a thread with no context */
 int double_ordinal(int gpu);  /* -1 if it is not visible */
-int double_status(void);      /* what a call that needs a context must fail with, if anything */
+int double_status(void);      /* the error for calls that need a context, or 0 */
 int double_misuse(int status, const char *what);
-void double_fault(const char *what); /* sticks, as on a GPU */
+void double_fault(const char *what); /* later calls fail too, as on a GPU */
 int double_is_dry(void);
 int double_check_capture(void); /* for calls that are unsafe while a graph is captured */
 
@@ -56,11 +56,13 @@ extern _Atomic long double_counters[COUNTERS];
         if (status) return status;                                                                \
     } while (0)
 
-/* memory.c: where the bytes really are, or NULL unless one live allocation holds them all. */
+/* memory.c: translates an address to where its bytes really are. The result is NULL unless one
+ * live allocation holds the whole range. */
 enum { ON_DEVICE = 1, PINNED = 2 };
 char *double_resolve(uint64_t address, size_t size, int kinds);
 
-/* streams.c. Work is malloc'd, and starts with this. `advance` must not block. */
+/* streams.c: each item of queued work is allocated with malloc and begins with the struct below.
+ * Its `advance` must not block. */
 enum { BLOCKED, ADVANCED, FINISHED };
 typedef struct work {
     int (*advance)(struct work *);

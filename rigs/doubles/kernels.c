@@ -69,7 +69,8 @@ static int translate(const void *pointer, size_t size) {
     return !size || *address;
 }
 
-/* A block at a time and the last block first, so that other streams' work comes in between. */
+/* Runs one block for each call, so that other streams' work can come in between. The last block
+ * goes first. */
 static int run_block(work *item) {
     launch *queued = (launch *)item, now = *queued;
     size_t page_bytes = now.stream.pages * now.stream.paged_dims * sizeof(tw_i64);

@@ -184,7 +184,8 @@ int cuIpcOpenMemHandle(uint64_t *address, ipc_handle handle, unsigned flags) {
     for (allocation *each = allocations; each < allocations + allocation_count; each++)
         if (each->address && each->imports && !memcmp(each->header, &wanted, sizeof wanted))
             return each->imports++, *address = each->address, OK;
-    /* A mapping of memory that its exporter has freed stands in the way of what took its place. */
+    /* If the exporter has freed memory that is still mapped here, a new allocation at the same
+     * address cannot be mapped. */
     for (allocation *each = allocations; each < allocations + allocation_count; each++)
         if (each->address && each->imports && each->header->pid == wanted.pid &&
             each->header->origin < wanted.origin + wanted.size &&
@@ -228,7 +229,7 @@ static char *side(uint64_t address, size_t size, int kind) {
     return kind ? double_resolve(address, size, kind) : (char *)address;
 }
 
-/* Zeroed pages are given back, so a test can have gigabytes that it hardly touches. */
+/* Filling with zeros frees the pages, so a test can allocate gigabytes that it hardly touches. */
 static void fill(char *to, int byte, size_t size) {
     size_t holes = byte || (uintptr_t)to % PAGE ? 0 : size / PAGE * PAGE;
     if (holes < 1 << 26 || madvise(to, holes, MADV_REMOVE)) holes = 0;
@@ -284,7 +285,7 @@ int cuMemsetD8Async(uint64_t to, unsigned char fill, size_t size, void *stream) 
     return queue_transfer((transfer){{0}, to, 0, ON_DEVICE, 0, fill, size}, stream);
 }
 
-/* As the driver may for pageable memory, it returns before the bytes have landed. */
+/* It returns before the bytes have arrived, as the real driver may for pageable memory. */
 int cuMemcpyHtoD(uint64_t to, uint64_t from, size_t size) {
     return double_drain(NULL) ?: cuMemcpyHtoDAsync(to, from, size, NULL);
 }

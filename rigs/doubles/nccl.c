@@ -59,7 +59,7 @@ int ncclGetVersion(int *version) {
 
 const char *ncclGetErrorString(int status) { return "raised by the test double"; }
 
-/* A real id has zero bytes in it, too. */
+/* The id contains zero bytes, as a real one does. */
 int ncclGetUniqueId(unique_id *id) {
     memset(id, 0, sizeof *id);
     return getrandom(id->bytes + 112, 16, 0) == 16 ? SUCCESS : SYSTEM_ERROR;
@@ -147,7 +147,8 @@ static int run_group(work *item) {
     return queued->done++, ADVANCED;
 }
 
-/* NCCL does this on a thread of its own. Doing it when polled makes it as late as it can be. */
+/* NCCL finishes a call on a thread of its own. This double finishes it only when polled, which
+ * is the latest that NCCL could. */
 int ncclCommGetAsyncError(communicator *comm, int *status) {
     char token;
     if (!comm || comm->is_aborted) return double_misuse(INVALID_ARGUMENT, "a dead communicator");
@@ -217,7 +218,8 @@ int ncclRecv(uint64_t address, size_t size, int type, int peer, communicator *co
     return post(0, (operation){address, size}, type, peer, comm, stream);
 }
 
-/* Never freed, so that a later use is caught. It frees GPU memory, which waits for the device. */
+/* The struct is never freed, so that a later use is caught. Like NCCL's abort, which frees GPU
+ * memory, this waits for the device. */
 int ncclCommAbort(communicator *comm) {
     if (comm->is_aborted) return double_misuse(INVALID_ARGUMENT, "aborted twice");
     while (has_fault("hang")) pause();

@@ -23,7 +23,7 @@ typedef struct {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t has_work = PTHREAD_COND_INITIALIZER;
-static stream streams[MAX_STREAMS]; /* first each GPU's default stream */
+static stream streams[MAX_STREAMS]; /* each GPU's default stream comes first */
 static _Atomic int stream_count = MAX_GPUS;
 static long issued;
 
@@ -152,7 +152,7 @@ static int check_event(event *handle) {
     return double_misuse(INVALID_HANDLE, "not an event of this context");
 }
 
-/* Never freed: work that names it may still be queued. */
+/* The event is never freed, because work that names it may still be queued. */
 int cuEventDestroy(event *handle) { return check_event(handle) ?: (handle->tag = 0); }
 
 typedef struct {

@@ -5,11 +5,11 @@ import numpy as np
 from tensorway.memory.cuda import DeviceBuffer
 from tensorway.memory.cuda_driver import call, on_device, visible_uuids
 
-_OFFSET = 768  # as a caching allocator puts a tensor inside a larger allocation
+_OFFSET = 768  # an array starts inside its allocation, as it does with a caching allocator
 
 
 class GpuArray:
-    """Dense, with a stream of its own. `pooled` memory has no IPC handle."""
+    """A dense array with a CUDA stream of its own. With `pooled`, its memory has no IPC handle."""
 
     def __init__(self, values, ordinal=0, pooled=False):
         self.shape, self.dtype, self.size = values.shape, values.dtype, values.nbytes

@@ -1,6 +1,7 @@
-"""Processes on the doubles, forked from one that has imported everything and touched no GPU.
+"""Starts processes on the doubles quickly, by forking a parent that has imported everything.
 
-Importing CuPy and the backend takes over a second, and the tests start dozens of workers.
+Importing CuPy and the backend takes over a second, and the tests start dozens of workers. The
+parent must never touch a GPU.
 """
 
 import atexit
@@ -21,13 +22,22 @@ import psutil
 
 from rigs import doubles
 
-_IMPORTED = ("cuda.bindings.driver", "cupy.cuda.nccl", "tensorway.client", "rigs.gpu.platforms")
+_IMPORTED = (
+    "cuda.bindings.driver",
+    "cupy.cuda.nccl",
+    "tensorway.client",
+    "tensorway.backends.gpu.backend",
+    "rigs.gpu.platforms",
+)
 _TIMEOUT = 120
 _lock = threading.Lock()
 
 
 class Forked:
-    """Calls the function named `entry` with a copy of `descriptor`. It has a part of Popen."""
+    """A child that calls the function named `entry` with a copy of `descriptor`.
+
+    It has the few methods of `subprocess.Popen` that the tests use.
+    """
 
     def __init__(self, entry, descriptor, environment):
         with _lock:
@@ -48,7 +58,7 @@ class Forked:
         self._process.wait(_TIMEOUT)
 
     def poll(self):
-        """None while it runs. Its status is not known."""
+        """Returns None while it runs. It is not our own child, so its exit status is unknown."""
         return None if self._process.is_running() else "ended"
 
 

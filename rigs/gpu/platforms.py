@@ -1,4 +1,8 @@
-"""The conformance suite's platforms with GPUs. Each worker is a process, and so is their client."""
+"""The conformance suite's platforms with GPUs.
+
+Each GPU backend runs in its own process, and one more process owns the ranks' memory, as a client
+would.
+"""
 
 import itertools
 import weakref
@@ -9,16 +13,16 @@ from rigs import doubles
 from rigs.conformance.harness import DEVICES, HostPlatform
 from rigs.gpu.machines import best_machine
 from rigs.gpu.remote import TIMEOUT, Remote
-from tensorway.backends.gpu.backend import NcclBackend
+from tensorway.backends.factory import make_backend
 from tensorway.memory.cuda import DeviceBuffer, export
 from tensorway.nodeagent.hardware.gpus import worker_environment
 from tensorway.telemetry import counters
 
-_here = {}  # in a remote process, its objects
+_here = {}  # the objects of the remote process in which this module is loaded
 
 
 def _start_backend(config):
-    _here.update(backend=NcclBackend(config), lease=config.lease)
+    _here.update(backend=make_backend(config), lease=config.lease)
 
 
 def _invoke(name, method, *arguments):
@@ -47,7 +51,7 @@ class RemoteBackend:
         return call
 
     def counters(self):
-        """The doubles'."""
+        """Returns the doubles' counters in the backend's process."""
         return self.remote.call(doubles.counters)
 
     def lease_until(self, time):
@@ -86,7 +90,10 @@ class RemoteMemory:
 
 
 class GpuPlatform(HostPlatform):
-    """With too few GPUs to go round, devices share them. `variables` may mention `{node}`."""
+    """Puts every device on a GPU. If there are too few GPUs, devices share them.
+
+    `variables` are added to each worker's environment, with `{node}` replaced by its node's name.
+    """
 
     host_devices = frozenset()
 
@@ -127,9 +134,10 @@ class GpuPlatform(HostPlatform):
 
 
 class MixedPlatform(GpuPlatform):
-    """Host and GPU inside a node and between nodes; the gateway's GPU has NCCL on one side.
+    """Mixes host devices and GPUs, both inside a node and between nodes.
 
-    On the doubles, each GPU runs its work strictly in the order issued.
+    The relaying GPU then has NCCL on one side and TCP on the other. On the doubles, each GPU runs
+    its work strictly in the order issued.
     """
 
     host_devices = frozenset({"a1", "b1", "d0"})

@@ -10,7 +10,7 @@ import pytest
 
 from rigs.conformance.harness import Cluster, HostPlatform, Scene
 from rigs.conformance.tensors import random_bits, split
-from tensorway.backends.host.memory import RankMemory
+from tensorway.backends.host.memory import MappedSegments
 from tensorway.backends.interface import Lease
 from tensorway.core.cluster.registers import Slot
 from tensorway.core.errors import InputError
@@ -106,7 +106,7 @@ def test_faulting_in_leaves_holes_alone(cluster):
     buffer = SharedBuffer.allocate(1 << 20)
     os.ftruncate(buffer.fd, 100 << 20)
     blocks = os.fstat(buffer.fd).st_blocks
-    memory = RankMemory(*one_shard(cluster, 99 << 20, 100 << 20), [buffer.fd])
+    memory = MappedSegments(*one_shard(cluster, 99 << 20, 100 << 20), [buffer.fd])
     memory.fault_in()
     smaps = Path("/proc/self/smaps").read_text().split(f"{memory.rank.bases[0]:x}-")[1]
     memory.close()

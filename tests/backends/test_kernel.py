@@ -12,7 +12,7 @@ from rigs.conformance.tensors import hard_floats, torch_cast
 from tensorway.backends.kernel import _native
 from tensorway.backends.kernel.build import MappedRank, StageMemory, build_table
 from tensorway.backends.kernel.checksum import checksum
-from tensorway.backends.kernel.stream import Stream
+from tensorway.backends.kernel.stream import HostStream
 from tensorway.backends.kernel.table import ROW
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import InputError
@@ -73,7 +73,7 @@ def table_of(source, destination, wire=None, box=None, picks=(WHOLE, WHOLE)):
 def cast(values, dtype, wire=None, step=1):
     result = np.zeros(len(values) * step, dtype.numpy)[::step]
     table = table_of(values, result, wire or dtype)
-    assert Stream(table, WHOLE, WHOLE).copy(0, table.size) == result.nbytes
+    assert HostStream(table, WHOLE, WHOLE).copy(0, table.size) == result.nbytes
     return result
 
 
@@ -103,7 +103,7 @@ def test_random_views_in_random_ranges(mode):
         shape += [rng.choice([1, 5, 33, 64, 150]) for _ in range(rng.randint(0, 1))]
         itemsize, memory, expected = rng.choice([1, 2, 4, 8]), noise * 0, noise * 0
         source, view = strided(rng, shape, itemsize, noise)(), strided(rng, shape, itemsize, memory)
-        stream = Stream(table_of(source, view()), WHOLE, WHOLE)
+        stream = HostStream(table_of(source, view()), WHOLE, WHOLE)
         cuts = sorted([0, source.size, *(rng.randint(0, source.size) for _ in range(3))])
         for start, stop in zip(
             np.multiply(cuts, itemsize), np.multiply(cuts[1:], itemsize), strict=False
@@ -130,7 +130,7 @@ def test_runs_of_every_length_at_every_alignment(bypass_cache, gap):
             for each in (memory, expected)
         )
         wanted[...] = noise[:, :length]
-        Stream(table_of(noise[:, :length], view), WHOLE, WHOLE).copy(0, view.size, bypass_cache)
+        HostStream(table_of(noise[:, :length], view), WHOLE, WHOLE).copy(0, view.size, bypass_cache)
         assert np.array_equal(memory, expected), length
 
 
@@ -185,20 +185,20 @@ def test_pages_in_ranges_that_cut_them(shape):
     picks = [Picks({}, ("a",), pages[:, None]) for pages in (reads, writes)]
     box = Box.whole((1, *shape[1:]))
     table = table_of(source, destination, box=box, picks=picks)
-    stream, size = Stream(table, *picks), table.size * 20
+    stream, size = HostStream(table, *picks), table.size * 20
     for start in range(0, size, step := 3 * table.size + 8):
         stream.copy(start, min(start + step, size))
     expected[writes] = source[reads]
     assert np.array_equal(destination, expected)
     with pytest.raises(InputError, match="index 30 is outside dimension 'a'"):
-        Stream(table, picks[0], Picks({}, ("a",), np.full((20, 1), 30)))
+        HostStream(table, picks[0], Picks({}, ("a",), np.full((20, 1), 30)))
 
 
 @pytest.mark.parametrize(("start", "stop"), [(-4, 4), (0, 44), (8, 4), (1, 8), (0, 6)])
 def test_a_range_outside_the_stream_or_inside_an_element_is_refused(start, stop):
     array = np.zeros(10, np.int32)
     with pytest.raises(ValueError, match="not whole elements"):
-        Stream(table_of(array, array), WHOLE, WHOLE).copy(start, stop)
+        HostStream(table_of(array, array), WHOLE, WHOLE).copy(start, stop)
 
 
 def test_offsets_and_positions_beyond_4_gib():
@@ -208,7 +208,7 @@ def test_offsets_and_positions_beyond_4_gib():
     source = np.ndarray((2, row), np.uint8, memories[0], 0, (row + 8, 1))
     destination = np.ndarray((2, row), np.uint8, memories[1], row, (-row, 1))
     source[0, -16:], source[1, :16], source[1, -16:] = np.arange(1, 49).reshape(3, 16)
-    stream = Stream(table_of(source, destination), WHOLE, WHOLE)
+    stream = HostStream(table_of(source, destination), WHOLE, WHOLE)
     stream.copy(row - 16, row + 16)
     stream.copy(2 * row - 16, 2 * row)
     copied = [*destination[0, -16:], *destination[1, :16], *destination[1, -16:]]

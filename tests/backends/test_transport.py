@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ import pytest
 
 from tensorway.backends.interface import BackendConfig, Lease
 from tensorway.backends.tcp import listener, wire
-from tensorway.backends.tcp.transport import Transport
+from tensorway.backends.tcp.transport import TcpTransport
 from tensorway.core.cluster import topology
 from tensorway.core.cluster.topology import Device, DeviceId, Node
 from tensorway.core.errors import CancelledError, LinkError, TensorwayError
@@ -33,7 +34,7 @@ def start():
 
         def start(name, token=TOKEN, **config):
             node = Node(name, (Device("cpu:0"),))
-            transport = Transport(BackendConfig(node, ("cpu:0",), token=token, **config))
+            transport = TcpTransport(BackendConfig(node, ("cpu:0",), token=token, **config))
             stack.callback(transport.close)
             return transport
 
@@ -51,19 +52,21 @@ class End:
 
     def __init__(self, transport, attempt, port=None, size=4096, host="127.0.0.1"):
         outgoing = port is not None
-        self.links = transport.links(Run(attempt, b"", {}, {}, {(B, "net"): Endpoint(host, port)}))
+        self.channels = transport.channels(
+            Run(attempt, b"", {}, {}, {(B, "net"): Endpoint(host, port)})
+        )
         channel = Channel(B if outgoing else A, outgoing, topology.Transport.TCP, "net", "net", 0)
-        self.link = self.links.link(A if outgoing else B, channel)
+        self.end = self.channels.end(A if outgoing else B, channel)
         self.data = np.full(size, attempt % 251 + 1 if outgoing else 0, np.uint8)
         self.chunk = Chunk(0, 0, 0, 0, 0, 0, size)
 
     def move(self):
-        move, ok = self.link.send if self.link.channel.outgoing else self.link.receive, False
+        move, ok = self.end.send if self.end.channel.outgoing else self.end.receive, False
         try:
             move(self.chunk, self.data.ctypes.data, len(self.data))
             ok = True
         finally:
-            self.links.close(ok)
+            self.channels.close(ok)
 
 
 def exchange(a, b, attempt, port=None, **options):
@@ -71,6 +74,11 @@ def exchange(a, b, attempt, port=None, **options):
     sender.move()
     receiver.move()
     assert np.array_equal(receiver.data, sender.data)
+
+
+def frame_header(attempt, chunk):
+    """The header as docs/backends.md lays it out, and as release 0.1.0 sends it."""
+    return struct.pack("<QiIqq", attempt, chunk.flow, chunk.edge, chunk.start, chunk.stop)
 
 
 def connect(port):
@@ -181,7 +189,7 @@ def test_a_reader_may_be_later_than_the_link_timeout(start, background):
     sender = End(a, 1, b.port, size=32 << 20)
     sending = background(sender.move)
     time.sleep(2.5)
-    assert sender.links.waiting_for == (B,) and 0 < sender.links.moved < 32 << 20
+    assert sender.channels.waiting_for == (B,) and 0 < sender.channels.moved < 32 << 20
     receiver = End(b, 1, size=32 << 20)
     receiver.move()
     sending.result()
@@ -236,14 +244,14 @@ def test_a_listener_that_never_answers_ends_in_a_timeout_or_an_abort(start, back
         patient = End(start("a", link_timeout=600), 2, port)
         sending = background(patient.move)
         time.sleep(0.1)
-        patient.links.abort()
+        patient.channels.abort()
         assert isinstance(sending.exception(30), CancelledError)
 
 
 def test_silent_callers_are_bounded_and_hold_up_nobody(start):
     a, b = start("a"), start("b", link_timeout=600)
     with contextlib.ExitStack() as stack:
-        callers = [stack.enter_context(connect(b.port)) for _ in range(listener.MAX_GREETING + 5)]
+        callers = [stack.enter_context(connect(b.port)) for _ in range(listener.MAX_HANDSHAKES + 5)]
         callers[-1].sendall(b"half")
         exchange(a, b, 1)
         assert all(map(is_closed, callers[:5]))
@@ -266,7 +274,7 @@ def test_a_lapsed_lease_stops_a_receive_that_was_already_waiting(start, backgrou
     b = start("b", lease=lease)
     receiver = End(b, 1)
     with opened(b.port, 1) as connection:
-        connection.sendall(wire.frame_header(1, receiver.chunk))
+        connection.sendall(frame_header(1, receiver.chunk))
         receiving = background(receiver.move)
         time.sleep(0.35)
         with contextlib.suppress(ConnectionError):
@@ -275,11 +283,21 @@ def test_a_lapsed_lease_stops_a_receive_that_was_already_waiting(start, backgrou
     assert not receiver.data.any()
 
 
+def test_a_frame_has_the_released_layout(start):
+    b, chunk = start("b"), Chunk(0, flow=3, edge=5, step=0, number=1, start=4096, stop=8192)
+    receiver = End(b, 7)
+    receiver.chunk = chunk
+    with opened(b.port, 7) as connection:
+        connection.sendall(frame_header(7, chunk) + b"x" * 4096)
+        receiver.move()
+    assert receiver.data.tobytes() == b"x" * 4096
+
+
 def test_fuzzed_frames_write_nothing(start):
     b, rng = start("b"), random.Random(0)
     for attempt in range(150):
         receiver = End(b, attempt)
-        frame = bytearray(wire.frame_header(attempt, receiver.chunk))
+        frame = bytearray(frame_header(attempt, receiver.chunk))
         if attempt % 3:
             frame[rng.randrange(len(frame))] ^= 1 << rng.randrange(8)
             frame += b"x" * 4096
@@ -332,14 +350,14 @@ def test_every_host_listens_on_one_port(start):
 def cut_the_link(reader_is_late):
     """Runs in a network namespace of its own."""
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    a, b = (Transport(BackendConfig(Node(name, ()), (), link_timeout=1)) for name in "ab")
+    a, b = (TcpTransport(BackendConfig(Node(name, ()), (), link_timeout=1)) for name in "ab")
     sender, receiver = End(a, 1, b.port, size=64 << 20), End(b, 1, size=64 << 20)
     if not reader_is_late:
         subprocess.run(["tc", "qdisc", "add", "dev", "lo", "root", "tbf", *SLOW], check=True)
     with ThreadPoolExecutor(2) as pool:
         ends = {"b": sender} if reader_is_late else {"b": sender, "a": receiver}
         moving = {peer: pool.submit(end.move) for peer, end in ends.items()}
-        while not sender.links.moved:
+        while not sender.channels.moved:
             time.sleep(0.01)
         subprocess.run(["ip", "link", "set", "lo", "down"], check=True)
         for peer, future in moving.items():

@@ -1,4 +1,4 @@
-"""Every test here runs on every platform. harness.py says what a platform is."""
+"""Runs every test here on every platform. `rigs.conformance.harness` says what a platform is."""
 
 import pkgutil
 

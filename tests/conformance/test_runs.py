@@ -5,7 +5,8 @@ import time
 import numpy as np
 import pytest
 
-from rigs.conformance.harness import TIMEOUT, Cluster, Scene
+from rigs.conformance.harness import Cluster, Scene
+from rigs.conformance.scenes import broadcast, until
 from rigs.conformance.tensors import random_bits, split, torch_cast
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.errors import LinkError
@@ -14,19 +15,6 @@ from tensorway.core.tensors.dtypes import DType
 GATEWAY = {"a": "east", "c": "east west", "b": "west", "d": "west"}
 # More than the system's socket buffers hold, so that a sender really has to wait.
 LARGE = {"w": (3000, 1024)}
-
-
-def broadcast(cluster, shapes, replicas, topology=None, name="", **options):
-    source = split(cluster, f"from{name}", "a0", shapes)
-    destinations = [split(cluster, f"to{name}-{each}", each, shapes) for each in replicas.split()]
-    return Scene(cluster, source, destinations, random_bits, topology, **options)
-
-
-def until(condition):
-    deadline = time.monotonic() + TIMEOUT
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def test_a_relay_counts_what_it_sends(cluster):

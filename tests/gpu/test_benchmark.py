@@ -1,4 +1,4 @@
-"""The GPU benchmark must not first be run on the day that there is a GPU."""
+"""Runs the GPU benchmark at a toy size, so that it is known to work before there is a GPU."""
 
 import math
 import sys

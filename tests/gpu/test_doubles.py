@@ -9,7 +9,7 @@ import pytest
 from rigs import doubles
 from rigs.gpu.machines import on_doubles
 from rigs.gpu.remote import Remote
-from tensorway.backends.gpu.device.gpu import Gpu
+from tensorway.backends.gpu.device.gpu import CudaDevice
 from tensorway.backends.gpu.device.kernels import DeviceStream
 from tensorway.backends.gpu.nccl.communicator import Communicator, NcclError, make_unique_id
 from tensorway.backends.kernel.table import ROW
@@ -38,7 +38,7 @@ def test_the_host_cannot_read_device_memory(process):
 
 
 def copy_past_the_end():
-    gpu, buffer = Gpu(FIRST, RegisterSet(())), DeviceBuffer.allocate(FIRST, 64)
+    gpu, buffer = CudaDevice(FIRST, RegisterSet(())), DeviceBuffer.allocate(FIRST, 64)
     row = np.zeros(1, ROW)
     row["source"], row["destination"], row["size"] = buffer.address, buffer.address + 33, 32
     row["source_itemsize"] = row["wire_itemsize"] = row["destination_itemsize"] = row["ndim"] = 1
@@ -55,7 +55,7 @@ def test_a_kernel_cannot_leave_its_allocation(process):
 
 
 def misuse_nccl():
-    gpus = [Gpu(uuid, RegisterSet(())) for uuid in (FIRST, SECOND)]
+    gpus = [CudaDevice(uuid, RegisterSet(())) for uuid in (FIRST, SECOND)]
     buffers = [DeviceBuffer.allocate(gpu.uuid, 64) for gpu in gpus]
     _kept.extend(buffers)
     ends, streams, unique_id = [Communicator(True), Communicator(False)], [], make_unique_id()

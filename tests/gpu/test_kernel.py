@@ -8,7 +8,7 @@ import pytest
 from rigs import doubles
 from rigs.gpu.machines import BEST, best_machine, on_doubles
 from rigs.gpu.remote import Remote
-from tensorway.backends.gpu.device.gpu import Gpu
+from tensorway.backends.gpu.device.gpu import CudaDevice
 from tensorway.backends.gpu.device.kernels import DeviceStream, compile_kernels, cubin_for
 from tensorway.backends.kernel.table import ROW
 from tensorway.core.cluster.registers import RegisterSet
@@ -68,7 +68,7 @@ def test_a_build_is_kept_unless_it_is_damaged_or_another_cudas(counted, tmp_path
 
 def launch(uuid, shape, types, source, destination, start, stop):
     """One row. A side is (address, strides in bytes)."""
-    gpu = _gpus.get(uuid) or _gpus.setdefault(uuid, Gpu(uuid, RegisterSet(())))
+    gpu = _gpus.get(uuid) or _gpus.setdefault(uuid, CudaDevice(uuid, RegisterSet(())))
     wire = min(types, key=lambda dtype: dtype.itemsize)
     row = np.zeros(1, ROW)
     for side, dtype in zip(("source", "destination", "wire"), (*types, wire), strict=True):

@@ -1,4 +1,4 @@
-"""A client's waits for its user's GPU work, and its hold on the memory that a worker maps."""
+"""A client waits for its user's GPU work, and keeps alive the memory that a worker has mapped."""
 
 import ctypes
 import sys

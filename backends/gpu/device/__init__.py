@@ -1,4 +1,4 @@
-"""One GPU's resources: streams, kernels, registers, tables and mapped client memory.
+"""One GPU's resources: CUDA streams, kernels, registers, tables and mapped client memory.
 
-It calls the CUDA driver, and knows nothing of NCCL, of sockets or of a run's progress.
+This folder calls the CUDA driver. It knows nothing of NCCL, of sockets or of a run's progress.
 """

@@ -1,4 +1,7 @@
-"""The checksums that `core.tensors.region` defines, worked out on the GPU."""
+"""Computes the checksums that `core.tensors.region` defines, on the GPU.
+
+The backend calls it on a background thread, because it waits for the GPU.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -7,7 +10,7 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.backends.gpu.device.gpu import Gpu
+from tensorway.backends.gpu.device.gpu import CudaDevice
 from tensorway.backends.gpu.device.kernels import DeviceStream
 from tensorway.backends.kernel.build import MappedRank
 from tensorway.backends.kernel.checksum import index_steps, locate_region
@@ -17,14 +20,14 @@ from tensorway.core.tensors.dtypes import can_copy
 from tensorway.core.tensors.region import Region
 from tensorway.memory.cuda_driver import call
 
-_SLICE = 256 << 20  # so that runs get the GPU in between
+_SLICE = 256 << 20  # the bytes of one launch, so that runs can use the GPU in between
 
 
-Using = Callable[[], AbstractContextManager[MappedRank]]
+RankGuard = Callable[[], AbstractContextManager[MappedRank]]
 
 
-def checksum_regions(gpu: Gpu, regions: Sequence[Region], using: Using) -> list[int]:
-    """`using` gives the rank, and keeps its memory mapped meanwhile."""
+def checksum_regions(gpu: CudaDevice, regions: Sequence[Region], using: RankGuard) -> list[int]:
+    """`using()` is a context that gives the rank, and keeps its memory mapped until it exits."""
     with using() as rank:
         rows = np.zeros(len(regions), ROW)
     rows["dims"]["extent"] = 1
@@ -38,7 +41,11 @@ def checksum_regions(gpu: Gpu, regions: Sequence[Region], using: Using) -> list[
 
 
 def _describe(row: np.void, rank: MappedRank, region: Region) -> None:
-    """Its source is the region in memory, and its destination the index in the global tensor."""
+    """Fills in a table row for a region.
+
+    The row's source side is the region in memory. Its destination side holds no addresses, but each
+    element's index in the global tensor.
+    """
     holding, address, strides = locate_region(rank, region)
     if not can_copy(holding.dtype, region.dtype):
         raise InputError(f"tensor {region.tensor!r} cannot be cast to {region.dtype}")
@@ -63,9 +70,9 @@ def _signed(index: int) -> int:
 
 
 def _sum_rows(
-    gpu: Gpu, rows: NDArray[np.void], rank: MappedRank, using: Using
+    gpu: CudaDevice, rows: NDArray[np.void], rank: MappedRank, using: RankGuard
 ) -> NDArray[np.uint64]:
-    # Widest first, so that no tile's edge falls inside an element.
+    # Put the widest dtypes first, so that no boundary between tiles falls inside an element.
     order = np.argsort(-rows["wire_itemsize"].astype(np.int8), kind="stable")
     rows, sums = rows[order], np.zeros(len(rows), np.uint64)
     rows["start"] = np.cumsum(rows["size"]) - rows["size"]

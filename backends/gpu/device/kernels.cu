@@ -1,9 +1,9 @@
-/* The GPU's half of the copy kernel, and the checksum.
+/* The GPU's copy kernel and checksum kernel.
  *
- * Each warp takes one tile of the stream. No thread waits for another and the text is also C, so
- * the tests run it on the host, a thread at a time, with their own TW_GLOBAL and TW_KERNEL.
- * kernels.py mirrors the launch structs and TW_TILE.
- */
+ * Each warp takes one tile of the stream, and `lane` here is a thread's number in its warp. No
+ * thread waits for another, and this file is also valid C. So the tests can run it on the host,
+ * one thread at a time, with their own TW_GLOBAL and TW_KERNEL. kernels.py must match the launch
+ * structs and TW_TILE. */
 #include "pieces.h"
 
 enum { TW_WARP = 32, TW_TILE = 8192, TW_LOADS_AT_ONCE = 4 };
@@ -20,14 +20,15 @@ typedef struct __attribute__((aligned(16))) {
     tw_u64 low, high;
 } tw_bits;
 
-/* Bytes [start, stop) of a stream. With `packed_from` they are unpacked from there, with
- * `packed_to` packed to there, and with neither copied. */
+/* Moves bytes [start, stop) of a stream. They are unpacked from `packed_from` or packed to
+ * `packed_to`, and copied directly if both are 0. */
 typedef struct {
     tw_stream stream;
     tw_i64 start, stop, packed_from, packed_to;
 } tw_copy_launch;
 
-/* A row's `destination` is its index in the global tensor. `sums` has a number for each row. */
+/* Here a row's destination side is not an address, but the index in the global tensor. `sums` is
+ * the address of one 64-bit sum for each row. */
 typedef struct {
     tw_stream stream;
     tw_i64 start, stop, sums;
@@ -36,7 +37,7 @@ typedef struct {
 /* What one thread moves at a time: `count` adjacent elements. */
 typedef struct {
     int count, from_type, wire_type, to_type, from_itemsize, to_itemsize;
-    int bytewise; /* not even one element is aligned */
+    int bytewise; /* set if even single elements are misaligned */
 } tw_unit;
 
 TW_INLINE tw_i64 tw_least(tw_i64 a, tw_i64 b) { return a < b ? a : b; }
@@ -79,10 +80,12 @@ TW_INLINE tw_bits tw_convert(tw_bits from, tw_unit unit) {
     return to;
 }
 
-/* For types that are not constants. Inlined, it makes NVRTC hang in 12.8, 12.9 and 13.0. */
+/* Converts between types that are known only at run time. It must not be inlined, because NVRTC
+ * 12.8, 12.9 and 13.0 then hang. */
 TW_CALLED tw_bits tw_convert_any(tw_bits from, tw_unit unit) { return tw_convert(from, unit); }
 
-/* A thread's way through a row, in equal steps. It divides only when it leaves a plane. */
+/* A thread's position in a row, which advances in equal steps. Division is slow, so the cursor
+ * locates itself afresh only when it leaves the two innermost dimensions. */
 typedef struct {
     tw_place place;
     tw_dim inner, outer;
@@ -115,8 +118,8 @@ TW_INLINE void tw_advance(tw_cursor *cursor, const tw_stream *stream, const tw_r
         across * cursor->inner.destination + down * cursor->outer.destination;
 }
 
-/* The warp moves [start, stop) of a row, in units that each cover `elements` of the row's. Loads
- * come before stores, so that several are under way. */
+/* The warp moves bytes [start, stop) of a row, in units of `elements` elements. Each thread
+ * issues `loads` loads before it stores, so that their latencies overlap. */
 TW_INLINE void tw_move(const tw_copy_launch *launch, const tw_row *row, tw_i64 start, tw_i64 stop,
                        int lane, int elements, tw_unit unit, int loads) {
     start += lane * elements * row->wire_itemsize;
@@ -142,8 +145,9 @@ TW_INLINE void tw_move(const tw_copy_launch *launch, const tw_row *row, tw_i64 s
     }
 }
 
-/* The most elements, a power of two, that one side of a row can access at once; 0 if it cannot
- * even access one. `packed` is where the row would start in the packed buffer. */
+/* Returns how many elements one side of a row can access with one aligned instruction. That is a
+ * power of two, or 0 if single elements are misaligned. `packed` is where the row would start in
+ * the packed buffer. */
 TW_INLINE int tw_widest(const tw_stream *stream, const tw_row *row, int writing, int is_packed,
                         tw_i64 packed, int itemsize) {
     tw_i64 mixed = packed | 16;
@@ -173,7 +177,7 @@ TW_INLINE tw_unit tw_unit_of(const tw_copy_launch *launch, const tw_row *row) {
         launch->packed_from + launch->packed_to + tw_row_start(stream, row) - launch->start;
     tw_i64 count = tw_least(tw_widest(stream, row, 0, unpacks, packed, unit.from_itemsize),
                             tw_widest(stream, row, 1, packs, packed, unit.to_itemsize));
-    /* A unit must not span two runs. */
+    /* A unit must not cross the end of the innermost dimension. */
     tw_i64 run = row->dims[0].extent;
     if (row->ndim > 1 || stream->pages > 1) count = tw_least(count, run & -run);
     unit.bytewise = count == 0;
@@ -181,8 +185,9 @@ TW_INLINE tw_unit tw_unit_of(const tw_copy_launch *launch, const tw_row *row) {
     return unit;
 }
 
-/* Whole units in the middle, and single elements at ragged ends. The two usual cases are spelled
- * out with constants, so that the compiler leaves no branch on a type in their loops. */
+/* Moves a range of one row: whole units in the middle, and single elements at unaligned ends. A
+ * plain copy and a cast from float32 to bfloat16 are written out with constants, so that their
+ * loops have no branch on a type. */
 TW_INLINE void tw_copy_part(const tw_copy_launch *launch, const tw_row *row, tw_i64 start,
                             tw_i64 stop, int lane) {
     tw_unit unit = tw_unit_of(launch, row);

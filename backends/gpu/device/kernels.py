@@ -1,4 +1,4 @@
-"""Builds kernels.cu with NVRTC, and launches its kernels."""
+"""Compiles kernels.cu with NVRTC, caches the result on disk, and launches the kernels."""
 
 import contextlib
 import ctypes
@@ -17,12 +17,15 @@ _TILE = 8192  # bytes of the stream for each warp
 _THREADS = 128
 _DIGEST_BYTES = len(digest_of())
 _BLOCK_BYTES = _TILE * _THREADS // 32
-# A tw_copy_launch. A tw_checksum_launch is the same without its last field.
+# The layout of a `tw_copy_launch`. A `tw_checksum_launch` is the same without the last field.
 _LAUNCH = struct.Struct("10q")
 
 
 class DeviceStream(NamedTuple):
-    """A `tw_stream`: a table with one run's pages, all in device memory."""
+    """A `tw_stream`: the device addresses of a table and of one run's pages.
+
+    "Stream" here means a flow's stream of bytes, and not a CUDA stream.
+    """
 
     rows: int
     row_count: int
@@ -32,13 +35,16 @@ class DeviceStream(NamedTuple):
     destination_pages: int = 0
 
 
-class Build(NamedTuple):
+class CompiledKernels(NamedTuple):
     cubin: bytes
     log: str
 
 
-def compile_kernels(architecture: str, *options: str) -> Build:
-    """For a GPU such as "sm_90". A cubin, unlike PTX, also loads on a driver older than NVRTC."""
+def compile_kernels(architecture: str, *options: str) -> CompiledKernels:
+    """Compiles for an architecture such as "sm_90".
+
+    The result is a cubin, because PTX would not load on a driver that is older than NVRTC.
+    """
     try:
         from cuda.bindings import nvrtc
 
@@ -56,14 +62,18 @@ def compile_kernels(architecture: str, *options: str) -> Build:
         log = raw_log.rstrip(b"\0").decode(errors="replace")
         if status:
             raise CudaError(f"NVRTC cannot build the copy kernel for {architecture}: {log.strip()}")
-        return Build(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+        return CompiledKernels(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 def cubin_for(architecture: str) -> bytes:
-    """Built once for a machine's user, since that takes seconds. A file starts with its digest."""
-    # What the wrong CUDA's packages built does not load, and must not outlast them.
+    """Returns the compiled kernels. Compiling takes seconds, so they are cached for each user.
+
+    A cached file starts with a digest of the rest, so a damaged one is compiled again.
+    """
+    # The CUDA versions are part of the key. A cubin from packages that do not suit the driver fails
+    # to load, and must not be reused after they are replaced.
     versions = f"{call('cuDriverGetVersion')} {driver().CUDA_VERSION}".encode()
     key = digest_of(SOURCE.read_bytes(), HEADER.read_bytes(), versions).hex()
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -94,8 +104,11 @@ def architecture_of(ordinal: int) -> str:
     return f"sm_{major}{minor}"
 
 
-class Kernel:
-    """One thread at a time may launch it."""
+class CudaKernel:
+    """A loaded kernel.
+
+    Launches share one argument buffer, so only one thread may launch at a time.
+    """
 
     def __init__(self, module: Any, name: str) -> None:
         self._function = call("cuModuleGetFunction", module, name.encode())

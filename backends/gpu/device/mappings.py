@@ -1,4 +1,4 @@
-"""Clients' memory, mapped into the worker through CUDA IPC."""
+"""Maps clients' GPU memory into the worker through CUDA IPC, for the backend's `map`."""
 
 import ctypes
 from dataclasses import dataclass
@@ -12,20 +12,22 @@ from tensorway.memory.cuda_driver import CudaError, call, driver
 
 
 @dataclass
-class _Opened:
+class _OpenedHandle:
     address: int
     size: int
     users: int = 0
 
 
-class Mappings:
-    """Several ranks may lie in one allocation. It is opened once, and closed with the last."""
+class IpcMappings:
+    """Several ranks may share an allocation.
+
+    It is opened for the first, and closed with the last.
+    """
 
     def __init__(self) -> None:
-        self.ranks: dict[int, MappedRank] = {}
-        self._opened: dict[bytes, _Opened] = {}
+        self._opened: dict[bytes, _OpenedHandle] = {}
 
-    def map(self, memory_id: int, layout: RankLayout, memory: MemoryMap) -> None:
+    def map(self, layout: RankLayout, memory: MemoryMap) -> MappedRank:
         memory.check(layout)
         bases: list[int] = []
         try:
@@ -34,16 +36,14 @@ class Mappings:
         except BaseException:
             self._close(memory.segments[: len(bases)])
             raise
-        self.unmap(memory_id)
-        self.ranks[memory_id] = MappedRank(layout, memory, bases)
+        return MappedRank(layout, memory, bases)
 
-    def unmap(self, memory_id: int) -> None:
-        if rank := self.ranks.pop(memory_id, None):
-            self._close(rank.memory.segments)
+    def unmap(self, rank: MappedRank) -> None:
+        self._close(rank.memory.segments)
 
     def _open(self, segment: Segment) -> int:
         if len(segment.cuda_handle) != IPC_HANDLE_BYTES:
-            raise InputError("a rank on a GPU needs GPU memory, and this is the host's")
+            raise InputError("a rank on a GPU needs GPU memory, but this memory is on the host")
         if segment.cuda_handle not in self._opened:
             self._opened[segment.cuda_handle] = _open_handle(segment.cuda_handle)
         opened = self._opened[segment.cuda_handle]
@@ -62,7 +62,7 @@ class Mappings:
                 call("cuIpcCloseMemHandle", opened.address)
 
 
-def _open_handle(raw: bytes) -> _Opened:
+def _open_handle(raw: bytes) -> _OpenedHandle:
     handle = driver().CUipcMemHandle()
     ctypes.memmove(handle.getPtr(), raw, IPC_HANDLE_BYTES)
     flags = driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
@@ -79,4 +79,4 @@ def _open_handle(raw: bytes) -> _Opened:
             "and containers must share the PID and IPC namespaces"
         ) from None
     base, size = call("cuMemGetAddressRange", address)
-    return _Opened(address, int(base) + size - address)
+    return _OpenedHandle(address, int(base) + size - address)

@@ -1,4 +1,7 @@
-"""A program's tables, built once for each plan and memory, and kept on the device."""
+"""Builds a program's tables and uploads them to the GPU.
+
+The backend does this on a background thread, once for each plan and set of memories.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -6,18 +9,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorway.backends.gpu.device.gpu import Block, Gpu
+from tensorway.backends.gpu.device.gpu import CudaDevice, DeviceBlock
 from tensorway.backends.kernel.build import MappedRank, StageMemory, build_table
-from tensorway.backends.kernel.table import ROW, Table
+from tensorway.backends.kernel.table import ROW, CopyTable
 from tensorway.core.plans.program import NodePlan, Op, Role
 from tensorway.core.plans.run import Run
 
 
 class DeviceTable:
-    """A table, with where its rows are on the device and which of its bytes need no kernel."""
+    """A table, its address on the device, and the ranges that can move without packing."""
 
-    def __init__(self, table: Table, address: int, sides: tuple[bool, bool]) -> None:
-        """`sides` says whether what it reads, and what it writes, is a destination's memory."""
+    def __init__(self, table: CopyTable, address: int, sides: tuple[bool, bool]) -> None:
+        """`sides` says whether the memory read, and the memory written, is a destination's."""
         self.table, self.address, self.sides = table, address, sides
         rows = table.rows
         self._keeps_size = bool((rows["wire_itemsize"] == rows["destination_itemsize"]).all())
@@ -35,7 +38,7 @@ class DeviceTable:
         self._shifts: list[int] = (address_of - start)[apart[:-1]].tolist()
 
     def in_place(self, start: int, stop: int) -> int:
-        """The address of a range that lies in memory just as it travels, or else 0."""
+        """Returns a range's address if it is contiguous and needs no cast, and otherwise 0."""
         at = bisect_right(self._starts, start) - 1
         return self._shifts[at] + start if at >= 0 and stop <= self._stops[at] else 0
 
@@ -46,35 +49,37 @@ class DeviceTable:
 @dataclass(frozen=True, eq=False)
 class ProgramTables:
     of_step: list[DeviceTable | None]  # None for a relay's steps
-    # For the source's side and the destination's, where the program has one: the limit of each
-    # paged dimension.
+    # The limit of each paged dimension. The key is False for the source and True for the
+    # destination, and a side that the program does not touch is absent.
     page_limits: dict[bool, tuple[int, ...]]
-    block: Block
+    block: DeviceBlock
 
 
 def build_tables(
-    gpu: Gpu, plan: NodePlan, number: int, ranks: Sequence[MappedRank], run: Run
+    gpu: CudaDevice, plan: NodePlan, number: int, ranks: Sequence[MappedRank], run: Run
 ) -> ProgramTables:
-    """For program `number`, whose bindings are `ranks`. It waits until they are on the device."""
+    """Builds the tables of program `number`, and waits until they are on the device.
+
+    `ranks` has the memory of each of the program's bindings.
+    """
     program = plan.programs[number]
 
     def is_destination(stage: int) -> bool:
-        return program.bindings[program.stages["binding"][stage]].is_destination
+        return program.bindings[program.stage_rows[stage].binding].is_destination
 
     def memory(stage: int) -> StageMemory:
         picks = run.destination if is_destination(stage) else run.source
-        return StageMemory(number, stage, ranks[program.stages["binding"][stage]], picks)
+        return StageMemory(number, stage, ranks[program.stage_rows[stage].binding], picks)
 
     pairs = [
-        (from_stage if op == Op.COPY else stage, stage)
-        for op, stage, *_, from_stage in program.steps.tolist()
+        (row.from_stage if row.op == Op.COPY else row.stage, row.stage) for row in program.step_rows
     ]
     tables = {
         (reads, writes): build_table(
             plan, memory(reads), None if reads == writes else memory(writes)
         )
         for reads, writes in dict.fromkeys(pairs)
-        if program.stages["role"][writes] != Role.RELAY
+        if program.stage_rows[writes].role != Role.RELAY
     }
     stream = gpu.take_stream()
     rows = np.concatenate([np.zeros(0, ROW), *(table.rows for table in tables.values())])

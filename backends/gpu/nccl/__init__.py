@@ -1,4 +1,4 @@
 """Communicators between pairs of GPUs, and the steps that send and receive through them.
 
-No other folder of the backend calls NCCL. It may import `steps` and `device`.
+No other folder of the backend calls NCCL. This one may import `steps` and `device`.
 """

@@ -1,4 +1,7 @@
-"""A non-blocking NCCL communicator of two ranks, through CuPy. Rank 0 sends and rank 1 receives."""
+"""A non-blocking NCCL communicator of two ranks, through CuPy. Rank 0 sends and rank 1 receives.
+
+Each GPU pair has one. No call may wait for the peer, because the peer may be dead.
+"""
 
 import contextlib
 import functools
@@ -13,19 +16,21 @@ from tensorway.memory.cuda_driver import INSTALL_HINT
 
 UNIQUE_ID_BYTES = 128
 OLDEST_NCCL = 21801
-# Before it, work in progress lives in its calling thread's own storage, one piece to a thread.
+# Older versions keep unfinished work in the calling thread's own storage, which has room for only
+# one operation.
 RECOMMENDED_NCCL = 22703
 _IN_PROGRESS = 7
 
 
 class NcclError(TensorwayError):
-    """The communicator is of no more use."""
+    """NCCL has failed, and the communicator cannot be used again."""
 
 
 @functools.cache
 def load_nccl() -> Any:
-    """`cupy.cuda.nccl`, set up so that no call waits for a peer."""
-    # CuPy has no argument for this. And an inherited id would send every pair to one address.
+    """Returns `cupy.cuda.nccl`, set up so that no call waits for a peer."""
+    # CuPy has no argument that makes a communicator non-blocking, so the variable does it. An
+    # inherited NCCL_COMM_ID would make every pair meet at the same address.
     os.environ["NCCL_COMM_BLOCKING"] = "0"
     os.environ.pop("NCCL_COMM_ID", None)
     try:
@@ -51,15 +56,16 @@ def make_unique_id() -> bytes:
 
 
 class Communicator:
-    """After `join` or `post`, nothing else may be asked of it until `is_idle`.
+    """After `join` or `post`, call only `is_idle` or `abort` until `is_idle` returns True.
 
-    It must end with `abort`: left to the collector, CuPy would wait for the peer.
+    Always end it with `abort`. If it is left to the garbage collector, CuPy waits for the peer.
     """
 
     def __init__(self, is_sender: bool) -> None:
         self._nccl = load_nccl()
         self.rank = 0 if is_sender else 1
-        # The plain constructor would destroy it on being told "in progress".
+        # Creation and `__init__` are split, because NCCL's "in progress" makes `__init__` raise,
+        # and a normal construction would then destroy the communicator.
         self._handle = self._nccl.NcclCommunicator.__new__(self._nccl.NcclCommunicator)
         self._operation = self._handle.send if is_sender else self._handle.recv
 
@@ -67,7 +73,10 @@ class Communicator:
         self._succeeds(self._handle.__init__, 2, unique_id, self.rank)
 
     def post(self, buffers: Sequence[tuple[int, int]], stream: int) -> None:
-        """One group of sends or receives, each (address, size). It is on the stream once idle."""
+        """Posts one group of sends or receives, with an (address, size) for each.
+
+        The group is on the CUDA stream only once `is_idle` returns True.
+        """
         self._succeeds(self._post, buffers, stream)
 
     def _post(self, buffers: Sequence[tuple[int, int]], stream: int) -> None:
@@ -83,10 +92,11 @@ class Communicator:
         nccl.groupEnd()
 
     def is_idle(self) -> bool:
-        """Raises what went wrong in the background, if anything did."""
+        """Whether the last call has taken effect. Raises NcclError if it failed meanwhile."""
         return self._succeeds(self._handle.check_async_error)
 
     def _succeeds(self, function: Callable[..., object], *arguments: object) -> bool:
+        """Calls NCCL, and returns False if it answers "in progress"."""
         try:
             function(*arguments)
         except KeyError as error:  # how CuPy reports a status that it has no name for
@@ -100,7 +110,7 @@ class Communicator:
         return True
 
     def abort(self, bind: Callable[[], None]) -> threading.Thread:
-        """The last call. It has its own thread, because NCCL's abort may never return."""
+        """Ends the communicator on a new thread, because NCCL's abort may never return."""
 
         def run() -> None:
             bind()

@@ -1,13 +1,16 @@
-"""When NCCL's operations are posted: by both ends, once both are ready, in one order everywhere.
+"""Decides when NCCL operations are posted: once both ends are ready, and in one global order.
 
-A **turn** is some chunks of one step. The sender offers it when it has the bytes and the receiver
-has room, and once the receiver accepts, both post it, even if its run fails meanwhile. So no NCCL
-kernel waits for a peer that is busy with something else, runs take turns on a communicator, and
-cancelling one costs no communicator.
+A **batch** is some consecutive chunks of one step. The sender offers a batch when it has the bytes
+and the receiver has room for them. Once the receiver accepts, both ends must post it, even if their
+run fails meanwhile. So no NCCL kernel waits for a peer that is busy with something else, runs can
+share a communicator, and a run can be cancelled without aborting its communicator.
 
-NCCL needs all ranks to use one order across communicators. Here it is the order of agreed logical
-times (Skeen's algorithm): an offer proposes a time, the answer may only raise it, and a turn is
-posted when no other on its GPU, agreed or not, has an earlier one.
+NCCL can deadlock unless all ranks post in the same order across communicators. The order here is by
+logical time, which the two ends agree on by Skeen's algorithm. An offer proposes a time, and the
+answer may only raise it. A GPU posts a batch when none of its other batches, agreed or only
+offered, has an earlier time.
+
+Only the engine's thread calls this module.
 """
 
 import time
@@ -15,135 +18,154 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from tensorway.backends.gpu.nccl.pair import Kind, Link, Message
+from tensorway.backends.gpu.nccl.control import ControlMessage, GpuPair, MessageKind
 from tensorway.backends.gpu.nccl.steps import NcclReceive, NcclSend, NcclStep
 from tensorway.backends.gpu.steps.base import SLICES_AT_ONCE
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import TensorwayError
 from tensorway.memory.cuda_driver import CudaError
 
-_MOST_TURNS_AT_ONCE = 16  # on one link, when they are small
-_SPIN_SECONDS = 300e-6  # NCCL launches a group on a thread of its own, usually within this
+_MOST_BATCHES_IN_FLIGHT = 16  # the limit for one pair, if they are small
+# NCCL launches a group on a thread of its own, and usually takes less than this.
+_SPIN_SECONDS = 300e-6
 
 
 class ProtocolError(TensorwayError):
-    """The peer said something that does not fit this end's plan."""
+    """The peer sent a control message that does not fit this end's plan."""
 
 
 @dataclass(eq=False)
-class Turn:
-    link: Link
+class NcclBatch:
+    pair: GpuPair
     step: NcclStep
     size: int
     stop: int
-    place: tuple[int, DeviceId, int]  # the time, then the sender and its proposal to break ties
+    # The logical time. Ties are broken by the sender, and then by the time that it proposed.
+    sort_key: tuple[int, DeviceId, int]
     is_agreed: bool
     since: float = field(default_factory=time.monotonic)
     posting: Iterator[None] | None = None
 
 
-class Turns:
-    """One GPU's turns that are not yet on its streams."""
+class BatchOrder:
+    """The batches of one GPU that have been offered or agreed, but not yet posted."""
 
     def __init__(
-        self, device: DeviceId, patience: float, break_link: Callable[[Link, Exception], None]
+        self,
+        device: DeviceId,
+        blocking_seconds: float,
+        break_pair: Callable[[GpuPair, Exception], None],
     ) -> None:
-        """After `patience`, a peer that holds up a turn no longer holds up other runs' turns."""
-        self._device, self._patience, self._break_link = device, patience, break_link
+        """A batch that is stuck for `blocking_seconds` then delays only its own run and pair."""
+        self._device, self._blocking_seconds, self._break_pair = (
+            device,
+            blocking_seconds,
+            break_pair,
+        )
         self._clock = 0
-        self.pending: list[Turn] = []
+        self.pending: list[NcclBatch] = []
 
-    def offer(self, link: Link) -> None:
-        """Fill the link's window. The run that has waited longest goes first."""
-        while link.turns_under_way < SLICES_AT_ONCE or (
-            link.turns_under_way < _MOST_TURNS_AT_ONCE and link.bytes_under_way < link.pace.size
+    def offer(self, pair: GpuPair) -> None:
+        """Offers batches until the pair has enough in flight, longest-waiting run first."""
+        while pair.batches_in_flight < SLICES_AT_ONCE or (
+            pair.batches_in_flight < _MOST_BATCHES_IN_FLIGHT
+            and pair.bytes_in_flight < pair.sizer.size
         ):
             ready = [
-                (link.served.get(key[0], 0), step.promised / step.stop, key, stop)
-                for key, step in link.steps.items()
+                (pair.last_served.get(key[0], 0), step.reserved / step.stop, key, stop)
+                for key, step in pair.steps.items()
                 if isinstance(step, NcclSend)
-                and (stop := step.next_offer(link.pace.size)) > step.promised
+                and (stop := step.next_offer(pair.sizer.size)) > step.reserved
             ]
             if not ready:
                 return
             *_, key, stop = min(ready)
-            self._clock = link.served[key[0]] = self._clock + 1
-            turn = self._add(link, link.steps[key], stop, self._device, self._clock)
-            link.offers.append(turn)
-            link.turns_under_way += 1
-            link.bytes_under_way += turn.size
-            link.tell(Kind.OFFER, key, stop, self._clock)
+            self._clock = pair.last_served[key[0]] = self._clock + 1
+            batch = self._add(pair, pair.steps[key], stop, self._device, self._clock)
+            pair.offers.append(batch)
+            pair.batches_in_flight += 1
+            pair.bytes_in_flight += batch.size
+            pair.queue_message(MessageKind.OFFER, key, stop, self._clock)
 
-    def consider(self, link: Link, offer: Message) -> None:
-        step = link.steps.get(offer[1:4])
+    def on_offer(self, pair: GpuPair, offer: ControlMessage) -> None:
+        """Accepts a sender's offer, or refuses it if its run has failed or ended here."""
+        step = pair.steps.get(offer.step_key)
         if not isinstance(step, NcclReceive) or step.state.error:
-            link.tell(Kind.REFUSE)
+            pair.queue_message(MessageKind.REFUSE)
             return
         if not step.can_accept(offer.position):
             raise ProtocolError("it offered bytes that this end's plan does not expect")
         self._clock = max(self._clock + 1, offer.time)
-        self._add(link, step, offer.position, link.peer, offer.time).is_agreed = True
-        link.tell(Kind.ACCEPT, time=self._clock)
+        self._add(pair, step, offer.position, pair.peer, offer.time).is_agreed = True
+        pair.queue_message(MessageKind.ACCEPT, time=self._clock)
 
-    def conclude(self, link: Link, answer: Message) -> None:
-        if not link.offers:
+    def on_answer(self, pair: GpuPair, answer: ControlMessage) -> None:
+        """Applies the receiver's ACCEPT or REFUSE to the pair's oldest open offer."""
+        if not pair.offers:
             raise ProtocolError("it answered an offer that was not made")
-        turn = link.offers.popleft()
-        if answer.kind == Kind.ACCEPT:
+        batch = pair.offers.popleft()
+        if answer.kind == MessageKind.ACCEPT:
             self._clock = max(self._clock, answer.time)
-            turn.place, turn.is_agreed = (answer.time, *turn.place[1:]), True
+            batch.sort_key, batch.is_agreed = (answer.time, *batch.sort_key[1:]), True
             return
-        link.turns_under_way -= 1
-        link.bytes_under_way -= turn.size
-        self._remove(turn)
+        pair.batches_in_flight -= 1
+        pair.bytes_in_flight -= batch.size
+        self._remove(batch)
 
-    def drop(self, link: Link) -> list[Turn]:
-        """Forget a broken link's turns, and return those that NCCL may yet launch a part of."""
-        dropped = [turn for turn in self.pending if turn.link is link]
-        for turn in dropped:
-            self._remove(turn)
-        return [turn for turn in dropped if turn.posting]
+    def drop(self, pair: GpuPair) -> list[NcclBatch]:
+        """Forgets a broken pair's batches, and returns those that NCCL may still partly launch."""
+        dropped = [batch for batch in self.pending if batch.pair is pair]
+        for batch in dropped:
+            self._remove(batch)
+        return [batch for batch in dropped if batch.posting]
 
     def post(self) -> None:
-        held: set[object] = set()
-        for turn in sorted(self.pending, key=attrgetter("place")):
-            needs = {turn.link, turn.step.state}
-            if turn.link.is_closed:
+        """Posts every batch that is agreed and has no earlier batch in its way."""
+        blocked: set[object] = set()
+        for batch in sorted(self.pending, key=attrgetter("sort_key")):
+            needs = {batch.pair, batch.step.state}
+            if batch.pair.is_closed:
                 continue
-            if needs.isdisjoint(held):
-                if turn.is_agreed and self._post(turn):
+            if needs.isdisjoint(blocked):
+                if batch.is_agreed and self._post(batch):
                     continue
-                if time.monotonic() - turn.since < self._patience:
+                if time.monotonic() - batch.since < self._blocking_seconds:
                     return
-            held |= needs
+            blocked |= needs
 
-    def _post(self, turn: Turn) -> bool:
-        """Whether it is out of the way."""
-        if turn.posting is None:
-            assert turn.link.communicator
-            turn.posting = turn.step.post(turn.link.communicator, turn.stop)
-            turn.since = time.monotonic()
+    def _post(self, batch: NcclBatch) -> bool:
+        """Continues to post a batch. Returns False if NCCL has not yet launched all of it."""
+        if batch.posting is None:
+            assert batch.pair.communicator
+            batch.posting = batch.step.post(batch.pair.communicator, batch.stop)
+            batch.since = time.monotonic()
         until = time.monotonic() + _SPIN_SECONDS
         try:
-            for _ in turn.posting:
+            for _ in batch.posting:
                 if time.monotonic() > until:
                     return False
         except CudaError:
             raise
-        except TensorwayError as error:  # the peer has posted its half, which nothing will match
-            self._break_link(turn.link, error)
+        # The peer has posted its half of the batch. Nothing will now match it, so the communicator
+        # is lost.
+        except TensorwayError as error:
+            self._break_pair(batch.pair, error)
             return True
-        self._remove(turn)
+        self._remove(batch)
         return True
 
-    def _add(self, link: Link, step: NcclStep, stop: int, sender: DeviceId, proposed: int) -> Turn:
-        turn = Turn(link, step, stop - step.promised, stop, (self._clock, sender, proposed), False)
-        step.promise(stop)
-        step.state.turns += 1
-        self.pending.append(turn)
-        return turn
+    def _add(
+        self, pair: GpuPair, step: NcclStep, stop: int, sender: DeviceId, proposed: int
+    ) -> NcclBatch:
+        batch = NcclBatch(
+            pair, step, stop - step.reserved, stop, (self._clock, sender, proposed), False
+        )
+        step.reserve(stop)
+        step.state.pending_batches += 1
+        self.pending.append(batch)
+        return batch
 
-    def _remove(self, turn: Turn) -> None:
-        self.pending.remove(turn)
-        turn.step.state.turns -= 1
-        turn.step.state.is_stirred = True
+    def _remove(self, batch: NcclBatch) -> None:
+        self.pending.remove(batch)
+        batch.step.state.pending_batches -= 1
+        batch.step.state.dirty = True

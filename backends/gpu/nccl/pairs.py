@@ -1,4 +1,8 @@
-"""A GPU's links: made when a run first needs them, kept for the next, and bounded in number."""
+"""The pool of one GPU's pairs.
+
+A pair is set up when a run first needs it, and kept for later runs. Each communicator costs memory,
+so idle pairs beyond a limit are closed. When a pair breaks, only the runs that use it fail.
+"""
 
 import os
 import select
@@ -8,19 +12,19 @@ from functools import partial
 from operator import attrgetter
 from threading import Thread
 
-from tensorway.backends.gpu.device.gpu import Gpu
+from tensorway.backends.gpu.device.gpu import CudaDevice
 from tensorway.backends.gpu.nccl.communicator import NcclError
-from tensorway.backends.gpu.nccl.ordering import ProtocolError, Turns
-from tensorway.backends.gpu.nccl.pair import Kind, Link, Message
-from tensorway.backends.gpu.nccl.setup import Joined, Joiner
+from tensorway.backends.gpu.nccl.control import ControlMessage, GpuPair, MessageKind
+from tensorway.backends.gpu.nccl.ordering import BatchOrder, ProtocolError
+from tensorway.backends.gpu.nccl.setup import PairConnector, PairHandles
 from tensorway.backends.gpu.nccl.steps import NcclReceive, NcclSend, NcclStep
-from tensorway.backends.tcp.transport import Transport
+from tensorway.backends.transport import DataTransport
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import InputError, LinkError, TensorwayError
 
 MAX_COMMUNICATORS_VARIABLE = "TENSORWAY_MAX_COMMUNICATORS"
 DEFAULT_MAX_COMMUNICATORS = 32
-_PATIENCE = 0.2  # of the link's timeout
+_BLOCKING_SHARE = 0.2  # The share of the link timeout for which a stuck batch may delay other runs.
 
 
 def max_communicators() -> int:
@@ -30,204 +34,219 @@ def max_communicators() -> int:
     return int(text)
 
 
-class Links:
+class PairPool:
     """Only the engine's thread touches it. Other threads reach it through `call_soon`."""
 
     def __init__(
         self,
-        gpu: Gpu,
+        gpu: CudaDevice,
         device: DeviceId,
-        transport: Transport,
+        transport: DataTransport,
         timeout: float,
         poller: select.epoll,
         call_soon: Callable[[Callable[[], None]], None],
     ) -> None:
         self._gpu, self._poller, self._call_soon = gpu, poller, call_soon
         self._most = max_communicators()
-        self._current: dict[tuple[DeviceId, bool], Link] = {}
-        self._connected: dict[int, Link] = {}  # by descriptor; with those that are leaving
+        # The pair that new steps use, by peer and by whether this GPU sends.
+        self._current: dict[tuple[DeviceId, bool], GpuPair] = {}
+        self._connected: dict[int, GpuPair] = {}  # by descriptor; includes closing pairs
         self._aborts: list[Thread] = []
-        self.turns = Turns(device, timeout * _PATIENCE, self.break_link)
-        self._joiner = Joiner(gpu, device, transport, timeout)
-        self._joiner.serve(lambda peer, result: call_soon(partial(self._answered, peer, result)))
+        self.order = BatchOrder(device, timeout * _BLOCKING_SHARE, self.break_pair)
+        self._connector = PairConnector(gpu, device, transport, timeout)
+        self._connector.serve(
+            lambda peer, result: call_soon(partial(self._on_accepted, peer, result))
+        )
 
     def attach(self, step: NcclStep) -> None:
+        """Gives a step its pair. If there is none, the sending end begins to set one up."""
         assert step.channel
         peer, outgoing = step.channel.peer, step.channel.outgoing
-        link = self._current.get((peer, outgoing))
+        pair = self._current.get((peer, outgoing))
         if outgoing:
             endpoint = step.state.run.endpoints[peer, step.channel.peer_network]
-            if link and link.port != endpoint.port:
-                self.break_link(link, ConnectionResetError("its worker was restarted"))
-                link = None
-            if not link:
-                link = self._current[peer, True] = Link(peer, True, endpoint.port)
-                joined = partial(self._joined, link)
-                self._joiner.dial(
-                    link, endpoint, lambda done: self._call_soon(partial(joined, done))
+            if pair and pair.port != endpoint.port:
+                self.break_pair(pair, ConnectionResetError("its worker was restarted"))
+                pair = None
+            if not pair:
+                pair = self._current[peer, True] = GpuPair(peer, True, endpoint.port)
+                on_set_up = partial(self._on_set_up, pair)
+                self._connector.dial(
+                    pair, endpoint, lambda done: self._call_soon(partial(on_set_up, done))
                 )
-        link = link or self._current.setdefault((peer, False), Link(peer, False))
-        step.link, link.steps[step.key], link.is_crowded = link, step, False
-        early = link.early_room.get(step.key[0], {})
-        step.room = early.pop(step.key, step.start)
+        pair = pair or self._current.setdefault((peer, False), GpuPair(peer, False))
+        step.pair, pair.steps[step.key], pair.is_close_requested = pair, step, False
+        early = pair.early_ready.get(step.key[0], {})
+        step.ready_until = early.pop(step.key, step.start)
 
     def detach(self, step: NcclStep) -> None:
-        link, attempt = step.link, step.key[0]
+        pair, attempt = step.pair, step.key[0]
         step.end_wait()
-        link.steps.pop(step.key, None)
-        link.early_room.pop(attempt, None)
-        link.served.pop(attempt, None)
-        link.used_at = time.monotonic()
-        if not (link.steps or link.connection or link.outgoing):
-            self._forget(link)
+        pair.steps.pop(step.key, None)
+        pair.early_ready.pop(attempt, None)
+        pair.last_served.pop(attempt, None)
+        pair.used_at = time.monotonic()
+        if not (pair.steps or pair.connection or pair.outgoing):
+            self._forget(pair)
 
     def read(self, descriptor: int) -> None:
-        if link := self._connected.get(descriptor):
+        if pair := self._connected.get(descriptor):
             try:
-                for message in link.read():
-                    self._handle(link, message)
+                for message in pair.read():
+                    self._handle(pair, message)
             except (OSError, ProtocolError) as error:
-                self.break_link(link, error)
+                self.break_pair(pair, error)
 
     def write(self) -> bool:
-        """Make offers and send what has been said. Whether some of it has to wait."""
+        """Makes offers and sends the queued messages.
+
+        Returns whether some could not yet be sent.
+        """
         is_blocked = False
-        for link in list(self._connected.values()):
-            if link.outgoing and link.steps:
-                self.turns.offer(link)
-            if link.outbox:
+        for pair in list(self._connected.values()):
+            if pair.outgoing and pair.steps:
+                self.order.offer(pair)
+            if pair.outbox:
                 try:
-                    link.flush()
+                    pair.flush()
                 except OSError as error:
-                    self.break_link(link, error)
-                is_blocked |= bool(link.outbox)
+                    self.break_pair(pair, error)
+                is_blocked |= bool(pair.outbox)
         return is_blocked
 
     def check(self) -> None:
-        """Now and then: ask NCCL for errors, which it does not announce."""
-        for link in list(self._connected.values()):
-            if link.communicator and any(step.flights for step in link.steps.values()):
+        """Asks NCCL for errors, which it reports only when asked. The engine calls it regularly."""
+        for pair in list(self._connected.values()):
+            if pair.communicator and any(step.in_flight for step in pair.steps.values()):
                 try:
-                    link.communicator.is_idle()
+                    pair.communicator.is_idle()
                 except NcclError as error:
-                    self.break_link(link, error)
-        for link in self._current.values():
-            for step in link.steps.values() if link.is_joining else ():
-                step.state.moved += 1  # set-up has a deadline of its own, and is not a stall
+                    self.break_pair(pair, error)
+        for pair in self._current.values():
+            for step in pair.steps.values() if pair.is_setting_up else ():
+                # Count set-up as progress, or the coordinator would take it for a stall. It has its
+                # own deadline.
+                step.state.moved += 1
 
-    def shed(self) -> None:
-        """Let go of the links that have been idle longest, down to the bound."""
-        for link in list(self._connected.values()):
-            if link.is_leaving and not (link.outgoing or link.steps):
-                self._close(link)
-        staying = [e for e in self._connected.values() if not (e.is_leaving or e.is_crowded)]
-        idle = sorted((link for link in staying if not link.steps), key=attrgetter("used_at"))
-        for link in idle[: max(len(staying) - self._most, 0)]:
-            if link.outgoing:
-                self._leave(link)
+    def evict_idle(self) -> None:
+        """Closes the pairs that have been idle longest, until the pool is within its limit."""
+        for pair in list(self._connected.values()):
+            if pair.is_closing and not (pair.outgoing or pair.steps):
+                self._close(pair)
+        kept = [e for e in self._connected.values() if not (e.is_closing or e.is_close_requested)]
+        idle = sorted((pair for pair in kept if not pair.steps), key=attrgetter("used_at"))
+        for pair in idle[: max(len(kept) - self._most, 0)]:
+            if pair.outgoing:
+                self._begin_close(pair)
             else:
-                link.is_crowded = True
-                link.tell(Kind.CROWDED)
+                pair.is_close_requested = True
+                pair.queue_message(MessageKind.REQUEST_CLOSE)
 
-    def break_link(self, link: Link, cause: Exception) -> None:
-        """Fail the runs that still need it, and no others."""
+    def break_pair(self, pair: GpuPair, cause: Exception) -> None:
+        """Aborts a pair's communicator, and fails the runs that still need it."""
         if not isinstance(cause, LinkError):
-            cause = LinkError(f"the NCCL link with {link.peer} broke: {cause}", link.peer.node)
-        for step in link.steps.values():
+            cause = LinkError(
+                f"the NCCL communicator with {pair.peer} broke: {cause}", pair.peer.node
+            )
+        for step in pair.steps.values():
             if not step.is_over:
                 step.state.fail(cause)
-        launching = self.turns.drop(link)
-        if abort := self._close(link):
-            for turn in launching:
-                turn.step.state.aborts.append(abort)
+        launching = self.order.drop(pair)
+        if abort := self._close(pair):
+            for batch in launching:
+                batch.step.state.aborts.append(abort)
 
     def close(self) -> list[Thread]:
-        """Returns the threads that are aborting communicators."""
-        self._joiner.is_closed = True
-        for link in {*self._connected.values(), *self._current.values()}:
-            self.break_link(link, TensorwayError("the worker is stopping"))
+        """Breaks every pair, and returns the threads that are aborting communicators."""
+        self._connector.is_closed = True
+        for pair in {*self._connected.values(), *self._current.values()}:
+            self.break_pair(pair, TensorwayError("the worker is stopping"))
         return self._aborts
 
-    def _handle(self, link: Link, message: Message) -> None:
-        kind, key = message.kind, message[1:4]
-        step = link.steps.get(key)
-        if kind == Kind.OFFER and not link.outgoing:
-            self.turns.consider(link, message)
-        elif kind in (Kind.ACCEPT, Kind.REFUSE):
-            self.turns.conclude(link, message)
-        elif kind == Kind.READY and isinstance(step, NcclSend):
-            step.room = message.position
-        elif kind == Kind.READY:
-            link.early_room.setdefault(message.attempt, {})[key] = message.position
-        elif kind == Kind.VOUCH:
+    def _handle(self, pair: GpuPair, message: ControlMessage) -> None:
+        kind, key = message.kind, message.step_key
+        step = pair.steps.get(key)
+        if kind == MessageKind.OFFER and not pair.outgoing:
+            self.order.on_offer(pair, message)
+        elif kind in (MessageKind.ACCEPT, MessageKind.REFUSE):
+            self.order.on_answer(pair, message)
+        elif kind == MessageKind.READY and isinstance(step, NcclSend):
+            step.ready_until = message.position
+        elif kind == MessageKind.READY:
+            pair.early_ready.setdefault(message.attempt, {})[key] = message.position
+        elif kind == MessageKind.CONFIRM:
             if isinstance(step, NcclReceive):
-                step.is_vouched_for = step.state.is_stirred = True
-        elif kind == Kind.CANCEL:
-            self._cancelled(link, message.attempt)
-        elif kind == Kind.CROWDED and link.outgoing:
-            if not (link.steps or link.is_leaving):
-                self._leave(link)
-        elif kind == Kind.LEAVE and not link.outgoing:
-            self._replace(link)
-            link.is_leaving = True
-            self._call_soon(self.shed)
-        elif kind != Kind.ALIVE:
+                step.is_confirmed = step.state.dirty = True
+        elif kind == MessageKind.CANCEL:
+            self._cancelled(pair, message.attempt)
+        elif kind == MessageKind.REQUEST_CLOSE and pair.outgoing:
+            if not (pair.steps or pair.is_closing):
+                self._begin_close(pair)
+        elif kind == MessageKind.CLOSING and not pair.outgoing:
+            self._replace(pair)
+            pair.is_closing = True
+            self._call_soon(self.evict_idle)
+        elif kind != MessageKind.ALIVE:
             raise ProtocolError(f"it sent a message of the unexpected kind {kind}")
 
-    def _cancelled(self, link: Link, attempt: int) -> None:
-        link.tell(Kind.ALIVE)
-        link.early_room.pop(attempt, None)
-        for key, step in link.steps.items():
+    def _cancelled(self, pair: GpuPair, attempt: int) -> None:
+        pair.queue_message(MessageKind.ALIVE)
+        pair.early_ready.pop(attempt, None)
+        for key, step in pair.steps.items():
             if key[0] == attempt and not step.is_over:
-                step.state.fail(LinkError(f"{link.peer} gave the transfer up", link.peer.node))
+                step.state.fail(LinkError(f"{pair.peer} abandoned the transfer", pair.peer.node))
 
-    def _leave(self, link: Link) -> None:
-        """The communicator stays until the receiver closes: its last bytes may be on their way."""
-        link.is_leaving = True
-        link.tell(Kind.LEAVE)
-        self._forget(link)
+    def _begin_close(self, pair: GpuPair) -> None:
+        """Tells the receiver to close an outgoing pair.
 
-    def _replace(self, link: Link) -> None:
-        """Steps that have not begun on an incoming link wait for the peer's next one."""
-        self._forget(link)
-        for step in [step for step in link.steps.values() if step.promised == step.start]:
-            del link.steps[step.key]
+        This end keeps its communicator until then, because the last bytes may still be on their
+        way.
+        """
+        pair.is_closing = True
+        pair.queue_message(MessageKind.CLOSING)
+        self._forget(pair)
+
+    def _replace(self, pair: GpuPair) -> None:
+        """Retires an incoming pair. Its steps that have not begun wait for the peer's next one."""
+        self._forget(pair)
+        for step in [step for step in pair.steps.values() if step.reserved == step.start]:
+            del pair.steps[step.key]
             self.attach(step)
 
-    def _answered(self, peer: DeviceId, result: Joined | TensorwayError) -> None:
+    def _on_accepted(self, peer: DeviceId, result: PairHandles | TensorwayError) -> None:
         old = self._current.get((peer, False))
         if old and old.connection:
-            self._replace(old)  # it ends by itself, with LEAVE or a dead socket
-        self._joined(self._current.setdefault((peer, False), Link(peer, False)), result)
+            self._replace(old)  # the old pair ends on CLOSING, or when its socket dies
+        self._on_set_up(self._current.setdefault((peer, False), GpuPair(peer, False)), result)
 
-    def _joined(self, link: Link, result: Joined | TensorwayError) -> None:
-        link.is_joining = False
+    def _on_set_up(self, pair: GpuPair, result: PairHandles | TensorwayError) -> None:
+        pair.is_setting_up = False
         if isinstance(result, TensorwayError):
-            self.break_link(link, result)
+            self.break_pair(pair, result)
             return
-        link.connection, link.communicator = result
-        self._connected[link.connection.fileno()] = link
-        self._poller.register(link.connection, select.EPOLLIN)
-        if link.is_closed or self._joiner.is_closed:
-            self._close(link)
-        for step in link.steps.values():
-            step.state.is_stirred = True
-        self.shed()
+        pair.connection, pair.communicator = result
+        self._connected[pair.connection.fileno()] = pair
+        self._poller.register(pair.connection, select.EPOLLIN)
+        if pair.is_closed or self._connector.is_closed:
+            self._close(pair)
+        for step in pair.steps.values():
+            step.state.dirty = True
+        self.evict_idle()
 
-    def _forget(self, link: Link) -> None:
-        if self._current.get((link.peer, link.outgoing)) is link:
-            del self._current[link.peer, link.outgoing]
+    def _forget(self, pair: GpuPair) -> None:
+        if self._current.get((pair.peer, pair.outgoing)) is pair:
+            del self._current[pair.peer, pair.outgoing]
 
-    def _close(self, link: Link) -> Thread | None:
-        self._forget(link)
-        link.is_closed = True
-        link.outbox.clear()
-        if not (link.connection and link.communicator):
+    def _close(self, pair: GpuPair) -> Thread | None:
+        self._forget(pair)
+        pair.is_closed = True
+        pair.outbox.clear()
+        if not (pair.connection and pair.communicator):
             return None
-        del self._connected[link.connection.fileno()]
-        self._poller.unregister(link.connection)
-        link.connection.close()
-        abort = link.communicator.abort(self._gpu.bind)
-        link.connection = link.communicator = None
+        del self._connected[pair.connection.fileno()]
+        self._poller.unregister(pair.connection)
+        pair.connection.close()
+        abort = pair.communicator.abort(self._gpu.bind)
+        pair.connection = pair.communicator = None
         self._aborts = [*filter(Thread.is_alive, self._aborts), abort]
         return abort

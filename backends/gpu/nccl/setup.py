@@ -1,4 +1,8 @@
-"""Sets up a link's socket and communicator, on a thread of its own."""
+"""Sets up the control connection and the communicator of a GPU pair.
+
+`PairPool` calls it. The sending end dials, and passes NCCL's unique id over the new connection.
+Set-up can take seconds, so each one has a thread of its own.
+"""
 
 import contextlib
 import json
@@ -7,10 +11,10 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from tensorway.backends.gpu.device.gpu import Gpu
+from tensorway.backends.gpu.device.gpu import CudaDevice
 from tensorway.backends.gpu.nccl.communicator import UNIQUE_ID_BYTES, Communicator, make_unique_id
-from tensorway.backends.gpu.nccl.pair import Link
-from tensorway.backends.tcp.transport import Transport
+from tensorway.backends.gpu.nccl.control import GpuPair
+from tensorway.backends.transport import DataTransport
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import LinkError, TensorwayError
 from tensorway.core.plans.run import Endpoint
@@ -19,28 +23,34 @@ from tensorway.telemetry.connection_log import record_failure
 from tensorway.telemetry.counters import wait_counter
 
 _KIND = "nccl"
-# NCCL takes seconds over a process's first communicators. A dead peer is noticed much sooner.
+# Set-up may take this many link timeouts, because a process's first communicators take seconds. A
+# dead peer is noticed much sooner, when its connection closes.
 _SET_UP_TIMEOUTS = 6
 _SET_UPS = wait_counter("communicator.setup")
 
-Joined = tuple[socket.socket, Communicator]
+PairHandles = tuple[socket.socket, Communicator]
 
 
-class Joiner:
-    def __init__(self, gpu: Gpu, device: DeviceId, transport: Transport, timeout: float) -> None:
+class PairConnector:
+    def __init__(
+        self, gpu: CudaDevice, device: DeviceId, transport: DataTransport, timeout: float
+    ) -> None:
         self._gpu, self._device, self._transport, self._timeout = gpu, device, transport, timeout
         self._this_thread = threading.local()
         self.is_closed = False
 
     def dial(
-        self, link: Link, endpoint: Endpoint, done: Callable[[Joined | TensorwayError], None]
+        self,
+        pair: GpuPair,
+        endpoint: Endpoint,
+        done: Callable[[PairHandles | TensorwayError], None],
     ) -> None:
-        self._in_background(lambda: done(self._dial(link, endpoint)))
+        self._in_background(lambda: done(self._dial(pair, endpoint)))
 
-    def serve(self, done: Callable[[DeviceId, Joined | TensorwayError], None]) -> None:
+    def serve(self, done: Callable[[DeviceId, PairHandles | TensorwayError], None]) -> None:
         def answer(connection: socket.socket, key: bytes) -> None:
             if peer := _caller(key, self._device):
-                done(peer, self._join(connection, peer, is_sender=False))
+                done(peer, self._set_up(connection, peer, is_sender=False))
             else:
                 connection.close()
 
@@ -49,25 +59,25 @@ class Joiner:
     def _in_background(self, work: Callable[[], None]) -> None:
         def run() -> None:
             work()
-            # Before 2.27, NCCL keeps an unfinished set-up in this thread's storage, and aborting
-            # reads and writes it there.
+            # Before version 2.27, NCCL keeps an unfinished set-up in this thread's storage, and an
+            # abort uses that storage. So this thread must outlive the abort.
             if abort := getattr(self._this_thread, "abort", None):
                 abort.join()
 
         threading.Thread(target=run, name="nccl-join", daemon=True).start()
 
-    def _dial(self, link: Link, endpoint: Endpoint) -> Joined | TensorwayError:
-        key = json.dumps([*self._device, *link.peer]).encode()
+    def _dial(self, pair: GpuPair, endpoint: Endpoint) -> PairHandles | TensorwayError:
+        key = json.dumps([*self._device, *pair.peer]).encode()
         try:
-            connection = self._transport.dial(endpoint, link.peer, _KIND, key)
+            connection = self._transport.dial(endpoint, pair.peer, _KIND, key)
         except TensorwayError as error:
             return error
-        link.is_joining = True
-        return self._join(connection, link.peer, is_sender=True)
+        pair.is_setting_up = True
+        return self._set_up(connection, pair.peer, is_sender=True)
 
-    def _join(
+    def _set_up(
         self, connection: socket.socket, peer: DeviceId, is_sender: bool
-    ) -> Joined | LinkError:
+    ) -> PairHandles | LinkError:
         self._gpu.bind()
         communicator = Communicator(is_sender)
         try:
@@ -101,7 +111,7 @@ class Joiner:
                 return True
             with contextlib.suppress(BlockingIOError):
                 if self.is_closed or not connection.recv(1, socket.MSG_PEEK):
-                    raise ConnectionResetError("it left while NCCL was setting up")
+                    raise ConnectionResetError("it closed the connection while NCCL was setting up")
             return False
 
         if not poll(is_ready, limit):
@@ -112,13 +122,16 @@ def _receive_unique_id(connection: socket.socket) -> bytes:
     unique_id = b""
     while len(unique_id) < UNIQUE_ID_BYTES:
         if not (part := connection.recv(UNIQUE_ID_BYTES - len(unique_id))):
-            raise ConnectionResetError("it left before NCCL was set up")
+            raise ConnectionResetError("it closed the connection before NCCL was set up")
         unique_id += part
     return unique_id
 
 
 def _caller(key: bytes, own: DeviceId) -> DeviceId | None:
-    """None unless the call is for this GPU: a port may have passed to another worker."""
+    """Returns the GPU that dialled, or None if it meant to reach another GPU.
+
+    That can happen when a worker has ended and this one has been given its port.
+    """
     try:
         node, name, *callee = json.loads(key)
     except (ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""The steps of a run that need no NCCL, and what all steps share.
+"""What all the steps of a GPU run share, and the steps that need no NCCL.
 
-They run on the engine's thread, and may import `device`.
+Steps run on the engine's thread. This folder may import `device`, but not `nccl`.
 """

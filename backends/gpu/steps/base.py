@@ -1,4 +1,8 @@
-"""What a run's steps have in common, and the COPY step. Positions are bytes of a flow's stream."""
+"""The state that a run's steps share, their base class, and the COPY step.
+
+`GpuRun` advances the steps on the engine's thread, so none may block. A position is a byte offset
+in a flow's stream, and each position only moves forward.
+"""
 
 import time
 from collections import deque
@@ -7,12 +11,12 @@ from dataclasses import dataclass, field
 from threading import Thread
 from typing import Any, NamedTuple
 
-from tensorway.backends.gpu.device.gpu import Gpu, Stream
+from tensorway.backends.gpu.device.gpu import CudaDevice, CudaStream
 from tensorway.backends.gpu.device.kernels import DeviceStream
 from tensorway.backends.gpu.device.spans import NO_SPANS, Spans, TimedSpans
 from tensorway.backends.gpu.device.tables import DeviceTable
-from tensorway.backends.gpu.steps.pace import Pace
-from tensorway.backends.gpu.steps.slots import Ring, Slot
+from tensorway.backends.gpu.steps.slice_size import SliceSizer
+from tensorway.backends.gpu.steps.slots import GpuSlot, SlotRing
 from tensorway.backends.interface import Lease
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.plans.program import Channel, Chunk
@@ -28,92 +32,103 @@ SLICES_AT_ONCE = 2
 class RunState:
     """What the steps of one run share."""
 
-    gpu: Gpu
+    gpu: CudaDevice
     device: DeviceId
     run: Run
     lease: Lease
     error: Exception | None = None
-    is_stirred: bool = True  # something has happened that may let a step go on
+    dirty: bool = True  # something has happened that may let a step advance
     moved: int = 0
-    flying: set["Step"] = field(default_factory=set)  # steps with work on the GPU
-    turns: int = 0  # offered or agreed with a peer, and not yet on the GPU
-    aborts: list[Thread] = field(default_factory=list)  # threads until whose end NCCL may launch
+    steps_in_flight: set["GpuStep"] = field(default_factory=set)  # those with work on the GPU
+    pending_batches: int = 0  # NCCL batches that are offered or agreed, but not yet posted
+    # Threads that are aborting a communicator. Until they end, NCCL may still launch this run's
+    # work.
+    aborts: list[Thread] = field(default_factory=list)
 
     def fail(self, error: Exception) -> None:
         self.error = self.error or error
-        self.is_stirred = True
+        self.dirty = True
 
 
 @dataclass(eq=False)
-class Stage:
+class StageState:
+    """How far a stage of the program has come in one run."""
+
     start: int
     stop: int
     chunk: int
     is_relay: bool
-    filled: int  # so far, the work that writes it has been queued
-    mirrored: int = 0  # so far, a relay's chunks are in pinned memory
-    writer: "Step | None" = None
-    readers: list["Step"] = field(default_factory=list)
-    _held: dict[int, list[Slot]] = field(default_factory=dict)
+    filled: int  # the work that writes the stage has been queued up to this position
+    mirrored: int = 0  # a relay's chunks are in pinned memory up to this position
+    writer: "GpuStep | None" = None
+    readers: list["GpuStep"] = field(default_factory=list)
+    _held: dict[int, list[GpuSlot]] = field(default_factory=dict)
 
-    def hold(self, start: int, slot: Slot) -> None:
-        """Keep a relay's chunk until each reader has asked for it."""
+    def hold(self, start: int, slot: GpuSlot) -> None:
+        """Remembers the slot of a relay's chunk, until each reader has called `slot_for`."""
         self._held[start] = [slot] * len(self.readers)
 
-    def slot_for(self, start: int) -> Slot:
+    def slot_for(self, start: int) -> GpuSlot:
         copies = self._held[start]
         if len(copies) == 1:
             del self._held[start]
         return copies.pop()
 
     @property
-    def is_vouched_for(self) -> bool:
-        return self.writer is None or self.writer.is_vouched_for
+    def is_confirmed(self) -> bool:
+        return self.writer is None or self.writer.is_confirmed
 
 
-class Flight(NamedTuple):
-    """Work that has been queued on the GPU, with an event after it on each of its streams."""
+class QueuedWork(NamedTuple):
+    """A step's work for one range, with an event recorded after it on each of its streams."""
 
     start: int
     stop: int
     events: list[Any]
     issued_at: float
     spans: Spans
-    slots: Iterable[Slot]  # to release when it is over
+    slots: Iterable[GpuSlot]  # these are released when the work completes
 
 
-class StepPlace(NamedTuple):
-    """A step of a program, in one run."""
+class StepSpec(NamedTuple):
+    """All that a step is built from."""
 
     state: RunState
     flow: int
     edge: int
-    stage: Stage
-    ring: Ring
+    stage: StageState
+    ring: SlotRing
     channel: Channel | None
     table: DeviceTable | None  # None in a relay
     on_device: DeviceStream
 
 
-class Step:
+class GpuStep:
+    """One step of a program, in one run.
+
+    Its work has been queued on the GPU up to the position `issued`, and has finished up to
+    `completed`. It may use slots up to `granted`.
+    """
+
     writes = False
     uses_tcp = False
-    # An aborted NCCL operation ends like any other, with rubbish in its buffer. So bytes that have
-    # come through NCCL count only once every sender above has said that nothing went wrong.
-    is_vouched_for = True
+    # An aborted NCCL operation seems to end normally, but leaves garbage in its buffer. So bytes
+    # that came through NCCL count only when every sender upstream has confirmed that it succeeded.
+    is_confirmed = True
 
-    def __init__(self, place: StepPlace) -> None:
-        self.state, self.flow, self.edge, self.stage, self.ring = place[:5]
-        self.channel, self.table, self._on_device = place[5:]
+    def __init__(self, spec: StepSpec) -> None:
+        self.state, self.flow, self.edge = spec.state, spec.flow, spec.edge
+        self.stage, self.ring, self.channel = spec.stage, spec.ring, spec.channel
+        self.table, self._on_device = spec.table, spec.on_device
         self.start, self.stop = self.stage.start, self.stage.stop
-        self.issued = self.landed = self.start
-        self.granted = self.stop  # unless the ring lends to it
-        self.slots: dict[int, Slot] = {}  # lent to it, by position
-        self.flights: deque[Flight] = deque()
+        self.issued = self.completed = self.start
+        self.granted = self.stop  # `StepAssembly` lowers this if the ring grants its slots
+        self.slots: dict[int, GpuSlot] = {}  # the granted slots, by their chunk's start
+        self.in_flight: deque[QueuedWork] = deque()
 
     @property
     def is_over(self) -> bool:
-        return self.landed == self.stop
+        return self.completed == self.stop
 
     @property
     def is_waiting_for_peer(self) -> bool:
@@ -123,42 +138,43 @@ class Step:
     def written(self) -> int:
         if not (self.writes and self.table):
             return 0
-        return self.table.written(self.start, self.landed, self._on_device.pages)
+        return self.table.written(self.start, self.completed, self._on_device.pages)
 
     def advance(self) -> None:
-        """Do whatever can be done now."""
+        """Does whatever can be done without waiting."""
 
-    def grant(self, chunk: Chunk, slot: Slot) -> None:
+    def grant(self, chunk: Chunk, slot: GpuSlot) -> None:
         self.granted = chunk.stop
         self.slots[chunk.start] = slot
         slot.users = len(self.stage.readers) if self.stage.is_relay else 1
 
     def poll(self) -> None:
-        while self.flights and all(map(has_happened, self.flights[0].events)):
-            flight = self.flights.popleft()
-            self.state.gpu.return_events(flight.events)
-            flight.spans.report()
-            for slot in flight.slots:
+        """Takes note of the queued work that the GPU has completed."""
+        while self.in_flight and all(map(has_happened, self.in_flight[0].events)):
+            work = self.in_flight.popleft()
+            self.state.gpu.return_events(work.events)
+            work.spans.report()
+            for slot in work.slots:
                 slot.release()
-            self.landed = flight.stop
-            self.state.moved += flight.stop - flight.start
-            self.state.is_stirred = True
-            self._land(flight)
-        if not self.flights:
-            self.state.flying.discard(self)
+            self.completed = work.stop
+            self.state.moved += work.stop - work.start
+            self.state.dirty = True
+            self._on_completed(work)
+        if not self.in_flight:
+            self.state.steps_in_flight.discard(self)
 
-    def _land(self, flight: Flight) -> None:
+    def _on_completed(self, work: QueuedWork) -> None:
         pass
 
-    def _fly(
-        self, stop: int, streams: Iterable[Stream], spans: Spans, slots: Iterable[Slot] = ()
+    def _track(
+        self, stop: int, streams: Iterable[CudaStream], spans: Spans, slots: Iterable[GpuSlot] = ()
     ) -> None:
-        """The work up to `stop` has been queued on `streams`."""
+        """Notes that the work up to `stop` has been queued on `streams`, for `poll` to follow."""
         events = [self.state.gpu.record(stream) for stream in streams]
-        self.flights.append(Flight(self.issued, stop, events, time.monotonic(), spans, slots))
+        self.in_flight.append(QueuedWork(self.issued, stop, events, time.monotonic(), spans, slots))
         self.issued = stop
-        self.state.flying.add(self)
-        self.state.is_stirred = True
+        self.state.steps_in_flight.add(self)
+        self.state.dirty = True
         if self.writes:
             self.stage.filled = stop
 
@@ -169,44 +185,48 @@ class Step:
         state = self.state
         return TimedSpans(state.gpu, state.device.name, transfer=state.run.transfer, **peer)
 
-    def _follow(self, stage: Stage, stream: Stream, start: int, stop: int) -> None:
-        """Make `stream` wait for the work that writes this range of a rank's memory."""
-        for flight in stage.writer.flights if stage.writer else ():
-            if flight.start < stop and start < flight.stop:
-                for event in flight.events:
+    def _wait_for_writer(
+        self, stage: StageState, stream: CudaStream, start: int, stop: int
+    ) -> None:
+        """Makes `stream` wait for the queued work that writes this range of the stage."""
+        for work in stage.writer.in_flight if stage.writer else ():
+            if work.start < stop and start < work.stop:
+                for event in work.events:
                     call("cuStreamWaitEvent", stream.handle, event, 0)
 
     def _launch(
-        self, name: str, stream: Stream, spans: Spans, start: int, stop: int, packed: int = 0
+        self, name: str, stream: CudaStream, spans: Spans, start: int, stop: int, packed: int = 0
     ) -> None:
-        """`name` is "pack", "unpack" or "copy"."""
+        """Launches the copy kernel. `name` is the span's: "pack", "unpack" or "copy"."""
         sides = (packed, 0) if self.writes else (0, packed)
         spans.begin(stream)
         self.state.gpu.copy.launch(stream.handle, self._on_device, start, stop, *sides)
         spans.end(stream, name, stop - start)
 
 
-class CopyStep(Step):
-    """Within one GPU: the kernel alone."""
+class CopyStep(GpuStep):
+    """A copy within one GPU, which needs only the copy kernel."""
 
     writes = True
 
-    def __init__(self, place: StepPlace, source: Stage, stream: Stream, pace: Pace) -> None:
-        super().__init__(place)
-        self._source, self._stream, self._pace = source, stream, pace
+    def __init__(
+        self, spec: StepSpec, source: StageState, stream: CudaStream, sizer: SliceSizer
+    ) -> None:
+        super().__init__(spec)
+        self._source, self._stream, self._sizer = source, stream, sizer
 
     @property
-    def is_vouched_for(self) -> bool:  # type: ignore[override]
-        return self._source.is_vouched_for
+    def is_confirmed(self) -> bool:  # type: ignore[override]
+        return self._source.is_confirmed
 
     def advance(self) -> None:
-        while self.issued < self._source.filled and len(self.flights) < SLICES_AT_ONCE:
+        while self.issued < self._source.filled and len(self.in_flight) < SLICES_AT_ONCE:
             start, spans = self.issued, self._spans()
-            stop = min(self._source.filled, start + self._pace.size)
+            stop = min(self._source.filled, start + self._sizer.size)
             self.state.lease.check()
-            self._follow(self._source, self._stream, start, stop)
+            self._wait_for_writer(self._source, self._stream, start, stop)
             self._launch("copy", self._stream, spans, start, stop)
-            self._fly(stop, (self._stream,), spans)
+            self._track(stop, (self._stream,), spans)
 
-    def _land(self, flight: Flight) -> None:
-        self._pace.observe(flight.stop - flight.start, flight.issued_at)
+    def _on_completed(self, work: QueuedWork) -> None:
+        self._sizer.observe(work.stop - work.start, work.issued_at)

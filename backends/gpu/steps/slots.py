@@ -1,11 +1,15 @@
-"""A lane's slots. All work on a slot is on the slot's stream, so reusing one needs no event."""
+"""The slots of one lane, during one run.
+
+All GPU work on a slot goes on that slot's own CUDA stream. The stream keeps it in order, so the GPU
+can reuse a slot without an event.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import cycle
 
-from tensorway.backends.gpu.device.gpu import Stream
+from tensorway.backends.gpu.device.gpu import CudaStream
 from tensorway.core.plans.program import Chunk
 from tensorway.telemetry.counters import wait_counter
 
@@ -13,11 +17,12 @@ _SLOT_WAITS = wait_counter("link.slot")
 
 
 @dataclass(eq=False)
-class Slot:
+class GpuSlot:
     address: int
     pinned_address: int
-    stream: Stream
-    # A socket fills or empties its mirror, so it is free only once the GPU has really left it.
+    stream: CudaStream
+    # A socket uses the slot's pinned mirror, and no stream keeps a socket in order. So such a slot
+    # is free only when its GPU work has completed.
     serves_tcp: bool
     users: int = 0
 
@@ -25,24 +30,25 @@ class Slot:
         self.users -= 1
 
 
-class Ring:
-    """Lends slots to a lane's chunks in the order that all devices share.
+class SlotRing:
+    """Hands out a lane's slots, in one of two ways.
 
-    That is for lanes whose chunks stay in their slots: in a relay, or on their way to or from a
-    socket. Other lanes take `next_slot` just as they queue a chunk, in any order.
+    In a relay, or on the way to or from a socket, a chunk stays in its slot for some time. Such a
+    lane grants its slots in the chunk order that all devices share, which prevents deadlock. Any
+    other lane calls `next_slot` as it queues each chunk, in any order.
     """
 
-    def __init__(self, slots: list[Slot]) -> None:
+    def __init__(self, slots: list[GpuSlot]) -> None:
         self.slots = deque(slots)
         self.next_slot = cycle(slots).__next__
         self._chunks: Iterator[Chunk] = iter(())
         self._waiting: Chunk | None = None
         self._wait: int | None = None
 
-    def lend_to(self, chunks: Iterator[Chunk]) -> None:
+    def set_chunks(self, chunks: Iterator[Chunk]) -> None:
         self._chunks, self._waiting = chunks, next(chunks, None)
 
-    def lend(self, grant: Callable[[Chunk, Slot], None]) -> None:
+    def grant_free_slots(self, grant: Callable[[Chunk, GpuSlot], None]) -> None:
         while self._waiting and not self.slots[0].users:
             self.end_wait()
             grant(self._waiting, self.slots[0])

@@ -1,32 +1,40 @@
-"""Steps that go through TCP, by way of the registers' pinned mirrors."""
+"""Steps that send and receive through the transport, by way of the slots' pinned mirrors.
+
+Socket calls block, so each channel has a thread for them. All the rest, including every CUDA call,
+happens on the engine's thread.
+"""
 
 import queue
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from tensorway.backends.gpu.steps.base import RunState, Step, StepPlace
-from tensorway.backends.gpu.steps.slots import Slot
+from tensorway.backends.gpu.steps.base import GpuStep, RunState, StepSpec
+from tensorway.backends.gpu.steps.slots import GpuSlot
 from tensorway.core.plans.program import Chunk
 from tensorway.memory.cuda_driver import call
 
 
-class TcpStep(Step):
+class TcpStep(GpuStep):
     uses_tcp = True
 
-    def __init__(self, place: StepPlace) -> None:
-        super().__init__(place)
-        self.transferred = self.start  # so far, the socket has taken or given it
+    def __init__(self, spec: StepSpec) -> None:
+        super().__init__(spec)
+        self.transferred = self.start  # the socket has moved the bytes up to this position
 
-    def prepare(self, chunk: Chunk) -> Slot | None:
-        """The chunk's slot, once it has one and its work before the socket has been queued."""
+    def prepare(self, chunk: Chunk) -> GpuSlot | None:
+        """Queues the GPU work that comes before the socket, and returns the chunk's slot.
+
+        Returns None if the chunk has no slot yet, or its bytes are not yet available.
+        """
         return self.slots.pop(chunk.start, None)
 
     def is_prepared(self, chunk: Chunk) -> bool:
+        """Whether the socket may now move a chunk for which `prepare` has returned a slot."""
         return True
 
-    def conclude(self, chunk: Chunk, slot: Slot) -> None:
-        """The socket is done with the chunk."""
+    def on_transferred(self, chunk: Chunk, slot: GpuSlot) -> None:
+        """Continues with a chunk that the socket has sent or received."""
         self.transferred = chunk.stop
 
 
@@ -35,7 +43,7 @@ class TcpSend(TcpStep):
     def is_over(self) -> bool:
         return self.transferred == self.stop
 
-    def prepare(self, chunk: Chunk) -> Slot | None:
+    def prepare(self, chunk: Chunk) -> GpuSlot | None:
         start, stop = chunk.start, chunk.stop
         if self.table is None:
             return self.stage.slot_for(start) if stop <= self.stage.mirrored else None
@@ -47,30 +55,31 @@ class TcpSend(TcpStep):
             self.table.in_place(start, stop),
         )
         stream = slot.stream
-        self._follow(self.stage, stream, start, stop)
+        self._wait_for_writer(self.stage, stream, start, stop)
         if not address:
             self._launch("pack", stream, spans, start, stop, address := slot.address)
         spans.begin(stream)
         call("cuMemcpyDtoHAsync", slot.pinned_address, address, stop - start, stream.handle)
         spans.end(stream, "download", stop - start)
-        self._fly(stop, (stream,), spans)
+        self._track(stop, (stream,), spans)
         return slot
 
     def is_prepared(self, chunk: Chunk) -> bool:
-        # TCP has no word for vouching, so the last chunk stands for it.
-        is_good = chunk.stop < self.stop or self.stage.is_vouched_for
-        return is_good and (self.table is None or chunk.stop <= self.landed)
+        # TCP has no CONFIRM message. Instead, the last chunk is held back until the stage is
+        # confirmed.
+        is_good = chunk.stop < self.stop or self.stage.is_confirmed
+        return is_good and (self.table is None or chunk.stop <= self.completed)
 
-    def conclude(self, chunk: Chunk, slot: Slot) -> None:
-        super().conclude(chunk, slot)
+    def on_transferred(self, chunk: Chunk, slot: GpuSlot) -> None:
+        super().on_transferred(chunk, slot)
         slot.release()
 
 
 class TcpReceive(TcpStep):
     writes = True
 
-    def conclude(self, chunk: Chunk, slot: Slot) -> None:
-        super().conclude(chunk, slot)
+    def on_transferred(self, chunk: Chunk, slot: GpuSlot) -> None:
+        super().on_transferred(chunk, slot)
         start, stop, stream = chunk.start, chunk.stop, slot.stream
         if self.table is None:
             self.stage.hold(start, slot)
@@ -82,7 +91,7 @@ class TcpReceive(TcpStep):
                     stop - start,
                     stream.handle,
                 )
-            self.stage.filled = self.stage.mirrored = self.landed = stop
+            self.stage.filled = self.stage.mirrored = self.completed = stop
             return
         self.state.lease.check()
         spans, in_place = self._spans(), self.table.in_place(start, stop)
@@ -92,11 +101,11 @@ class TcpReceive(TcpStep):
         spans.end(stream, "upload", stop - start)
         if not in_place:
             self._launch("unpack", stream, spans, start, stop, address)
-        self._fly(stop, (stream,), spans, (slot,))
+        self._track(stop, (stream,), spans, (slot,))
 
 
-class TcpChannel:
-    """One connection's chunks, in order. Its thread, `serve`, touches only the socket."""
+class TcpChannelDriver:
+    """Moves one channel's chunks in order. Its thread runs `serve`, and never calls CUDA."""
 
     def __init__(
         self,
@@ -113,18 +122,20 @@ class TcpChannel:
             call_soon,
         )
         self._chunks, self._next = chunks, next(chunks, None)
-        self._preparing: deque[tuple[Chunk, Slot]] = deque()
-        self._jobs: queue.SimpleQueue[tuple[Chunk, Slot] | None] = queue.SimpleQueue()
-        self._transferred: deque[tuple[Chunk, Slot]] = deque()
+        self._preparing: deque[tuple[Chunk, GpuSlot]] = deque()
+        self._jobs: queue.SimpleQueue[tuple[Chunk, GpuSlot] | None] = queue.SimpleQueue()
+        self._transferred: deque[tuple[Chunk, GpuSlot]] = deque()
         self._is_stopped = False
         self.is_serving = True
 
     def collect(self) -> None:
+        """Hands the chunks that the thread has moved back to their steps."""
         while self._transferred:
             chunk, slot = self._transferred.popleft()
-            self._steps[chunk.step].conclude(chunk, slot)
+            self._steps[chunk.step].on_transferred(chunk, slot)
 
     def advance(self) -> None:
+        """Prepares as many chunks as it can, and gives the thread those that are ready."""
         while self._next and (slot := self._steps[self._next.step].prepare(self._next)):
             self._preparing.append((self._next, slot))
             self._next = next(self._chunks, None)
@@ -135,7 +146,7 @@ class TcpChannel:
             self.stop()
 
     def stop(self) -> None:
-        """After the chunks that the thread already has."""
+        """Ends the thread once it has moved the chunks that it already has."""
         if not self._is_stopped:
             self._is_stopped = True
             self._jobs.put(None)
@@ -147,16 +158,16 @@ class TcpChannel:
                 chunk, slot = job
                 self._transfer(chunk, slot.pinned_address, chunk.stop - chunk.start)
                 self._transferred.append(job)
-                self._call_soon(self._stir)
+                self._call_soon(self._mark_dirty)
         except Exception as failure:
             error = failure
         self._call_soon(partial(self._end, error))
 
-    def _stir(self) -> None:
-        self._state.is_stirred = True
+    def _mark_dirty(self) -> None:
+        self._state.dirty = True
 
     def _end(self, error: Exception | None) -> None:
         self.is_serving = False
-        self._stir()
+        self._mark_dirty()
         if error:
             self._state.fail(error)

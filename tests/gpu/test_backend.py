@@ -1,4 +1,4 @@
-"""What the NCCL backend does beyond the conformance suite, seen through the doubles' counters."""
+"""What the GPU backend does beyond the conformance suite, seen through the doubles' counters."""
 
 import contextlib
 import json
@@ -9,20 +9,22 @@ import numpy as np
 import pytest
 
 from rigs.conformance.harness import Cluster, Scene, every_other, transposed
+from rigs.conformance.scenes import broadcast, until
 from rigs.conformance.tensors import random_bits, split
 from rigs.gpu.machines import on_doubles
 from rigs.gpu.platforms import GpuPlatform
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.errors import CancelledError, LinkError
 from tensorway.telemetry import tracing
-from tests.conformance.test_runs import broadcast, until
 
 SMALL, LARGE = {"w": (64, 64)}, {"w": (2048, 1024)}
 MODEST = RegisterSet((1 << 20,))
 MOST_COMMUNICATORS = 3
 
 
-class Fleet(Cluster):
+class FaultyCluster(Cluster):
+    """A cluster on the doubles, whose NCCL can be made to fail and whose workers can be killed."""
+
     def __init__(self, folder, most=MOST_COMMUNICATORS, **settings):
         variables = {
             "TENSORWAY_DOUBLE_FAULTS": f"{folder}/{{node}}",
@@ -63,94 +65,94 @@ class Fleet(Cluster):
 
 
 @pytest.fixture(scope="module")
-def running_fleet(tmp_path_factory):
-    fleet = Fleet(tmp_path_factory.mktemp("faults"))
-    yield fleet
-    fleet.close()
-    fleet.platform.close()
+def running_cluster(tmp_path_factory):
+    cluster = FaultyCluster(tmp_path_factory.mktemp("faults"))
+    yield cluster
+    cluster.close()
+    cluster.platform.close()
 
 
 @pytest.fixture
-def fleet(running_fleet):
-    yield running_fleet
-    running_fleet.clear()
+def cluster(running_cluster):
+    yield running_cluster
+    running_cluster.clear()
 
 
-def reshard(fleet, sources, destinations, shapes, name="", **options):
-    source = split(fleet, f"from{name}", sources, shapes, 0)
-    destination = split(fleet, f"to{name}", destinations, shapes, 1)
-    return Scene(fleet, source, [destination], random_bits, **options)
+def reshard(cluster, sources, destinations, shapes, name="", **options):
+    source = split(cluster, f"from{name}", sources, shapes, 0)
+    destination = split(cluster, f"to{name}", destinations, shapes, 1)
+    return Scene(cluster, source, [destination], random_bits, **options)
 
 
-def test_a_copy_on_one_gpu_is_one_launch(fleet):
+def test_a_copy_on_one_gpu_is_one_launch(cluster):
     scene = reshard(
-        fleet,
+        cluster,
         "a0",
         "a0",
         {f"w{n}": (n + 1, 16) for n in range(200)},
         stores=(every_other, transposed),
     )
     scene.run_and_check()
-    with fleet.counting("a0") as risen:
+    with cluster.counting("a0") as risen:
         scene.run_and_check()
     assert (risen["launches"], risen["groups"], risen["uploads"]) == (1, 0, 0)
 
 
-def test_contiguous_memory_goes_straight_and_in_groups(fleet):
-    scene = broadcast(fleet, LARGE, "b0", chunk_size=1 << 16)
-    with fleet.counting("a0") as sender, fleet.counting("b0") as receiver:
+def test_contiguous_memory_goes_straight_and_in_groups(cluster):
+    scene = broadcast(cluster, LARGE, "b0", chunk_size=1 << 16)
+    with cluster.counting("a0") as sender, cluster.counting("b0") as receiver:
         scene.run_and_check()
     assert sender["launches"] == receiver["launches"] == 0
     assert sender["sends"] == receiver["receives"] == 128
     assert sender["groups"] <= 8
 
 
-def test_a_repeated_copy_sets_nothing_up_and_never_waits_for_the_gpu(fleet):
-    scene = reshard(fleet, "a0 a1", "b0 b0", LARGE, force_relays=("c",), chunk_size=1 << 18)
+def test_a_repeated_copy_sets_nothing_up_and_never_waits_for_the_gpu(cluster):
+    scene = reshard(cluster, "a0 a1", "b0 b0", LARGE, force_relays=("c",), chunk_size=1 << 18)
     scene.run_and_check()
     with contextlib.ExitStack() as stack:
-        counts = [stack.enter_context(fleet.counting(name)) for name in ("a0", "c0", "b0")]
+        counts = [stack.enter_context(cluster.counting(name)) for name in ("a0", "c0", "b0")]
         scene.run_and_check()
     for risen in counts:
         assert risen["groups"] > 2
         for name in ("communicators_made", "host_waits", "uploads", "device_bytes", "pinned_bytes"):
             assert risen[name] == 0, name
-    assert fleet.of("a0").waits()["communicator.setup"]["total_calls"] >= 1
-    assert not any(each["active_count"] for each in fleet.of("c0").waits().values())
+    assert cluster.of("a0").waits()["communicator.setup"]["total_calls"] >= 1
+    assert not any(each["active_count"] for each in cluster.of("c0").waits().values())
 
 
-def test_memory_is_the_registers_and_a_constant(fleet):
+def test_memory_is_the_registers_and_a_constant(cluster):
     for rows in (64, 4096):
-        reshard(fleet, "a0", "b0 b1", {"w": (rows, 512)}, str(rows)).run_and_check()
-        counters = fleet.of("b1").counters()
-        assert counters["pinned_bytes"] == fleet.registers.total
-        assert 0 < counters["device_bytes"] - fleet.registers.total <= 64 << 10
+        reshard(cluster, "a0", "b0 b1", {"w": (rows, 512)}, str(rows)).run_and_check()
+        counters = cluster.of("b1").counters()
+        assert counters["pinned_bytes"] == cluster.registers.total
+        assert 0 < counters["device_bytes"] - cluster.registers.total <= 64 << 10
 
 
-def test_nothing_is_posted_until_both_ends_are_ready(fleet):
-    scene = broadcast(fleet, LARGE, "b0")
+def test_nothing_is_posted_until_both_ends_are_ready(cluster):
+    scene = broadcast(cluster, LARGE, "b0")
     scene.run_and_check()
     for early, late in (("a0", "b0"), ("b0", "a0")):
         attempt = scene.attempt()
-        with fleet.counting(early) as risen:
+        with cluster.counting(early) as risen:
             attempt.start(early[0])
-            until(lambda: attempt.progress(early[0])[0].waiting_for == (fleet.device(late),))  # noqa: B023
+            until(lambda: attempt.progress(early[0])[0].waiting_for == (cluster.device(late),))  # noqa: B023
             time.sleep(0.05)
         assert risen["groups"] == 0
         attempt.start()
         attempt.succeed()
 
 
-def test_a_small_run_gets_its_turn_on_a_busy_link(fleet):
-    topology = fleet.topology(MODEST)
-    large = reshard(fleet, "a0", "b0 b0", LARGE, "-large", topology=topology, chunk_size=1 << 14)
-    small = broadcast(fleet, SMALL, "b0", topology, "-small")
+def test_a_small_run_overtakes_a_large_one_on_the_same_pair(cluster):
+    topology = cluster.topology(MODEST)
+    large = reshard(cluster, "a0", "b0 b0", LARGE, "-large", topology=topology, chunk_size=1 << 14)
+    small = broadcast(cluster, SMALL, "b0", topology, "-small")
     small.run_and_check()
     first, ended = large.attempt(), []
     second = small.attempt(beside=first)
-    with fleet.fault("a", "stall"):
+    with cluster.fault("a", "stall"):
         first.start()
-        until(lambda: fleet.of("b0").waits()["link.receive"]["active_count"])
+        until(lambda: cluster.of("b0").waits()["link.receive"]["active_count"])
         second.start()
         for attempt in (first, second):
             attempt.outcomes["b", ("cuda:0",)].add_done_callback(
@@ -163,17 +165,17 @@ def test_a_small_run_gets_its_turn_on_a_busy_link(fleet):
     small.check()
 
 
-def test_a_cancel_costs_no_communicator_and_no_other_run(fleet):
-    topology = fleet.topology(MODEST)
-    scenes = [broadcast(fleet, LARGE, "b0", topology, name, chunk_size=1 << 14) for name in "xy"]
+def test_a_cancel_costs_no_communicator_and_no_other_run(cluster):
+    topology = cluster.topology(MODEST)
+    scenes = [broadcast(cluster, LARGE, "b0", topology, name, chunk_size=1 << 14) for name in "xy"]
     scenes[0].run_and_check()
     cancelled = scenes[0].attempt()
     other = scenes[1].attempt(beside=cancelled)
-    with fleet.counting("a0") as risen:
-        with fleet.fault("a", "stall"):
+    with cluster.counting("a0") as risen:
+        with cluster.fault("a", "stall"):
             cancelled.start()
             other.start()
-            until(lambda: fleet.of("b0").waits()["link.receive"]["active_count"])
+            until(lambda: cluster.of("b0").waits()["link.receive"]["active_count"])
             cancelled.abort("a")
         assert [type(each.error) for each in cancelled.wait()] == [CancelledError, LinkError]
         other.succeed()
@@ -182,42 +184,42 @@ def test_a_cancel_costs_no_communicator_and_no_other_run(fleet):
 
 
 @pytest.mark.parametrize("source", ["b0", "a0", "a1"], ids=["kernel", "NCCL", "TCP"])
-def test_a_worker_whose_lease_has_lapsed_writes_nothing(fleet, source, monkeypatch):
-    monkeypatch.setattr(fleet.platform, "host_devices", {"a1"})
-    scene = reshard(fleet, source, "b0", SMALL)
+def test_a_worker_whose_lease_has_lapsed_writes_nothing(cluster, source, monkeypatch):
+    monkeypatch.setattr(cluster.platform, "host_devices", {"a1"})
+    scene = reshard(cluster, source, "b0", SMALL)
     attempt = scene.attempt()
-    fleet.of("b0").lease_until(0.0)
+    cluster.of("b0").lease_until(0.0)
     try:
         attempt.start()
         assert "lost touch" in str(attempt.wait("b")[0].error)
     finally:
-        fleet.of("b0").lease_until(float("inf"))
+        cluster.of("b0").lease_until(float("inf"))
     attempt.abort()
     attempt.wait()
     scene.destinations[0].check()
     scene.run_and_check()
-    fleet.clear()
+    cluster.clear()
 
 
-def test_idle_communicators_are_bounded_and_come_back(fleet):
+def test_idle_communicators_are_bounded_and_come_back(cluster):
     scenes = [
-        reshard(fleet, *ends, SMALL, "".join(ends))
+        reshard(cluster, *ends, SMALL, "".join(ends))
         for peer in ("a1", "b0", "b1", "c0")
         for ends in (("a0", peer), (peer, "a0"))
     ]
     for scene in scenes * 2:
         scene.run_and_check()
-        until(lambda: fleet.of("a0").counters()["communicators"] <= MOST_COMMUNICATORS)
+        until(lambda: cluster.of("a0").counters()["communicators"] <= MOST_COMMUNICATORS)
 
 
-def test_a_failed_set_up_is_logged_and_the_next_run_tries_again(fleet):
-    scene = reshard(fleet, "b1", "c0", SMALL)
+def test_a_failed_set_up_is_logged_and_the_next_run_tries_again(cluster):
+    scene = reshard(cluster, "b1", "c0", SMALL)
     attempt = scene.attempt()
-    with fleet.fault("b", "refuse"):
+    with cluster.fault("b", "refuse"):
         attempt.start("b")
         (outcome,) = attempt.wait()
     assert outcome.error.node == "c" and "SYSTEM_ERROR" in str(outcome.error)
-    log = fleet.folder / "connections"
+    log = cluster.folder / "connections"
     until(lambda: log.exists() and '"rank": 0' in log.read_text())
     records = [json.loads(line) for line in log.read_text().splitlines()]
     assert {"local": "b/cuda:1", "remote": "c/cuda:0", "size": 2}.items() <= next(
@@ -228,58 +230,58 @@ def test_a_failed_set_up_is_logged_and_the_next_run_tries_again(fleet):
 
 
 @pytest.mark.parametrize("last", ["b0", "b1"], ids=["over NCCL", "over TCP"])
-def test_bytes_count_only_once_every_sender_above_has_ended_well(fleet, last, monkeypatch):
+def test_bytes_count_only_once_every_sender_above_has_ended_well(cluster, last, monkeypatch):
     """An aborted send can deliver rubbish, and a relay passes on whatever arrives."""
-    monkeypatch.setattr(fleet.platform, "host_devices", {"b1"})
-    scene = broadcast(fleet, SMALL, last, force_relays=("c",), chunk_size=1 << 14)
+    monkeypatch.setattr(cluster.platform, "host_devices", {"b1"})
+    scene = broadcast(cluster, SMALL, last, force_relays=("c",), chunk_size=1 << 14)
     scene.run_and_check()
     attempt = scene.attempt()
-    with fleet.fault("a", "linger"):
+    with cluster.fault("a", "linger"):
         attempt.start()
         until(lambda: attempt.progress("c")[0].moved >= 64 * 64 * 4)
         time.sleep(0.3)
         assert not any(outcome.done() for outcome in attempt.outcomes.values())
-        with fleet.fault("a", "error"):
+        with cluster.fault("a", "error"):
             assert "REMOTE_ERROR" in str(attempt.wait("a")[0].error)
     assert attempt.wait("c")[0].error.node == "a"
     attempt.abort("b")
     assert attempt.wait("b")[0].error is not None
     scene.run_and_check()
-    fleet.clear()
+    cluster.clear()
 
 
 @pytest.mark.parametrize("how", ["dies", "freezes"])
-def test_a_lost_peer_disturbs_only_its_own_runs(fleet, how):
-    topology = fleet.topology(MODEST)
-    doomed, spared = (broadcast(fleet, LARGE, each, topology, each) for each in ("d0", "b0"))
+def test_a_lost_peer_disturbs_only_its_own_runs(cluster, how):
+    topology = cluster.topology(MODEST)
+    doomed, spared = (broadcast(cluster, LARGE, each, topology, each) for each in ("d0", "b0"))
     doomed.run_and_check()
     spared.run_and_check()
     attempt = doomed.attempt()
-    with fleet.counting("a0") as risen, fleet.fault("d", "stall"):
-        before = fleet.of("a0").counters()["groups"]
+    with cluster.counting("a0") as risen, cluster.fault("d", "stall"):
+        before = cluster.of("a0").counters()["groups"]
         attempt.start()
-        until(lambda: fleet.of("a0").counters()["groups"] > before)
+        until(lambda: cluster.of("a0").counters()["groups"] > before)
         if how == "dies":
-            fleet.kill("d0", doomed.copy)
+            cluster.kill("d0", doomed.copy)
         else:
-            fleet.of("d0").remote.process.send_signal(signal.SIGSTOP)
+            cluster.of("d0").remote.process.send_signal(signal.SIGSTOP)
         other = spared.attempt(beside=attempt)
         other.start()
         other.succeed()
         if how == "freezes":
-            fleet.of("a0").abort(attempt.run.attempt)
+            cluster.of("a0").abort(attempt.run.attempt)
         (outcome,) = attempt.wait("a")
     assert isinstance(outcome.error, LinkError if how == "dies" else CancelledError)
     assert risen["communicators_made"] == 0
     if how == "freezes":
-        fleet.of("d0").remote.process.send_signal(signal.SIGCONT)
+        cluster.of("d0").remote.process.send_signal(signal.SIGCONT)
         assert attempt.wait("d")[0].error is not None
         doomed.run_and_check()
 
 
-def test_spans_are_timed_on_the_gpu_and_their_hops_pair(fleet):
-    scene = reshard(fleet, "a0", "b0 b0", LARGE, chunk_size=1 << 19)
-    workers = [fleet.of(name).remote for name in ("a0", "b0")]
+def test_spans_are_timed_on_the_gpu_and_their_hops_pair(cluster):
+    scene = reshard(cluster, "a0", "b0 b0", LARGE, chunk_size=1 << 19)
+    workers = [cluster.of(name).remote for name in ("a0", "b0")]
     began = time.monotonic_ns()
     for worker in workers:
         worker.call(tracing.start_recording)
@@ -293,12 +295,12 @@ def test_spans_are_timed_on_the_gpu_and_their_hops_pair(fleet):
 
 def test_all_to_all_beside_itself_on_gpus_with_one_queue(tmp_path):
     """Any two GPUs that posted in different orders would wait for each other for ever."""
-    fleet = Fleet(tmp_path, 4, order="issued")
+    cluster = FaultyCluster(tmp_path, 4, order="issued")
     try:
-        everywhere, topology = "a0 b0 c0", fleet.topology(MODEST)
+        everywhere, topology = "a0 b0 c0", cluster.topology(MODEST)
         scenes = [
             reshard(
-                fleet,
+                cluster,
                 everywhere,
                 everywhere,
                 {"w": (768, 384)},
@@ -318,5 +320,5 @@ def test_all_to_all_beside_itself_on_gpus_with_one_queue(tmp_path):
                 attempt.succeed()
                 scene.check()
     finally:
-        fleet.close()
-        fleet.platform.close()
+        cluster.close()
+        cluster.platform.close()

@@ -1,4 +1,8 @@
-"""Where an incoming connection and the run that it belongs to find each other."""
+"""Matches each incoming connection with the run that it belongs to.
+
+The listener's thread delivers connections, and each run says which ones it expects. Workers start
+their runs at different times, so either may come first.
+"""
 
 import socket
 import threading
@@ -10,15 +14,15 @@ from tensorway.backends.tcp import sockets, wire
 MAX_EARLY = 1024
 REMEMBERED_ATTEMPTS = 4096
 
-# None only wakes its reader.
+# The connections for one channel. None is put in to wake a reader whose run was aborted.
 Inbox = SimpleQueue[socket.socket | None]
 
 
-class Arrivals:
-    """Either may come first. A connection of an attempt that has ended is dropped."""
+class IncomingConnections:
+    """Holds an early connection until its run starts, and drops one whose run has ended."""
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         self._lock = threading.Lock()
         self._inboxes: dict[bytes, Inbox] = {}
         self._early: dict[socket.socket, tuple[bytes, float]] = {}
@@ -36,6 +40,7 @@ class Arrivals:
                 self._early[connection] = (key, time.monotonic())
 
     def expect(self, key: bytes) -> Inbox:
+        """Returns the queue of a channel, with any connection that came early already in it."""
         with self._lock:
             inbox = self._inboxes[key] = SimpleQueue()
             for connection in [each for each, (own, _) in self._early.items() if own == key]:
@@ -44,7 +49,7 @@ class Arrivals:
         return inbox
 
     def end(self, attempt: int, keys: list[bytes]) -> None:
-        """Nobody reads the inboxes of `keys` any longer."""
+        """Drops an attempt's connections, now and later. Nobody may still be reading its queues."""
         with self._lock:
             self._ended[attempt] = None
             if len(self._ended) > REMEMBERED_ATTEMPTS:
@@ -57,8 +62,8 @@ class Arrivals:
             self._drop([each for each, (key, _) in early if wire.attempt_of(key) == attempt])
 
     def sweep(self) -> None:
-        """Drop connections whose runs never started."""
-        oldest = time.monotonic() - self._patience
+        """Drops the connections whose runs did not start in time."""
+        oldest = time.monotonic() - self._timeout
         with self._lock:
             self._drop([each for each, (_, since) in self._early.items() if since < oldest])
 

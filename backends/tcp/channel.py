@@ -1,4 +1,8 @@
-"""One end of one channel, for the length of one run."""
+"""One end of one channel over TCP, for the length of one run.
+
+`TcpRunChannels` makes the ends, and the backends call them as `transport.ChannelEnd`. This module
+looks after the connection, progress, tracing and errors. `frames` decides what the bytes look like.
+"""
 
 import array
 import contextlib
@@ -11,12 +15,12 @@ from queue import Empty
 from typing import Any, NamedTuple
 
 from tensorway.backends.interface import BackendConfig
-from tensorway.backends.kernel import _native
-from tensorway.backends.kernel.stream import Stream
+from tensorway.backends.kernel.stream import HostStream
 from tensorway.backends.tcp import sockets, wire
-from tensorway.backends.tcp.arrivals import Arrivals
 from tensorway.backends.tcp.dialer import Dialer
-from tensorway.backends.tcp.listener import Listener
+from tensorway.backends.tcp.frames import PlainFrames
+from tensorway.backends.tcp.incoming import IncomingConnections
+from tensorway.backends.tcp.listener import DataListener
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import CancelledError, LinkError
 from tensorway.core.plans.program import Channel, Chunk
@@ -24,50 +28,50 @@ from tensorway.core.plans.run import Run
 from tensorway.telemetry import tracing
 from tensorway.telemetry.counters import wait_counter
 
-_TICK_SECONDS = 0.2  # how often a chunk under way reports its progress
+_TICK_SECONDS = 0.2  # how often a call in progress reports its bytes and checks for an abort
 _UNTRACED = contextlib.nullcontext(0)
 _SENDING = wait_counter("link.send")
 _RECEIVING = wait_counter("link.receive")
 
 
-class Station(NamedTuple):
-    """What all the links of a worker share."""
+class TransportContext(NamedTuple):
+    """What all the channel ends of a worker share."""
 
     config: BackendConfig
     dialer: Dialer
-    listener: Listener
-    arrivals: Arrivals
+    listener: DataListener
+    incoming: IncomingConnections
 
 
-class Link:
-    """One thread sends or receives; it connects at the first chunk. Any thread may abort."""
+class TcpChannelEnd:
+    """One thread sends or receives, and connects at the first chunk. Any thread may abort."""
 
-    def __init__(self, station: Station, run: Run, device: DeviceId, channel: Channel) -> None:
-        self._station, self._run, self._device = station, run, device
+    def __init__(
+        self, context: TransportContext, run: Run, device: DeviceId, channel: Channel
+    ) -> None:
+        self._context, self._run, self._device = context, run, device
         self.channel = channel
         ends = (device, channel.peer) if channel.outgoing else (channel.peer, device)
         self.key = wire.channel_key(run.attempt, *ends, channel.stripe)
-        self._inbox = None if channel.outgoing else station.arrivals.expect(self.key)
+        self._inbox = None if channel.outgoing else context.incoming.expect(self.key)
         self._connection: socket.socket | None = None
+        self._frames = PlainFrames(run.attempt, channel.outgoing)
         self._aborted = False
         self.is_busy = False
-        self.completed = 0  # payload bytes of whole chunks
-        self.moved = 0  # and of the one under way
+        self.completed = 0  # the payload bytes of the calls that have returned
+        self.moved = 0  # the same, plus what the call in progress has moved
 
     def send(self, chunk: Chunk, address: int, size: int) -> None:
-        """From the slot at `address`."""
+        """Sends a chunk from the buffer at `address`."""
         self._transfer(chunk, chunk.stop, (address, size), b"", False)
 
     def receive(self, chunk: Chunk, address: int, size: int) -> None:
         self._transfer(chunk, chunk.stop, (address, size), b"", False)
 
     def move(
-        self, first: Chunk, stop: int, slot: tuple[int, int], stream: Stream, bypass_cache: bool
+        self, first: Chunk, stop: int, slot: tuple[int, int], stream: HostStream, bypass_cache: bool
     ) -> int:
-        """Send or receive a step's chunks from `first` up to byte `stop`, packing in the slot.
-
-        Returns the bytes written to the stream's memory.
-        """
+        """Sends or receives a range of a rank's stream, and returns the bytes written to it."""
         return self._transfer(first, stop, slot, stream.descriptor, bypass_cache)
 
     def abort(self) -> None:
@@ -79,6 +83,7 @@ class Link:
                 self._connection.shutdown(socket.SHUT_RDWR)
 
     def close(self, reusable: bool) -> None:
+        """Keeps the connection for a later run if it is reusable, and otherwise resets it."""
         connection, self._connection = self._connection, None
         if connection is None:
             return
@@ -86,11 +91,11 @@ class Link:
             sockets.reset(connection)
         elif self.channel.outgoing:
             endpoint = self._run.endpoints[self.channel.peer, self.channel.peer_network]
-            self._station.dialer.keep(endpoint, connection)
+            self._context.dialer.keep(endpoint, connection)
         else:
             with contextlib.suppress(OSError):
                 connection.send(wire.FINISHED)
-            self._station.listener.keep(connection)
+            self._context.listener.keep(connection)
 
     def _transfer(
         self, chunk: Chunk, stop: int, slot: tuple[int, int], stream: bytes, bypass_cache: bool
@@ -101,16 +106,14 @@ class Link:
         try:
             self._check()
             if self._connection is None:
-                self._connection = self._dial() if outgoing else self._claim()
+                self._connection = self._dial() if outgoing else self._accept()
             with self._spans(chunk, stop) as frame_ends:
-                written = _native.transfer(
+                written = self._frames.transfer(
                     self._connection.fileno(),
-                    outgoing,
-                    wire.frame_header(self._run.attempt, chunk),
-                    stream,
-                    chunk.start,
+                    chunk,
                     stop,
-                    *slot,
+                    slot,
+                    stream,
                     bypass_cache,
                     self._next_tick(),
                     self._tick,
@@ -128,7 +131,11 @@ class Link:
         return written
 
     def _spans(self, first: Chunk, stop: int) -> contextlib.AbstractContextManager[int]:
-        """A span for each chunk, however many go in one call, so that both ends' spans pair up."""
+        """Traces each chunk as a span of its own, so that the spans of the two ends pair up.
+
+        One call may move many chunks. The context's value is then the address at which the kernel
+        records when each one ended, and otherwise 0.
+        """
         return self._traced(first, stop) if tracing.is_tracing() else _UNTRACED
 
     @contextlib.contextmanager
@@ -156,12 +163,13 @@ class Link:
 
     def _next_tick(self) -> float:
         soon = time.monotonic() + _TICK_SECONDS
-        return soon if self.channel.outgoing else min(soon, self._station.config.lease.until)
+        return soon if self.channel.outgoing else min(soon, self._context.config.lease.until)
 
     def _tick(self, moved: int) -> float:
+        """The kernel calls this during a long call. It raises, or returns when to call it next."""
         self.moved = self.completed + max(moved, 0)
         self._check()
-        config, connection = self._station.config, self._connection
+        config, connection = self._context.config, self._connection
         if not self.channel.outgoing:
             config.lease.check()
         elif connection and sockets.is_unanswered(connection, config.link_timeout):
@@ -171,29 +179,30 @@ class Link:
     def _dial(self) -> socket.socket:
         peer = self.channel.peer
         endpoint = self._run.endpoints[peer, self.channel.peer_network]
-        connection = self._station.dialer.open(endpoint, peer, wire.CHANNEL, self.key, self._check)
+        connection = self._context.dialer.open(endpoint, peer, wire.CHANNEL, self.key, self._check)
         sockets.tune_sender(connection)
         return connection
 
-    def _claim(self) -> socket.socket:
-        """The connection on which chunks begin to come.
+    def _accept(self) -> socket.socket:
+        """Waits for the connection on which the first chunk arrives.
 
-        A sender that tires of a pooled connection closes it unused, and soon makes another.
+        Several may be opened for one channel: when a pooled connection answers too slowly, the
+        sender closes it unused and makes another.
         """
         assert self._inbox is not None
-        patience = None  # until a sender has shown itself, only an abort ends the wait
+        timeout = None  # until the sender has connected once, only an abort ends the wait
         while True:
             try:
-                connection = self._inbox.get(timeout=patience)
+                connection = self._inbox.get(timeout=timeout)
             except Empty:
-                raise ConnectionError("it was closed") from None
+                raise ConnectionError("the peer closed it") from None
             if connection is not None and self._has_data(connection):
                 return connection
             self._check()
-            patience = self._station.config.link_timeout
+            timeout = self._context.config.link_timeout
 
     def _has_data(self, connection: socket.socket) -> bool:
-        """Closes it if it never will."""
+        """Waits for the connection's first byte. If it closes instead, returns False."""
         found = False
         try:
             sockets.wait_for(connection, select.POLLIN, math.inf, self._check)

@@ -1,4 +1,8 @@
-"""One run, from its start to the moment that it touches nothing any more."""
+"""One run on the host backend, from its start until it touches no memory any more.
+
+A run has parts: one for each lane, and one for its direct copies. They work on different threads,
+and the run is reported as over only when the last part has ended.
+"""
 
 import threading
 import time
@@ -8,71 +12,78 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorway.backends.host.copiers import Copiers
-from tensorway.backends.host.lanes import Lane, Shared
-from tensorway.backends.host.memory import Registers
-from tensorway.backends.host.prepared import DirectCopy, LanePlan, Prepared
+from tensorway.backends.host.copiers import CopierPool
+from tensorway.backends.host.lanes import LaneContext, LaneRunner
+from tensorway.backends.host.memory import HostRegisters
+from tensorway.backends.host.prepared import DirectCopy, LanePlan, PreparedPlan
 from tensorway.backends.interface import Lease
-from tensorway.backends.kernel.stream import CACHED_BYTES, Stream
-from tensorway.backends.kernel.table import Table
-from tensorway.backends.tcp.transport import Transport
+from tensorway.backends.kernel.stream import CACHED_BYTES, HostStream
+from tensorway.backends.kernel.table import CopyTable
 from tensorway.backends.threads import Task, ThreadPool
+from tensorway.backends.transport import DataTransport
 from tensorway.core.plans.run import Outcome, Progress, Run
 from tensorway.telemetry import tracing
 
-# A copy up to this size is over sooner than another thread could be woken for it.
+# A copy of up to this size takes less time than waking another thread for it.
 SMALL_COPY = 1 << 20
 _SLICE_SIZES = (256 << 10, 4 << 20)
 _SLICES_PER_COPIER = 8
 
 
-class Resources(NamedTuple):
+class HostContext(NamedTuple):
     """What all the runs of a backend share."""
 
-    registers: Mapping[str, Registers]
-    transport: Transport
+    registers: Mapping[str, HostRegisters]
+    transport: DataTransport
     threads: ThreadPool
-    copiers: Copiers
+    copiers: CopierPool
     lease: Lease
 
 
-class Running:
-    def __init__(self, resources: Resources, run: Run, done: Callable[[Outcome], None]) -> None:
-        self._resources, self._run, self._done = resources, run, done
-        self._links = resources.transport.links(run)
+class HostRun:
+    def __init__(self, context: HostContext, run: Run, done: Callable[[Outcome], None]) -> None:
+        self._context, self._run, self._done = context, run, done
+        self._channels = context.transport.channels(run)
         self._lock = threading.Lock()
-        self._lanes: list[Lane] = []
+        self._lanes: list[LaneRunner] = []
         self._error: Exception | None = None
         self._unfinished = 1
         self._written = self._copied = 0
 
-    def begin(self, prepare: Callable[[], Prepared]) -> None:
-        """Starts every part, and works on one of them in this thread."""
+    def begin(self, prepare: Callable[[], PreparedPlan]) -> None:
+        """Starts every part, and works on the last one in the calling thread."""
         self._part(partial(self._begin, prepare))
 
     def fail(self, error: Exception) -> None:
-        """The first error is the cause, and the rest its effects."""
+        """Aborts the run. Only the first error is kept, since later ones follow from it."""
         with self._lock:
             if self._error is not None or not self._unfinished:
                 return
             self._error = error
-            self._links.abort()
+            self._channels.abort()
             for lane in self._lanes:
                 lane.abort()
 
     def progress(self) -> Progress:
         copied = self._copied + sum(lane.copied for lane in self._lanes)
-        return Progress(self._total_written(), copied + self._links.moved, self._links.waiting_for)
+        return Progress(
+            self._total_written(), copied + self._channels.moved, self._channels.waiting_for
+        )
 
     def _total_written(self) -> int:
         return self._written + sum(lane.written for lane in self._lanes)
 
-    def _begin(self, prepare: Callable[[], Prepared]) -> None:
+    def _begin(self, prepare: Callable[[], PreparedPlan]) -> None:
         prepared = prepare()
         streams = prepared.streams(self._run)
         if prepared.lanes:
-            shared = Shared(self._run, prepared, streams, self._links, self._resources.lease)
-            lanes = [Lane(shared, plan, self._slots(prepared, plan)) for plan in prepared.lanes]
+            lane_context = LaneContext(
+                self._run, prepared, streams, self._channels, self._context.lease
+            )
+            lanes = [
+                LaneRunner(lane_context, plan, self._slots(prepared, plan))
+                for plan in prepared.lanes
+            ]
             with self._lock:
                 if self._error is not None:
                     return
@@ -83,17 +94,17 @@ class Running:
         for part in parts[:-1]:
             self._add_part()
             try:
-                self._resources.threads.submit(partial(self._part, part))
+                self._context.threads.submit(partial(self._part, part))
             except RuntimeError:
                 self._end_part()
                 raise
         if parts:
             parts[-1]()
 
-    def _slots(self, prepared: Prepared, lane: LanePlan) -> list[tuple[int, int]]:
+    def _slots(self, prepared: PreparedPlan, lane: LanePlan) -> list[tuple[int, int]]:
         device = prepared.plan.programs[lane.program].device.name
         slots = [self._run.slots[device][number] for number in lane.slots]
-        return [(self._resources.registers[device].address(slot), slot.size) for slot in slots]
+        return [(self._context.registers[device].address(slot), slot.size) for slot in slots]
 
     def _part(self, work: Task) -> None:
         try:
@@ -111,11 +122,11 @@ class Running:
             self._unfinished -= 1
             if self._unfinished:
                 return
-        self._links.close(self._error is None)
-        self._done(Outcome(self._error, self._links.sent, self._total_written()))
+        self._channels.close(self._error is None)
+        self._done(Outcome(self._error, self._channels.sent, self._total_written()))
 
-    def _copy_all(self, prepared: Prepared, streams: list[Stream]) -> None:
-        total, copiers = prepared.copied_bytes * self._run.pages, self._resources.copiers
+    def _copy_all(self, prepared: PreparedPlan, streams: list[HostStream]) -> None:
+        total, copiers = prepared.copied_bytes * self._run.pages, self._context.copiers
         least, most = _SLICE_SIZES
         if total <= SMALL_COPY:
             for task in self._slices(prepared, streams, most, False):
@@ -127,27 +138,27 @@ class Running:
         copiers.share(slices, -(-total // size), self._end_part)
 
     def _slices(
-        self, prepared: Prepared, streams: list[Stream], size: int, bypass_cache: bool
+        self, prepared: PreparedPlan, streams: list[HostStream], size: int, bypass_cache: bool
     ) -> Iterator[Task]:
         for copy in prepared.copies:
             end = copy.stop * self._run.pages
             for start in range(copy.start * self._run.pages, end, size):
                 if self._error is not None:
                     return
-                stream, stop = streams[copy.pairing], min(start + size, end)
+                stream, stop = streams[copy.table_index], min(start + size, end)
                 yield partial(self._copy, prepared, copy, stream, start, stop, bypass_cache)
 
     def _copy(
         self,
-        prepared: Prepared,
+        prepared: PreparedPlan,
         copy: DirectCopy,
-        stream: Stream,
+        stream: HostStream,
         start: int,
         stop: int,
         bypass_cache: bool,
     ) -> None:
         try:
-            self._resources.lease.check()
+            self._context.lease.check()
             began = time.monotonic_ns()
             written = stream.copy(start, stop, bypass_cache)
             with self._lock:
@@ -160,15 +171,15 @@ class Running:
 
 
 def _trace(
-    run: Run, prepared: Prepared, copy: DirectCopy, start: int, stop: int, began: int
+    run: Run, prepared: PreparedPlan, copy: DirectCopy, start: int, stop: int, began: int
 ) -> None:
-    """A span on each device that the slice wrote to."""
+    """Records a slice as a span on each device that it wrote to."""
     ended = time.monotonic_ns()
-    rows = prepared.pairings[copy.pairing].table.rows
+    rows = prepared.tables[copy.table_index].table.rows
     first = int(np.searchsorted(rows["start"], start // run.pages, "right")) - 1
     touched = slice(first, int(np.searchsorted(rows["start"], stop / run.pages)))
     programs = copy.program_of_row[touched]
     for program in np.unique(programs).tolist():
-        size = Table(rows[touched][programs == program], (), ()).written(start, stop, run.pages)
+        size = CopyTable(rows[touched][programs == program], (), ()).written(start, stop, run.pages)
         device = prepared.plan.programs[program].device.name
         tracing.add_span("copy", device, began, ended, transfer=run.transfer, bytes=size)
