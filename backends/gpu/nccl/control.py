@@ -28,7 +28,7 @@ StepKey = tuple[int, int, int]  # attempt, flow, edge
 
 class MessageKind(IntEnum):
     # Each comment names the end that sends the message.
-    READY = 1  # receiver: the step has ready_until up to `position`
+    READY = 1  # receiver: the step has room up to `position`
     OFFER = 2  # sender: offers the step's bytes up to `position`, no sooner than `time`
     ACCEPT = 3  # receiver: the oldest offer is agreed for `time`, and both ends must post it
     REFUSE = 4  # receiver: the oldest offer is for a run that has failed
