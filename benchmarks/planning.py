@@ -1,6 +1,7 @@
-"""The planner on paper: how near its plans come to the bound, and what planning them costs.
+"""Measures how near the planner's plans come to the lower bound, and what planning costs.
 
-Copy times here are simulated. Planning times and memory are measured, each in a fresh process.
+No data moves: copy times are simulated. Planning times and memory are measured, each in a fresh
+process.
 """
 
 import multiprocessing
@@ -11,64 +12,25 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from benchmarks.report import Result, show
 from rigs.planner import model_layouts as models
-from rigs.planner.hard_topologies import GBIT, hard_case
+from rigs.planner.hard_topologies import hard_case
+from rigs.planner.large_cases import Case, llama_case
 from tensorway.core.cluster.topology import (
-    Device,
-    DeviceId,
-    Fabric,
-    Membership,
-    Node,
     Topology,
-    Uplink,
 )
-from tensorway.core.plans.problem import CopyProblem, Hints
-from tensorway.core.tensors.layout import SetLayout
+from tensorway.core.plans.problem import Hints
 from tensorway.planner import CachedPlan, Planner, compile_plan, plan_copy
 from tensorway.planner.analysis.lower_bound import lower_bound
 from tensorway.planner.analysis.simulator import simulate
-from tensorway.protos import values_pb2
-from tensorway.protos.convert.layouts import decode_rank_layout
 from tensorway.protos.convert.plans import decode_node_plan
 
 TOPOLOGIES = 200
-GPUS = tuple(f"cuda:{number}" for number in range(8))
 MIB = 1 << 20
 
 T = TypeVar("T")
-
-
-class Case(NamedTuple):
-    """Nodes of eight GPUs and a 400 Gbit NIC. Each replica is one node."""
-
-    trainer: list[bytes]  # an attach message for each rank
-    replica: list[bytes]
-    replicas: int = 64
-    has_uplink: bool = False
-
-    def topology(self) -> Topology:
-        def node(name: str, network: str) -> Node:
-            nic, switch = Membership(network, 400 * GBIT), Fabric("nvswitch", GPUS, 450e9)
-            return Node(name, tuple(map(Device, GPUS)), (nic,), (switch,))
-
-        far = "west" if self.has_uplink else "east"
-        nodes = [node(f"train{n:03}", "east") for n in range(-(-len(self.trainer) // len(GPUS)))]
-        nodes += [node(f"serve{n:03}", far) for n in range(self.replicas)]
-        uplinks = (Uplink(("east", "west"), 100 * GBIT),) if self.has_uplink else ()
-        return Topology(tuple(nodes), uplinks)
-
-    def problem(self) -> CopyProblem:
-        def attach(name: str, messages: list[bytes], role: str, first_node: int) -> SetLayout:
-            ranks = [decode_rank_layout(values_pb2.RankLayout.FromString(m)) for m in messages]
-            places = (divmod(rank, len(GPUS)) for rank in range(len(ranks)))
-            devices = [DeviceId(f"{role}{first_node + n:03}", GPUS[gpu]) for n, gpu in places]
-            return SetLayout(name, tuple(ranks), tuple(devices))
-
-        replicas = (attach(f"replica{n}", self.replica, "serve", n) for n in range(self.replicas))
-        return CopyProblem((attach("trainer", self.trainer, "train", 0),), tuple(replicas))
 
 
 def main() -> list[Result]:
@@ -103,10 +65,6 @@ def main() -> list[Result]:
             name = f"Ten times the {what}: {measure}"
             results.append(Result(name, after / before, at_most=12, detail=detail))
     return results
-
-
-def llama_case(model: models.Model, ranks: int) -> Case:
-    return Case(models.fsdp_messages(model, ranks), models.parallel_messages(model, 8, 1))
 
 
 def hard_topologies() -> list[Result]:
@@ -154,7 +112,7 @@ def at_scale(name: str, case: Case) -> list[Result]:
 
 
 def cost(case: Case) -> tuple[float, float]:
-    """Seconds, and the MiB that planning allocates at its peak."""
+    """Return the seconds that planning takes, and the MiB that it allocates at its peak."""
     topology = case.topology()
     times = []
     for _ in range(2):

@@ -1,4 +1,8 @@
-"""The few array idioms that the passes share."""
+"""NumPy helpers for tables that are stored as columns.
+
+The passes, the simulator and the verifier call them. A plan can have millions of rows, so none of
+them loops over rows in Python.
+"""
 
 from typing import Any
 
@@ -10,18 +14,21 @@ Floats = NDArray[np.float64]
 
 
 def starts_of(counts: NDArray[Any]) -> Ints:
-    """Where each run begins when runs of these lengths lie end to end, and last their total."""
+    """Return the offset of each run when runs of these lengths lie end to end, then the total."""
     return np.concatenate(([0], np.cumsum(counts, dtype=np.int64)))
 
 
 def ranges(starts: NDArray[Any], counts: NDArray[Any]) -> Ints:
-    """range(start, start + count) of each pair, end to end."""
+    """Concatenate `range(start, start + count)` for each start and count."""
     ends = starts_of(counts)
     return np.repeat(starts - ends[:-1], counts) + np.arange(ends[-1])
 
 
 def distinct(*columns: NDArray[Any]) -> tuple[Ints, Ints]:
-    """Number the distinct rows in sorted order: one row of each, and each row's number."""
+    """Number the distinct rows of these columns, in sorted order.
+
+    Returns the index of one example of each distinct row, and the number of every row.
+    """
     key = np.zeros(len(columns[0]), np.int64)
     span = 1
     for column in columns:
@@ -38,9 +45,12 @@ def distinct(*columns: NDArray[Any]) -> tuple[Ints, Ints]:
 
 
 def along_paths(parent: Ints, values: Floats) -> tuple[Floats, Floats]:
-    """The sum and the maximum of `values` from each vertex of a forest up to its root, at -1."""
+    """Return the sum and the maximum of `values` on the path from each vertex up to its root.
+
+    `parent` describes a forest, and is -1 for a root.
+    """
     total, largest, ancestor = values.copy(), values.copy(), parent.copy()
-    for _ in range(len(parent).bit_length()):  # each round doubles the distance covered
+    for _ in range(len(parent).bit_length()):  # Each round doubles the distance covered.
         live = np.flatnonzero(ancestor >= 0)
         if not len(live):
             break
@@ -52,7 +62,10 @@ def along_paths(parent: Ints, values: Floats) -> tuple[Floats, Floats]:
 
 
 def components(left: Ints, right: Ints) -> Ints:
-    """For each vertex of the graph with these edges, the lowest vertex that it is joined to."""
+    """Label the connected components of the graph whose edges join `left[i]` and `right[i]`.
+
+    Each vertex gets the lowest vertex of its component as its label.
+    """
     label = np.arange(max(left.max(initial=-1), right.max(initial=-1)) + 1)
     while len(left):
         np.minimum.at(label, np.maximum(left, right), np.minimum(left, right))
@@ -64,12 +77,12 @@ def components(left: Ints, right: Ints) -> Ints:
 
 
 def largest_by(owner: NDArray[Any], values: NDArray[Any], count: int) -> NDArray[Any]:
-    """For each of `count` owners, the largest of its values, or 0."""
+    """Return the largest value of each of `count` owners, or 0 for an owner that has none."""
     largest = np.zeros(count, values.dtype)
     np.maximum.at(largest, owner, values)
     return largest
 
 
-def rank_within(owner: NDArray[Any]) -> Ints:
-    """0, 1, 2, ... within each run of equal values of a sorted array."""
+def index_within(owner: NDArray[Any]) -> Ints:
+    """Count 0, 1, 2, ... within each run of equal values of a sorted array."""
     return np.arange(len(owner)) - np.searchsorted(owner, owner)

@@ -1,4 +1,9 @@
-"""Pass 5: write out one program for each device, and for each node only the pieces it needs."""
+"""Pass 5: writes one program for each device that takes part.
+
+`passes` calls `emit`. The earlier passes number stages, pieces and channels across the whole plan.
+This pass numbers them again within each program, so that a node is sent only its own programs and
+the pieces that they use.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,15 +30,15 @@ from tensorway.planner.place.flows import Flows
 from tensorway.planner.tuning import MAX_COPY_LANES
 
 
-def schedule(
+def emit(
     matching: Matching, network: Network, devices: Devices, flows: Flows, allocation: Allocation
 ) -> dict[str, NodePlan]:
     writer = _Writer(matching, network, devices, flows, allocation)
     return {network.nodes[node].name: writer.node_plan(node) for node in writer.devices_of}
 
 
-class _Rows:
-    """The rows of a table, sorted by the device that owns them."""
+class _RowsByDevice:
+    """Gives the row numbers of a table that belong to one device."""
 
     def __init__(self, rows: Ints, owner: Ints, device_count: int) -> None:
         self._rows = rows[np.argsort(owner.astype(np.int32), kind="stable")]
@@ -60,13 +65,14 @@ class _Writer:
         count = len(devices.ids)
         stages = np.arange(len(flows.flow))
         sent = np.flatnonzero(allocation.channels.of_stage != NONE)
-        self._stages = _Rows(stages, flows.device, count)
-        self._sends = _Rows(sent, flows.device[flows.parent[sent]], count)
+        self._stages = _RowsByDevice(stages, flows.device, count)
+        self._sends = _RowsByDevice(sent, flows.device[flows.parent[sent]], count)
         self._edge = stages - flows.first_stage[flows.flow] - 1
         self._first_piece = np.array([group.first_piece for group in matching.groups], np.int64)
         self._piece_count = np.array([group.piece_count for group in matching.groups], np.int64)
         self._tables: dict[bytes, PieceTable] = {}
-        # Where each stage, device and end stands in its own program or node's plan.
+        # The index of each stage and channel end in its program, and of each program in its node's
+        # plan.
         self._stage_number = np.zeros_like(stages)
         self._program_number = np.zeros(count, np.int64)
         self._end_number = np.zeros_like(allocation.lane_of)
@@ -82,12 +88,12 @@ class _Writer:
     def node_plan(self, node: int) -> NodePlan:
         flows, devices = self._flows, self.devices_of[node]
         stages = np.concatenate([self._stages[device] for device in devices])
-        groups = np.unique(flows.group[flows.flow[stages[flows.party[stages] != NONE]]])
+        groups = np.unique(flows.group[flows.flow[stages[flows.rank[stages] != NONE]]])
         programs = tuple(self._program(device, groups) for device in devices)
         return NodePlan(self._pieces(groups), programs)
 
     def _pieces(self, groups: Ints) -> PieceTable:
-        """Nodes that need the same rows share one table."""
+        """Return the table of these groups' pieces. Nodes with the same groups share one table."""
         key = groups.tobytes()
         if key not in self._tables:
             rows = ranges(self._first_piece[groups], self._piece_count[groups])
@@ -96,8 +102,8 @@ class _Writer:
 
     def _program(self, device: int, groups: Ints) -> Program:
         own = self._stages[device]
-        parties = np.unique(self._flows.party[own])
-        parties = parties[parties != NONE]
+        ranks = np.unique(self._flows.rank[own])
+        ranks = ranks[ranks != NONE]
         lanes = list(self._allocation.lanes.get(device, ()))
         copied = own[(self._allocation.channels.of_stage[own] == NONE) & (self._edge[own] >= 0)]
         received = own[self._allocation.channels.of_stage[own] != NONE]
@@ -110,27 +116,27 @@ class _Writer:
         )
         return Program(
             self._devices.ids[device],
-            tuple(map(self._binding, parties.tolist())),
-            self._stage_table(own, parties, groups),
+            tuple(map(self._binding, ranks.tolist())),
+            self._stage_table(own, ranks, groups),
             steps[np.lexsort((steps["edge"], steps["stage"]))],
             self._channels(device),
             tuple(lanes),
         )
 
     def _binding(self, number: int) -> Binding:
-        party = self._matching.parties[number]
-        class_of = self._matching.class_of[party.layout.catalog.digest]
-        return Binding(party.set_name, party.rank, party.is_destination, class_of)
+        rank = self._matching.ranks[number]
+        class_of = self._matching.class_of[rank.layout.catalog.digest]
+        return Binding(rank.set_name, rank.number, rank.is_destination, class_of)
 
-    def _stage_table(self, own: Ints, parties: Ints, groups: Ints) -> NDArray[np.void]:
+    def _stage_table(self, own: Ints, ranks: Ints, groups: Ints) -> NDArray[np.void]:
         flows = self._flows
-        flow, party = flows.flow[own], flows.party[own]
-        group, is_relay = flows.group[flow], party == NONE
+        flow, rank = flows.flow[own], flows.rank[own]
+        group, is_relay = flows.group[flow], rank == NONE
         stages = np.zeros(len(own), STAGE)
         stages["flow"] = flow
         stages["role"] = np.where(self._edge[own] < 0, Role.SOURCE, Role.SINK)
         stages["role"][is_relay] = Role.RELAY
-        stages["binding"] = np.where(is_relay, NONE, np.searchsorted(parties, party))
+        stages["binding"] = np.where(is_relay, NONE, np.searchsorted(ranks, rank))
         stages["duplicate"] = flows.duplicate[own]
         first_piece = starts_of(self._piece_count[groups])[np.searchsorted(groups, group)]
         stages["first_piece"] = first_piece * ~is_relay
@@ -140,6 +146,7 @@ class _Writer:
         return stages
 
     def _channel_steps(self, op: Op, fed: Ints) -> NDArray[np.void]:
+        """Return the SEND or RECEIVE steps of the hops that feed the stages in `fed`."""
         ends = 2 * self._allocation.channels.of_stage[fed] + (op is Op.RECEIVE)
         steps = np.zeros(len(fed), STEP)
         steps["op"] = op
@@ -151,13 +158,19 @@ class _Writer:
         return steps
 
     def _copy_steps(self, fed: Ints, lanes: list[Lane]) -> NDArray[np.void]:
-        """Also appends their lanes: copies that wait for different connections are kept apart."""
+        """Return the COPY steps that feed the stages in `fed`, and append their lanes to `lanes`.
+
+        Copies that wait for different channels get different lanes, up to MAX_COPY_LANES, so that a
+        slow channel does not delay the others.
+        """
         steps = np.zeros(len(fed), STEP)
         if not len(fed):
             return steps
         parents = self._flows.parent[fed]
         feeders, lane = np.unique(self._allocation.channels.of_stage[parents], return_inverse=True)
-        waiting = int(feeders[0] == NONE)  # the first lane of those that wait at all
+        # Copies whose input does not arrive on a channel have lane 0 to themselves, if there are
+        # any. `waiting` is the first lane of the other copies.
+        waiting = int(feeders[0] == NONE)
         lane = np.where(lane < waiting, 0, waiting + (lane - waiting) % MAX_COPY_LANES)
         steps["op"] = Op.COPY
         steps["stage"] = self._stage_number[fed]

@@ -1,12 +1,15 @@
-"""Limits on the size of one plan, beside those of `tensorway.core.limits`."""
+"""Limits on the size of one plan, in addition to those of `tensorway.core.limits`.
 
-# Ranks of all the sets of one copy.
+The passes check them, and refuse a larger copy with the name of the limit.
+"""
+
+# The ranks of all the sets in one copy.
 MAX_PLAN_RANKS = 65_536
-# Boxes that travel, counted once for tensors that are held alike and once for equal replicas.
+# The pieces of a plan. Tensors of one class count once, and so do equal replicas.
 MAX_PIECES = 1_000_000
-# Places where a flow is read, written or relayed.
+# The stages of all flows.
 MAX_STAGES = 8_000_000
-# One-way connections between devices.
+# The channels between all devices.
 MAX_CHANNELS = 1_000_000
-# Written to destinations. Positions in a flow are int64.
+# The bytes written to destinations. Positions in a flow must fit an int64.
 MAX_COPY_BYTES = 1 << 60

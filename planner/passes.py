@@ -1,4 +1,8 @@
-"""The five passes, one after another."""
+"""Runs the five passes in order, to turn a copy problem into a plan.
+
+`cache.compiled` calls `plan_copy` for the coordinator, and `analysis` calls its two halves. The
+passes are pure: the same topology and problem always give the same plan.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,19 +17,19 @@ from tensorway.planner.allocate.channels import Channels
 from tensorway.planner.allocate.chunks import allocate
 from tensorway.planner.allocate.stripes import add_stripes
 from tensorway.planner.arrays import distinct
-from tensorway.planner.emit import schedule
+from tensorway.planner.emit import emit
 from tensorway.planner.match.intersect import Matching, match
 from tensorway.planner.match.seams import join_neighbours
 from tensorway.planner.model.network import Network
 from tensorway.planner.place.devices import NONE, Devices
-from tensorway.planner.place.flows import pack
+from tensorway.planner.place.flows import place_flows
 from tensorway.planner.route.choose import route
 from tensorway.planner.route.demands import find_demands
 from tensorway.planner.tuning import TYPICAL_PAGED_REQUEST
 
 
 class Traffic(NamedTuple):
-    """Bytes on one hop between nodes. Across an uplink, `network` is the sender's."""
+    """The bytes that one node sends to another. Across an uplink, `network` is the sender's."""
 
     sender: str
     receiver: str
@@ -35,24 +39,25 @@ class Traffic(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Bytes are those of one page, if the problem is paged."""
+    """The programs of one copy. If the problem is paged, all byte counts are for one page."""
 
-    nodes: Mapping[str, NodePlan]  # only those that take part
+    nodes: Mapping[str, NodePlan]  # only the nodes that take part
     bytes: int  # written to destinations
     traffic: tuple[Traffic, ...]
-    # Whether more relays or uplinks could make it faster,
+    # True if more relays or uplinks could make the copy faster.
     is_improvable: bool = False
-    # and whether even a relay with one network could, by serving several needers.
+    # True if even a new node with only one network could help: by serving several destinations, or
+    # by bypassing a broken link.
     fans_out: bool = False
 
 
 def plan_copy(topology: Topology, problem: CopyProblem) -> Plan:
-    """Raises InputError, naming the cause, if the copy cannot be done."""
+    """Plan a copy. Raises InputError, naming the cause, if the copy cannot be done."""
     return plan_matched(*prepare(topology, problem), problem)
 
 
 def prepare(topology: Topology, problem: CopyProblem) -> tuple[Network, Matching]:
-    """The problem restated, with nothing yet chosen: the start of both a plan and a bound."""
+    """Number the topology and run the match pass. A plan and a lower bound both start here."""
     for layout in problem.sources + problem.destinations:
         for device in dict.fromkeys(layout.devices):
             topology.device(device)
@@ -60,24 +65,27 @@ def prepare(topology: Topology, problem: CopyProblem) -> tuple[Network, Matching
 
 
 def plan_matched(network: Network, matching: Matching, problem: CopyProblem) -> Plan:
+    """Run the other four passes on the result of `prepare`."""
     devices = Devices(network)
+    # A paged plan describes one page, but runs on many. Later passes multiply sizes by `scale`, so
+    # that they choose routes and chunks for a typical request.
     scale = 1.0
     if problem.paged:
         page = sum(group.size for group in matching.groups)
         scale = max(TYPICAL_PAGED_REQUEST / max(page, 1), 2.0)
-    elif not problem.variant:  # in a selection, pieces that touch need not do so in memory
+    elif not problem.variant:  # In a selection, adjacent pieces may be far apart in memory.
         matching = join_neighbours(matching)
     demands = find_demands(matching, network, scale)
     routing, is_final = route(network, demands, problem.hints.max_paths)
-    flows = pack(matching, network, devices, demands, routing, problem.hints.max_paths)
+    flows = place_flows(matching, network, devices, demands, routing, problem.hints.max_paths)
     flows = add_stripes(flows, network, scale)
     allocation = allocate(flows, network, devices, problem.hints.chunk_size, scale)
     return Plan(
-        schedule(matching, network, devices, flows, allocation),
+        emit(matching, network, devices, flows, allocation),
         matching.written,
         _traffic(network, allocation.channels),
         not is_final,
-        bool(problem.broken_links) or any(len(demand.needers) > 1 for demand in demands),
+        bool(problem.broken_links) or any(len(demand.destinations) > 1 for demand in demands),
     )
 
 

@@ -1,48 +1,52 @@
-"""The planner's tunable constants."""
+"""The constants that tune the passes. They affect a plan's speed, but not the bytes it writes."""
 
 KIB = 1 << 10
 MIB = 1 << 20
 
-# A routing must take at most this share of a simpler one's time to replace it.
-WORTHWHILE = 0.99
+# A more complex plan replaces a simpler one only if it takes less than this fraction of its time.
+MAX_TIME_RATIO = 0.99
 
-# The chunk that each kind of flow takes when nothing limits it.
-HOST_CHUNK = 512 * KIB  # a packed chunk stays in L2
-GPU_TCP_CHUNK = 4 * MIB  # each costs a GPU's worker about the time that PCIe takes to move it
-NCCL_CHUNK = 32 * MIB  # each costs a launch, and NVLink moves this in about that time
-COPY_CHUNK = 1 * MIB  # flows that never leave their worker
+# The chunk size of each kind of flow, when nothing else limits it.
+HOST_CHUNK = 512 * KIB  # A packed chunk stays in the L2 cache.
+# A GPU's worker spends about as long handling a chunk as PCIe takes to move this many bytes.
+GPU_TCP_CHUNK = 4 * MIB
+# Each chunk costs a kernel launch, and NVLink moves this many bytes in about that time.
+NCCL_CHUNK = 32 * MIB
+COPY_CHUNK = 1 * MIB  # for flows that never leave their worker
 GPU_COPY_CHUNK = 64 * MIB
 
-# Filling a flow's pipeline may take this share of its time...
+# Chunks shrink until filling a flow's pipeline takes at most this fraction of the copy's time.
 FILL_SHARE = 0.02
-# ...unless chunks would then be too small or too brief to be worth their handling.
+# They do not shrink below this size or duration, where handling a chunk would cost too much.
 _SMALLEST_CHUNK = 64 * KIB
-_BRIEFEST_CHUNK_SECONDS = 200e-6
+_SHORTEST_CHUNK_SECONDS = 200e-6
 
-# In each direction, on one device.
+# The most lanes that one device has in each direction.
 MAX_LANES = 16
-MAX_OWN_LANES = 32  # up to this many TCP connections share no lane, which would tie their speeds
-MAX_NCCL_LANES = 4  # fewer, since they want larger slots
+# Up to this many TCP channels each get their own lane, because channels that share a lane are
+# forced to move at the same pace.
+MAX_UNSHARED_LANES = 32
+MAX_NCCL_LANES = 4  # NCCL gets fewer lanes, because it needs larger slots.
 MAX_COPY_LANES = 4
-# A plan takes this share of roomy registers, so that other transfers run beside it,
+# A plan takes this fraction of a device's registers, so that other transfers can run beside it.
 REGISTER_SHARE = 1 / 3
-# and more only to keep its slots this large.
-ROOMY_SLOT = 256 * KIB
-ROOMY_GPU_SLOT = 1 * MIB
-# Lanes are merged rather than given slots smaller than this.
-CRAMPED_SLOT = 32 * KIB
+# It takes more only where its slots would otherwise be smaller than this.
+PREFERRED_SLOT = 256 * KIB
+PREFERRED_GPU_SLOT = 1 * MIB
+# Channels share lanes rather than get slots smaller than this.
+SMALLEST_SLOT = 32 * KIB
 
-# TCP connections are added between two nodes until each has at most this to carry,
-STREAM_BANDWIDTH = 0.63e9
-MAX_STREAMS = 4
-# as long as each gets this many bytes.
+# TCP connections are added between two nodes until each carries at most this many bytes a second.
+CONNECTION_BANDWIDTH = 0.63e9
+MAX_CONNECTIONS = 4
+# A stripe is added only if each stripe still gets this many bytes.
 SMALLEST_STRIPE = 4 * MIB
-# A flow that would be cut into smaller parts than this goes whole into one stripe.
+# A flow goes whole into one stripe if cutting it would give parts smaller than this.
 SMALLEST_PART = 1 * MIB
-# A path takes up to this many connections to win its planned share of a link from the others.
-MAX_WEIGHT = 12
+# The most stripes that a path may use to get its planned share of a link that other paths use too.
+MAX_STRIPES = 12
 
-# Runs shorter than this are packed by their sender, so those of neighbouring ranks are joined.
+# A sender must pack contiguous runs shorter than this, so `match.seams` joins such runs.
 SHORT_RUN = 2 * KIB
 
 # Paged copies are planned for a request of this size.
@@ -50,4 +54,4 @@ TYPICAL_PAGED_REQUEST = 32 * MIB
 
 
 def smallest_chunk(bandwidth: float) -> float:
-    return max(_SMALLEST_CHUNK, bandwidth * _BRIEFEST_CHUNK_SECONDS)
+    return max(_SMALLEST_CHUNK, bandwidth * _SHORTEST_CHUNK_SECONDS)

@@ -1,4 +1,5 @@
-"""Pass 4: gives flows their channels, stripes, lanes, slots and chunk sizes.
+"""Pass 4: gives flows their stripes, channels, lanes, slots and chunk sizes.
 
-It may import the earlier passes and `model`.
+`stripes.add_stripes` runs first, and then `chunks.allocate`. The pass may import the earlier passes
+and `model`.
 """

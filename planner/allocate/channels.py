@@ -1,4 +1,8 @@
-"""Gathers the hops of all flows into connections."""
+"""Assigns the hops of all flows to channels.
+
+`stripes` and `chunks` call `find_channels`. Hops share a channel if they have the same devices,
+ports, stripe and distance from their source.
+"""
 
 from dataclasses import dataclass
 
@@ -6,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorway.core.limits import check_limit
-from tensorway.planner.arrays import Ints, distinct, rank_within
+from tensorway.planner.arrays import Ints, distinct, index_within
 from tensorway.planner.limits import MAX_CHANNELS
 from tensorway.planner.place.devices import NONE
 from tensorway.planner.place.flows import NO_CHANNEL, Flows
@@ -14,6 +18,8 @@ from tensorway.planner.place.flows import NO_CHANNEL, Flows
 
 @dataclass(frozen=True, eq=False)
 class Channels:
+    """A table with a row for each channel, except that `of_stage` has a row for each stage."""
+
     of_stage: Ints  # the channel that feeds each stage, or NONE
     sender: Ints
     receiver: Ints
@@ -24,14 +30,15 @@ class Channels:
     depth: Ints
     size: Ints
     feeds_relay: NDArray[np.bool_]
-    reads_memory: NDArray[np.bool_]  # False if it only passes on what a relay holds in slots
+    # False if the channel only sends on what a relay holds in its slots.
+    reads_memory: NDArray[np.bool_]
 
 
 def find_channels(flows: Flows) -> Channels:
-    """Hops share a connection only if they are equally far from their sources.
+    """Return the channels of these flows. Hops at different depths never share one.
 
-    A connection carries its chunks in one order. If a hop early in one tree had to wait behind a
-    hop late in another, trees that run in opposite directions would empty each other's pipelines.
+    A channel carries its chunks in one order. If an early hop of one tree had to wait behind a late
+    hop of another, two trees that run in opposite directions would stall each other's pipelines.
     """
     hops = np.flatnonzero(flows.transport != NO_CHANNEL)
     parents = flows.parent[hops]
@@ -52,9 +59,9 @@ def find_channels(flows: Flows) -> Channels:
         flows.out_port[hops[example]],
         flows.in_port[hops[example]],
         flows.transport[hops[example]],
-        rank_within(distinct(sender[example], receiver[example])[1]),
+        index_within(distinct(sender[example], receiver[example])[1]),
         flows.depth[hops[example]],
         size,
-        np.bincount(channel, flows.party[hops] == NONE, count) > 0,
-        np.bincount(channel, flows.party[parents] != NONE, count) > 0,
+        np.bincount(channel, flows.rank[hops] == NONE, count) > 0,
+        np.bincount(channel, flows.rank[parents] != NONE, count) > 0,
     )

@@ -1,4 +1,8 @@
-"""Pass 4: give each connection a lane and each lane its slots, and cut chunks to fit every hop."""
+"""Gives each channel a lane and each lane its slots, and chooses each flow's chunk size.
+
+`passes` calls `allocate`. A flow has one chunk size from end to end, so it must fit the smallest
+slot on the way. The slots of a device must fit its registers, or the copy is refused.
+"""
 
 from dataclasses import dataclass
 
@@ -10,7 +14,7 @@ from tensorway.core.errors import InputError
 from tensorway.core.plans.program import Lane
 from tensorway.planner import tuning
 from tensorway.planner.allocate.channels import Channels, find_channels
-from tensorway.planner.allocate.lanes import Division, End, aligned, divide
+from tensorway.planner.allocate.lanes import ChannelEnd, LaneAssignment, aligned, assign_lanes
 from tensorway.planner.arrays import Floats, Ints, along_paths, largest_by, starts_of
 from tensorway.planner.model.network import Network
 from tensorway.planner.model.resources import HOST
@@ -20,12 +24,12 @@ from tensorway.planner.place.flows import Flows
 
 @dataclass(frozen=True, eq=False)
 class Allocation:
-    chunk: Ints  # for each flow
+    chunk: Ints  # the chunk size of each flow
     channels: Channels
-    # Ends are numbered 2 * channel for the sender's, and one more for the receiver's.
-    ends: dict[int, Ints]  # by device
-    lane_of: Ints  # for each end
-    lanes: dict[int, list[Lane]]  # by device
+    # The sending end of channel c has the number 2c, and the receiving end has 2c + 1.
+    ends: dict[int, Ints]  # the channel ends of each device
+    lane_of: Ints  # the lane of each end, within its device
+    lanes: dict[int, list[Lane]]  # the lanes of each device
 
 
 def allocate(
@@ -43,20 +47,21 @@ def allocate(
     ends = _ends_by_device(channels)
     wanted = _largest_by_end(channels, channel, chunk[flow])
     described = _describe_ends(channels)
-    divisions = {
-        device: _divide(
+    assignments = {
+        device: _assign_or_refuse(
             devices, device, [described[e] for e in own.tolist()], wanted[own], chunk_size
         )
         for device, own in ends.items()
     }
+    # Shrink each chunk to the smallest slot on its way, and then each slot to its largest chunk.
     lane_of, room = np.zeros_like(wanted), np.zeros_like(wanted)
     for device, own in ends.items():
-        lane_of[own], room[own] = divisions[device].lane_of, divisions[device].largest_slot
+        lane_of[own], room[own] = assignments[device].lane_of, assignments[device].largest_slot
     takes_slots = np.array([end.takes_slots for end in described], bool)
     room = np.where(takes_slots, room, wanted)
     np.minimum.at(chunk, flow, np.minimum(room[2 * channel], room[2 * channel + 1]))
     needed = _largest_by_end(channels, channel, chunk[flow]) * takes_slots
-    lanes = {device: _sized(divisions[device], needed[own]) for device, own in ends.items()}
+    lanes = {device: _sized(assignments[device], needed[own]) for device, own in ends.items()}
     return Allocation(chunk, channels, ends, lane_of, lanes)
 
 
@@ -67,11 +72,14 @@ def aligned_up(sizes: Ints) -> Ints:
 def _wanted_chunks(
     flows: Flows, channels: Channels, network: Network, devices: Devices, scale: float
 ) -> Ints:
-    """The best chunk for each flow's transports, made smaller where filling its pipeline costs."""
+    """Return the chunk size that each flow would have if registers were unlimited.
+
+    It is the best size for the flow's transports, reduced if the pipeline would be slow to fill.
+    """
     roots = flows.first_stage[:-1]
     if not len(roots):
         return np.zeros(0, np.int64)
-    on_gpu = np.array([place != HOST for place in devices.place])[flows.device]
+    on_gpu = np.array([location != HOST for location in devices.location])[flows.device]
     meets_gpu = np.logical_or.reduceat(on_gpu, roots)
     best = np.where(on_gpu[roots], tuning.GPU_COPY_CHUNK, tuning.COPY_CHUNK)
     for transport, size in (
@@ -79,7 +87,7 @@ def _wanted_chunks(
         (Transport.TCP, np.where(meets_gpu, tuning.GPU_TCP_CHUNK, tuning.HOST_CHUNK)),
     ):
         best = np.where(np.logical_or.reduceat(flows.transport == transport, roots), size, best)
-    # NONE picks the last entries, which stand for hops inside a node.
+    # A port of NONE indexes the last entry, so a hop inside a node never limits the speed.
     nic = np.append(network.bandwidth[: 2 * len(network.node_of) : 2], np.inf)
     speed = np.minimum.reduceat(np.minimum(nic[flows.out_port], nic[flows.in_port]), roots)
     smallest = np.array([tuning.smallest_chunk(each) for each in speed.tolist()])
@@ -89,9 +97,10 @@ def _wanted_chunks(
 
 
 def _fill_per_byte(flows: Flows, channels: Channels) -> Floats:
-    """The share of the copy's time that each byte of a flow's chunk adds by filling its pipeline.
+    """For each flow, return the fraction of the copy's time that each byte of chunk size adds.
 
-    A connection has the whole time for its bytes, so one byte takes at most 1 / those bytes of it.
+    The first chunk must cross every hop before the pipeline is full. A channel moves all its bytes
+    within the copy's time, so one byte takes at most 1 / (the channel's bytes) of that time.
     """
     own = np.append(1 / channels.size, 0.0)[channels.of_stage] * (flows.out_port != NONE)
     total, slowest = along_paths(flows.parent, own)
@@ -99,7 +108,7 @@ def _fill_per_byte(flows: Flows, channels: Channels) -> Floats:
 
 
 def _ends_by_device(channels: Channels) -> dict[int, Ints]:
-    """Ends at the same depth are neighbours, so that they are the first to share a lane."""
+    """Return each device's channel ends, sorted by depth so that equal depths share lanes first."""
     owner = np.column_stack((channels.sender, channels.receiver)).ravel()
     order = np.lexsort((np.repeat(channels.depth, 2), owner))
     owners, counts = np.unique(owner, return_counts=True)
@@ -107,12 +116,15 @@ def _ends_by_device(channels: Channels) -> dict[int, Ints]:
     return {device: order[starts[n] : starts[n + 1]] for n, device in enumerate(owners.tolist())}
 
 
-def _describe_ends(channels: Channels) -> list[End]:
+def _describe_ends(channels: Channels) -> list[ChannelEnd]:
     columns = (channels.transport, channels.reads_memory, channels.feeds_relay)
     return [
         end
         for transport, reads, feeds in zip(*(column.tolist() for column in columns), strict=True)
-        for end in (End(transport, True, reads, False), End(transport, False, True, feeds))
+        for end in (
+            ChannelEnd(transport, True, reads, False),
+            ChannelEnd(transport, False, True, feeds),
+        )
     ]
 
 
@@ -120,13 +132,13 @@ def _largest_by_end(channels: Channels, channel: Ints, chunk: Ints) -> Ints:
     return np.repeat(largest_by(channel, chunk, len(channels.sender)), 2)
 
 
-def _divide(
-    devices: Devices, device: int, ends: list[End], wanted: Ints, chunk_size: int | None
-) -> Division:
-    registers, is_gpu = devices.registers[device], devices.place[device] != HOST
-    division = divide(registers, is_gpu, ends, int(wanted.max()), chunk_size is not None)
-    if division is not None:
-        return division
+def _assign_or_refuse(
+    devices: Devices, device: int, ends: list[ChannelEnd], wanted: Ints, chunk_size: int | None
+) -> LaneAssignment:
+    registers, is_gpu = devices.registers[device], devices.location[device] != HOST
+    assignment = assign_lanes(registers, is_gpu, ends, int(wanted.max()), chunk_size is not None)
+    if assignment is not None:
+        return assignment
     name = str(devices.ids[device])
     if not registers.sizes:
         raise InputError(f"device {name!r} has no registers, and needs one to send or receive")
@@ -137,6 +149,6 @@ def _divide(
     )
 
 
-def _sized(division: Division, needed: Ints) -> list[Lane]:
-    sizes = largest_by(np.array(division.lane_of), needed, len(division.slot_counts))
-    return list(map(Lane, division.slot_counts, sizes.tolist()))
+def _sized(assignment: LaneAssignment, needed: Ints) -> list[Lane]:
+    sizes = largest_by(np.array(assignment.lane_of), needed, len(assignment.slot_counts))
+    return list(map(Lane, assignment.slot_counts, sizes.tolist()))

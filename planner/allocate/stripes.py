@@ -1,12 +1,14 @@
-"""Cuts flows into stripes, each with connections of its own.
+"""Cuts flows into stripes, each of which gets its own TCP connections.
 
-There are three reasons to:
-
+`passes` calls `add_stripes` before channels get their lanes. There are three reasons to stripe:
 - One TCP connection cannot fill a fast link.
-- A busy link is shared equally by connection, so a path that is planned to take more of it than
-  another needs more connections. Otherwise the large path starves, and its other links idle.
-- That sharing is only roughly equal from moment to moment. If flows from two connections went on
-  in one, it would idle whenever the one whose turn it was had fallen behind.
+- TCP shares a busy link equally among connections. A path that is planned to take more of the link
+  than another therefore needs more connections, or it falls behind and its other links sit idle.
+- That sharing is only roughly equal from moment to moment. If flows arrive on two connections and
+  leave on one, that one sits idle whenever the flow whose chunk is next has fallen behind.
+
+Flows that share a channel advance together. A **component** is a set of flows and channels that are
+tied together in this way, and all of it gets the same number of stripes.
 """
 
 from dataclasses import fields, replace
@@ -25,9 +27,9 @@ from tensorway.planner.arrays import (
     Ints,
     components,
     distinct,
+    index_within,
     largest_by,
     ranges,
-    rank_within,
     starts_of,
 )
 from tensorway.planner.limits import MAX_STAGES
@@ -36,9 +38,11 @@ from tensorway.planner.model.network import Hop, Network
 from tensorway.planner.place.devices import NONE
 from tensorway.planner.place.flows import Flows
 
-_CLOSE_ENOUGH = 1.004
+# A time up to this multiple of the planned time counts as on time.
+_TOLERATED_SLOWDOWN = 1.004
+# These bound the planning time that `_balance_stripes` takes.
 _MAX_TRIES = 60
-_MAX_CONVOYS = 100
+_MAX_COMPONENTS = 100
 
 
 def add_stripes(flows: Flows, network: Network, scale: float) -> Flows:
@@ -46,33 +50,38 @@ def add_stripes(flows: Flows, network: Network, scale: float) -> Flows:
     if not is_tcp.any() or flows.size.sum() * scale < 2 * tuning.SMALLEST_STRIPE:
         return flows
     apart = _keep_apart(flows, scale)
-    striped, lateness = _striped(apart, network, scale)
-    if lateness > _CLOSE_ENOUGH and apart is not flows:
-        # Flows that share a connection keep each other in step, which can matter more.
-        together, their_lateness = _striped(flows, network, scale)
-        if their_lateness * _CLOSE_ENOUGH < lateness:
+    striped, slowdown = _striped(apart, network, scale)
+    if slowdown > _TOLERATED_SLOWDOWN and apart is not flows:
+        # Flows that share a connection advance at the planned ratio, which can be worth more than
+        # keeping them apart. Try that too.
+        together, their_slowdown = _striped(flows, network, scale)
+        if their_slowdown * _TOLERATED_SLOWDOWN < slowdown:
             return together
     return striped
 
 
 def _striped(flows: Flows, network: Network, scale: float) -> tuple[Flows, float]:
-    """Also the time that fair sharing then takes, over the time that was planned."""
+    """Return the striped flows, and their time under fair sharing divided by the planned time."""
     channels = find_channels(flows)
-    convoy, flow_convoy = _convoys(flows, channels)
-    count = int(convoy.max()) + 1
-    size = largest_by(convoy, channels.size, count).astype(np.float64)
-    affordable = np.clip(size * scale // tuning.SMALLEST_STRIPE, 1, tuning.MAX_WEIGHT).astype(int)
-    stripes = np.clip(largest_by(convoy, _streams(channels, network), count), 1, affordable)
-    lateness = 1.0
-    if 1 < count <= _MAX_CONVOYS:
-        lateness, stripes = _weigh(channels, network, convoy, size, stripes, affordable)
+    component, flow_component = _find_components(flows, channels)
+    count = int(component.max()) + 1
+    size = largest_by(component, channels.size, count).astype(np.float64)
+    affordable = np.clip(size * scale // tuning.SMALLEST_STRIPE, 1, tuning.MAX_STRIPES).astype(int)
+    stripes = np.clip(
+        largest_by(component, _connections_needed(channels, network), count), 1, affordable
+    )
+    slowdown = 1.0
+    if 1 < count <= _MAX_COMPONENTS:
+        slowdown, stripes = _balance_stripes(
+            channels, network, component, size, stripes, affordable
+        )
     if stripes.max() > 1:
-        flows = _cut(flows, np.append(stripes, 1)[flow_convoy], flow_convoy, scale)
-    return flows, lateness
+        flows = _cut(flows, np.append(stripes, 1)[flow_component], flow_component, scale)
+    return flows, slowdown
 
 
 def _keep_apart(flows: Flows, scale: float) -> Flows:
-    """Flows that start on different connections stay on different ones, while lanes last."""
+    """Give different stripes to flows that start on different channels, as far as lanes allow."""
     roots = flows.first_stage[:-1]
     uses_nccl = np.logical_or.reduceat(flows.transport == Transport.NCCL, roots)
     goes_on = (np.maximum.reduceat(flows.depth, roots) > 1) & ~uses_nccl
@@ -80,28 +89,29 @@ def _keep_apart(flows: Flows, scale: float) -> Flows:
     if len(chosen) < 2:
         return flows
     channels = find_channels(flows)
-    convoy, first = _convoys(flows, channels)[1][chosen], channels.of_stage[roots[chosen] + 1]
-    example, start = distinct(convoy, first)
+    component = _find_components(flows, channels)[1][chosen]
+    first = channels.of_stage[roots[chosen] + 1]
+    example, start = distinct(component, first)
     room = max(tuning.MAX_LANES // _lanes(channels, channels.depth > 1), 1)
     stripe = flows.stripe.copy()
-    stripe[chosen] = rank_within(convoy[example])[start] % min(room, tuning.MAX_STREAMS)
+    stripe[chosen] = index_within(component[example])[start] % min(room, tuning.MAX_CONNECTIONS)
     return replace(flows, stripe=stripe) if stripe.any() else flows
 
 
-def _convoys(flows: Flows, channels: Channels) -> tuple[Ints, Ints]:
-    """Flows that share a connection advance as one. Each channel's convoy, and each flow's."""
+def _find_components(flows: Flows, channels: Channels) -> tuple[Ints, Ints]:
+    """Return the component of each channel, and that of each flow (NONE if it has no channel)."""
     hops = np.flatnonzero(channels.of_stage != NONE)
     channel, count = channels.of_stage[hops], len(channels.size)
     label = components(channel, count + flows.flow[hops])
-    convoy = np.unique(label[:count], return_inverse=True)[1]
-    flow_convoy = np.full(len(flows.group), NONE)
-    flow_convoy[flows.flow[hops]] = convoy[channel]
-    return convoy, flow_convoy
+    component = np.unique(label[:count], return_inverse=True)[1]
+    flow_component = np.full(len(flows.group), NONE)
+    flow_component[flows.flow[hops]] = component[channel]
+    return component, flow_component
 
 
-def _streams(channels: Channels, network: Network) -> Ints:
-    """How many connections each channel needs to carry its share of its two NICs."""
-    streams = np.ones(len(channels.size), np.int64)
+def _connections_needed(channels: Channels, network: Network) -> Ints:
+    """Return how many connections each channel needs to carry its share of its two NICs."""
+    needed = np.ones(len(channels.size), np.int64)
     tcp = (channels.transport == Transport.TCP) & (channels.out_port != NONE)
     size, sent, received = (
         channels.size[tcp],
@@ -110,58 +120,60 @@ def _streams(channels: Channels, network: Network) -> Ints:
     )
     shares = [size / np.bincount(nic, size)[nic] for nic in (sent, received)]
     speed = np.minimum(shares[0] * network.bandwidth[sent], shares[1] * network.bandwidth[received])
-    wanted = np.minimum(speed / tuning.STREAM_BANDWIDTH, shares[0] * tuning.MAX_STREAMS)
-    streams[tcp] = np.ceil(wanted - 0.25)
-    return streams
+    wanted = np.minimum(speed / tuning.CONNECTION_BANDWIDTH, shares[0] * tuning.MAX_CONNECTIONS)
+    needed[tcp] = np.ceil(wanted - 0.25)
+    return needed
 
 
-def _weigh(
-    channels: Channels, network: Network, convoy: Ints, size: Floats, streams: Ints, most: Ints
+def _balance_stripes(
+    channels: Channels, network: Network, component: Ints, size: Floats, needed: Ints, most: Ints
 ) -> tuple[float, Ints]:
-    """Stripes for each convoy that keep all to the plan, and come as near as they can to `streams`.
+    """Choose each component's number of stripes, and return the slowdown and those numbers.
 
-    All would keep to it if each connection had as much to carry as any other. So the next stripe
-    goes to the late convoy with the fullest connections, or else to one that lacks streams.
+    The first aim is that all components finish in the planned time, which they would if every
+    connection carried equally many bytes. So stripes are added one at a time, each to the late
+    component with the most bytes for each connection. If none is late, the stripe goes to a
+    component that has fewer than `needed`.
     """
-    work = _work(channels, network, convoy)
+    work = _work(channels, network, component)
     planned = np.bincount(work.resource, work.seconds).max()
     shortest = np.maximum(largest_by(work.job, work.seconds, len(size)), planned * 1e-9)
-    stripes = np.ones_like(streams)
+    stripes = np.ones_like(needed)
     tried = []
     for _ in range(_MAX_TRIES):
         finish = finish_times(work, size / stripes, shortest)
         tried.append((float(finish.max() / planned), stripes))
-        late = finish > planned * _CLOSE_ENOUGH
-        wanting = (late if late.any() else stripes < streams) & (stripes < most)
-        stripes = stripes + (np.arange(len(size)) == np.argmax(size / stripes * wanting))
-        # Keeping to the plan is worth more lanes than another stream is.
-        room = tuning.MAX_OWN_LANES if late.any() else tuning.MAX_LANES
-        if not wanting.any() or _lanes(channels, stripes[convoy]) > room:
+        late = finish > planned * _TOLERATED_SLOWDOWN
+        candidates = (late if late.any() else stripes < needed) & (stripes < most)
+        stripes = stripes + (np.arange(len(size)) == np.argmax(size / stripes * candidates))
+        # Finishing on time justifies more lanes than filling a fast link does.
+        room = tuning.MAX_UNSHARED_LANES if late.any() else tuning.MAX_LANES
+        if not candidates.any() or _lanes(channels, stripes[component]) > room:
             break
-    least = min(lateness for lateness, _ in tried)
-    good = [each for each in tried if each[0] <= least * _CLOSE_ENOUGH]
-    return min(good, key=lambda each: np.maximum(streams - each[1], 0).sum())
+    least = min(slowdown for slowdown, _ in tried)
+    good = [each for each in tried if each[0] <= least * _TOLERATED_SLOWDOWN]
+    return min(good, key=lambda each: np.maximum(needed - each[1], 0).sum())
 
 
 def _lanes(channels: Channels, stripes: NDArray[Any]) -> int:
-    """The most connections that any device would have in one direction."""
+    """Return the most channels that any device would have in one direction."""
     return int(max(np.bincount(end, stripes).max() for end in (channels.sender, channels.receiver)))
 
 
-def _work(channels: Channels, network: Network, convoy: Ints) -> Work:
+def _work(channels: Channels, network: Network, component: Ints) -> Work:
     between = np.flatnonzero(channels.out_port != NONE)
     hops = map(Hop, channels.out_port[between].tolist(), channels.in_port[between].tolist())
     uses = [
         (c, r) for c, hop in zip(between.tolist(), hops, strict=True) for r in network.uses([hop])
     ]
     channel, resource = np.array(uses).T
-    example, row = distinct(convoy[channel], resource)
+    example, row = distinct(component[channel], resource)
     seconds = np.bincount(row, channels.size[channel] / network.bandwidth[resource])
-    return Work(convoy[channel[example]], resource[example], seconds.astype(float))
+    return Work(component[channel[example]], resource[example], seconds.astype(float))
 
 
-def _cut(flows: Flows, stripes: Ints, convoy: Ints, scale: float) -> Flows:
-    """Large flows are cut into equal parts, and small ones are dealt out whole."""
+def _cut(flows: Flows, stripes: Ints, component: Ints, scale: float) -> Flows:
+    """Cut large flows into equal parts, and give small flows whole to the stripes in turn."""
     is_large = (flows.size * scale >= stripes * tuning.SMALLEST_PART) & (
         flows.size >= stripes * SLOT_ALIGNMENT
     )
@@ -171,10 +183,10 @@ def _cut(flows: Flows, stripes: Ints, convoy: Ints, scale: float) -> Flows:
     step = (flows.size // parts // SLOT_ALIGNMENT * SLOT_ALIGNMENT)[whole]
     start = flows.start[whole] + part * step
     stop = np.where(part == parts[whole] - 1, flows.stop[whole], start + step)
-    turn = np.empty_like(convoy)
-    turn[np.argsort(convoy, kind="stable")] = np.arange(len(convoy))
+    turn = np.empty_like(component)
+    turn[np.argsort(component, kind="stable")] = np.arange(len(component))
     stripe = np.where(is_large[whole], part, (turn % stripes)[whole])
-    stripe += flows.stripe[whole] * tuning.MAX_WEIGHT
+    stripe += flows.stripe[whole] * tuning.MAX_STRIPES
 
     counts = np.diff(flows.first_stage)[whole]
     first = starts_of(counts)

@@ -1,4 +1,9 @@
-"""The flow LP: each needer draws its own flow, and flows of one demand share a hop's bytes."""
+"""A lower bound on the time between nodes, from a network-flow LP.
+
+Each destination node must receive its own unit of network flow from the suppliers. A hop carries a
+demand's bytes only once for all destinations, so its load is the largest of their flows, not the
+sum. `lower_bound` calls `flow_seconds`.
+"""
 
 from collections.abc import Sequence
 
@@ -8,24 +13,27 @@ from tensorway.planner.arrays import Floats, Ints
 from tensorway.planner.model.network import Hop, Network
 from tensorway.planner.route.demands import Demand
 
-# Within this share, the solver's answer may be too high.
+# The solver's answer may be too high by this fraction, so the bound is lowered by as much.
 _TOLERANCE = 1e-6
 
 
 def variable_count(network: Network, demands: Sequence[Demand]) -> int:
     hops = sum(
         len(members) * len(network.members[target])
-        for members, links in zip(network.members, network.links, strict=True)
-        for target, _ in links
+        for members, reachable in zip(network.members, network.reachable, strict=True)
+        for target, _ in reachable
     )
-    return hops * sum(len(demand.needers) for demand in demands)
+    return hops * sum(len(demand.destinations) for demand in demands)
 
 
 def flow_seconds(network: Network, demands: Sequence[Demand], unit: float) -> float:
-    """The LP's optimum, or 0 if it has none. `unit` is a time of about that size."""
+    """Return the LP's optimum, or 0 if it has none.
+
+    `unit` is a rough estimate of the answer, which keeps the LP well scaled.
+    """
     from tensorway.planner.lp.highs import LinearProgram
 
-    model = _Model(network, unit)
+    model = _FlowLP(network, unit)
     for demand in demands:
         model.add(demand)
     program = LinearProgram(np.concatenate(model.lower), np.concatenate(model.upper), "ipm")
@@ -37,16 +45,16 @@ def flow_seconds(network: Network, demands: Sequence[Demand], unit: float) -> fl
     return 0.0 if solution is None else float(solution[0][0]) * unit * (1 - _TOLERANCE)
 
 
-class _Model:
-    """Column 0 is the time, and the first rows say that no resource works for longer."""
+class _FlowLP:
+    """The LP's matrix. Column 0 is the time, and the first rows keep each resource within it."""
 
     def __init__(self, network: Network, unit: float) -> None:
         self._network = network
         self._capacity = network.bandwidth * unit
         hops = [
             Hop(sender, receiver)
-            for members, links in zip(network.members, network.links, strict=True)
-            for target, _ in links
+            for members, reachable in zip(network.members, network.reachable, strict=True)
+            for target, _ in reachable
             for sender in members
             for receiver in network.members[target]
             if network.node_of[sender] != network.node_of[receiver]
@@ -72,14 +80,14 @@ class _Model:
         carried[usable] = self._new_columns(int(usable.sum()))
         user, used = self._user[usable[self._user]], self._used[usable[self._user]]
         self._put(carried[user], used, demand.size / self._capacity[used])
-        for needer in demand.needers:
-            hops = np.flatnonzero(usable & (self._sender != needer))
+        for destination in demand.destinations:
+            hops = np.flatnonzero(usable & (self._sender != destination))
             flow = carried[hops]
-            if len(demand.needers) > 1:
+            if len(demand.destinations) > 1:
                 flow, within = self._new_columns(len(hops)), self._new_rows(len(hops))
                 self._put(flow, within, 1.0)
                 self._put(carried[hops], within, -1.0)
-            kept = (np.arange(len(supplies)) == needer).astype(float)
+            kept = (np.arange(len(supplies)) == destination).astype(float)
             balance = self._new_rows(len(supplies), np.where(supplies, -np.inf, kept), kept)
             self._put(flow, balance[self._receiver[hops]], 1.0)
             self._put(flow, balance[self._sender[hops]], -1.0)

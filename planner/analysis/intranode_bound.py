@@ -1,4 +1,8 @@
-"""The flow LP inside a node: each needer draws its own flow, and flows share links."""
+"""A lower bound on the time inside a node, from the LP of `flow_bound` over the node's own links.
+
+`lower_bound` calls `inner_flow_seconds`. Only the busiest few kinds of node are solved, which can
+make the bound lower but never wrong.
+"""
 
 from collections import Counter
 
@@ -7,8 +11,14 @@ import numpy as np
 from tensorway.core.cluster.topology import Node
 from tensorway.planner.match.intersect import Matching
 from tensorway.planner.model.network import Network
-from tensorway.planner.model.resources import HOST_GPU_BANDWIDTH, place_of
-from tensorway.planner.place.intranode.problem import OUTSIDE, Interior, Link, Spread, find_spreads
+from tensorway.planner.model.resources import HOST_GPU_BANDWIDTH, location_of
+from tensorway.planner.place.intranode.problem import (
+    OUTSIDE,
+    IntranodeDemand,
+    IntranodeHop,
+    IntranodeProblem,
+    find_intranode_demands,
+)
 
 _MAX_KINDS_OF_NODE = 3
 
@@ -16,69 +26,73 @@ _MAX_KINDS_OF_NODE = 3
 def inner_flow_seconds(
     network: Network, matching: Matching, known: float, max_variables: int
 ) -> float:
-    """The best of `known` and the bounds of the nodes that have the most to do."""
-    spreads = find_spreads(matching)
-    nodes = [network.nodes[network.number[name]] for name in sorted(spreads)]
-    longest = {node.name: _longest(node, spreads[node.name]) for node in nodes}
-    solved: set[Interior] = set()
+    """Return the largest of the bound `known` and the bounds of the busiest nodes."""
+    demands = find_intranode_demands(matching)
+    nodes = [network.nodes[network.number[name]] for name in sorted(demands)]
+    longest = {node.name: _longest(node, demands[node.name]) for node in nodes}
+    solved: set[IntranodeProblem] = set()
     for node in sorted(nodes, key=lambda node: -longest[node.name]):
         if longest[node.name] <= known or len(solved) == _MAX_KINDS_OF_NODE:
             break
-        interior = Interior.of(node, spreads[node.name], {place_of(d.name) for d in node.devices})
-        if interior not in solved:
-            solved.add(interior)
-            known = max(known, _solve(interior, longest[node.name], max_variables))
+        problem = IntranodeProblem.of(
+            node, demands[node.name], {location_of(d.name) for d in node.devices}
+        )
+        if problem not in solved:
+            solved.add(problem)
+            known = max(known, _solve(problem, longest[node.name], max_variables))
     return known
 
 
-def _longest(node: Node, spreads: Counter[Spread]) -> float:
-    """A time that chains would keep to, even over the slowest kind of link."""
+def _longest(node: Node, demands: Counter[IntranodeDemand]) -> float:
+    """Return an upper bound on a node's time: that of chains over its slowest kind of link."""
     speed = min([HOST_GPU_BANDWIDTH, *(fabric.bandwidth for fabric in node.fabrics)])
-    return sum(spreads.values()) / speed
+    return sum(demands.values()) / speed
 
 
-def _solve(interior: Interior, unit: float, max_variables: int) -> float:
+def _solve(problem: IntranodeProblem, unit: float, max_variables: int) -> float:
     from tensorway.planner.lp.highs import LinearProgram
 
-    model = _Model(interior, unit)
-    for spread, size in interior.spreads:
-        # Leaving a spread out can only make the rest faster.
-        if model.columns + len(interior.links) * (len(spread.needers) + 1) <= max_variables:
-            model.add(spread, size)
+    model = _IntranodeLP(problem, unit)
+    for demand, size in problem.demands:
+        # A demand that would make the LP too large is left out, which can only lower the bound.
+        if model.columns + len(problem.hops) * (len(demand.destinations) + 1) <= max_variables:
+            model.add(demand, size)
     program = LinearProgram(np.array(model.lower), np.array(model.upper), "ipm")
     costs = (np.arange(model.columns) == 0).astype(float)
     program.add_columns(costs, *map(np.array, zip(*model.entries, strict=True)))
     solution = program.solve()
-    # The solver's tolerance must not lift a bound over the optimum.
+    # Subtract the solver's tolerance, so that the bound is never above the true optimum.
     return max(float(solution[0][0]) - 1e-7, 0.0) * (1 - 1e-6) * unit if solution else 0.0
 
 
-class _Model:
-    """Column 0 is the time, in units of `unit`. The first rows are the resources."""
+class _IntranodeLP:
+    """The LP's matrix. Column 0 is the time divided by `unit`. The first rows are resources."""
 
-    def __init__(self, interior: Interior, unit: float) -> None:
-        self._interior = interior
+    def __init__(self, problem: IntranodeProblem, unit: float) -> None:
+        self._problem = problem
         self._unit = unit
-        self.lower = [-np.inf] * len(interior.bandwidth)
-        self.upper = [0.0] * len(interior.bandwidth)
-        self.entries = [(0, resource, -1.0) for resource in range(len(interior.bandwidth))]
+        self.lower = [-np.inf] * len(problem.bandwidth)
+        self.upper = [0.0] * len(problem.bandwidth)
+        self.entries = [(0, resource, -1.0) for resource in range(len(problem.bandwidth))]
         self.columns = 1
 
-    def add(self, spread: Spread, size: int) -> None:
-        places = [*sorted(spread.needers), *self._interior.idle_gpus(spread)]
-        senders = {*places, *spread.holders}
-        carried: dict[Link, int] = {}
-        for (sender, receiver), uses in self._interior.links:
-            if sender in senders and receiver in places:
-                seconds = {r: size / self._interior.bandwidth[r] / self._unit for r in uses}
+    def add(self, demand: IntranodeDemand, size: int) -> None:
+        locations = [*sorted(demand.destinations), *self._problem.idle_gpus(demand)]
+        senders = {*locations, *demand.holders}
+        carried: dict[IntranodeHop, int] = {}
+        for (sender, receiver), uses in self._problem.hops:
+            if sender in senders and receiver in locations:
+                seconds = {r: size / self._problem.bandwidth[r] / self._unit for r in uses}
                 carried[sender, receiver] = self._column(seconds)
-        if not spread.holders:
+        if not demand.holders:
             once = self._row(-np.inf, 1.0)
-            carried |= {(OUTSIDE, place): self._column({once: 1.0}) for place in places}
-        for needer in sorted(spread.needers):
-            balance = {p: self._row(float(p == needer), float(p == needer)) for p in places}
+            carried |= {(OUTSIDE, location): self._column({once: 1.0}) for location in locations}
+        for destination in sorted(demand.destinations):
+            balance = {
+                p: self._row(float(p == destination), float(p == destination)) for p in locations
+            }
             for (sender, receiver), column in carried.items():
-                if sender != needer:
+                if sender != destination:
                     within = self._row(-np.inf, 0.0)
                     self.entries.append((column, within, -1.0))
                     leaves = {balance[sender]: -1.0} if sender in balance else {}

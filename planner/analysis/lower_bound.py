@@ -1,8 +1,8 @@
-"""A time that no plan can beat, worked out from the problem alone.
+"""Computes a time that no plan can beat, from the problem alone.
 
-It holds for every plan that takes a piece into each node at most once, and not at all into a node
-that holds it, and in which only GPUs relay inside a node. It leaves out latency and the size of
-registers.
+`report`, tests and benchmarks compare plans with it. It holds for every plan in which a piece
+enters each node at most once, never enters a node that holds it, and is relayed inside a node only
+by GPUs. It ignores latency and the size of registers.
 """
 
 from collections import Counter, defaultdict
@@ -52,34 +52,37 @@ def _between_nodes(network: Network, matching: Matching, max_variables: int) -> 
     if variable_count(network, demands) > max_variables:
         method = "cuts"
         network, demands = _merge_alike(network, demands)
-        demands = _thin_out(network, demands, max_variables)
+        demands = _shrink_problem(network, demands, max_variables)
     flow = flow_seconds(network, demands, cut) if demands else 0.0
     return Bound(max(cut, flow), method)
 
 
 def _senders_seconds(network: Network, demands: Sequence[Demand]) -> float:
-    """Every byte that a needer takes in was sent by some node that may send."""
+    """Return the time that all nodes that may send need to send all the bytes that are received."""
     suppliers = {node for demand in demands for node in demand.suppliers}
     speed = sum(
         float(network.bandwidth[2 * port])
         for port, node in enumerate(network.node_of)
         if network.has_registers[node] and (node in suppliers or network.may_forward[node])
     )
-    return sum(d.size * len(d.needers) for d in demands) / speed if speed else 0.0
+    return sum(d.size * len(d.destinations) for d in demands) / speed if speed else 0.0
 
 
 def _merge_alike(network: Network, demands: Sequence[Demand]) -> tuple[Network, list[Demand]]:
-    """Nodes with the same networks and the same part to play become one, with all their NICs.
+    """Merge nodes that have the same networks and the same role into one node with all their NICs.
 
-    That can only make the copy faster, and it keeps every cut that runs between such groups.
+    Merging can only make the copy faster, so the result is still a lower bound. It keeps every cut
+    that runs between such groups of nodes.
     """
     suppliers = {node for demand in demands for node in demand.suppliers}
-    needers = {node for demand in demands for node in demand.needers}
+    destinations = {node for demand in demands for node in demand.destinations}
     groups: dict[object, list[int]] = {}
     for node, ports in enumerate(network.ports):
         networks = frozenset(network.network_of[port] for port in ports)
         able = network.has_registers[node], network.may_forward[node]
-        groups.setdefault((networks, node in suppliers, node in needers, able), []).append(node)
+        groups.setdefault((networks, node in suppliers, node in destinations, able), []).append(
+            node
+        )
     nodes = [_merged_node(network, members) for members in groups.values()]
     forbidden = tuple(n.name for n in nodes if not network.may_forward[network.number[n.name]])
     uplinks = tuple(
@@ -96,7 +99,7 @@ def _merge_alike(network: Network, demands: Sequence[Demand]) -> tuple[Network, 
     sizes: defaultdict[tuple[frozenset[int], frozenset[int]], float] = defaultdict(float)
     for demand in demands:
         holders = frozenset(group_of[node] for node in demand.suppliers)
-        sizes[holders, frozenset(group_of[n] for n in demand.needers) - holders] += demand.size
+        sizes[holders, frozenset(group_of[n] for n in demand.destinations) - holders] += demand.size
     return merged, [Demand(tuple(a), tuple(b), size) for (a, b), size in sizes.items() if b]
 
 
@@ -109,41 +112,48 @@ def _merged_node(network: Network, members: list[int]) -> Node:
     return Node(network.nodes[members[0]].name, (Device("cpu:0", registers),), memberships)
 
 
-def _thin_out(network: Network, demands: list[Demand], max_variables: int) -> list[Demand]:
-    """Leave out needers, then small demands, until the LP is quick. Less to do is never slower."""
+def _shrink_problem(network: Network, demands: list[Demand], max_variables: int) -> list[Demand]:
+    """Drop destinations, and then small demands, until the LP is small enough.
+
+    A copy with less to do is never slower, so the result is still a lower bound.
+    """
     demands = sorted(demands, key=lambda demand: -demand.size)
     while variable_count(network, demands) > max_variables:
-        if any(len(demand.needers) > 1 for demand in demands):
-            demands = [Demand(d.suppliers, d.needers[::2], d.size) for d in demands]
+        if any(len(demand.destinations) > 1 for demand in demands):
+            demands = [Demand(d.suppliers, d.destinations[::2], d.size) for d in demands]
         else:
             demands = demands[: len(demands) // 2]
     return demands
 
 
 def inner_seconds(network: Network, matching: Matching) -> float:
-    """Devices take in, over the links of their own node, all but what comes off the network."""
-    devices = [party.device for party in matching.parties]
+    """Return a bound from the bytes that each device must receive over its own node's links.
+
+    That is everything that it needs, except what arrives directly from the network.
+    """
+    devices = [rank.device for rank in matching.ranks]
     holders = {
-        n: {devices[p] for p in matching.crowds[n]} for n in {g.suppliers for g in matching.groups}
+        n: {devices[p] for p in matching.rank_groups[n]}
+        for n in {g.suppliers for g in matching.groups}
     }
     sizes: Counter[tuple[int, frozenset[DeviceId]]] = Counter()
     sinks: dict[int, dict[str, Counter[DeviceId]]] = {}
     for group in matching.groups:
         if group.sinks not in sinks:
             by_node = sinks[group.sinks] = defaultdict(Counter)
-            for party in matching.crowds[group.sinks]:
-                by_node[devices[party].node][devices[party]] += 1
+            for rank in matching.rank_groups[group.sinks]:
+                by_node[devices[rank].node][devices[rank]] += 1
         near = frozenset(d for d in holders[group.suppliers] if d.node in sinks[group.sinks])
         sizes[group.sinks, near] += group.size
-    intake = _Intake(network)
-    for (crowd, near), size in sizes.items():
+    incoming = _IncomingBytes(network)
+    for (rank_group, near), size in sizes.items():
         supplied = {device.node for device in near}
-        for node, copies in sinks[crowd].items():
-            intake.add(node, copies, near if node in supplied else frozenset(), size)
-    return intake.seconds()
+        for node, copies in sinks[rank_group].items():
+            incoming.add(node, copies, near if node in supplied else frozenset(), size)
+    return incoming.seconds()
 
 
-class _Intake:
+class _IncomingBytes:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._by_device: Counter[DeviceId] = Counter()
@@ -159,7 +169,8 @@ class _Intake:
             self._within_gpu[device] += (count - linked) * size
             self._by_node[node] += linked * size
             self._receivers[node].add(device)
-            # Any one of the node's devices may be the one that the network feeds.
+            # Any one device of the node might be the one that receives from the network, so each is
+            # counted as if it were.
             self._by_device[device] += (linked - (not holders)) * size
         self._by_node[node] -= size * (not holders)
 

@@ -1,4 +1,7 @@
-"""A plan with all that can be said of it beforehand: its time, its trees, and what it beats."""
+"""Plans a copy and collects what can be said of it: its time, its lower bound and its routes.
+
+`tensorway plan` calls `analyse`, and displays the result.
+"""
 
 import time
 from collections import Counter
@@ -22,16 +25,17 @@ from tensorway.planner.route.single_tree import direct_routing
 class NodeHop(NamedTuple):
     sender: str
     receiver: str
-    network: str  # the sender's
+    network: str  # the sender's network
 
 
 class NodeRoute(NamedTuple):
     """All the flows that take one tree of nodes."""
 
     source: str
-    hops: tuple[NodeHop, ...]  # parents first; none if it stays inside the source's node
+    # Parents come first. It is empty if the flows stay inside the source's node.
+    hops: tuple[NodeHop, ...]
     size: int
-    chunk: int  # the largest
+    chunk: int  # the largest chunk size among the flows
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +44,7 @@ class Analysis:
     planning_seconds: float
     simulation: Simulation
     bound: Bound
-    direct_seconds: float  # if each destination rank got its own copy by a shortest path
+    direct_seconds: float  # the time if each destination rank got its own copy by a shortest path
     routes: list[NodeRoute]  # the largest first
 
 
@@ -57,14 +61,16 @@ def analyse(topology: Topology, problem: CopyProblem) -> Analysis:
 
 
 def _direct_seconds(network: Network, matching: Matching) -> float:
-    node_of = [network.number[party.device.node] for party in matching.parties]
-    ranks_on = [Counter(node_of[party] for party in set(crowd)) for crowd in matching.crowds]
-    by_crowd: Counter[tuple[tuple[int, ...], int]] = Counter()
+    node_of = [network.number[rank.device.node] for rank in matching.ranks]
+    ranks_on = [
+        Counter(node_of[rank] for rank in set(rank_group)) for rank_group in matching.rank_groups
+    ]
+    by_rank_group: Counter[tuple[tuple[int, ...], int]] = Counter()
     for group in matching.groups:
-        by_crowd[tuple(sorted(ranks_on[group.suppliers])), group.sinks] += group.size
+        by_rank_group[tuple(sorted(ranks_on[group.suppliers])), group.sinks] += group.size
     by_node: Counter[tuple[tuple[int, ...], int]] = Counter()
-    for (suppliers, crowd), size in by_crowd.items():
-        for node, ranks in ranks_on[crowd].items():
+    for (suppliers, rank_group), size in by_rank_group.items():
+        for node, ranks in ranks_on[rank_group].items():
             if node not in suppliers:
                 by_node[suppliers, node] += size * ranks
     demands = [Demand(suppliers, (node,), size) for (suppliers, node), size in by_node.items()]
@@ -80,7 +86,7 @@ def _node_routes(wiring: Wiring) -> list[NodeRoute]:
         for c in wiring.connections
     ]
     hops = list(numbers)
-    flow, hop = wiring.stages["flow"][wiring.target], np.array(hop_of, np.int64)[wiring.connection]
+    flow, hop = wiring.stages["flow"][wiring.target], np.array(hop_of, np.int64)[wiring.path]
     order = np.lexsort((wiring.number, flow))
     order = order[hop[order] >= 0]
     flow, hop = flow[order], hop[order]

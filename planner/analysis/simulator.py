@@ -1,9 +1,12 @@
 """Predicts how long a plan takes, from its programs and the topology alone.
 
-Flows that share a lane advance in proportion, as the order of chunks makes them: together they are
-a **convoy**. Convoys share each busy link equally by connection, and a lane moves one chunk at a
-time. To a convoy's time is added that of filling each of its pipelines. The model knows links, not
-processors: a machine too slow to fill its links takes longer.
+Flows that share a lane advance in proportion, because of the order of their chunks. A **component**
+is a set of flows that are tied together in this way. Components share each busy link equally by
+connection, and a lane moves one chunk at a time. The time to fill a flow's pipeline is added to its
+component's time.
+
+`report`, tests and benchmarks call `simulate`. It models links and not processors, so a machine
+that is too slow to fill its links takes longer than predicted.
 """
 
 from collections.abc import Mapping
@@ -14,7 +17,7 @@ import numpy as np
 from tensorway.core.cluster.topology import Topology, Transport
 from tensorway.core.plans.problem import Hints
 from tensorway.core.plans.program import NodePlan
-from tensorway.planner.analysis.wiring import Connection, Wiring, wire
+from tensorway.planner.analysis.wiring import DevicePath, Wiring, wire
 from tensorway.planner.arrays import (
     Floats,
     Ints,
@@ -37,9 +40,9 @@ from tensorway.planner.model.resources import (
 @dataclass(frozen=True, eq=False)
 class Simulation:
     seconds: float
-    loads: dict[Resource, int]  # bytes through each resource that is used
+    loads: dict[Resource, int]  # the bytes through each resource that is used
     wiring: Wiring
-    # For each of the wiring's connections: its bytes, and when the first and the last move.
+    # For each path of `wiring.connections`: its bytes, and the times of its first and last byte.
     size: Ints
     start: Floats
     stop: Floats
@@ -52,33 +55,35 @@ def simulate(topology: Topology, nodes: Mapping[str, NodePlan]) -> Simulation:
         return Simulation(0.0, {}, wiring, np.zeros(0, np.int64), np.zeros(0), np.zeros(0))
     resources, user, used = _resources_used(topology, wiring.connections)
     bandwidth = np.array([resource.bandwidth for resource in resources])
-    size = np.bincount(wiring.connection, wiring.size, count)
+    size = np.bincount(wiring.path, wiring.size, count)
     seconds = size[user] / bandwidth[used]
     busy = np.bincount(used, seconds)
-    alone = largest_by(user, seconds, count) / size  # seconds a byte, with nothing else running
-    # While pipelines fill, a connection gets its planned share of a link or an equal one.
+    # The seconds that one byte of each path takes when nothing else is running.
+    alone = largest_by(user, seconds, count) / size
+    # While pipelines fill, a path gets its planned share of a link or an equal share, whichever is
+    # larger.
     equal = np.bincount(used)[used] / bandwidth[used]
     shared = largest_by(user, np.minimum(busy[used] / size[user], equal), count)
 
-    convoy = _convoys(wiring)
-    convoys = int(convoy.max()) + 1
-    example, row = distinct(convoy[user], used)
-    work = Work(convoy[user[example]], used[example], np.bincount(row, seconds).astype(float))
-    shortest = _lane_seconds(wiring, alone, convoy, convoys)
-    finish = finish_times(work, largest_by(convoy, size, convoys), shortest)
+    component = _find_components(wiring)
+    component_count = int(component.max()) + 1
+    example, row = distinct(component[user], used)
+    work = Work(component[user[example]], used[example], np.bincount(row, seconds).astype(float))
+    shortest = _lane_seconds(wiring, alone, component, component_count)
+    finish = finish_times(work, largest_by(component, size, component_count), shortest)
 
     arrival, delay = _pipeline_delays(wiring, shared)
-    start = -largest_by(wiring.connection, arrival.max() - arrival[wiring.origin], count)
-    stop = finish[convoy] + largest_by(wiring.connection, delay[wiring.target], count)
+    start = -largest_by(wiring.path, arrival.max() - arrival[wiring.origin], count)
+    stop = finish[component] + largest_by(wiring.path, delay[wiring.target], count)
     loads = dict(zip(resources, np.bincount(used, size[user]).astype(int).tolist(), strict=True))
     start += arrival.max()
     return Simulation(float(stop.max()), loads, wiring, size.astype(np.int64), start, stop)
 
 
 def _resources_used(
-    topology: Topology, connections: list[Connection]
+    topology: Topology, paths: list[DevicePath]
 ) -> tuple[list[Resource], Ints, Ints]:
-    """The resources, and rows of (a connection, a resource that it uses)."""
+    """Return the resources, and two columns that pair each path with each resource that it uses."""
     network = Network(topology, Hints())
     port_of = {
         (network.nodes[node].name, name): port
@@ -87,7 +92,13 @@ def _resources_used(
     numbers: dict[Resource, int] = {}
     known: dict[tuple[object, object], list[int]] = {}
     lists = []
-    for sender, receiver, _, first, second, _ in connections:
+    for path in paths:
+        sender, receiver, first, second = (
+            path.sender,
+            path.receiver,
+            path.network,
+            path.peer_network,
+        )
         key = ((sender.node, first), (receiver.node, second)) if first else (sender, receiver)
         if key not in known:
             if first:
@@ -101,36 +112,36 @@ def _resources_used(
     return list(numbers), user, np.array([number for each in lists for number in each])
 
 
-def _convoys(wiring: Wiring) -> Ints:
-    """Each connection's convoy: a connected part of the graph of flows, lanes and connections."""
+def _find_components(wiring: Wiring) -> Ints:
+    """Return each path's connected component in the graph of flows, lanes and paths."""
     flow = wiring.stages["flow"][wiring.target].astype(np.int64)
     count = len(wiring.connections)
     first_lane = count + int(flow.max()) + 1
     others = (count + flow, first_lane + wiring.sending_lane, first_lane + wiring.receiving_lane)
-    left, right = np.tile(wiring.connection, 3), np.concatenate(others)
+    left, right = np.tile(wiring.path, 3), np.concatenate(others)
     return np.unique(components(left, right)[:count], return_inverse=True)[1]
 
 
-def _lane_seconds(wiring: Wiring, alone: Floats, convoy: Ints, convoys: int) -> Floats:
-    """For each convoy, how long its busiest lane takes with the links to itself."""
+def _lane_seconds(wiring: Wiring, alone: Floats, component: Ints, component_count: int) -> Floats:
+    """Return how long each component's busiest lane would take if it had the links to itself."""
     size = wiring.size
     chunks = -(-size // wiring.stages["chunk"][wiring.target])
-    # A socket goes on moving a chunk that fits its buffers while the lane turns to the next.
+    # The kernel sends what fits the socket's buffers while the lane moves on to the next chunk.
     is_tcp = np.array([each.transport is Transport.TCP for each in wiring.connections])
-    attended = size - chunks * SOCKET_BUFFER * is_tcp[wiring.connection]
-    seconds = np.maximum(attended * alone[wiring.connection], chunks * CHUNK_OVERHEAD)
+    unbuffered = size - chunks * SOCKET_BUFFER * is_tcp[wiring.path]
+    seconds = np.maximum(unbuffered * alone[wiring.path], chunks * CHUNK_OVERHEAD)
     is_sent = wiring.sending_lane != wiring.receiving_lane
     lanes = np.concatenate((wiring.receiving_lane, wiring.sending_lane[is_sent]))
     busy = np.bincount(lanes, np.concatenate((seconds, seconds[is_sent])))
     slowest = np.maximum(busy[wiring.sending_lane], busy[wiring.receiving_lane])
-    return largest_by(convoy[wiring.connection], slowest, convoys)
+    return largest_by(component[wiring.path], slowest, component_count)
 
 
 def _pipeline_delays(wiring: Wiring, shared: Floats) -> tuple[Floats, Floats]:
-    """For each stage: when its first chunk is in, and how far it trails its slowest hop."""
+    """For each stage, return when its first chunk arrives, and its delay after its slowest hop."""
     chunk = np.minimum(wiring.stages["chunk"][wiring.target], wiring.size)
     moving, hops = np.zeros(len(wiring.stages)), np.zeros(len(wiring.stages))
-    moving[wiring.target] = chunk * shared[wiring.connection]
+    moving[wiring.target] = chunk * shared[wiring.path]
     hops[wiring.target] = HOP_LATENCY
     parent = wiring.parent
     total, slowest = along_paths(parent, moving)

@@ -1,4 +1,8 @@
-"""Joins a plan's programs up again into trees, knowing nothing but the programs."""
+"""Rebuilds a plan's trees from its programs, by pairing each send with its receive.
+
+The simulator and the verifier call `wire`. It reads nothing but the programs, and raises
+InvalidPlanError if they do not fit together.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +13,7 @@ from numpy.typing import NDArray
 
 from tensorway.core.cluster.topology import DeviceId, Transport
 from tensorway.core.errors import TensorwayError
-from tensorway.core.plans.program import STAGE, STEP, Channel, NodePlan, Op, Program
+from tensorway.core.plans.program import STAGE, STEP, NodePlan, Op, Program
 from tensorway.planner.arrays import Ints, distinct, starts_of
 
 
@@ -17,8 +21,8 @@ class InvalidPlanError(TensorwayError):
     """A plan would write wrong bytes, overrun its registers or hang."""
 
 
-class Connection(NamedTuple):
-    """Both ends of a channel; or, with no transport, the copies from one device to another."""
+class DevicePath(NamedTuple):
+    """A channel with both of its ends. With no transport, the copies from one device to another."""
 
     sender: DeviceId
     receiver: DeviceId
@@ -30,34 +34,38 @@ class Connection(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Wiring:
+    """All the stages of a plan, and the edges between them."""
+
     programs: list[Program]
-    connections: list[Connection]
-    stages: NDArray[np.void]  # of all programs, end to end
-    program_of: Ints  # for each stage
-    # A row for each edge. Lanes are numbered through all programs, and a copy has one lane.
+    connections: list[DevicePath]
+    stages: NDArray[np.void]  # the stages of all programs, concatenated
+    program_of: Ints  # the program of each stage
+    # These columns have a row for each edge: its number within its flow, the stages at its two
+    # ends, its index in `connections`, and its lanes. Lanes are numbered across all programs. A
+    # copy has the same lane at both ends.
     number: Ints
     origin: Ints
     target: Ints
-    connection: Ints
+    path: Ints
     sending_lane: Ints
     receiving_lane: Ints
 
     @property
     def parent(self) -> Ints:
-        """The stage that feeds each stage, or -1."""
+        """The stage that feeds each stage, or -1 for a source."""
         parent = np.full(len(self.stages), -1)
         parent[self.target] = self.origin
         return parent
 
     @property
     def size(self) -> Ints:
-        """Bytes on each edge."""
+        """The bytes that cross each edge."""
         return (self.stages["stop"] - self.stages["start"])[self.target]
 
 
-def require(holds: NDArray[np.bool_] | bool, complaint: str) -> None:
+def require(holds: NDArray[np.bool_] | bool, reason: str) -> None:
     if holds is not True and not np.all(holds):
-        raise InvalidPlanError(complaint)
+        raise InvalidPlanError(reason)
 
 
 def wire(nodes: Mapping[str, NodePlan]) -> Wiring:
@@ -75,7 +83,7 @@ def wire(nodes: Mapping[str, NodePlan]) -> Wiring:
     sends, receives = (s[np.lexsort((steps["edge"][s], flow[s]))] for s in (sends, receives))
     for column in (flow, steps["edge"]):
         require(np.array_equal(column[sends], column[receives]), "a send lacks its receive")
-    connections, connection = _connect(programs, owner, steps["channel"], lane, sends, receives)
+    connections, path = _match_channels(programs, owner, steps["channel"], lane, sends, receives)
 
     sizes = [len(plan.programs) for plan in nodes.values()]
     node_of = np.repeat(np.arange(len(nodes)), sizes)[owner[copies]]
@@ -86,45 +94,47 @@ def wire(nodes: Mapping[str, NodePlan]) -> Wiring:
     fed = np.concatenate((receives, copies))
     return Wiring(
         programs,
-        connections + [Connection(programs[a].device, programs[b].device) for a, b in pairs],
+        connections + [DevicePath(programs[a].device, programs[b].device) for a, b in pairs],
         stages,
         np.repeat(np.arange(len(programs)), stage_counts),
         steps["edge"][fed].astype(np.int64),
         np.concatenate((stage[sends], copy_origin)),
         stage[fed],
-        np.concatenate((connection, len(connections) + pair)),
+        np.concatenate((path, len(connections) + pair)),
         np.concatenate((lane[sends], lane[copies])),
         lane[fed],
     )
 
 
 def _numbered(counts: list[int], owner: Ints, local: NDArray[np.int32], what: str) -> Ints:
-    """Indices into each owner's own table, as indices into all the tables end to end."""
+    """Convert indices into each owner's own table to indices into the concatenated tables."""
     limit = np.array(counts, np.int64)
     require((local >= 0) & (local < limit[owner]), f"a step refers to a {what} that is not there")
     return starts_of(limit)[owner] + local
 
 
-def _connect(
+def _match_channels(
     programs: list[Program],
     owner: Ints,
     channel: NDArray[np.int32],
     lane: Ints,
     sends: Ints,
     receives: Ints,
-) -> tuple[list[Connection], Ints]:
+) -> tuple[list[DevicePath], Ints]:
     ends = [(program.device, end) for program in programs for end in program.channels]
     require(len(set(ends)) == len(ends), "a program lists a channel twice")
     counts = [len(program.channels) for program in programs]
     out, into = (_numbered(counts, owner[s], channel[s], "channel") for s in (sends, receives))
-    example, connection = distinct(out, into)
+    example, path = distinct(out, into)
     connections = []
     for first, second in zip(out[example].tolist(), into[example].tolist(), strict=True):
         sender, end = ends[first]
-        mirrored = (end.peer, Channel(sender, False, *end[2:]))
+        mirrored = (end.peer, end._replace(peer=sender, outgoing=False))
         if not end.outgoing or ends[second] != mirrored:
             raise InvalidPlanError(f"{sender} sends on a channel that {end.peer} does not read")
-        connections.append(Connection(sender, end.peer, *end[2:]))
+        connections.append(
+            DevicePath(sender, end.peer, end.transport, end.network, end.peer_network, end.stripe)
+        )
     for steps in (sends, receives):
-        require(lane[steps] == lane[steps[example]][connection], "a channel is in several lanes")
-    return connections, connection
+        require(lane[steps] == lane[steps[example]][path], "a channel is in several lanes")
+    return connections, path

@@ -1,4 +1,9 @@
-"""A plan as the coordinator keeps it: serialised, with just what it takes to start a run."""
+"""A plan in the form that the coordinator keeps: serialised, with what it needs to start an
+attempt.
+
+The coordinator calls `compile_plan`, which has no state and so may run in another process.
+`problem_key` must cover every part of a problem that can change its plan.
+"""
 
 import builtins
 import time
@@ -18,10 +23,13 @@ from tensorway.protos.convert.values import decode_device_id, encode_device_id
 
 @dataclass(frozen=True)
 class NodeShare:
-    payload: bytes  # for `decode_node_plan`
-    slot_sizes: Mapping[str, list[int]]  # by the name of each device that has a program
+    """One node's part of a compiled plan."""
+
+    payload: bytes  # the input of `decode_node_plan`
+    slot_sizes: Mapping[str, list[int]]  # by device name, for each device that has a program
     sources: tuple[tuple[str, int], ...]  # (set, rank) of the ranks that are read
-    # Each channel's peer, and the network on which that peer is reached; "" inside the node.
+    # Each channel's peer, with the network on which it is reached. That is "" for a peer on this
+    # node.
     peers: tuple[tuple[DeviceId, str], ...]
 
     @classmethod
@@ -43,15 +51,15 @@ class NodeShare:
 @dataclass(frozen=True)
 class CachedPlan:
     id: builtins.bytes
-    bytes: int  # written to destinations; for each page, if paged
-    seconds: float  # spent planning
+    bytes: int  # the bytes written to destinations; for one page, if the problem is paged
+    seconds: float  # the time that planning took
     nodes: Mapping[str, NodeShare]
-    is_improvable: bool = False  # see Plan
+    is_improvable: bool = False  # `Plan` explains this field and the next.
     fans_out: bool = False
 
     @cached_property
     def footprint(self) -> int:
-        """Roughly the memory that it takes."""
+        """An estimate of the bytes of memory that this plan takes."""
         return sum(len(s.payload) + 64 * len(s.peers) + 1024 for s in self.nodes.values())
 
     def to_bytes(self) -> builtins.bytes:

@@ -1,4 +1,8 @@
-"""The participants, their registers, and the plans that are still good for them."""
+"""The coordinator's record of the topology, with a cache of the plans that are valid for it.
+
+The coordinator adds and removes nodes as agents come and go. Every plan that `lookup` returns can
+run on the current topology.
+"""
 
 import threading
 from collections import OrderedDict
@@ -8,11 +12,14 @@ from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.cluster.topology import DeviceId, Node, Topology, Uplink
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.planner.cache.compiled import CachedPlan, problem_key
-from tensorway.planner.cache.invalidation import Change
+from tensorway.planner.cache.invalidation import TopologyChange
 
 
 class Planner:
-    """Belongs to the first thread that uses it. Plans themselves are made by `compile_plan`."""
+    """The topology and the plan cache. It makes no plans itself: `compile_plan` does.
+
+    Only the first thread that uses it may use it again.
+    """
 
     def __init__(self, max_plans: int = 1024, max_bytes: int = 512 << 20) -> None:
         self._max_plans = max_plans
@@ -25,7 +32,7 @@ class Planner:
 
     @property
     def topology(self) -> Topology:
-        """A snapshot: it never changes, and may be handed to any thread."""
+        """The current topology. The object is immutable, so it may be handed to any thread."""
         self._check_thread()
         return self._topology
 
@@ -59,8 +66,10 @@ class Planner:
         return self._plans.get(key)
 
     def store(self, key: bytes, planned_on: Topology, plan: CachedPlan) -> bool:
-        """Keep a plan; or return False, if the topology has since changed so as to spoil it."""
-        if planned_on is not self.topology and Change(planned_on, self._topology).spoils(plan):
+        """Keep a plan, or return False if a change since `planned_on` has made it invalid."""
+        if planned_on is not self.topology and TopologyChange(
+            planned_on, self._topology
+        ).invalidates(plan):
             return False
         self._drop(key)
         self._plans[key] = plan
@@ -74,7 +83,8 @@ class Planner:
     def _update(self) -> None:
         participants = self._participants.values()
         nodes = tuple(node for node, _ in participants)
-        # Every agent reports the same cluster file's uplinks: each counts once, as the last says.
+        # Every agent reports the uplinks of its cluster file, so the same ones arrive many times.
+        # For each pair of networks, the last agent's report is used.
         uplinks: dict[frozenset[str], list[Uplink]] = {}
         for _, known in participants:
             for pair in {frozenset(uplink.between) for uplink in known}:
@@ -82,8 +92,8 @@ class Planner:
         joined = tuple(u for pair in sorted(uplinks, key=sorted) for u in uplinks[pair])
         before, self._topology = self._topology, Topology(nodes, joined)
         if self._plans:
-            change = Change(before, self._topology)
-            for key in [key for key, plan in self._plans.items() if change.spoils(plan)]:
+            change = TopologyChange(before, self._topology)
+            for key in [key for key, plan in self._plans.items() if change.invalidates(plan)]:
                 self._drop(key)
 
     def _drop(self, key: bytes) -> None:

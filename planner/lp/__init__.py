@@ -1,5 +1,5 @@
 """Linear programs, solved by HiGHS, for routing, placing and the lower bound.
 
-Import it only where a program is about to be solved, since HiGHS is slow to load. It imports no
-pass.
+HiGHS is slow to load, so import `highs` only inside the function that is about to solve a program.
+This folder imports no pass.
 """

@@ -1,4 +1,7 @@
-"""The little of HiGHS that routing and the bound use. Import it only when a program is solved."""
+"""A thin wrapper around the HiGHS solver, for `lp.master` and the lower bounds.
+
+HiGHS is slow to load, so callers import this module only when they have a program to solve.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +14,10 @@ from tensorway.planner.arrays import Floats, starts_of
 
 
 class LinearProgram:
-    """Minimises over variables that are at least 0. Solving again starts from the last answer."""
+    """A minimisation over variables that are at least 0. Each solve starts from the last answer."""
 
     def __init__(self, lower: Floats, upper: Floats, method: str = "simplex") -> None:
-        """One row for each pair of bounds."""
+        """Make one constraint row for each pair of a lower and an upper bound."""
         self._highs = highspy.Highs()
         self._highs.setOptionValue("output_flag", False)
         self._highs.setOptionValue("solver", method)
@@ -25,7 +28,10 @@ class LinearProgram:
     def add_columns(
         self, costs: Floats, column: NDArray[Any], row: NDArray[Any], value: Floats
     ) -> None:
-        """`column` counts from the first of the new ones."""
+        """Add one variable for each cost, with the matrix entries `(column, row, value)`.
+
+        `column` is 0 for the first of the new variables.
+        """
         count = len(costs)
         order = np.argsort(column, kind="stable")
         starts = starts_of(np.bincount(column, minlength=count))[:-1].astype(np.int32)
@@ -39,7 +45,7 @@ class LinearProgram:
         self._highs.changeColsBounds(count, numbers, np.zeros(count), np.full(count, most))
 
     def solve(self) -> tuple[Floats, Floats] | None:
-        """The variables and the rows' dual values, or None if no optimum was found."""
+        """Return the variables and the rows' dual values, or None if no optimum was found."""
         self._highs.run()
         if self._highs.getModelStatus() != highspy.HighsModelStatus.kOptimal:
             return None

@@ -1,4 +1,8 @@
-"""The master LP of column generation, for trees between nodes and for trees inside one."""
+"""The master LP of column generation: given some trees, it chooses each tree's share of the bytes.
+
+`route.multi_tree` extends it for trees between nodes, and `place.intranode.multi_tree` for trees
+inside a node. The shares of each demand's trees add up to 1.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,16 +14,16 @@ from tensorway.planner.arrays import Floats
 
 
 class Column(NamedTuple):
-    """One tree, as it would be if it carried its whole load."""
+    """One tree, described as if it carried all the bytes of its demand."""
 
-    load: int  # the number of its demand or spread
+    load: int  # the number of its demand
     size: float
-    resources: Iterable[int]  # once for each use
+    resources: Iterable[int]  # A resource is listed once for each use.
     cost: float
 
 
 class TreeShares:
-    """Divides each load among its trees so that the busiest resource finishes soonest.
+    """Divides each demand among its trees so that the busiest resource finishes soonest.
 
     `capacity` is the bytes that each resource moves in one unit of `time`.
     """
@@ -37,8 +41,8 @@ class TreeShares:
             np.ones(1), np.zeros(count, int), np.arange(count), -np.ones(count)
         )
         self.time = np.inf
-        self.shares: Floats = np.zeros(0)  # of each tree
-        self.prices: Floats = np.zeros(count)  # of a byte through each resource
+        self.shares: Floats = np.zeros(0)  # each tree's fraction of its demand
+        self.prices: Floats = np.zeros(count)  # the dual price of one byte through each resource
 
     def solve(self) -> bool:
         solution = self._program.solve()

@@ -1,4 +1,7 @@
-"""Cuts overlapping boxes into cells, each of which lies wholly inside or outside every box."""
+"""Cuts overlapping boxes into cells, each of which lies wholly inside or outside every box.
+
+`intersect` calls it, and makes one piece of each cell. Cells never overlap.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -10,14 +13,14 @@ from tensorway.core.tensors.box import Box
 class Cell(NamedTuple):
     offset: tuple[int, ...]
     extent: tuple[int, ...]
-    inside: tuple[int, ...]  # the boxes that contain it, in order
+    inside: tuple[int, ...]  # the indices of the boxes that contain it, in rising order
 
 
 def cells(boxes: Sequence[Box], first_wanted: int) -> Iterator[Cell]:
-    """The cells that cover `boxes[first_wanted:]`. No box may be empty.
+    """Yield the cells that cover `boxes[first_wanted:]`. No box may be empty.
 
-    A sweep along each dimension in turn, so that the work follows the number of cells and not the
-    number of pairs of boxes.
+    It sweeps along each dimension in turn, so the work grows with the number of cells and not with
+    the number of pairs of boxes.
     """
     ndim = len(boxes[0].offset)
 

@@ -1,4 +1,8 @@
-"""Which ranks hold which boxes of each class, with every disagreement between them refused."""
+"""Finds which ranks hold which boxes of each class of tensors.
+
+`intersect` calls it. It raises InputError if the ranks of a set disagree on a tensor's shape, dtype
+or dimension names, or if a source's tensor cannot be copied to a destination's.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,14 +13,14 @@ from tensorway.core.errors import InputError
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType, can_copy
 from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
-from tensorway.planner.match.tensor_classes import Classes
+from tensorway.planner.match.tensor_classes import TensorClasses
 
 
-class Party(NamedTuple):
-    """A rank on one side of a copy."""
+class CopyRank(NamedTuple):
+    """A source or destination rank of a copy. Later passes use its index in `Matching.ranks`."""
 
     set_name: str
-    rank: int
+    number: int  # within its set
     is_destination: bool
     device: DeviceId
     layout: RankLayout
@@ -24,7 +28,7 @@ class Party(NamedTuple):
 
 @dataclass(eq=False)
 class Holders:
-    """One class in one set: its type, and the ranks that hold each box that is not empty."""
+    """How one set holds one class: the tensors' type, and the ranks with each non-empty box."""
 
     first_rank: int
     tensor: Holding
@@ -32,32 +36,32 @@ class Holders:
 
 
 @dataclass(eq=False)
-class Twins:
-    """Sets on one side of a copy whose ranks hold the same boxes, such as equal replicas."""
+class EqualReplicas:
+    """Sets on one side of a copy whose ranks hold the same boxes. They are matched only once."""
 
-    name: str  # of the first
+    name: str  # the name of the first set
     by_class: dict[int, Holders]
-    first_parties: list[int] = field(default_factory=list)  # each set's rank 0
+    first_ranks: list[int] = field(default_factory=list)  # the index of each set's rank 0
 
 
-def find_twins(
-    sets: Sequence[SetLayout], is_destination: bool, classes: Classes, parties: list[Party]
-) -> list[Twins]:
-    """Also appends the sets' ranks to `parties`."""
-    found: dict[tuple[bytes, ...], Twins] = {}
+def find_equal_replicas(
+    sets: Sequence[SetLayout], is_destination: bool, classes: TensorClasses, ranks: list[CopyRank]
+) -> list[EqualReplicas]:
+    """Group the sets into equal replicas, and append all their ranks to `ranks`."""
+    found: dict[tuple[bytes, ...], EqualReplicas] = {}
     for layout in sets:
         key = tuple(rank.digest for rank in layout.ranks)
         if key not in found:
-            found[key] = Twins(layout.name, _holders(layout, classes))
-        found[key].first_parties.append(len(parties))
-        parties += [
-            Party(layout.name, number, is_destination, device, rank)
+            found[key] = EqualReplicas(layout.name, _holders(layout, classes))
+        found[key].first_ranks.append(len(ranks))
+        ranks += [
+            CopyRank(layout.name, number, is_destination, device, rank)
             for number, (rank, device) in enumerate(zip(layout.ranks, layout.devices, strict=True))
         ]
     return list(found.values())
 
 
-def _holders(layout: SetLayout, classes: Classes) -> dict[int, Holders]:
+def _holders(layout: SetLayout, classes: TensorClasses) -> dict[int, Holders]:
     holders: dict[int, Holders] = {}
     for number, rank in enumerate(layout.ranks):
         for tensor_class, holding_number in classes.held[rank.catalog.digest]:
@@ -80,7 +84,11 @@ def _holders(layout: SetLayout, classes: Classes) -> dict[int, Holders]:
 
 
 def dim_order(tensor: Holding, reference: Holding) -> tuple[int, ...] | None:
-    """The tensor's dimension for each of the reference's; None if they cannot be paired."""
+    """For each dimension of `reference`, return the matching dimension of `tensor`.
+
+    Dimensions pair by name if both have names, and by position otherwise. Returns None if the names
+    differ.
+    """
     if not (tensor.dims and reference.dims):
         return tuple(range(len(tensor.shape)))
     if set(tensor.dims) != set(reference.dims):
@@ -108,14 +116,15 @@ def check_pair(name: str, source: str, held: Holding, destination: str, wanted: 
         raise refusal("dtype", held.dtype, wanted.dtype)
 
 
-def can_stand_in(
+def can_substitute(
     other: Holding, reference: Holding, wire: DType, wanted: Sequence[Holding]
 ) -> bool:
-    """Whether another source gives the very bytes that the reference would."""
+    """Return whether the source `other` would send exactly the bytes that `reference` would."""
     order = dim_order(other, reference)
     if order is None or reorder(other.shape, order) != reference.shape:
         return False
-    # With an unnamed reference everything pairs by position, which names must not contradict.
+    # If the reference has no dimension names, all tensors pair by position. A source whose names
+    # contradict a destination's cannot be used then.
     if other.dims and not reference.dims and any(w.dims not in ((), other.dims) for w in wanted):
         return False
     return other.dtype in (reference.dtype, wire)

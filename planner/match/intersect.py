@@ -1,4 +1,9 @@
-"""Pass 1: intersect the shards, and group the pieces by who can supply and who needs them."""
+"""Intersects the shards into pieces, and groups the pieces by who holds them and who needs them.
+
+`passes.prepare` calls `match`. A **piece** is a box of one class of tensors. Every element that a
+destination needs lies in exactly one of the pieces that it is sent. If no source holds some
+element, the copy is refused.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -20,25 +25,26 @@ from tensorway.core.tensors.layout import Holding
 from tensorway.planner.limits import MAX_COPY_BYTES, MAX_PIECES, MAX_PLAN_RANKS
 from tensorway.planner.match.cells import Cell, cells
 from tensorway.planner.match.holders import (
-    Party,
-    Twins,
-    can_stand_in,
+    CopyRank,
+    EqualReplicas,
+    can_substitute,
     check_pair,
     dim_order,
-    find_twins,
+    find_equal_replicas,
     reorder,
 )
-from tensorway.planner.match.tensor_classes import Classes, classify
+from tensorway.planner.match.tensor_classes import TensorClasses, classify
 
-# Parties in order. One that holds a piece in two overlapping shards is there twice.
-Crowd = tuple[int, ...]
+# Indices into `Matching.ranks`, in rising order. A rank that holds a piece in two overlapping
+# shards is listed twice.
+RankGroup = tuple[int, ...]
 
 
-class Group(NamedTuple):
-    """Consecutive rows of the piece table that have the same suppliers and the same sinks."""
+class PieceGroup(NamedTuple):
+    """Consecutive rows of the piece table that the same ranks hold and the same ranks need."""
 
-    suppliers: int  # an index into Matching.crowds
-    sinks: int
+    suppliers: int  # the ranks that hold the pieces, as an index into Matching.rank_groups
+    sinks: int  # the ranks that need them, likewise
     first_piece: int
     piece_count: int
     size: int  # bytes on the wire
@@ -46,17 +52,19 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Matching:
-    parties: list[Party]
-    crowds: list[Crowd]
-    groups: list[Group]
+    """The result of the match pass: what must move, from which ranks, and to which."""
+
+    ranks: list[CopyRank]
+    rank_groups: list[RankGroup]
+    groups: list[PieceGroup]
     pieces: PieceTable
-    class_of: dict[bytes, NDArray[np.int32]]  # by a catalog's digest
-    written: int  # bytes, in the destinations' dtypes
+    class_of: dict[bytes, NDArray[np.int32]]  # each tensor's class, by the catalog's digest
+    written: int  # the bytes written to destinations, in their own dtypes
 
     @property
     def fewest_stages(self) -> int:
-        """A source and its sinks for each group, before any relay or stripe."""
-        return sum(len(self.crowds[group.sinks]) + 1 for group in self.groups)
+        """The stages that any plan needs: a source and its sinks for each group of pieces."""
+        return sum(len(self.rank_groups[group.sinks]) + 1 for group in self.groups)
 
 
 class _Row(NamedTuple):
@@ -66,8 +74,8 @@ class _Row(NamedTuple):
     size: int
 
 
-class _Overlay(NamedTuple):
-    """The boxes of one class that travel in one dtype, each with the crowd that has it."""
+class _ClassBoxes(NamedTuple):
+    """The boxes of one class that travel in one dtype, each paired with its rank group."""
 
     tensor_class: int
     wire: DType
@@ -79,22 +87,24 @@ class _Overlay(NamedTuple):
 def match(problem: CopyProblem) -> Matching:
     _check_sets(problem)
     classes = classify(problem)
-    parties: list[Party] = []
-    sources = find_twins(problem.sources, False, classes, parties)
-    destinations = find_twins(problem.destinations, True, classes, parties)
+    ranks: list[CopyRank] = []
+    sources = find_equal_replicas(problem.sources, False, classes, ranks)
+    destinations = find_equal_replicas(problem.destinations, True, classes, ranks)
     matcher = _Matcher(classes)
-    holders, needers = _by_class(sources), _by_class(destinations)
-    overlays = [
-        overlay
+    holders, wanted_by = _by_class(sources), _by_class(destinations)
+    boxes_to_cut = [
+        class_boxes
         for number in range(len(classes.size))
-        for overlay in matcher.overlays(number, holders[number], needers[number])
+        for class_boxes in matcher.boxes_to_cut(number, holders[number], wanted_by[number])
     ]
     check_limit("MAX_COPY_BYTES", MAX_COPY_BYTES, matcher.written, "bytes to copy")
-    check_limit("MAX_PIECES", MAX_PIECES, sum(map(_fewest_pieces, overlays)), "pieces")
-    for overlay in overlays:
-        matcher.cut(overlay)
+    check_limit("MAX_PIECES", MAX_PIECES, sum(map(_fewest_pieces, boxes_to_cut)), "pieces")
+    for class_boxes in boxes_to_cut:
+        matcher.cut(class_boxes)
     groups, pieces = matcher.tabulate()
-    return Matching(parties, matcher.crowds.all, groups, pieces, classes.class_of, matcher.written)
+    return Matching(
+        ranks, matcher.rank_groups.all, groups, pieces, classes.class_of, matcher.written
+    )
 
 
 def _check_sets(problem: CopyProblem) -> None:
@@ -110,39 +120,45 @@ def _check_sets(problem: CopyProblem) -> None:
         raise InputError(f"destination {listed(repeated)} is named more than once")
 
 
-def _fewest_pieces(overlay: _Overlay) -> int:
-    """No piece is longer, in any dimension, than the longest box that is held."""
-    longest = [max(side) for side in zip(*(box.extent for box, _ in overlay.held), strict=True)]
+def _fewest_pieces(class_boxes: _ClassBoxes) -> int:
+    """Return a lower bound on the number of pieces, so that a huge copy is refused before cutting.
+
+    It relies on no piece being longer, in any dimension, than the longest box of a source.
+    """
+    longest = [max(side) for side in zip(*(box.extent for box, _ in class_boxes.held), strict=True)]
     return sum(
         min(
             prod(-(-n // most) for n, most in zip(box.extent, longest, strict=True)),
-            len(overlay.held),
+            len(class_boxes.held),
         )
-        for box, _ in (overlay.wanted if overlay.held else ())
+        for box, _ in (class_boxes.wanted if class_boxes.held else ())
     )
 
 
-def _by_class(sides: list[Twins]) -> dict[int, list[Twins]]:
-    found: dict[int, list[Twins]] = {}
-    for twins in sides:
-        for number in twins.by_class:
-            found.setdefault(number, []).append(twins)
+def _by_class(sides: list[EqualReplicas]) -> dict[int, list[EqualReplicas]]:
+    found: dict[int, list[EqualReplicas]] = {}
+    for replicas in sides:
+        for number in replicas.by_class:
+            found.setdefault(number, []).append(replicas)
     return found
 
 
-class _Crowds:
-    """Numbers crowds, so that a piece needed by a thousand ranks costs no more than any other."""
+class _RankGroups:
+    """Gives each distinct rank group a number.
+
+    A piece stores only that number, so one that a thousand ranks need costs no more than any other.
+    """
 
     def __init__(self) -> None:
-        self.all: list[Crowd] = []
-        self._numbers: dict[Crowd, int] = {}
-        self._of_ranks: dict[tuple[Twins, tuple[int, ...]], int] = {}
+        self.all: list[RankGroup] = []
+        self._numbers: dict[RankGroup, int] = {}
+        self._of_ranks: dict[tuple[EqualReplicas, tuple[int, ...]], int] = {}
         self._unions: dict[tuple[int, ...], int] = {}
 
-    def of_ranks(self, twins: Twins, ranks: list[int]) -> int:
-        key = (twins, tuple(ranks))
+    def of_ranks(self, replicas: EqualReplicas, ranks: list[int]) -> int:
+        key = (replicas, tuple(ranks))
         if key not in self._of_ranks:
-            members = [first + rank for first in twins.first_parties for rank in ranks]
+            members = [first + rank for first in replicas.first_ranks for rank in ranks]
             self._of_ranks[key] = self._number(members)
         return self._of_ranks[key]
 
@@ -151,92 +167,93 @@ class _Crowds:
             return numbers[0]
         key = tuple(numbers)
         if key not in self._unions:
-            self._unions[key] = self._number([party for n in numbers for party in self.all[n]])
+            self._unions[key] = self._number([rank for n in numbers for rank in self.all[n]])
         return self._unions[key]
 
     def _number(self, members: list[int]) -> int:
-        crowd = tuple(sorted(members))
-        number = self._numbers.setdefault(crowd, len(self.all))
+        rank_group = tuple(sorted(members))
+        number = self._numbers.setdefault(rank_group, len(self.all))
         if number == len(self.all):
-            self.all.append(crowd)
+            self.all.append(rank_group)
         return number
 
 
 class _Matcher:
-    def __init__(self, classes: Classes) -> None:
-        self.crowds = _Crowds()
+    def __init__(self, classes: TensorClasses) -> None:
+        self.rank_groups = _RankGroups()
         self.written = 0
         self._classes = classes
         self._dims: list[tuple[str, ...]] = []
         self._rows: dict[tuple[int, int], list[_Row]] = {}
         self._row_count = 0
 
-    def overlays(
-        self, number: int, holders: list[Twins], needers: list[Twins]
-    ) -> Iterator[_Overlay]:
+    def boxes_to_cut(
+        self, number: int, holders: list[EqualReplicas], wanted_by: list[EqualReplicas]
+    ) -> Iterator[_ClassBoxes]:
         reference = holders[0].by_class[number].tensor
         name, count = self._classes.example[number], int(self._classes.size[number])
         self._dims.append(reference.dims)
-        by_wire: dict[DType, list[Twins]] = {}
-        for twins in needers:
-            held_by = twins.by_class[number]
-            check_pair(name, holders[0].name, reference, twins.name, held_by.tensor)
-            by_wire.setdefault(wire_dtype(reference.dtype, held_by.tensor.dtype), []).append(twins)
+        by_wire: dict[DType, list[EqualReplicas]] = {}
+        for replicas in wanted_by:
+            held_by = replicas.by_class[number]
+            check_pair(name, holders[0].name, reference, replicas.name, held_by.tensor)
+            wire = wire_dtype(reference.dtype, held_by.tensor.dtype)
+            by_wire.setdefault(wire, []).append(replicas)
             elements = sum(box.size * len(ranks) for box, ranks in held_by.ranks_of.items())
-            copies = count * len(twins.first_parties)
+            copies = count * len(replicas.first_ranks)
             self.written += elements * copies * held_by.tensor.dtype.itemsize
         for wire, sinks in by_wire.items():
-            wanted = [twins.by_class[number].tensor for twins in sinks]
+            wanted = [replicas.by_class[number].tensor for replicas in sinks]
             able = [
-                twins
-                for twins in holders
-                if can_stand_in(twins.by_class[number].tensor, reference, wire, wanted)
+                replicas
+                for replicas in holders
+                if can_substitute(replicas.by_class[number].tensor, reference, wire, wanted)
             ]
             held, boxes = (list(self._boxes(number, reference, side)) for side in (able, sinks))
             if boxes:
-                yield _Overlay(number, wire, holders[0].name, held, boxes)
+                yield _ClassBoxes(number, wire, holders[0].name, held, boxes)
 
-    def cut(self, overlay: _Overlay) -> None:
-        number, wire, source, held, wanted = overlay
-        boxes, crowd_of = zip(*held, *wanted, strict=True)
-        # One past the limit is enough to refuse, and nothing more is done for such a class.
+    def cut(self, class_boxes: _ClassBoxes) -> None:
+        number, wire, source, held, wanted = class_boxes
+        boxes, rank_group_of = zip(*held, *wanted, strict=True)
+        # Stop one cell past the limit, which is enough to refuse the copy.
         found = list(islice(cells(boxes, len(held)), MAX_PIECES + 1 - self._row_count))
         self._row_count += len(found)
         check_limit("MAX_PIECES", MAX_PIECES, self._row_count, "pieces")
         unit = int(self._classes.size[number]) * wire.itemsize
         for cell in found:
-            suppliers = [crowd_of[box] for box in cell.inside if box < len(held)]
+            suppliers = [rank_group_of[box] for box in cell.inside if box < len(held)]
             if not suppliers:
                 raise InputError(
                     f"no rank of source {source!r} holds {Box(cell.offset, cell.extent)} "
                     f"of tensor {self._classes.example[number]!r}, which a destination needs"
                 )
-            needers = [crowd_of[box] for box in cell.inside[len(suppliers) :]]
-            key = (self.crowds.union(suppliers), self.crowds.union(needers))
+            wanted_by = [rank_group_of[box] for box in cell.inside[len(suppliers) :]]
+            key = (self.rank_groups.union(suppliers), self.rank_groups.union(wanted_by))
             row = _Row(number, wire, cell, prod(cell.extent) * unit)
             self._rows.setdefault(key, []).append(row)
 
     def _boxes(
-        self, number: int, reference: Holding, side: list[Twins]
+        self, number: int, reference: Holding, side: list[EqualReplicas]
     ) -> Iterator[tuple[Box, int]]:
-        """Each distinct box in the reference's order of dimensions, and the crowd that holds it."""
-        crowds: dict[Box, list[int]] = {}
-        for twins in side:
-            held_by = twins.by_class[number]
+        """Yield each distinct box, in the reference's order of dimensions, with its rank group."""
+        rank_groups: dict[Box, list[int]] = {}
+        for replicas in side:
+            held_by = replicas.by_class[number]
             order = dim_order(held_by.tensor, reference) or ()
             in_order = list(order) == sorted(order)
             for box, ranks in held_by.ranks_of.items():
                 if not in_order:
                     box = Box(reorder(box.offset, order), reorder(box.extent, order))
-                crowds.setdefault(box, []).append(self.crowds.of_ranks(twins, ranks))
-        return ((box, self.crowds.union(numbers)) for box, numbers in crowds.items())
+                rank_groups.setdefault(box, []).append(self.rank_groups.of_ranks(replicas, ranks))
+        return ((box, self.rank_groups.union(numbers)) for box, numbers in rank_groups.items())
 
-    def tabulate(self) -> tuple[list[Group], PieceTable]:
-        groups: list[Group] = []
+    def tabulate(self) -> tuple[list[PieceGroup], PieceTable]:
+        groups: list[PieceGroup] = []
         rows: list[_Row] = []
         for (suppliers, sinks), members in sorted(self._rows.items()):
             size = sum(row.size for row in members)
-            groups.append(Group(suppliers, sinks, len(rows), len(members), size))
+            groups.append(PieceGroup(suppliers, sinks, len(rows), len(members), size))
             rows += sorted(members, key=lambda row: -row.wire.itemsize)
         zeros, ones = (0,) * MAX_DIMS, (1,) * MAX_DIMS
         offsets = [(row.cell.offset + zeros)[:MAX_DIMS] for row in rows]

@@ -1,7 +1,11 @@
-"""Joins the pieces that neighbouring host ranks need of the same rows.
+"""Joins the pieces that two neighbouring host ranks need from the same rows of a tensor.
 
-Short runs must be packed, and packing two column shards reads each row twice. Joined, they leave
-in one pass or with no packing at all, and the worker that serves both ranks parts them.
+A sender must pack short runs into a slot, and packing two column shards reads each row twice. A
+joined piece is read once, and often needs no packing. The worker that serves both ranks then splits
+each row at the **seam**, the position at which the second rank's part begins.
+
+`passes` calls `join_neighbours` after the match pass. The two ranks must share a worker, and every
+source must hold the joined piece in one shard.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,21 +20,22 @@ from tensorway.core.plans.program import PieceTable
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.layout import RankLayout
 from tensorway.planner.limits import MAX_STAGES
-from tensorway.planner.match.intersect import Crowd, Group, Matching
+from tensorway.planner.match.intersect import Matching, PieceGroup, RankGroup
 from tensorway.planner.tuning import SHORT_RUN
 
-# Joining can add half as many stages again, which must not be what takes a copy past the limit.
+# Joining can add 50% more stages. Copies with more stages than this are not joined, so that joining
+# never takes a copy past MAX_STAGES.
 _MOST_STAGES = MAX_STAGES // 32
 
 
-class _Piece(NamedTuple):
+class _JoinedRow(NamedTuple):
     row: int
     seam_dim: int = 0
-    added: int = 0  # to the row's extent along that dimension
+    added: int = 0  # how much the row's extent grows along `seam_dim`
 
 
 def join_neighbours(matching: Matching) -> Matching:
-    """A joined piece's sinks are the ranks that need its lower part."""
+    """Return the matching with pieces joined. A joined piece's sinks are the lower ranks."""
     if matching.fewest_stages > _MOST_STAGES or not (pairs := list(_neighbouring_groups(matching))):
         return matching
     free = {
@@ -47,40 +52,45 @@ def join_neighbours(matching: Matching) -> Matching:
         )
         for lower, upper in pairs
     ]
-    rest = [(group, [_Piece(row) for row in rows]) for group, rows in free.items()]
+    rest = [(group, [_JoinedRow(row) for row in rows]) for group, rows in free.items()]
     return _tabulate(matching, [(group, pieces) for group, pieces in joined + rest if pieces])
 
 
-def _neighbouring_groups(matching: Matching) -> Iterator[tuple[Group, Group]]:
-    """In the order of their ranks, so that four ranks make two pairs."""
-    crowds, parties = matching.crowds, matching.parties
+def _neighbouring_groups(matching: Matching) -> Iterator[tuple[PieceGroup, PieceGroup]]:
+    """Yield pairs of groups whose sinks are neighbouring ranks, on other nodes than the sources.
+
+    Pairs come in the order of their ranks, so that four ranks are joined as 0-1 and 2-3.
+    """
+    rank_groups, ranks = matching.rank_groups, matching.ranks
     sinks = {group.sinks for group in matching.groups}
-    number_of = {crowds[number]: number for number in sinks}
+    number_of = {rank_groups[number]: number for number in sinks}
     after = {
-        number: number_of.get(tuple(party + 1 for party in crowds[number]), -1)
+        number: number_of.get(tuple(rank + 1 for rank in rank_groups[number]), -1)
         for number in sinks
-        if _each_has_a_neighbour(matching, crowds[number])
+        if _each_has_a_neighbour(matching, rank_groups[number])
     }
-    nodes_of = cache(lambda crowd: {parties[party].device.node for party in crowds[crowd]})
+    nodes_of = cache(
+        lambda rank_group: {ranks[rank].device.node for rank in rank_groups[rank_group]}
+    )
     groups = {(group.suppliers, group.sinks): group for group in matching.groups}
     candidates = [group for group in matching.groups if group.sinks in after]
-    for group in sorted(candidates, key=lambda group: crowds[group.sinks][0]):
+    for group in sorted(candidates, key=lambda group: rank_groups[group.sinks][0]):
         upper = groups.get((group.suppliers, after[group.sinks]))
         if upper is not None and nodes_of(group.sinks).isdisjoint(nodes_of(group.suppliers)):
             yield group, upper
 
 
-def _each_has_a_neighbour(matching: Matching, crowd: Crowd) -> bool:
-    """The next rank of its set, with the same tensors and the same worker."""
-    for number in crowd:
-        own, *rest = matching.parties[number : number + 2]
+def _each_has_a_neighbour(matching: Matching, rank_group: RankGroup) -> bool:
+    """Return whether each rank's successor in its set has the same tensors and the same worker."""
+    for number in rank_group:
+        own, *rest = matching.ranks[number : number + 2]
         if not rest or own.device.is_gpu or (other := rest[0]).device.is_gpu:
             return False
         if (own.set_name, own.device.node) != (other.set_name, other.device.node):
             return False
         if own.layout.catalog.digest != other.layout.catalog.digest:
             return False
-    return len({*crowd, *(number + 1 for number in crowd)}) == 2 * len(crowd)
+    return len({*rank_group, *(number + 1 for number in rank_group)}) == 2 * len(rank_group)
 
 
 def _join(
@@ -88,8 +98,8 @@ def _join(
     lower: dict[int, None],
     upper: dict[int, None],
     in_one_shard: Callable[[int], bool],
-) -> list[_Piece]:
-    """Takes the rows that it joins out of `lower` and `upper`."""
+) -> list[_JoinedRow]:
+    """Join adjacent rows of `lower` and `upper`, and remove the joined rows from both."""
     joined = []
 
     def corner(row: int, offset: list[int]) -> tuple[int, ...]:
@@ -107,23 +117,26 @@ def _join(
             if other not in upper or np.delete(table.extent[other] - extent, dim).any():
                 continue
             if in_one_shard(int(table.tensor_class[row])):
-                joined.append(_Piece(row, dim, int(table.extent[other, dim])))
+                joined.append(_JoinedRow(row, dim, int(table.extent[other, dim])))
                 del lower[row], upper[other]
                 break
     return joined
 
 
 def _one_shard_test(matching: Matching) -> Callable[[int, int], bool]:
-    """Whether each of a crowd has one shard of a class, which then holds any two of its pieces."""
+    """Return a test of whether every rank of a rank group holds a class in a single shard.
+
+    If so, that shard also contains the result of joining any two of its pieces.
+    """
 
     @cache
-    def layouts_of(crowd: int) -> list[RankLayout]:
-        layouts = (matching.parties[party].layout for party in matching.crowds[crowd])
+    def layouts_of(rank_group: int) -> list[RankLayout]:
+        layouts = (matching.ranks[rank].layout for rank in matching.rank_groups[rank_group])
         return list({layout.digest: layout for layout in layouts}.values())
 
     @cache
-    def in_one_shard(crowd: int, tensor_class: int) -> bool:
-        for layout in layouts_of(crowd):
+    def in_one_shard(rank_group: int, tensor_class: int) -> bool:
+        for layout in layouts_of(rank_group):
             tensor = np.argmax(matching.class_of[layout.catalog.digest] == tensor_class)
             if len(layout.holdings[layout.catalog.holding_of[tensor]].boxes) > 1:
                 return False
@@ -132,7 +145,7 @@ def _one_shard_test(matching: Matching) -> Callable[[int, int], bool]:
     return in_one_shard
 
 
-def _tabulate(matching: Matching, members: list[tuple[Group, list[_Piece]]]) -> Matching:
+def _tabulate(matching: Matching, members: list[tuple[PieceGroup, list[_JoinedRow]]]) -> Matching:
     row, seam_dim, added = np.array([piece for _, pieces in members for piece in pieces]).T
     table = matching.pieces.take(row)
     seams = np.arange(len(row)), seam_dim
@@ -143,6 +156,6 @@ def _tabulate(matching: Matching, members: list[tuple[Group, list[_Piece]]]) -> 
     groups, first = [], 0
     for group, pieces in members:
         size = int(sizes[first : first + len(pieces)].sum())
-        groups.append(Group(group.suppliers, group.sinks, first, len(pieces), size))
+        groups.append(PieceGroup(group.suppliers, group.sinks, first, len(pieces), size))
         first += len(pieces)
     return replace(matching, groups=groups, pieces=table)

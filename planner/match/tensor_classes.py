@@ -1,4 +1,8 @@
-"""Sorts tensors into classes: those that every rank holds alike are planned as one."""
+"""Sorts the tensors of a copy into classes, so that many tensors can be planned as one.
+
+Two tensors are in one **class** if every rank holds the same boxes of both, with the same shape and
+dtype. `intersect` calls `classify`, which refuses a copy whose source lacks a tensor.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,15 +18,16 @@ from tensorway.planner.arrays import Ints, distinct
 
 
 @dataclass(frozen=True, eq=False)
-class Classes:
+class TensorClasses:
     size: Ints
-    example: list[str]  # the first tensor of each, for messages
-    # By a catalog's digest: each tensor's class or -1, and (class, holding) of the classes it has.
+    example: list[str]  # the name of each class's first tensor, for error messages
+    # Both are keyed by a catalog's digest. `class_of` has each tensor's class, or -1 if it is not
+    # copied. `held` has a pair of (class, index of its holding) for each class in the catalog.
     class_of: dict[bytes, NDArray[np.int32]]
     held: dict[bytes, list[tuple[int, int]]]
 
 
-def classify(problem: CopyProblem) -> Classes:
+def classify(problem: CopyProblem) -> TensorClasses:
     names = _copied_names(problem)
     number_of = {name: number for number, name in enumerate(names)}
     catalogs = _catalogs(problem.sources + problem.destinations)
@@ -30,6 +35,7 @@ def classify(problem: CopyProblem) -> Classes:
         catalog.digest: np.array([number_of.get(name, -1) for name in catalog.names], np.int64)
         for catalog in catalogs
     }
+    # All tensors start in one class, and each catalog splits the classes by how it holds them.
     label = np.zeros(len(names), np.int64)
     unused = 1
     for catalog in catalogs:
@@ -44,7 +50,7 @@ def classify(problem: CopyProblem) -> Classes:
     label_or_none = np.append(label, -1).astype(np.int32)
     class_of = {digest: label_or_none[tensors] for digest, tensors in numbers.items()}
     held = {c.digest: _held(class_of[c.digest], c) for c in catalogs}
-    return Classes(size, [names[number] for number in first.tolist()], class_of, held)
+    return TensorClasses(size, [names[number] for number in first.tolist()], class_of, held)
 
 
 def _held(class_of: NDArray[np.int32], catalog: Catalog) -> list[tuple[int, int]]:
@@ -67,10 +73,11 @@ def _copied_names(problem: CopyProblem) -> list[str]:
     if problem.names is not None:
         _check_destinations_hold(problem.names, problem.destinations)
     if missing := wanted - _names(_catalogs(problem.sources)):
-        needy = next(d for d in problem.destinations if missing & _names(_catalogs([d])))
+        destination = next(d for d in problem.destinations if missing & _names(_catalogs([d])))
+        lacking = missing & _names(_catalogs([destination]))
         raise InputError(
-            f"source {problem.sources[0].name!r} lacks tensors that destination {needy.name!r} "
-            f"holds: {listed(sorted(missing & _names(_catalogs([needy]))))}"
+            f"source {problem.sources[0].name!r} lacks tensors that destination "
+            f"{destination.name!r} holds: {listed(sorted(lacking))}"
         )
     return sorted(wanted)
 

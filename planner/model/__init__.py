@@ -1,4 +1,4 @@
 """The cluster as the planner sees it: links, their capacities, and how they are shared.
 
-Every pass may import this. It imports no pass.
+The passes, the analysis and the verifier may import this. It imports no pass.
 """

@@ -1,4 +1,7 @@
-"""When jobs finish if busy resources are shared out fairly, as TCP connections share a link."""
+"""Works out when jobs finish if they share busy resources fairly, as TCP connections share a link.
+
+The model is max-min fairness. `allocate.stripes` and the simulator call `finish_times`.
+"""
 
 from typing import NamedTuple
 
@@ -6,13 +9,14 @@ import numpy as np
 
 from tensorway.planner.arrays import Floats, Ints
 
-# With more jobs running than this, those that end at about the same time end together.
+# With more jobs running than this, each step of time is at least _SMALLEST_STEP of the time so far.
+# Jobs that end at nearly the same time then end in one step, which bounds the work.
 _MANY_JOBS = 200
-_TOGETHER = 0.005
+_SMALLEST_STEP = 0.005
 
 
 class Work(NamedTuple):
-    """Rows of: this job keeps this resource busy for so long in all."""
+    """A table in which each row says how long one job keeps one resource busy in total."""
 
     job: Ints
     resource: Ints
@@ -20,9 +24,10 @@ class Work(NamedTuple):
 
 
 def finish_times(work: Work, size: Floats, shortest: Floats) -> Floats:
-    """Jobs held back by one resource move equally many bytes of their `size` each second.
+    """Return the time at which each job finishes, if all start at 0.
 
-    None takes less than its `shortest` time, which is not 0.
+    Jobs that the same resource limits move equally many bytes of their `size` each second. No job
+    takes less than its `shortest` time, which must be above 0.
     """
     left = np.ones(len(size))
     finish = np.zeros(len(size))
@@ -31,7 +36,9 @@ def finish_times(work: Work, size: Floats, shortest: Floats) -> Floats:
         rate = _fair_rates(work, size, shortest, running)
         step = float((left[running] / rate[running]).min())
         if running.sum() > _MANY_JOBS:
-            step = min(max(step, now * _TOGETHER), float((left[running] / rate[running]).max()))
+            step = min(
+                max(step, now * _SMALLEST_STEP), float((left[running] / rate[running]).max())
+            )
         now += step
         finish[running] = now
         left -= rate * step
@@ -39,7 +46,10 @@ def finish_times(work: Work, size: Floats, shortest: Floats) -> Floats:
 
 
 def _fair_rates(work: Work, size: Floats, shortest: Floats, running: np.ndarray) -> Floats:
-    """The share of each job done in a second: all speed up together, until each meets a limit."""
+    """Return the fraction of each job that is done in one second.
+
+    All jobs speed up together, and each stops speeding up when it meets a limit.
+    """
     rate = np.zeros(len(size))
     rising = running.copy()
     ceiling = size / shortest
@@ -49,7 +59,8 @@ def _fair_rates(work: Work, size: Floats, shortest: Floats, running: np.ndarray)
         full_at = np.full(len(slope), np.inf)
         np.divide(np.maximum(1 - used, 1e-12), slope, out=full_at, where=slope > 0)
         level = full_at.min(initial=np.inf)
-        # A job that stops short of the level only leaves more for the others.
+        # Jobs that reach their own top speed first are fixed before the rest, because they leave
+        # more of each resource for the others.
         stopped = rising & (ceiling <= level)
         if not stopped.any():
             stopped[work.job[full_at[work.resource] <= level * (1 + 1e-4)]] = True

@@ -1,8 +1,11 @@
 """The topology as routing sees it: numbered nodes, ports and resources, with the hints applied.
 
-A **port** is a node's NIC on one network; port p sends through resource 2p and receives through
-2p + 1. Ports that reach the same others form a **segment**, so the graph grows with the number of
-nodes and not with its square. A segment is a whole network, unless a link in it is broken.
+`passes.prepare` builds a `Network`, and every later pass reads it.
+
+A **port** is a node's NIC on one network. Port p sends through resource 2p and receives through
+resource 2p + 1. Ports that can all reach the same ports form a **segment**. Routing searches over
+segments, so its graph grows with the number of nodes and not with its square. A segment is a whole
+network, except that a node with a broken link gets a segment to itself.
 """
 
 from collections.abc import Iterable, Iterator
@@ -20,11 +23,14 @@ NO_UPLINK = -1
 
 
 class Hop(NamedTuple):
-    sender: int  # ports
+    """A send from a port of one node to a port of another."""
+
+    sender: int
     receiver: int
 
 
-# Parents first. With several suppliers it may be a forest.
+# Each hop comes after the hop that feeds its sender. If the bytes start from several nodes, this is
+# a forest.
 Tree = tuple[Hop, ...]
 
 
@@ -36,7 +42,7 @@ class Network:
         broken_links: frozenset[tuple[str, str]] = frozenset(),
     ) -> None:
         _check_hints(topology, hints)
-        # By name, so that a plan does not depend on the order in which agents joined.
+        # Nodes are sorted so that a plan does not depend on the order in which agents joined.
         self.nodes = sorted(topology.nodes, key=lambda node: node.name)
         self.number = {node.name: number for number, node in enumerate(self.nodes)}
         self.has_registers = [any(d.registers.sizes for d in node.devices) for node in self.nodes]
@@ -51,7 +57,7 @@ class Network:
         self.bandwidth = np.array([resource.bandwidth for resource in self.resources])
         self.segment_of: list[int] = []
         self.members: list[list[int]] = []
-        self.links = self._link_segments(broken_links)
+        self.reachable = self._build_segments(broken_links)
         self.gateways = [
             [port for port in members if len(self.ports[self.node_of[port]]) > 1]
             for members in self.members
@@ -83,8 +89,11 @@ class Network:
             self.resources.append(Resource("uplink", *pair, "", speed))
         return numbers
 
-    def _link_segments(self, broken: frozenset[tuple[str, str]]) -> list[list[tuple[int, int]]]:
-        """For each segment, (a segment that it reaches, the uplink on the way)."""
+    def _build_segments(self, broken: frozenset[tuple[str, str]]) -> list[list[tuple[int, int]]]:
+        """Fill in `segment_of` and `members`, and return what each segment can reach.
+
+        Each entry is a pair of a segment and the uplink that leads to it, or NO_UPLINK.
+        """
         apart = {name for pair in broken for name in pair}
         segments: dict[str, dict[str, int]] = {}
         keys: list[tuple[str, str]] = []
@@ -112,7 +121,7 @@ class Network:
         ]
 
     def uses(self, hops: Iterable[Hop]) -> Iterator[int]:
-        """The resources that the hops take, once for each time."""
+        """Yield the resources that these hops use, once for each use."""
         for sender, receiver in hops:
             yield 2 * sender
             yield 2 * receiver + 1

@@ -1,31 +1,36 @@
-"""What a copy can be limited by, and the speeds assumed where the topology states none."""
+"""The resources that can limit a copy, and the speeds assumed where the topology states none.
+
+The passes, the simulator and the lower bound all take their speeds from here, so that their times
+can be compared.
+"""
 
 from typing import NamedTuple
 
 from tensorway.core.cluster.topology import Node
 
-# Bytes a second.
+# Bandwidths are in bytes a second.
 HOST_COPY_BANDWIDTH = 10e9  # into each host device
 GPU_COPY_BANDWIDTH = 500e9  # within one GPU
-GPU_LINK_BANDWIDTH = 25e9  # each GPU, each direction, where no fabric joins the two
-HOST_GPU_BANDWIDTH = 3e9  # each GPU, each direction: these hops are TCP over loopback
+GPU_LINK_BANDWIDTH = 25e9  # per GPU and direction, between GPUs that share no fabric
+HOST_GPU_BANDWIDTH = 3e9  # per GPU and direction; these hops use TCP over loopback
 
-# Seconds for a chunk to be noticed and passed on, beside its time on the wire.
+# The seconds that a device takes to notice a chunk and pass it on, apart from its time on the wire.
 HOP_LATENCY = 150e-6
 # The least time in which a lane handles a chunk, however small.
 CHUNK_OVERHEAD = 15e-6
-# What the kernel holds for a TCP connection: waiting to be sent, in flight, and not yet read.
+# The bytes that the kernel holds for one TCP connection: unsent, in flight, or not yet read.
 SOCKET_BUFFER = 512 << 10
 
-# All host devices of a node are one place, since one worker copies between them.
+# A **location** is one GPU, or the host. All host devices of a node count as one location, because
+# one worker copies directly between them.
 HOST = "cpu"
 
 
 class Resource(NamedTuple):
-    """One direction of a NIC, an uplink or a link inside a node; or a memory, for copies."""
+    """One direction of a NIC, an uplink or a link inside a node; or a device's memory."""
 
     kind: str  # "nic", "uplink", "fabric" or "memory"
-    owner: str  # a node or a device; of an uplink, the network that it leaves
+    owner: str  # a node or a device; for an uplink, the network that it leaves
     name: str  # a network or a fabric
     direction: str  # "in", "out", or empty
     bandwidth: float
@@ -39,16 +44,16 @@ class Resource(NamedTuple):
         return f"{'into' if self.direction == 'in' else 'out of'} {self.owner} on {self.name}"
 
 
-def place_of(device: str) -> str:
+def location_of(device: str) -> str:
     return device if device.startswith("cuda") else HOST
 
 
 def inner_resources(node: Node, sender: str, receiver: str) -> tuple[Resource, ...]:
-    """What a hop between two devices of one node uses."""
-    if place_of(sender) == place_of(receiver):
-        speed = HOST_COPY_BANDWIDTH if place_of(sender) == HOST else GPU_COPY_BANDWIDTH
+    """Return the resources that a hop between two devices of one node uses."""
+    if location_of(sender) == location_of(receiver):
+        speed = HOST_COPY_BANDWIDTH if location_of(sender) == HOST else GPU_COPY_BANDWIDTH
         return (Resource("memory", f"{node.name}/{receiver}", "", "", speed, True),)
-    ends = [end for end in ((sender, "out"), (receiver, "in")) if place_of(end[0]) != HOST]
+    ends = [end for end in ((sender, "out"), (receiver, "in")) if location_of(end[0]) != HOST]
     shared = [f for f in node.fabrics if sender in f.devices and receiver in f.devices]
     if len(ends) == 1:
         name, speed = "host link", HOST_GPU_BANDWIDTH

@@ -1,4 +1,9 @@
-"""Turns routes between nodes into trees of devices, and spreads pieces inside each node."""
+"""Turns trees of nodes into trees of devices.
+
+`flows` asks a `Placer` which device sends, receives or relays on each node, and how a piece reaches
+the node's other ranks. A piece enters a node once, and enters each location (a GPU, or the host)
+once. Ranks at the same location copy it from each other.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,34 +12,37 @@ from typing import NamedTuple
 from tensorway.core.cluster.topology import DeviceId, Node
 from tensorway.planner.match.intersect import Matching
 from tensorway.planner.model.network import Network, Tree
-from tensorway.planner.model.resources import HOST, Resource, inner_resources, place_of
-from tensorway.planner.place.intranode.choose import Relief
-from tensorway.planner.place.intranode.multi_tree import PARTS, InnerTree
-from tensorway.planner.place.intranode.problem import Link, Spread
-from tensorway.planner.tuning import WORTHWHILE
+from tensorway.planner.model.resources import HOST, Resource, inner_resources, location_of
+from tensorway.planner.place.intranode.choose import TreesByNode
+from tensorway.planner.place.intranode.multi_tree import PARTS, IntranodeTree
+from tensorway.planner.place.intranode.problem import IntranodeDemand, IntranodeHop
+from tensorway.planner.tuning import MAX_TIME_RATIO
 
 NONE = -1
 
 
 class Vertex(NamedTuple):
-    """A stage of a flow, and the hop that feeds it."""
+    """A stage of a flow, together with the hop that feeds it."""
 
     parent: int
     device: int
-    party: int = NONE  # of a relay
+    rank: int = NONE  # an index into Matching.ranks; NONE for a relay
     duplicate: int = 0
-    out_port: int = NONE  # inside a node
+    out_port: int = NONE  # Both ports are NONE for a hop inside a node.
     in_port: int = NONE
-    depth: int = 0  # hops over channels from the source
+    depth: int = 0  # the number of channels between the source and this stage
 
 
-# Parents first. The first vertex stands for the source, which each flow fills in for itself.
-Shape = list[Vertex]
+# Parents come before their children. The first vertex is a placeholder for the source, so that
+# flows from different source ranks can share one tree.
+DeviceTree = list[Vertex]
 _ROOT = Vertex(NONE, NONE)
 
 
-class Sink(NamedTuple):
-    party: int
+class PlacedRank(NamedTuple):
+    """A rank and its device. `duplicate` picks among the rank's shards that contain the piece."""
+
+    rank: int
     duplicate: int
     device: int
 
@@ -47,235 +55,291 @@ class Devices:
         self.registers = [device.registers for node in network.nodes for device in node.devices]
         self.number = {device: number for number, device in enumerate(self.ids)}
         self.node_of = [network.number[device.node] for device in self.ids]
-        self.place = [place_of(device.name) for device in self.ids]
+        self.location = [location_of(device.name) for device in self.ids]
 
 
 class Placer:
+    """Picks devices, and counts the bytes given to each so as to balance them."""
+
     def __init__(
-        self, matching: Matching, network: Network, devices: Devices, relief: Relief
+        self, matching: Matching, network: Network, devices: Devices, trees_by_node: TreesByNode
     ) -> None:
-        self._relief = relief
-        self._turn_ends: dict[int, list[int]] = {}
-        self._crowds = matching.crowds
+        self._trees_by_node = trees_by_node
+        self._part_ends: dict[int, list[int]] = {}
+        self._rank_groups = matching.rank_groups
         self._network = network
         self._devices = devices
-        self.device_of = [devices.number[party.device] for party in matching.parties]
-        self._set_of = [party.set_name for party in matching.parties]
-        self._members: dict[int, dict[int, list[Sink]]] = {}
-        self._arrivals: dict[tuple[int, int, bool], Shape] = {}
+        self.device_of = [devices.number[rank.device] for rank in matching.ranks]
+        self._set_of = [rank.set_name for rank in matching.ranks]
+        self._members: dict[int, dict[int, list[PlacedRank]]] = {}
+        self._single_entries: dict[tuple[int, int, bool], DeviceTree] = {}
         self._sent: defaultdict[int, float] = defaultdict(float)
         self._received: defaultdict[int, float] = defaultdict(float)
 
-    def members(self, crowd: int) -> dict[int, list[Sink]]:
-        """By node."""
-        if crowd not in self._members:
-            by_node = self._members[crowd] = {}
+    def members(self, rank_group: int) -> dict[int, list[PlacedRank]]:
+        """Return the ranks of a rank group, by node."""
+        if rank_group not in self._members:
+            by_node = self._members[rank_group] = {}
             previous, duplicate = NONE, 0
-            for party in self._crowds[crowd]:
-                previous, duplicate = party, duplicate + 1 if party == previous else 0
-                sink = Sink(party, duplicate, self.device_of[party])
+            for rank in self._rank_groups[rank_group]:
+                previous, duplicate = rank, duplicate + 1 if rank == previous else 0
+                sink = PlacedRank(rank, duplicate, self.device_of[rank])
                 by_node.setdefault(self._devices.node_of[sink.device], []).append(sink)
-        return self._members[crowd]
+        return self._members[rank_group]
 
-    def pick_supplier(self, crowd: int, node: int, size: float) -> int:
-        """Of the node's holders, one that can send, of the first set, and the least busy."""
-        holders = self.members(crowd)[node]
-        first_set = self._set_of[holders[0].party]
+    def pick_supplier(self, rank_group: int, node: int, size: float) -> int:
+        """Choose the rank of this node that sends the pieces.
+
+        It prefers a rank whose device has registers, then one of the first set, then the least
+        busy.
+        """
+        holders = self.members(rank_group)[node]
+        first_set = self._set_of[holders[0].rank]
         chosen = min(
             holders,
             key=lambda holder: (
                 not self._devices.registers[holder.device].sizes,
-                self._set_of[holder.party] != first_set,
+                self._set_of[holder.rank] != first_set,
                 self._sent[holder.device],
             ),
         )
         self._sent[chosen.device] += size
-        return chosen.party
+        return chosen.rank
 
-    def turn_ends(self, crowd: int) -> list[int]:
-        """The parts after which one of the crowd's nodes takes its bytes in by another tree."""
-        if crowd not in self._turn_ends:
-            ends = {end for node in self.members(crowd) for _, end in self._turns(crowd, node)}
-            self._turn_ends[crowd] = sorted(ends | {PARTS})
-        return self._turn_ends[crowd]
+    def part_ends(self, rank_group: int) -> list[int]:
+        """Return the points, out of PARTS, at which any node of the rank group changes trees."""
+        if rank_group not in self._part_ends:
+            ends = {
+                end
+                for node in self.members(rank_group)
+                for _, end in self._entry_trees(rank_group, node)
+            }
+            self._part_ends[rank_group] = sorted(ends | {PARTS})
+        return self._part_ends[rank_group]
 
-    def across(self, tree: Tree, crowd: int, from_gpu: bool, size: float, part: int) -> Shape:
-        """The devices for a tree with one root, which enters each node once."""
-        node_of, sinks = self._network.node_of, self.members(crowd)
-        shape = [_ROOT]
+    def tree_between_nodes(
+        self, tree: Tree, rank_group: int, from_gpu: bool, size: float, part: int
+    ) -> DeviceTree:
+        """Choose the devices for a tree of nodes that has one root and enters each node once."""
+        node_of, sinks = self._network.node_of, self.members(rank_group)
+        device_tree = [_ROOT]
         entry_of = {node_of[tree[0].sender]: 0}
         for out_port, in_port in tree:
             parent, node = entry_of[node_of[out_port]], node_of[in_port]
-            on_gpu = self._is_gpu(shape[parent].device) if parent else from_gpu
-            entry = entry_of[node] = len(shape)
-            depth = shape[parent].depth + 1
+            on_gpu = self._is_gpu(device_tree[parent].device) if parent else from_gpu
+            entry = entry_of[node] = len(device_tree)
+            depth = device_tree[parent].depth + 1
             if node not in sinks:
                 relay = self._pick_receiver(self._devices_of(node), on_gpu, size)
-                shape.append(Vertex(parent, relay, NONE, 0, out_port, in_port, depth))
+                device_tree.append(Vertex(parent, relay, NONE, 0, out_port, in_port, depth))
                 continue
-            head, *rest = self._turn(crowd, node, part) or self._arrival(crowd, node, on_gpu, size)
-            shape.append(Vertex(parent, *head[1:4], out_port, in_port, depth))
-            shape += [Vertex(v.parent + entry, *v[1:6], v.depth + depth) for v in rest]
-        return shape
+            inside = self._entry_for_part(rank_group, node, part)
+            head, *rest = inside or self._single_entry(rank_group, node, on_gpu, size)
+            device_tree.append(
+                Vertex(parent, head.device, head.rank, head.duplicate, out_port, in_port, depth)
+            )
+            device_tree += [
+                Vertex(
+                    v.parent + entry,
+                    v.device,
+                    v.rank,
+                    v.duplicate,
+                    v.out_port,
+                    v.in_port,
+                    v.depth + depth,
+                )
+                for v in rest
+            ]
+        return device_tree
 
-    def local_deliveries(
+    def local_sends(
         self, suppliers: int, sinks: int, node: int, size: float
-    ) -> Iterator[tuple[int, list[Sink]]]:
-        """(a supplier, the sinks that it serves) on a node that holds the piece itself."""
-        place = self._devices.place
+    ) -> Iterator[tuple[int, list[PlacedRank]]]:
+        """Yield (supplier, the sinks that it serves) for a node that holds the pieces itself.
+
+        On a node with several trees, sinks away from every holder are left to `local_demand`.
+        """
+        location = self._devices.location
         near: dict[str, int] = {}
         for holder in self.members(suppliers)[node]:
-            near.setdefault(place[holder.device], holder.party)
-        served: dict[int, list[Sink]] = {}
+            near.setdefault(location[holder.device], holder.rank)
+        served: dict[int, list[PlacedRank]] = {}
         far = []
         for sink in self.members(sinks)[node]:
-            if place[sink.device] in near:
-                served.setdefault(near[place[sink.device]], []).append(sink)
+            if location[sink.device] in near:
+                served.setdefault(near[location[sink.device]], []).append(sink)
             else:
                 far.append(sink)
         yield from served.items()
-        if far and node not in self._relief:
+        if far and node not in self._trees_by_node:
             yield self.pick_supplier(suppliers, node, size), far
 
-    def local_spread(self, suppliers: int, sinks: int, node: int) -> Spread | None:
-        """What `local_deliveries` leaves to the trees of a relieved node."""
-        if node not in self._relief:
+    def local_demand(self, suppliers: int, sinks: int, node: int) -> IntranodeDemand | None:
+        """Return the demand that `local_sends` leaves to the node's several trees, if any."""
+        if node not in self._trees_by_node:
             return None
-        holders = self._places(suppliers, node)
-        needers = self._places(sinks, node) - holders
-        return Spread(holders, needers) if needers else None
+        holders = self._locations(suppliers, node)
+        destinations = self._locations(sinks, node) - holders
+        return IntranodeDemand(holders, destinations) if destinations else None
 
-    def along(
-        self, forest: InnerTree, suppliers: int, sinks: int, node: int
-    ) -> Iterator[tuple[int, Shape]]:
-        """(a supplier, its shape) for each holder that the links start from."""
-        place = self._devices.place
+    def trees_from_holders(
+        self, forest: IntranodeTree, suppliers: int, sinks: int, node: int
+    ) -> Iterator[tuple[int, DeviceTree]]:
+        """Yield (supplier, tree of devices) for each holder that is a root of `forest`."""
+        location = self._devices.location
         root_of: dict[str, str] = {}
         for sender, receiver in forest:
             root_of[receiver] = root_of.get(sender, sender)
         for root in dict.fromkeys(root_of.values()):
-            holder = next(h for h in self.members(suppliers)[node] if place[h.device] == root)
-            served = [s for s in self.members(sinks)[node] if root_of.get(place[s.device]) == root]
-            links = [link for link in forest if root_of[link[1]] == root]
-            yield holder.party, self._follow(Vertex(NONE, holder.device), served, links)
+            holder = next(h for h in self.members(suppliers)[node] if location[h.device] == root)
+            served = [
+                s for s in self.members(sinks)[node] if root_of.get(location[s.device]) == root
+            ]
+            hops = [hop for hop in forest if root_of[hop[1]] == root]
+            yield holder.rank, self._follow(Vertex(NONE, holder.device), served, hops)
 
-    def within(self, node: int, deliveries: Sequence[tuple[int, list[Sink], float]]) -> list[Shape]:
-        """A shape for each (supplier, sinks, bytes): direct sends, unless passing on is faster."""
-        roots = [Vertex(NONE, self.device_of[supplier]) for supplier, _, _ in deliveries]
-        sizes = [size for _, _, size in deliveries]
+    def trees_within_node(
+        self, node: int, sends: Sequence[tuple[int, list[PlacedRank], float]]
+    ) -> list[DeviceTree]:
+        """Return a tree for each (supplier, sinks, bytes) inside one node.
+
+        Suppliers send directly, unless it is clearly faster for sinks to pass the bytes on.
+        """
+        roots = [Vertex(NONE, self.device_of[supplier]) for supplier, _, _ in sends]
+        sizes = [size for _, _, size in sends]
         direct, passed_on = (
-            [self._spread(root, d[1], may_pass) for root, d in zip(roots, deliveries, strict=True)]
+            [self._single_tree(root, d[1], may_pass) for root, d in zip(roots, sends, strict=True)]
             for may_pass in (False, True)
         )
         if direct == passed_on:
             return direct
-        seconds = [self._busiest(node, shapes, sizes) for shapes in (direct, passed_on)]
-        return passed_on if seconds[1] < seconds[0] * WORTHWHILE else direct
+        seconds = [self._busiest(node, device_trees, sizes) for device_trees in (direct, passed_on)]
+        return passed_on if seconds[1] < seconds[0] * MAX_TIME_RATIO else direct
 
-    def _busiest(self, node: int, shapes: list[Shape], sizes: list[float]) -> float:
+    def _busiest(self, node: int, device_trees: list[DeviceTree], sizes: list[float]) -> float:
         seconds: defaultdict[Resource, float] = defaultdict(float)
         ids = self._devices.ids
-        for shape, size in zip(shapes, sizes, strict=True):
-            for vertex in shape[1:]:
-                ends = ids[shape[vertex.parent].device].name, ids[vertex.device].name
+        for device_tree, size in zip(device_trees, sizes, strict=True):
+            for vertex in device_tree[1:]:
+                ends = ids[device_tree[vertex.parent].device].name, ids[vertex.device].name
                 for resource in inner_resources(self._network.nodes[node], *ends):
                     seconds[resource] += size / resource.bandwidth
         return max(seconds.values())
 
-    def _places(self, crowd: int, node: int) -> frozenset[str]:
-        return frozenset(self._devices.place[each.device] for each in self.members(crowd)[node])
+    def _locations(self, rank_group: int, node: int) -> frozenset[str]:
+        return frozenset(
+            self._devices.location[each.device] for each in self.members(rank_group)[node]
+        )
 
-    def _turns(self, crowd: int, node: int) -> list[tuple[InnerTree, int]]:
-        if node not in self._relief:
+    def _entry_trees(self, rank_group: int, node: int) -> list[tuple[IntranodeTree, int]]:
+        if node not in self._trees_by_node:
             return []
-        return self._relief[node].get(Spread(frozenset(), self._places(crowd, node)), [])
+        return self._trees_by_node[node].get(
+            IntranodeDemand(frozenset(), self._locations(rank_group, node)), []
+        )
 
-    def _turn(self, crowd: int, node: int, part: int) -> Shape | None:
-        """How a relieved node takes this part from the network."""
-        tree = next((tree for tree, end in self._turns(crowd, node) if part <= end), None)
+    def _entry_for_part(self, rank_group: int, node: int, part: int) -> DeviceTree | None:
+        """Return the tree by which this part enters a node that has several, or else None."""
+        tree = next(
+            (tree for tree, end in self._entry_trees(rank_group, node) if part <= end), None
+        )
         if tree is None:
             return None
-        (_, entry), *links = tree
-        sinks = self.members(crowd)[node]
-        head = next(sink for sink in sinks if self._devices.place[sink.device] == entry)
-        root = Vertex(NONE, head.device, head.party, head.duplicate)
-        return self._follow(root, [sink for sink in sinks if sink is not head], links)
+        (_, entry), *hops = tree
+        sinks = self.members(rank_group)[node]
+        head = next(sink for sink in sinks if self._devices.location[sink.device] == entry)
+        root = Vertex(NONE, head.device, head.rank, head.duplicate)
+        return self._follow(root, [sink for sink in sinks if sink is not head], hops)
 
-    def _arrival(self, crowd: int, node: int, from_gpu: bool, size: float) -> Shape:
-        """One sink takes the piece from the network, and the others get it inside the node."""
-        key = (crowd, node, from_gpu)
-        if key not in self._arrivals:
-            sinks = self.members(crowd)[node]
+    def _single_entry(self, rank_group: int, node: int, from_gpu: bool, size: float) -> DeviceTree:
+        """Return a tree in which one sink receives from the network and passes the piece on."""
+        key = (rank_group, node, from_gpu)
+        if key not in self._single_entries:
+            sinks = self.members(rank_group)[node]
             device = self._pick_receiver((sink.device for sink in sinks), from_gpu, size)
             head = next(sink for sink in sinks if sink.device == device)
             rest = [sink for sink in sinks if sink is not head]
-            root = Vertex(NONE, device, head.party, head.duplicate)
-            self._arrivals[key] = self._spread(root, rest, True)
-        return self._arrivals[key]
+            root = Vertex(NONE, device, head.rank, head.duplicate)
+            self._single_entries[key] = self._single_tree(root, rest, True)
+        return self._single_entries[key]
 
     def _pick_receiver(self, devices: Iterable[int], from_gpu: bool, size: float) -> int:
-        def burden(device: int) -> tuple[bool, bool, float]:
+        def preference(device: int) -> tuple[bool, bool, float]:
             room = self._devices.registers[device].total
             load = (self._received[device] + size) / max(room, 1)
             return not room, self._is_gpu(device) != from_gpu, load
 
-        chosen = min(devices, key=burden)
+        chosen = min(devices, key=preference)
         self._received[chosen] += size
         return chosen
 
-    def _spread(self, root: Vertex, sinks: list[Sink], may_pass: bool) -> Shape:
+    def _single_tree(self, root: Vertex, sinks: list[PlacedRank], may_pass: bool) -> DeviceTree:
         devices = self._devices
         sinks = sorted(sinks, key=lambda sink: not devices.registers[sink.device].sizes)
-        home = devices.place[root.device]
+        home = devices.location[root.device]
         node = self._network.nodes[devices.node_of[root.device]]
-        others = [p for p in dict.fromkeys(devices.place[s.device] for s in sinks) if p != home]
-        links = _fastest_links(node, home, others) if may_pass else [(home, p) for p in others]
-        return self._follow(root, sinks, links)
+        others = [p for p in dict.fromkeys(devices.location[s.device] for s in sinks) if p != home]
+        hops = _fastest_tree(node, home, others) if may_pass else [(home, p) for p in others]
+        return self._follow(root, sinks, hops)
 
-    def _follow(self, root: Vertex, sinks: list[Sink], links: Iterable[Link]) -> Shape:
-        """One hop into each place, and copies within it. A GPU with no sink relays."""
+    def _follow(
+        self, root: Vertex, sinks: list[PlacedRank], hops: Iterable[IntranodeHop]
+    ) -> DeviceTree:
+        """Build the tree of devices that follows `hops` between locations.
+
+        One sink at each location receives, and the others there copy from it. A GPU that has no
+        sink acts as a relay.
+        """
         devices = self._devices
-        by_place: dict[str, list[Sink]] = {}
+        by_location: dict[str, list[PlacedRank]] = {}
         for sink in sinks:
-            by_place.setdefault(devices.place[sink.device], []).append(sink)
-        shape = [root]
-        head_of = {devices.place[root.device]: 0}
-        for sender, place in links:
-            if place in by_place:
-                sink = by_place[place].pop(0)
+            by_location.setdefault(devices.location[sink.device], []).append(sink)
+        device_tree = [root]
+        head_of = {devices.location[root.device]: 0}
+        for sender, location in hops:
+            if location in by_location:
+                sink = by_location[location].pop(0)
             else:
-                sink = Sink(NONE, 0, devices.number[DeviceId(devices.ids[root.device].node, place)])
+                sink = PlacedRank(
+                    NONE, 0, devices.number[DeviceId(devices.ids[root.device].node, location)]
+                )
             parent = head_of[sender]
-            head_of[place] = len(shape)
-            depth = shape[parent].depth + 1
-            shape.append(Vertex(parent, sink.device, sink.party, sink.duplicate, depth=depth))
-        for place, rest in by_place.items():
-            head = head_of[place]
-            depth = shape[head].depth
-            shape += [Vertex(head, s.device, s.party, s.duplicate, depth=depth) for s in rest]
-        return shape
+            head_of[location] = len(device_tree)
+            depth = device_tree[parent].depth + 1
+            device_tree.append(Vertex(parent, sink.device, sink.rank, sink.duplicate, depth=depth))
+        for location, rest in by_location.items():
+            head = head_of[location]
+            depth = device_tree[head].depth
+            device_tree += [Vertex(head, s.device, s.rank, s.duplicate, depth=depth) for s in rest]
+        return device_tree
 
     def _devices_of(self, node: int) -> list[int]:
         described = self._network.nodes[node]
         return [self._devices.number[DeviceId(described.name, d.name)] for d in described.devices]
 
     def _is_gpu(self, device: int) -> bool:
-        return self._devices.place[device] != HOST
+        return self._devices.location[device] != HOST
 
 
-def _fastest_links(node: Node, home: str, others: list[str]) -> list[tuple[str, str]]:
-    """Prim's tree over a node's places, where a link gets slower each time that it is used."""
+def _fastest_tree(node: Node, home: str, others: list[str]) -> list[tuple[str, str]]:
+    """Build a tree over a node's locations by Prim's algorithm. Each use makes a link slower."""
     used: Counter[Resource] = Counter()
-    # Starting after `home` makes the chains of different roots follow one ring.
-    waiting = sorted(others, key=lambda place: (place < home, place))
-    offers = {(home, place): inner_resources(node, home, place) for place in waiting}
-    links = []
+    # The order starts just after `home`, so that chains from different roots follow the same ring.
+    waiting = sorted(others, key=lambda location: (location < home, location))
+    candidates = {(home, location): inner_resources(node, home, location) for location in waiting}
+    hops = []
     while waiting:
-        link = min(offers, key=lambda link: max((used[r] + 1) / r.bandwidth for r in offers[link]))
-        used.update(offers[link])
-        links.append(link)
-        joined = link[1]
+        hop = min(
+            candidates, key=lambda hop: max((used[r] + 1) / r.bandwidth for r in candidates[hop])
+        )
+        used.update(candidates[hop])
+        hops.append(hop)
+        joined = hop[1]
         waiting.remove(joined)
-        offers = {pair: resources for pair, resources in offers.items() if pair[1] != joined}
-        offers |= {(joined, place): inner_resources(node, joined, place) for place in waiting}
-    return links
+        candidates = {
+            pair: resources for pair, resources in candidates.items() if pair[1] != joined
+        }
+        candidates |= {
+            (joined, location): inner_resources(node, joined, location) for location in waiting
+        }
+    return hops

@@ -1,6 +1,7 @@
-"""Folds long chains into pairs of binary trees, which load no NIC more and fill far sooner.
+"""Replaces long chains of nodes with pairs of binary trees, whose pipelines fill much sooner.
 
-Each tree carries half of the bytes. A node that sends twice in one is a leaf in the other.
+`choose` calls `fold_chains`. Each tree carries half of the bytes, and a node that sends twice in
+one tree is a leaf in the other. So no NIC carries more than it did in the chain.
 """
 
 from collections.abc import Collection, Sequence
@@ -8,7 +9,7 @@ from collections.abc import Collection, Sequence
 from tensorway.planner.model.network import Hop, Network, Tree
 from tensorway.planner.route.demands import Demand, Route, Routing
 
-# A shorter chain fills soon enough, and takes half the connections.
+# A chain with fewer hops than this fills quickly enough, and needs half as many connections.
 _LONG_CHAIN = 16
 
 
@@ -17,15 +18,15 @@ def fold_chains(network: Network, demands: Sequence[Demand], routing: Routing) -
         [
             Route(half, share / len(halves))
             for tree, share in routes
-            for halves in [_fold(network, tree, set(demand.needers))]
+            for halves in [_fold(network, tree, set(demand.destinations))]
             for half in halves
         ]
         for demand, routes in zip(demands, routing, strict=True)
     ]
 
 
-def _fold(network: Network, tree: Tree, needers: Collection[int]) -> list[Tree]:
-    chains = [chain for chain in _chains(network, tree, needers) if len(chain) >= _LONG_CHAIN]
+def _fold(network: Network, tree: Tree, destinations: Collection[int]) -> list[Tree]:
+    chains = [chain for chain in _chains(network, tree, destinations) if len(chain) >= _LONG_CHAIN]
     if not chains:
         return [tree]
     halves = []
@@ -40,8 +41,11 @@ def _fold(network: Network, tree: Tree, needers: Collection[int]) -> list[Tree]:
     return halves
 
 
-def _chains(network: Network, tree: Tree, needers: Collection[int]) -> list[list[Hop]]:
-    """Runs of hops within one segment, each leaving by the port that the one before came in by."""
+def _chains(network: Network, tree: Tree, destinations: Collection[int]) -> list[list[Hop]]:
+    """Split a tree into chains of hops within one segment.
+
+    In a chain, each hop leaves from the port at which the previous hop arrived.
+    """
     chains: list[list[Hop]] = []
     ending_at: dict[int, list[Hop]] = {}
     for hop in tree:
@@ -50,7 +54,7 @@ def _chains(network: Network, tree: Tree, needers: Collection[int]) -> list[list
         if not chain:
             chains.append(chain)
         chain.append(hop)
-        if network.node_of[hop.receiver] in needers:
+        if network.node_of[hop.receiver] in destinations:
             ending_at[hop.receiver] = chain
     return chains
 

@@ -1,6 +1,8 @@
-"""Pass 2: choose sources, paths and trees between nodes, to minimise the busiest resource's time.
+"""Chooses the sources, paths and trees between nodes that let the busiest resource finish soonest.
 
-Candidates come simplest first, and one replaces another only if it is clearly faster.
+`passes` calls `route`. It tries candidate routings from the simplest to the most complex: direct
+sends, one balanced tree for each demand, several trees, and pairs of binary trees. A candidate
+replaces a simpler one only if it is clearly faster, or as fast with far fewer connections.
 """
 
 import copy
@@ -13,45 +15,49 @@ from tensorway.planner.model.network import Network
 from tensorway.planner.model.resources import CHUNK_OVERHEAD, HOP_LATENCY
 from tensorway.planner.route.binary_trees import fold_chains
 from tensorway.planner.route.demands import Demand, Routing, busy_seconds, endpoint_seconds
-from tensorway.planner.route.multi_tree import pack_trees
+from tensorway.planner.route.multi_tree import multi_tree_routing
 from tensorway.planner.route.single_tree import balanced_routing, direct_routing, rail_routings
-from tensorway.planner.route.steiner import Tolls, cheapest_tree
-from tensorway.planner.tuning import WORTHWHILE, smallest_chunk
+from tensorway.planner.route.steiner import Costs, cheapest_tree
+from tensorway.planner.tuning import MAX_TIME_RATIO, smallest_chunk
 
-# Where filling a chain takes this share of the time, trees that are this wide are tried.
+# If filling the chains' pipelines adds this fraction to the time, trees of _WIDTHS are tried too.
 _SLOW_FILL = 0.1
 _WIDTHS = (2, 4)
 _BOTTLENECKS_TRIED = 3
-# With more peers than this for each node, fewer connections count for more than fewer hops.
-_SPRAWL = 8
+# A routing has many peers if it has more than this many distinct hops for each port. Fewer
+# connections then matter more than shorter paths.
+_MANY_PEERS = 8
 
 
-class Routes(NamedTuple):
+class RoutingResult(NamedTuple):
     routing: Routing
-    # No other node could make it faster: the ends' own NICs, or latency, set the time.
+    # True if no added node could make the copy faster, because latency or the NICs of the sources
+    # and destinations set its time.
     is_final: bool
 
 
 class _Candidate(NamedTuple):
     routing: Routing
     busiest: float
-    seconds: float  # with the time to fill its longest pipeline
-    links: int  # distinct hops
-    sprawls: bool
+    seconds: float  # `busiest`, plus the time to fill the longest pipeline
+    hops: int  # the number of distinct hops
+    has_many_peers: bool
 
     def beats(self, simpler: "_Candidate") -> bool:
-        if simpler.sprawls and self.links * 2 < simpler.links:
-            return self.seconds * WORTHWHILE < simpler.seconds
-        return self.seconds < simpler.seconds * WORTHWHILE
+        if simpler.has_many_peers and self.hops * 2 < simpler.hops:
+            return self.seconds * MAX_TIME_RATIO < simpler.seconds
+        return self.seconds < simpler.seconds * MAX_TIME_RATIO
 
 
-def route(network: Network, demands: Sequence[Demand], max_paths: int | None = None) -> Routes:
+def route(
+    network: Network, demands: Sequence[Demand], max_paths: int | None = None
+) -> RoutingResult:
     if not demands:
-        return Routes([], True)
+        return RoutingResult([], True)
     network = _slowed_by_registers(network, demands)
-    search = _Search(network, demands)
+    search = _RoutingSearch(network, demands)
     floor = search.floor
-    if search.can_gain() or search.best.sprawls:
+    if search.can_gain() or search.best.has_many_peers:
         chains = search.consider(balanced_routing(network, demands, floor))
         if chains and chains.seconds > chains.busiest * (1 + _SLOW_FILL):
             for width in _WIDTHS:
@@ -59,15 +65,19 @@ def route(network: Network, demands: Sequence[Demand], max_paths: int | None = N
     if search.can_gain() and search.needs_solver():
         seeds = [candidate.routing for candidate in search.tried]
         seeds += rail_routings(network, demands, floor)
-        search.consider(pack_trees(network, demands, seeds, floor, max_paths))
+        search.consider(multi_tree_routing(network, demands, seeds, floor, max_paths))
     search.fold(max_paths)
-    at_floor = min(candidate.busiest for candidate in search.tried) * WORTHWHILE <= floor
-    return Routes(search.best.routing, at_floor or not search.can_gain())
+    at_floor = min(candidate.busiest for candidate in search.tried) * MAX_TIME_RATIO <= floor
+    return RoutingResult(search.best.routing, at_floor or not search.can_gain())
 
 
 def _slowed_by_registers(network: Network, demands: Sequence[Demand]) -> Network:
-    """An idle node relays at most half its registers in the time that a chunk takes to handle."""
-    ends = {node for demand in demands for node in (*demand.suppliers, *demand.needers)}
+    """Return a copy of the network in which relays are no faster than their registers allow.
+
+    A node that is neither a source nor a destination can pass on at most half of its registers in
+    the time that it takes to handle one chunk.
+    """
+    ends = {node for demand in demands for node in (*demand.suppliers, *demand.destinations)}
     slowed = copy.copy(network)
     slowed.bandwidth = network.bandwidth.astype(float)
     for number, node in enumerate(network.nodes):
@@ -79,42 +89,47 @@ def _slowed_by_registers(network: Network, demands: Sequence[Demand]) -> Network
     return slowed
 
 
-class _Search:
+class _RoutingSearch:
+    """The candidates tried so far, and the best. `floor` is a time that no routing can beat."""
+
     def __init__(self, network: Network, demands: Sequence[Demand]) -> None:
         self._network = network
         self._demands = demands
-        self.best = self._judge(direct_routing(network, demands))
+        self.best = self._evaluate(direct_routing(network, demands))
         self.tried = [self.best]
         self.floor = endpoint_seconds(network, demands)
 
     def can_gain(self) -> bool:
-        """Any other routing has a relay or a second path, and so one more hop to wait for."""
-        return self.best.seconds * WORTHWHILE > self.floor + 2 * HOP_LATENCY
+        """Return whether another routing could be clearly faster than the best so far.
+
+        It would add a relay or a second path, and so would have to pay for one more hop's latency.
+        """
+        return self.best.seconds * MAX_TIME_RATIO > self.floor + 2 * HOP_LATENCY
 
     def consider(self, routing: Routing | None) -> _Candidate | None:
         if routing is None:
             return None
-        candidate = self._judge(routing)
+        candidate = self._evaluate(routing)
         self.tried.append(candidate)
         if candidate.beats(self.best):
             self.best = candidate
         return candidate
 
     def fold(self, max_paths: int | None) -> None:
-        """Try folding the routings that only the time to fill their chains holds back."""
+        """Try binary trees for routings that lose only because their chains fill slowly."""
         if self._network.forced:
             return
         for candidate in list(self.tried):
-            if candidate.busiest < self.best.seconds * WORTHWHILE:
+            if candidate.busiest < self.best.seconds * MAX_TIME_RATIO:
                 folded = fold_chains(self._network, self._demands, candidate.routing)
                 fits = max_paths is None or max(map(len, folded)) <= max_paths
                 if fits and folded != candidate.routing:
                     self.consider(folded)
 
     def needs_solver(self) -> bool:
-        """Not if some routing is already held back only by a load that it cannot shed."""
+        """Return False if the lightest routing is limited by a load that no tree can avoid."""
         lightest = min(self.tried, key=lambda candidate: candidate.busiest)
-        goal = lightest.busiest * WORTHWHILE
+        goal = lightest.busiest * MAX_TIME_RATIO
         if goal <= self.floor:
             return False
         busy = busy_seconds(self._network, self._demands, lightest.routing)
@@ -126,17 +141,17 @@ class _Search:
         )
 
     def _least_seconds(self, resource: int, routing: Routing) -> float:
-        """How long a resource would work if every tree did all it could to spare it."""
+        """Return how long a resource would be busy if every tree avoided it as far as it could."""
         network = self._network
-        tolls = Tolls(lambda other, _: float(other == resource), 1e-6)
+        costs = Costs(lambda other, _: float(other == resource), 1e-6)
         load = 0.0
         for demand, [(tree, _)] in zip(self._demands, routing, strict=True):
             if uses := list(network.uses(tree)).count(resource):
-                spare = cheapest_tree(network, demand.suppliers, demand.needers, tolls) or tree
+                spare = cheapest_tree(network, demand.suppliers, demand.destinations, costs) or tree
                 load += demand.size * min(uses, list(network.uses(spare)).count(resource))
         return load / float(network.bandwidth[resource])
 
-    def _judge(self, routing: Routing) -> _Candidate:
+    def _evaluate(self, routing: Routing) -> _Candidate:
         network = self._network
         speeds = network.bandwidth.tolist()
         fill = 0.0
@@ -148,6 +163,6 @@ class _Search:
                 waits = depth + len(routes) - 1
                 fill = max(fill, waits * HOP_LATENCY + (depth - 1) * chunk / speed)
         busiest = float(busy_seconds(network, self._demands, routing).max())
-        links = set().union(*(tree for routes in routing for tree, _ in routes))
-        sprawls = len(links) > _SPRAWL * len({port for hop in links for port in hop})
-        return _Candidate(routing, busiest, busiest + fill, len(links), sprawls)
+        hops = set().union(*(tree for routes in routing for tree, _ in routes))
+        has_many_peers = len(hops) > _MANY_PEERS * len({port for hop in hops for port in hop})
+        return _Candidate(routing, busiest, busiest + fill, len(hops), has_many_peers)

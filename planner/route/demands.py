@@ -1,4 +1,8 @@
-"""What must cross between nodes, and the shape of routing's answer."""
+"""Works out which bytes must cross between nodes, and defines the types of routing's answer.
+
+`passes` and the lower bound call `find_demands`. From here on, routing sees only nodes and byte
+counts, and no ranks or pieces.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,31 +17,35 @@ from tensorway.planner.model.network import Network, Tree
 
 @dataclass(eq=False)
 class Demand:
-    """Bytes that any of some nodes can supply, and that each of some other nodes needs."""
+    """Bytes that any one of the nodes `suppliers` can send, and that all `destinations` need."""
 
-    suppliers: tuple[int, ...]  # the preferred one first
-    needers: tuple[int, ...]
+    suppliers: tuple[int, ...]  # The preferred supplier comes first.
+    destinations: tuple[int, ...]
     size: float = 0
     groups: list[int] = field(default_factory=list)
 
 
 class Route(NamedTuple):
     tree: Tree
-    share: float  # of its demand's bytes
+    share: float  # the fraction of its demand's bytes that take this tree
 
 
-# For each demand, routes whose shares add up to 1.
+# A list of routes for each demand. The shares of one demand's routes add up to 1.
 Routing = list[list[Route]]
 
 
 def find_demands(matching: Matching, network: Network, scale: float = 1) -> list[Demand]:
-    """A node that holds a piece serves its own ranks, and is no needer of it."""
-    node_of = [network.number[party.device.node] for party in matching.parties]
+    """Merge the groups of pieces that have the same supplier nodes and destination nodes.
+
+    A node that holds a piece serves its own ranks, so it is not a destination of that piece.
+    """
+    node_of = [network.number[rank.device.node] for rank in matching.ranks]
     numbers: dict[tuple[int, ...], int] = {}
-    # Many crowds are on the same nodes, and numbers are quicker to look up than long tuples.
+    # Many rank groups are on the same nodes. Number each tuple of nodes, since a number is quicker
+    # to look up than a long tuple.
     nodes_number = [
-        numbers.setdefault(tuple(dict.fromkeys(map(node_of.__getitem__, crowd))), len(numbers))
-        for crowd in matching.crowds
+        numbers.setdefault(tuple(dict.fromkeys(map(node_of.__getitem__, rank_group))), len(numbers))
+        for rank_group in matching.rank_groups
     ]
     nodes = list(numbers)
     by_numbers: dict[tuple[int, int], Demand] = {}
@@ -46,16 +54,16 @@ def find_demands(matching: Matching, network: Network, scale: float = 1) -> list
         key = (nodes_number[group.suppliers], nodes_number[group.sinks])
         if key not in by_numbers:
             suppliers = nodes[key[0]]
-            needers = tuple(sorted(set(nodes[key[1]]).difference(suppliers)))
-            fresh = Demand(suppliers, needers)
-            by_numbers[key] = by_nodes.setdefault((frozenset(suppliers), needers), fresh)
+            destinations = tuple(sorted(set(nodes[key[1]]).difference(suppliers)))
+            fresh = Demand(suppliers, destinations)
+            by_numbers[key] = by_nodes.setdefault((frozenset(suppliers), destinations), fresh)
         by_numbers[key].size += group.size * scale
         by_numbers[key].groups.append(number)
-    return [demand for demand in by_nodes.values() if demand.needers]
+    return [demand for demand in by_nodes.values() if demand.destinations]
 
 
 def busy_seconds(network: Network, demands: Sequence[Demand], routing: Routing) -> Floats:
-    """How long each resource works."""
+    """Return how long each resource is busy under this routing."""
     loads = [0.0] * len(network.resources)
     for demand, routes in zip(demands, routing, strict=True):
         for tree, share in routes:
@@ -65,13 +73,13 @@ def busy_seconds(network: Network, demands: Sequence[Demand], routing: Routing) 
 
 
 def endpoint_seconds(network: Network, demands: Sequence[Demand]) -> float:
-    """A time that no routing beats: needers must take their bytes in, and suppliers send them."""
+    """Return a time that no routing can beat, from the NICs of the suppliers and destinations."""
     speeds = network.bandwidth.tolist()
     speed_of = [sum(speeds[2 * port] for port in ports) for ports in network.ports]
     taken = [0.0] * len(network.nodes)
     given: dict[frozenset[int], float] = {}
     for demand in demands:
-        for node in demand.needers:
+        for node in demand.destinations:
             taken[node] += demand.size
         suppliers = frozenset(demand.suppliers)
         given[suppliers] = given.get(suppliers, 0) + demand.size

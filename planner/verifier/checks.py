@@ -1,9 +1,13 @@
-"""Proves a plan right from its programs and the problem, trusting none of the passes.
+"""Checks the structure of a plan: its trees, its slots and its channels. `coverage` checks its
+bytes.
 
-Chunks are never written out. If every flow is a tree whose edges are numbered parents first, then
-all that a chunk waits for (its parent's chunk, its lane's last chunk, the chunk in its slot) comes
-earlier in `chunk_order`. So no slot is overwritten while it is live, and nothing deadlocks even if
-each send blocks until its receive is posted.
+Tests call `verify`; the coordinator does not.
+
+The proof needs no list of chunks. Suppose that every flow is a tree whose edges are numbered
+parents first. A chunk waits only for the same chunk at its parent, for the previous chunk of its
+lane, and for the chunk that is in its slot, and all three come earlier in `chunk_order`. So no slot
+is overwritten while it is in use, and nothing deadlocks, even if each send blocks until its receive
+is posted.
 """
 
 from collections.abc import Mapping
@@ -14,23 +18,26 @@ from tensorway.core.cluster.registers import SLOT_ALIGNMENT
 from tensorway.core.cluster.topology import Topology, Transport
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.plans.program import NodePlan, Role
-from tensorway.planner.analysis.wiring import Connection, Wiring, require, wire
+from tensorway.planner.analysis.wiring import DevicePath, Wiring, require, wire
 from tensorway.planner.arrays import distinct
-from tensorway.planner.model.resources import place_of
+from tensorway.planner.model.resources import location_of
 from tensorway.planner.verifier.coverage import check_contents
 
 
 def verify(topology: Topology, problem: CopyProblem, nodes: Mapping[str, NodePlan]) -> None:
-    """Raises InvalidPlanError, saying what is wrong."""
+    """Raise InvalidPlanError, saying what is wrong, unless the programs do exactly this copy."""
     for name, plan in nodes.items():
-        require(all(p.device.node == name for p in plan.programs), f"{name} has another's program")
+        require(
+            all(p.device.node == name for p in plan.programs),
+            f"node {name} has another node's program",
+        )
     wiring = wire(nodes)
     devices = [program.device for program in wiring.programs]
     require(len(set(devices)) == len(devices), "a device has two programs")
     _check_trees(wiring)
     _check_slots(topology, wiring, problem.paged)
-    for connection in wiring.connections:
-        require(_can_connect(topology, problem, connection), f"no such link: {connection}")
+    for path in wiring.connections:
+        require(_can_connect(topology, problem, path), f"no such link: {path}")
     check_contents(problem, nodes, wiring)
 
 
@@ -41,7 +48,7 @@ def _check_trees(wiring: Wiring) -> None:
     feeds = np.bincount(target, minlength=len(stages))
     require(feeds == (role != Role.SOURCE), "a stage is not fed exactly once")
     sources = flow[role == Role.SOURCE]
-    require(len(np.unique(sources)) == len(sources), "two flows have one number")
+    require(len(np.unique(sources)) == len(sources), "two flows have the same number")
     for column in ("flow", "start", "stop", "chunk"):
         same = stages[column][origin] == stages[column][target]
         require(same, f"the ends of an edge disagree on its {column}")
@@ -54,19 +61,23 @@ def _check_trees(wiring: Wiring) -> None:
     in_order = fed_by[origin] < wiring.number
     require(in_order, "an edge comes before the one that feeds it, which can deadlock")
     numbers, _ = distinct(flow[target], wiring.number)
-    require(len(numbers) == len(target), "two edges of a flow have one number")
+    require(len(numbers) == len(target), "two edges of a flow have the same number")
 
     is_relay = role == Role.RELAY
     is_copy = _transports(wiring) == 0
     require(~(is_copy & (is_relay[origin] | is_relay[target])), "a relay takes part in a copy")
-    require(np.bincount(origin, minlength=len(stages))[is_relay] > 0, "a relay keeps its chunks")
+    require(
+        np.bincount(origin, minlength=len(stages))[is_relay] > 0,
+        "a relay never sends its chunks on",
+    )
     _, visit = distinct(wiring.program_of, flow)
     require(np.bincount(visit)[visit[is_relay]] == 1, "a flow could wait for its own slot")
 
 
 def _check_slots(topology: Topology, wiring: Wiring, paged: bool) -> None:
     lanes = [lane for program in wiring.programs for lane in program.lanes]
-    count, size = np.array(lanes, np.int64).reshape(-1, 2).T
+    count = np.array([lane.slot_count for lane in lanes], np.int64)
+    size = np.array([lane.slot_size for lane in lanes], np.int64)
     require(size % SLOT_ALIGNMENT == 0, "a slot is not aligned")
     chunk = wiring.stages["chunk"][wiring.target]
     largest = chunk if paged else np.minimum(chunk, wiring.size)
@@ -85,15 +96,16 @@ def _check_slots(topology: Topology, wiring: Wiring, paged: bool) -> None:
 
 
 def _transports(wiring: Wiring) -> np.ndarray:
-    """For each edge; 0 for a copy."""
-    return np.array([c.transport or 0 for c in wiring.connections], np.int64)[wiring.connection]
+    """Return the transport of each edge, or 0 for a copy."""
+    return np.array([c.transport or 0 for c in wiring.connections], np.int64)[wiring.path]
 
 
-def _can_connect(topology: Topology, problem: CopyProblem, connection: Connection) -> bool:
-    sender, receiver, transport, first, second, _ = connection
+def _can_connect(topology: Topology, problem: CopyProblem, path: DevicePath) -> bool:
+    sender, receiver, transport = path.sender, path.receiver, path.transport
+    first, second = path.network, path.peer_network
     uses_nccl = sender.is_gpu and receiver.is_gpu
     if sender.node == receiver.node:
-        if place_of(sender.name) == place_of(receiver.name):
+        if location_of(sender.name) == location_of(receiver.name):
             return transport is None
         if first or second:
             return False

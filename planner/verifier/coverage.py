@@ -1,4 +1,9 @@
-"""The verifier's other half: every destination byte is written once, from the right source byte."""
+"""Checks that a plan writes every destination byte once, from the right source byte.
+
+`checks.verify` calls `check_contents` after it has shown that every flow is a tree. It remains to
+show that all stages of a flow mean the same pieces, that each source holds what it reads, and that
+the pieces written to each destination cover its shards exactly.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -9,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorway.core.plans.problem import CopyProblem
-from tensorway.core.plans.program import Binding, NodePlan, PieceTable, Program, Role
+from tensorway.core.plans.program import Binding, NodePlan, PieceTable, Program, Role, Stage
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType, wire_dtype
 from tensorway.core.tensors.layout import Holding, RankLayout
@@ -26,19 +31,22 @@ class _Piece(NamedTuple):
     seam: tuple[int, ...]
 
     def part(self, is_upper: bool) -> "_Piece":
-        """What a sink's own rank takes, or the next rank."""
+        """Return the part above the seam, for the next rank, or below it, for the sink's own."""
         (dim, length), offset, extent = self.seam, list(self.offset), list(self.extent)
         if dim:
-            require(0 < dim < len(extent) and 0 < length < extent[dim], "a seam misses its piece")
+            require(
+                0 < dim < len(extent) and 0 < length < extent[dim], "a seam lies outside its piece"
+            )
             offset[dim] += length if is_upper else 0
             extent[dim] = extent[dim] - length if is_upper else length
         return self._replace(offset=tuple(offset), extent=tuple(extent))
 
 
-_Rank = tuple[str, int, bool]  # a set, a rank, and whether it is a destination
-# A stream that a rank reads or writes, the duplicate, and whether it takes what is above the seams.
+_RankKey = tuple[str, int, bool]  # a set, a rank, and whether it is a destination
+# How a rank uses a stream: the stream's number, the stage's `duplicate`, and whether the rank takes
+# the part above the seams.
 _Use = tuple[int, int, bool]
-_Spans = defaultdict[_Use, list[tuple[int, int]]]  # ranges of the stream's bytes
+_Spans = defaultdict[_Use, list[tuple[int, int]]]  # the ranges of the stream's bytes for each use
 
 
 def check_contents(problem: CopyProblem, nodes: Mapping[str, NodePlan], wiring: Wiring) -> None:
@@ -64,9 +72,9 @@ class _Checker:
             for layout in sets
             for number, rank in enumerate(zip(layout.ranks, layout.devices, strict=True))
         }
-        self._bindings: dict[_Rank, Binding] = {}
-        self._bindings_below: dict[_Rank, Binding] = {}
-        self._spans: defaultdict[_Rank, _Spans] = defaultdict(lambda: defaultdict(list))
+        self._bindings: dict[_RankKey, Binding] = {}
+        self._bindings_below: dict[_RankKey, Binding] = {}
+        self._spans: defaultdict[_RankKey, _Spans] = defaultdict(lambda: defaultdict(list))
         self._numbers: dict[tuple[_Piece, ...], int] = {}
         self._streams: list[tuple[_Piece, ...]] = []
         self._sizes: list[int] = []
@@ -75,22 +83,27 @@ class _Checker:
         self._checked: set[object] = set()
 
     def check_program(self, table: PieceTable, program: Program) -> list[int]:
-        """Each stage's stream, numbered by its contents; -1 for a relay."""
+        """Check a program's stages, and return the number of each one's stream, or -1 for a relay.
+
+        Streams with equal pieces get the same number, even on different nodes.
+        """
         streams = []
         ranks = [self._bind(program, binding) for binding in program.bindings]
-        for _, role, binding, duplicate, first, count, start, stop, _ in program.stages.tolist():
-            streams.append(
-                stream := -1 if role == Role.RELAY else self._stream(table, first, count)
-            )
-            if role != Role.RELAY:
-                require(0 <= binding < len(ranks), "a stage has no binding")
-                writes = program.bindings[binding].is_destination
-                require(writes == (role == Role.SINK), "a stage is bound to the wrong side")
-                require(stop <= self._sizes[stream], "a flow runs past its pieces")
-                self._spans[ranks[binding]][stream, duplicate, False].append((start, stop))
-                if writes and self._streams[stream][0].seam[0]:
-                    above = self._next_rank(ranks[binding])
-                    self._spans[above][stream, duplicate, True].append((start, stop))
+        # `Program.stage_rows` is cached, and the verifier must check the table as it is now.
+        for stage in map(Stage._make, program.stages.tolist()):
+            if stage.role == Role.RELAY:
+                streams.append(-1)
+                continue
+            stream = self._stream(table, stage.first_piece, stage.piece_count)
+            streams.append(stream)
+            require(0 <= stage.binding < len(ranks), "a stage has no binding")
+            writes = program.bindings[stage.binding].is_destination
+            require(writes == (stage.role == Role.SINK), "a stage is bound to the wrong side")
+            require(stage.stop <= self._sizes[stream], "a flow runs past its pieces")
+            rank, span = ranks[stage.binding], (stage.start, stage.stop)
+            self._spans[rank][stream, stage.duplicate, False].append(span)
+            if writes and self._streams[stream][0].seam[0]:
+                self._spans[self._next_rank(rank)][stream, stage.duplicate, True].append(span)
         return streams
 
     def check_ranks(self) -> None:
@@ -107,16 +120,18 @@ class _Checker:
             if is_destination and not bindings:
                 self._check_untouched(who, rank, rank.catalog.names)
 
-    def _bind(self, program: Program, binding: Binding) -> _Rank:
+    def _bind(self, program: Program, binding: Binding) -> _RankKey:
         key = (binding.set_name, binding.rank, binding.is_destination)
         _, device = self._ranks.get(key, (None, None))
         if key in self._bindings or device != program.device:
             who = f"rank {binding.rank} of {binding.set_name!r}"
-            raise InvalidPlanError(f"{who} is not {program.device}'s to bind")
+            raise InvalidPlanError(
+                f"{program.device} binds {who}, which is elsewhere or already bound"
+            )
         self._bindings[key] = binding
         return key
 
-    def _next_rank(self, below: _Rank) -> _Rank:
+    def _next_rank(self, below: _RankKey) -> _RankKey:
         above = (below[0], below[1] + 1, True)
         require(above in self._ranks, "a seam has no rank above it")
         (_, first), (_, second) = self._ranks[below], self._ranks[above]
@@ -188,7 +203,10 @@ class _Checker:
             members.setdefault(number, []).append(name)
         classed = binding.class_of >= 0
         kinds = set(zip(binding.class_of[classed], rank.catalog.holding_of[classed], strict=True))
-        require(len(dict(kinds)) == len(kinds), f"{who} holds the tensors of a class unalike")
+        require(
+            len(dict(kinds)) == len(kinds),
+            f"{who} holds the tensors of one class in different ways",
+        )
         for number, names in members.items():
             agreed = number < 0 or self._members.setdefault(number, names) == names
             require(agreed, f"{who} puts other tensors in a class than its peers do")
@@ -223,7 +241,10 @@ def _box_in(holding: Holding, piece: _Piece) -> Box:
 
 
 def _corners(boxes: Iterable[Box]) -> dict[tuple[int, ...], int]:
-    """Signed corners: two lists have the same ones just if they cover each point as often."""
+    """Count the corners of the boxes, with alternating signs.
+
+    Two lists of boxes give equal counts exactly if they cover each point equally often.
+    """
     corners: Counter[tuple[int, ...]] = Counter()
     for offset, extent in boxes:
         for far in product((0, 1), repeat=len(offset)):

@@ -1,4 +1,4 @@
-"""Topologies and layouts for the planner, and an interpreter of its programs.
+"""Topologies and layouts for the planner, an interpreter of its programs, and checks of its plans.
 
-It starts no process and opens no socket.
+Tests and benchmarks import it. It starts no process and opens no socket.
 """

@@ -1,4 +1,4 @@
-"""Topologies and layouts in a line or two, and seeded random ones."""
+"""Short ways for tests to write topologies and layouts, and seeded random ones."""
 
 import random
 
@@ -21,7 +21,9 @@ GB = 10**9
 
 
 def node(name, devices=1, registers=DEFAULT_REGISTERS, fabrics=(), **networks):
-    """Bandwidths are GB/s. `devices` is a count of host devices, or their names."""
+    """Build a node. Bandwidths are in GB/s. `devices` is a count of host devices, or a list of
+    names.
+    """
     names = [f"cpu:{n}" for n in range(devices)] if isinstance(devices, int) else devices
     members = [Membership(net, speed and speed * GB) for net, speed in networks.items()]
     return Node(
@@ -64,7 +66,7 @@ def sharded(name, devices, shapes, dim=None, dtype=DType.uint8, dims=()):
 
 
 def broadcast(sources, destinations, size=64 * GB, **hints):
-    """One tensor, whole on each of some devices, to each of some others."""
+    """Return a copy of one tensor that every source holds and every destination needs."""
     shapes = {"w": (size,)}
     replicas = tuple(sharded(f"to-{n}", [each], shapes) for n, each in enumerate(destinations))
     return CopyProblem((sharded("from", sources, shapes),), replicas, hints=Hints(**hints))
@@ -75,7 +77,7 @@ def crossings(plan):
 
 
 def random_topology(rng: random.Random):
-    """Connected, with gateways, uplinks, GPUs and registers down to a single one of 16 bytes."""
+    """Return a connected topology with gateways, uplinks, GPUs, and registers down to 16 bytes."""
     networks = [f"net{n}" for n in range(rng.randint(1, 4))]
     uplinks, memberships = [], []
     for number in range(1, len(networks)):
@@ -86,7 +88,7 @@ def random_topology(rng: random.Random):
             memberships += [pair] * rng.randint(1, 2)
     memberships += [(each,) for each in networks]
     memberships += [(rng.choice(networks),) for _ in range(rng.randint(0, 3))]
-    # On very slow links even these few bytes are worth relays and several paths.
+    # Some links are very slow, so that relays and several paths help even with tiny tensors.
     speeds = rng.choice([[1, 3, None], [1e-7, 2e-7, 5e-7]])
     nodes = []
     for number, joined in enumerate(memberships):
@@ -142,9 +144,9 @@ def random_problem(rng: random.Random, cluster):
     sources = [random_set(f"from-{n}", n == 0) for n in range(rng.choice([1, 1, 2]))]
     destinations = [random_set(f"to-{n}", False) for n in range(rng.randint(1, 4))]
     if rng.random() < 0.5:
-        twin = destinations[0]
-        elsewhere = tuple(rng.choices(devices, k=len(twin.ranks)))
-        destinations.append(SetLayout("twin", twin.ranks, elsewhere))
+        original = destinations[0]
+        elsewhere = tuple(rng.choices(devices, k=len(original.ranks)))
+        destinations.append(SetLayout("twin", original.ranks, elsewhere))
     return CopyProblem(tuple(sources), tuple(destinations))
 
 

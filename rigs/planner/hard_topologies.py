@@ -1,4 +1,4 @@
-"""Seeded clusters on which no single tree comes near the optimum."""
+"""Seeded clusters on which no single tree comes near the optimum, for tests and benchmarks."""
 
 import random
 
@@ -14,7 +14,7 @@ _NIC_GBITS = (10, 25, 40, 50, 100, 200)
 
 
 def hard_case(seed: int, payload: int = 64 << 30) -> tuple[Topology, CopyProblem]:
-    """Two to four networks, joined by unequal gateways and uplinks; some nodes have two NICs."""
+    """Return a copy across two to four networks that unequal gateways and uplinks join."""
     rng = random.Random(seed)
     networks = [f"net{number}" for number in range(rng.randint(2, 4))]
     nodes: list[Node] = []

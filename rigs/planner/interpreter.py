@@ -1,4 +1,8 @@
-"""Runs programs on NumPy arrays as the strictest backend would: a send waits for its receive."""
+"""Runs a plan's programs on NumPy arrays, and compares the result with slices of the whole tensor.
+
+Tests call `check_copy`. The interpreter is as strict as any backend may be: a send waits for its
+receive, and a slot is reused only when its chunk has left it.
+"""
 
 import zlib
 from collections import Counter, deque
@@ -11,7 +15,10 @@ from tensorway.core.tensors.dtypes import DType
 
 
 def whole_tensor(name, holding):
-    """Small integers, which every cast keeps. Named dimensions are generated in sorted order."""
+    """Return a tensor's values, which are small integers so that every cast preserves them.
+
+    Named dimensions are generated in sorted order, so permuted layouts get the same values.
+    """
     order = np.argsort(holding.dims) if holding.dims else np.arange(len(holding.shape))
     rng = np.random.default_rng(zlib.crc32(name.encode()))
     values = rng.integers(1, 127, [holding.shape[dim] for dim in order])
@@ -37,7 +44,7 @@ def check_copy(problem, node_plans):
     for _, shards in destinations:
         for array in (array for arrays in shards.values() for array in arrays):
             array[...] = 0
-    traffic = Machine(node_plans, ranks).run()
+    traffic = Interpreter(node_plans, ranks).run()
     for rank, shards in destinations:
         for name, arrays in expected_shards(rank).items():
             copied = problem.names is None or name in problem.names
@@ -47,17 +54,17 @@ def check_copy(problem, node_plans):
 
 
 class Memory:
-    """A stage's byte stream over a rank's shards."""
+    """Reads and writes a stage's stream of bytes in a rank's shards."""
 
     def __init__(self, pieces, stage, binding, ranks):
         self.views = []
         rank, _ = ranks[binding.set_name, binding.rank, binding.is_destination]
-        for row in range(stage["first_piece"], stage["first_piece"] + stage["piece_count"]):
+        for row in range(stage.first_piece, stage.first_piece + stage.piece_count):
             tensor_class = pieces.tensor_class[row]
             tensors = np.flatnonzero(binding.class_of == tensor_class)
             assert len(tensors) == pieces.class_size[tensor_class]
             for name in (rank.catalog.names[number] for number in tensors):
-                views = _views(pieces, row, name, binding, ranks, stage["duplicate"])
+                views = _views(pieces, row, name, binding, ranks, stage.duplicate)
                 self.views += [(view, DType(pieces.wire[row]).numpy) for view in views]
 
     def _parts(self, start, stop):
@@ -81,7 +88,10 @@ class Memory:
 
 
 def _views(pieces, row, name, binding, ranks, duplicate):
-    """The piece; or at a seam its lines, from the sink's rank and the next one in turn."""
+    """Return views of one tensor's piece, in the order of the stream.
+
+    At a seam, they alternate between a line of the sink's rank and a line of the next rank.
+    """
 
     def view(ranks_on, offset, extent):
         rank, shards = ranks[binding.set_name, binding.rank + ranks_on, binding.is_destination]
@@ -110,29 +120,37 @@ def _view(names, offset, extent, holding, arrays, duplicate):
 class RunningLane:
     def __init__(self, node_plan, program, number):
         self.node_plan, self.program = node_plan, program
-        self.slot_count, self.slot_size = program.lanes[number]
+        self.slot_size = program.lanes[number].slot_size
         self.chunks = deque(chunk_order(program, np.flatnonzero(program.steps["lane"] == number)))
-        self.ring = deque([None] * self.slot_count)
+        self.ring = deque([None] * program.lanes[number].slot_count)
 
     @property
     def step(self):
-        return self.program.steps[self.chunks[0].step]
+        return self.program.step_rows[self.chunks[0].step]
 
-    def key(self, program=None, column="stage"):
-        return (program or self.program).device, int(self.step[column]), self.chunks[0].number
+    def key(self):
+        """Identify the lane's next chunk by its device, stage and number."""
+        return self.program.device, self.step.stage, self.chunks[0].number
+
+    def origin_key(self):
+        """Identify the same chunk at the stage that a COPY reads."""
+        origin = self.node_plan.programs[self.step.from_program]
+        return origin.device, self.step.from_stage, self.chunks[0].number
 
     @property
     def role(self):
-        return self.program.stages[self.step["stage"]]["role"]
+        return self.program.stage_rows[self.step.stage].role
 
-    def connection(self):
-        peer, outgoing, *rest = self.program.channels[self.step["channel"]]
-        assert outgoing == (self.step["op"] == Op.SEND)
-        ends = (self.program.device, peer)
-        return (*(ends if outgoing else ends[::-1]), *rest)
+    def channel(self):
+        """Return the sender and its end of the channel, which are the same seen from both ends."""
+        channel = self.program.channels[self.step.channel]
+        assert channel.outgoing == (self.step.op == Op.SEND)
+        if channel.outgoing:
+            return self.program.device, channel
+        return channel.peer, channel._replace(peer=self.program.device, outgoing=True)
 
 
-class Machine:
+class Interpreter:
     def __init__(self, node_plans, ranks):
         self.lanes, self.memories, self.sends = [], {}, Counter()
         self.arrived, self.held, self.unsent, self.traffic = set(), {}, Counter(), Counter()
@@ -143,33 +161,31 @@ class Machine:
                 ]
                 sends = program.steps["stage"][program.steps["op"] == Op.SEND]
                 self.sends.update((program.device, stage) for stage in sends.tolist())
-                for number, stage in enumerate(program.stages):
-                    if stage["role"] != Role.RELAY:
-                        binding = program.bindings[stage["binding"]]
+                for number, stage in enumerate(program.stage_rows):
+                    if stage.role != Role.RELAY:
+                        binding = program.bindings[stage.binding]
                         memory = Memory(node_plan.pieces, stage, binding, ranks)
                         self.memories[program.device, number] = memory
 
     def run(self):
         while live := [lane for lane in self.lanes if lane.chunks]:
-            ready = {op: [n for n in live if n.step["op"] == op and self._can(n)] for op in Op}
-            receivers = {lane.connection(): lane for lane in ready[Op.RECEIVE]}
-            pairs = [
-                (s, receivers[c]) for s in ready[Op.SEND] if (c := s.connection()) in receivers
-            ]
+            ready = {op: [n for n in live if n.step.op == op and self._is_ready(n)] for op in Op}
+            receivers = {lane.channel(): lane for lane in ready[Op.RECEIVE]}
+            pairs = [(s, receivers[c]) for s in ready[Op.SEND] if (c := s.channel()) in receivers]
             assert pairs or ready[Op.COPY], "deadlock"
             for lane in ready[Op.COPY]:
-                origin = lane.key(lane.node_plan.programs[lane.step["from_program"]], "from_stage")
-                self._deliver(lane, self.memories[origin[:2]].read(*lane.chunks[0][-2:]))
+                origin, chunk = self.memories[lane.origin_key()[:2]], lane.chunks[0]
+                self._deliver(lane, origin.read(chunk.start, chunk.stop))
             for sender, receiver in pairs:
                 self._transfer(sender, receiver)
         return dict(self.traffic)
 
-    def _can(self, lane):
-        if lane.step["op"] == Op.COPY:
-            origin = lane.node_plan.programs[lane.step["from_program"]]
-            role = origin.stages[lane.step["from_stage"]]["role"]
-            return role == Role.SOURCE or lane.key(origin, "from_stage") in self.arrived
-        if lane.step["op"] == Op.SEND:
+    def _is_ready(self, lane):
+        if lane.step.op == Op.COPY:
+            origin = lane.node_plan.programs[lane.step.from_program]
+            role = origin.stage_rows[lane.step.from_stage].role
+            return role == Role.SOURCE or lane.origin_key() in self.arrived
+        if lane.step.op == Op.SEND:
             if lane.role != Role.SOURCE and lane.key() not in self.arrived:
                 return False
             if lane.role == Role.RELAY:
@@ -190,9 +206,9 @@ class Machine:
         else:
             data = self.memories[sender.key()[:2]].read(chunk.start, chunk.stop)
             self._take_slot(sender, len(data))
-        origin, target, _, network, *_ = sender.connection()
-        if network:
-            self.traffic[origin.node, target.node, network] += len(data)
+        origin, channel = sender.channel()
+        if channel.network:
+            self.traffic[origin.node, channel.peer.node, channel.network] += len(data)
         sender.chunks.popleft()
         self._take_slot(receiver, len(data), receiver.key())
         self._deliver(receiver, data)

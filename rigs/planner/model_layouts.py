@@ -1,4 +1,7 @@
-"""Real models' tensors, and the attach messages of ranks that hold them under FSDP or TP."""
+"""The tensors of real models, and the attach messages of ranks that hold them under FSDP or TP.
+
+The planning benchmark and the planner's tests use them to plan large copies without any memory.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -37,7 +40,7 @@ def llama_405b(layers: int = 126) -> Model:
 
 
 def deepseek_v3() -> Model:
-    """61 layers, of which 58 have 256 experts: about 45,000 tensors."""
+    """Return DeepSeek-V3's 45,000 or so tensors: 61 layers, of which 58 have 256 experts."""
     hidden, experts = 7168, 256
     attention = {
         "input_layernorm": Weight((hidden,), None),
@@ -79,7 +82,7 @@ def _with_ends(hidden: int, vocabulary: int, layers: list[Model]) -> Model:
 
 
 def fsdp_messages(model: Model, ranks: int) -> list[bytes]:
-    """Every rank holds some rows of every tensor."""
+    """Return each rank's message when every rank holds some rows of every tensor."""
     kinds = {name: weight._replace(expert=None, tp_dim=0) for name, weight in model.items()}
     first = RankLayout.of({name: _holding(kind, 0, ranks) for name, kind in kinds.items()})
     weights = [Weight(holding.shape, 0, None, holding.dtype) for holding in first.holdings]
@@ -90,7 +93,7 @@ def fsdp_messages(model: Model, ranks: int) -> list[bytes]:
 
 
 def parallel_messages(model: Model, ranks: int, expert_ranks: int) -> list[bytes]:
-    """Experts are dealt out among `expert_ranks`; the rest is split among all, as by TP."""
+    """Return each rank's message under TP, with the experts divided among `expert_ranks`."""
     return _messages(model, ranks, expert_ranks, lambda weight: weight.tp_dim)
 
 

@@ -34,7 +34,7 @@ def kept(planner, *problems):
 
 
 @pytest.mark.parametrize(
-    ("joiner", "uplinks", "expected"),
+    ("new_node", "uplinks", "expected"),
     [
         (node("island", north=10), [], [True, True]),
         (node("bystander", east=10), [], [True, True]),
@@ -46,13 +46,13 @@ def kept(planner, *problems):
         (node("g", east=1, west=1), [], [True, True]),
     ],
 )
-def test_a_joiner_drops_only_the_plans_that_it_changes(joiner, uplinks, expected):
+def test_a_new_node_drops_only_the_plans_that_it_changes(new_node, uplinks, expected):
     planner = planner_with(THROUGH_GATEWAY, NEXT_DOOR)
-    planner.add_participant(joiner, uplinks)
+    planner.add_participant(new_node, uplinks)
     assert kept(planner, THROUGH_GATEWAY, NEXT_DOOR) == expected
 
 
-def test_the_joiner_that_completes_a_second_path_drops_the_plan():
+def test_the_new_node_that_completes_a_second_path_drops_the_plan():
     planner = planner_with(THROUGH_GATEWAY)
     planner.add_participant(node("first", east=5, middle=5))
     assert kept(planner, THROUGH_GATEWAY) == [True]
@@ -61,7 +61,7 @@ def test_the_joiner_that_completes_a_second_path_drops_the_plan():
 
 
 @pytest.mark.parametrize(("leaver", "expected"), [("g", [False, True]), ("c", [True, False])])
-def test_a_leaver_drops_only_the_plans_that_use_it(leaver, expected):
+def test_a_node_that_leaves_drops_only_the_plans_that_use_it(leaver, expected):
     planner = planner_with(THROUGH_GATEWAY, NEXT_DOOR)
     planner.remove_participant(leaver)
     assert kept(planner, THROUGH_GATEWAY, NEXT_DOOR) == expected

@@ -1,4 +1,4 @@
-"""Real agents on shaped links keep the plan's promises. Nothing here is timed."""
+"""Real agents on shaped links divide their traffic as planned. Nothing here is timed."""
 
 import time
 from contextlib import ExitStack
@@ -32,7 +32,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def start_copy(cluster, unique):
-    """Gives the transfer, the source's values and each destination's array."""
+    """Give a function that starts a copy and returns (transfer, values, destination arrays)."""
     with ExitStack() as stack:
 
         def attach(name, size):
@@ -72,7 +72,7 @@ def test_paths_of_different_speed_run_at_once_and_in_proportion(cluster, start_c
     assert np.array_equal(array, values)
     shares = np.array([*seen, carried()]) / (24 * MIB, 8 * MIB)
     assert shares[-1] == pytest.approx([1.05, 1.05], abs=0.06)
-    # Were one path to wait for the other, one would be all done before the other began.
+    # If one path waited for the other, one would finish before the other began.
     assert np.abs(shares[:, 0] - shares[:, 1]).max() < 0.6
 
 

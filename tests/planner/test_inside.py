@@ -8,24 +8,23 @@ import pytest
 from pytest import approx
 
 from rigs.planner.builders import GB, broadcast, crossings, node, random_case, sharded, topology
+from rigs.planner.checks import check, solved
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.cluster.topology import Fabric, Topology
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.planner import plan_copy
-from tensorway.planner.place.intranode import choose as relieve
+from tensorway.planner.place.intranode import choose
 from tensorway.planner.place.intranode.arborescence import cheapest_arborescence
-from tests.planner.test_properties import check
-from tests.planner.test_routes import solved
 
 GPUS = [f"cuda:{number}" for number in range(8)]
-ROOMY = RegisterSet.uniform(4, 64 << 20)
+LARGE_REGISTERS = RegisterSet.uniform(4, 64 << 20)
 MESH = list(combinations(range(4), 2))
 
 
 def server(name, gpus, pcie=None, nvlinks=(), nvlink=50, host=(), **networks):
     fabrics = [Fabric(f"nvlink {a} {b}", (GPUS[a], GPUS[b]), nvlink * GB) for a, b in nvlinks]
     fabrics += [Fabric("pcie", tuple(GPUS[:gpus]), pcie * GB)] if pcie else []
-    return node(name, [*host, *GPUS[:gpus]], ROOMY, tuple(fabrics), **networks)
+    return node(name, [*host, *GPUS[:gpus]], LARGE_REGISTERS, tuple(fabrics), **networks)
 
 
 def on(name, numbers):
@@ -86,9 +85,23 @@ def test_small_copies_and_slow_networks_keep_to_one_tree():
         assert len(plan.nodes["a"].programs[0].channels) == 1
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_random_copies_over_slow_fabrics_match_slices_of_the_whole_tensor(seed, monkeypatch):
-    monkeypatch.setattr(relieve, "LEAST_GAIN_SECONDS", 0)
+def test_random_copies_over_slow_fabrics_match_slices_of_the_whole_tensor(monkeypatch):
+    monkeypatch.setattr(choose, "LEAST_GAIN_SECONDS", 0)
+    with_several_trees = set()
+
+    def choose_and_record(*arguments):
+        if trees := choose.choose_intranode_trees(*arguments):
+            with_several_trees.add(seed)
+        return trees
+
+    monkeypatch.setattr("tensorway.planner.place.flows.choose_intranode_trees", choose_and_record)
+    for seed in range(25):
+        print("seed", seed)
+        check(*case_with_slow_fabrics(seed))
+    assert len(with_several_trees) >= 15
+
+
+def case_with_slow_fabrics(seed):
     cluster, problem = random_case(seed)
     rng = random.Random(seed)
 
@@ -106,7 +119,7 @@ def test_random_copies_over_slow_fabrics_match_slices_of_the_whole_tensor(seed, 
 
     cluster = Topology(tuple(map(rebuilt, cluster.nodes)), cluster.uplinks)
     sides = (tuple(map(moved, side)) for side in (problem.sources, problem.destinations))
-    check(cluster, CopyProblem(*sides))
+    return cluster, CopyProblem(*sides)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.planning import llama_case
 from rigs.planner import model_layouts
 from rigs.planner.builders import GB, broadcast, crossings, device, node, sharded, topology
 from rigs.planner.interpreter import check_copy
+from rigs.planner.large_cases import llama_case
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.plans.program import Op, chunk_order
@@ -112,6 +112,7 @@ def test_a_lossy_replica_serves_only_its_own_dtype():
 def test_a_set_can_be_both_source_and_destination():
     cache = sharded("cache", devices("a", 2), {"k": (1, 4, 8)}, 1, dims=("page", "head", "dim"))
     plan = run(PAIR, CopyProblem((cache,), (cache,), paged=True))
+    assert len(plan.nodes["a"].programs) == 2
     for number, program in enumerate(plan.nodes["a"].programs):
         assert program.steps[["op", "from_program"]].tolist() == [(Op.COPY, number)]
 
@@ -140,12 +141,14 @@ def test_hops_overlap_even_with_one_register():
     assert 1 < simulate(cluster, plan.nodes).seconds < 1.01
 
 
-def test_a_plan_leaves_most_of_roomy_registers_to_others():
+def test_a_plan_leaves_most_of_large_registers_to_others():
     registers = RegisterSet.uniform(4, 8 * MIB)
     shapes = {"w": (1 << 15, 1 << 15)}
     sets = (sharded("x", devices("a", 4), shapes, 0),), (sharded("y", devices("b", 4), shapes, 1),)
     plan = plan_copy(through_relay(registers), CopyProblem(*sets))
-    for program in (program for own in plan.nodes.values() for program in own.programs):
+    programs = [program for own in plan.nodes.values() for program in own.programs]
+    assert len(programs) == 9
+    for program in programs:
         assert 0 < sum(program.slot_sizes) <= registers.total / 3
 
 

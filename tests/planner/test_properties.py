@@ -1,65 +1,73 @@
+"""Seeded random copies, each verified and then run in the interpreter.
+
+A random case may copy nothing or have no route, so each test also counts the cases that exercised
+its subject, and requires a minimum. The last seed that a test prints is the one that failed.
+"""
+
 import random
 from dataclasses import replace
 
-import pytest
-
 from rigs.planner.builders import random_case
-from rigs.planner.interpreter import check_copy
+from rigs.planner.checks import check
 from tensorway.core.errors import InputError
 from tensorway.core.plans.problem import Hints
 from tensorway.planner import plan_copy, tuning
-from tensorway.planner.analysis.lower_bound import lower_bound
 from tensorway.planner.analysis.report import analyse
-from tensorway.planner.analysis.simulator import simulate
-from tensorway.planner.verifier import verify
-from tensorway.protos.convert.plans import decode_node_plan, encode_node_plan
 
 
-@pytest.mark.parametrize("seed", range(80))
-def test_random_copies_match_slices_of_the_whole_tensor(seed):
-    check(*random_case(seed))
+def cases(seeds):
+    for seed in seeds:
+        print("seed", seed)
+        yield seed, *random_case(seed)
 
 
-@pytest.mark.parametrize("seed", range(80, 130))
-def test_so_do_they_when_even_these_few_bytes_are_striped(seed, monkeypatch):
-    for name, value in (("SMALLEST_STRIPE", 16), ("SMALLEST_PART", 8), ("STREAM_BANDWIDTH", 50)):
-        monkeypatch.setattr(tuning, name, value)
-    check(*random_case(seed))
+def channel_count(plan):
+    return sum(len(program.channels) for own in plan.nodes.values() for program in own.programs)
 
 
-@pytest.mark.parametrize("seed", range(130, 170))
-def test_random_hints_are_kept_or_have_no_route(seed):
-    cluster, problem = random_case(seed)
-    rng = random.Random(seed)
-    forced, forbidden = rng.choices(cluster.nodes, k=2)
-    hints = Hints(
-        force_relays=(forced.name,) * (seed % 2),
-        forbid_relays=(forbidden.name,) * (forbidden is not forced),
-        max_paths=rng.choice([None, 1, 2]),
-    )
-    broken = tuple(node.name for node in rng.choices(cluster.nodes, k=2))
-    problem = replace(problem, hints=hints, broken_links=frozenset({broken}))
-    try:
-        routes = analyse(cluster, problem).routes
-    except InputError as error:
-        assert "no route" in str(error)
-        return
-    check(cluster, problem)
-    for route in (route for route in routes if route.hops):
-        assert not {hop.sender for hop in route.hops} & (set(hints.forbid_relays) - {route.source})
-        assert {route.source, *(hop.receiver for hop in route.hops)} >= set(hints.force_relays)
+def test_random_copies_match_slices_of_the_whole_tensor():
+    plans = [check(cluster, problem) for _, cluster, problem in cases(range(80))]
+    assert sum(bool(plan.traffic) for plan in plans) >= 50
 
 
-def check(cluster, problem):
-    plan = plan_copy(cluster, problem)
-    shipped = {name: decode_node_plan(encode_node_plan(own)) for name, own in plan.nodes.items()}
+def test_random_striped_copies_match_slices_of_the_whole_tensor(monkeypatch):
+    striped = 0
+    for _, cluster, problem in cases(range(80, 130)):
+        unstriped = plan_copy(cluster, problem)
+        with monkeypatch.context() as patch:
+            patch.setattr(tuning, "SMALLEST_STRIPE", 16)
+            patch.setattr(tuning, "SMALLEST_PART", 8)
+            patch.setattr(tuning, "CONNECTION_BANDWIDTH", 50)
+            striped += channel_count(check(cluster, problem)) > channel_count(unstriped)
+    assert striped >= 20
 
-    verify(cluster, problem, shipped)
-    traffic = check_copy(problem, shipped)
 
-    assert traffic == {row[:3]: row.bytes for row in plan.traffic}
-    holdings = [h for each in problem.destinations for rank in each.ranks for _, h in rank.items()]
-    assert plan.bytes == sum(box.size * h.dtype.itemsize for h in holdings for box in h.boxes)
-    for program in (program for own in shipped.values() for program in own.programs):
-        assert cluster.device(program.device).registers.place(program.slot_sizes) is not None
-    assert lower_bound(cluster, problem).seconds <= simulate(cluster, shipped).seconds
+def test_random_hints_are_kept_or_have_no_route():
+    routed = with_forced_relay = with_forbidden_relay = 0
+    for seed, cluster, problem in cases(range(130, 170)):
+        rng = random.Random(seed)
+        forced, forbidden = rng.choices(cluster.nodes, k=2)
+        hints = Hints(
+            force_relays=(forced.name,) * (seed % 2),
+            forbid_relays=(forbidden.name,) * (forbidden is not forced),
+            max_paths=rng.choice([None, 1, 2]),
+        )
+        broken = tuple(node.name for node in rng.choices(cluster.nodes, k=2))
+        problem = replace(problem, hints=hints, broken_links=frozenset({broken}))
+        try:
+            routes = [route for route in analyse(cluster, problem).routes if route.hops]
+        except InputError as error:
+            assert "no route" in str(error)
+            continue
+        check(cluster, problem)
+        for route in routes:
+            relays = {hop.sender for hop in route.hops} - {route.source}
+            assert not relays & set(hints.forbid_relays)
+            assert {route.source, *(hop.receiver for hop in route.hops)} >= set(hints.force_relays)
+        if routes:
+            routed += 1
+            with_forced_relay += bool(hints.force_relays)
+            with_forbidden_relay += bool(hints.forbid_relays)
+    assert routed >= 20
+    assert with_forced_relay >= 8
+    assert with_forbidden_relay >= 15

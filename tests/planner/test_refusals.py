@@ -104,9 +104,9 @@ def test_hints_that_cannot_be_met(hints, words):
 
 
 def test_too_many_ranks():
-    crowd = SetLayout("crowd", SOURCE.ranks[:1] * 16_385, SOURCE.devices[:1] * 16_385)
-    assert "MAX_RANKS" in refusal(copy_to(crowd))
-    sets = [SetLayout(f"s{n}", crowd.ranks[1:], crowd.devices[1:]) for n in range(4)]
+    huge = SetLayout("huge", SOURCE.ranks[:1] * 16_385, SOURCE.devices[:1] * 16_385)
+    assert "MAX_RANKS" in refusal(copy_to(huge))
+    sets = [SetLayout(f"s{n}", huge.ranks[1:], huge.devices[1:]) for n in range(4)]
     assert "MAX_PLAN_RANKS" in refusal(copy_to(*sets))
 
 

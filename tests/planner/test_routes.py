@@ -9,6 +9,7 @@ import pytest
 from pytest import approx
 
 from rigs.planner.builders import GB, broadcast, crossings, node, sharded, topology
+from rigs.planner.checks import solved
 from rigs.planner.hard_topologies import hard_case
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.cluster.topology import Fabric, Transport
@@ -30,15 +31,6 @@ ONE_SWITCH = topology(*(node(name, lan=1) for name in ["a", *REPLICAS]))
 ONE_UPLINK = topology(
     node("a", east=10), *(node(name, west=10) for name in REPLICAS), uplinks=[("east", "west", 1)]
 )
-
-
-def solved(cluster, problem, seconds):
-    """The bound must be `seconds`, and the plan within 2% of it."""
-    analysis = analyse(cluster, problem)
-    verify(cluster, problem, analysis.plan.nodes)
-    assert analysis.bound.seconds == approx(seconds, rel=1e-4)
-    assert seconds <= analysis.simulation.seconds <= 1.02 * seconds
-    return analysis
 
 
 def test_a_chain_of_relays_runs_at_its_slowest_link():

@@ -87,7 +87,7 @@ def test_what_is_left_apart(problem):
 
 @pytest.mark.parametrize(
     ("seam", "complaint"),
-    [((1, 3), "does not hold|twice or never"), ((1, 7), "misses"), ((0, 0), "does not hold")],
+    [((1, 3), "does not hold|twice or never"), ((1, 7), "lies outside"), ((0, 0), "does not hold")],
 )
 def test_the_verifier_refuses_a_wrong_seam(seam, complaint):
     nodes = checked(problem := columns(PAIR))

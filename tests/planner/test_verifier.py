@@ -91,12 +91,14 @@ def enlarge_a_chunk(nodes):
 @mutation("do not fit")
 def take_too_many_slots(nodes):
     lanes = nodes["g"].programs[0].lanes
-    rewrite(nodes, "g", lanes=tuple(Lane(count * 9, size) for count, size in lanes))
+    rewrite(nodes, "g", lanes=tuple(Lane(lane.slot_count * 9, lane.slot_size) for lane in lanes))
 
 
 @mutation("has none")
 def take_no_slots(nodes):
-    rewrite(nodes, "g", lanes=tuple(Lane(0, size) for _, size in nodes["g"].programs[0].lanes))
+    rewrite(
+        nodes, "g", lanes=tuple(Lane(0, lane.slot_size) for lane in nodes["g"].programs[0].lanes)
+    )
 
 
 @mutation("deadlock")
@@ -151,7 +153,7 @@ def flow_of_first_piece(nodes):
     return stages["flow"][stages["first_piece"] == 0][0]
 
 
-@mutation("other tensors in a class|unalike")
+@mutation("other tensors in a class|in different ways")
 def swap_tensors_at_the_source(nodes):
     class_of = nodes["a"].programs[0].bindings[0].class_of
     class_of[[1, 2]] = class_of[[2, 1]]
@@ -163,7 +165,7 @@ def carry_another_dtype(nodes):
         plan.pieces.wire[:] = DType.int32
 
 
-@mutation("to bind")
+@mutation("elsewhere or already bound")
 def bind_another_rank(nodes):
     rewrite(nodes, "a", bindings=(replace(nodes["a"].programs[0].bindings[0], rank=1),))
 

@@ -1,4 +1,7 @@
-"""The cheapest tree that reaches every vertex of a small directed graph (Chu, Liu and Edmonds)."""
+"""Finds the cheapest tree that reaches every vertex of a small directed graph.
+
+This is the algorithm of Chu, Liu and Edmonds. `multi_tree` calls it to find new trees.
+"""
 
 from collections.abc import Hashable, Mapping
 from typing import TypeVar
@@ -8,7 +11,10 @@ _Edge = tuple[Hashable, Hashable]
 
 
 def cheapest_arborescence(costs: Mapping[tuple[V, V], float]) -> dict[V, V]:
-    """Each vertex's parent. The root is the vertex with no edge into it, and must reach all."""
+    """Return each vertex's parent in the cheapest tree.
+
+    The root is the one vertex with no edge into it, and every vertex must be reachable from it.
+    """
     best: dict[V, V] = {}
     for (sender, receiver), cost in costs.items():
         if receiver not in best or cost < costs[best[receiver], receiver]:
@@ -31,10 +37,10 @@ def cheapest_arborescence(costs: Mapping[tuple[V, V], float]) -> dict[V, V]:
 
 def _find_cycle(parent: Mapping[V, V]) -> set[V]:
     for vertex in parent:
-        trail: list[V] = []
-        while vertex in parent and vertex not in trail:
-            trail.append(vertex)
+        visited: list[V] = []
+        while vertex in parent and vertex not in visited:
+            visited.append(vertex)
             vertex = parent[vertex]
-        if vertex in trail:
-            return set(trail[trail.index(vertex) :])
+        if vertex in visited:
+            return set(visited[visited.index(vertex) :])
     return set()

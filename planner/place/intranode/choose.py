@@ -1,52 +1,71 @@
-"""Finds the nodes whose own links hold a copy back, and better trees for them."""
+"""Finds the nodes whose own links limit a copy, and chooses several trees for each of them.
+
+`place.flows` calls it after building flows with one tree in each node. Nodes that are not in the
+result keep that one tree.
+"""
 
 from collections import Counter, defaultdict
 
 from tensorway.core.cluster.topology import Node
 from tensorway.planner.match.intersect import Matching
 from tensorway.planner.model.network import Network
-from tensorway.planner.model.resources import HOST, Resource, inner_resources, place_of
-from tensorway.planner.place.intranode.multi_tree import InnerTree, Packing, pack_interior
-from tensorway.planner.place.intranode.problem import Interior, Spread, find_spreads
-from tensorway.planner.tuning import ROOMY_GPU_SLOT
+from tensorway.planner.model.resources import HOST, Resource, inner_resources, location_of
+from tensorway.planner.place.intranode.multi_tree import (
+    IntranodeSolution,
+    IntranodeTree,
+    solve_intranode,
+)
+from tensorway.planner.place.intranode.problem import (
+    IntranodeDemand,
+    IntranodeProblem,
+    find_intranode_demands,
+)
+from tensorway.planner.tuning import PREFERRED_GPU_SLOT
 
-# More trees mean more connections and longer pipelines, which a small gain does not pay for.
-_WORTHWHILE = 0.97
+# More trees mean more connections and longer pipelines, so they are used only if they cut the time
+# to this fraction and also save LEAST_GAIN_SECONDS.
+_MAX_TIME_RATIO = 0.97
 LEAST_GAIN_SECONDS = 2e-3
+# The LP is solved for at most this many different problems, to bound the planning time.
 _MAX_KINDS_OF_NODE = 8
 
-# By node and spread: trees, each with the part at which its turn ends.
-Relief = dict[int, dict[Spread, list[tuple[InnerTree, int]]]]
+# The trees of each demand of each node. Each tree comes with the point, out of PARTS, at which its
+# share of the bytes ends.
+TreesByNode = dict[int, dict[IntranodeDemand, list[tuple[IntranodeTree, int]]]]
 
 
-def relieve(
+def choose_intranode_trees(
     matching: Matching, network: Network, hops: dict[tuple[int, str, str], int], enough: float
-) -> Relief:
-    """`hops` has the bytes of (node, sender, receiver) so far, and `enough` the network's time."""
+) -> TreesByNode:
+    """Return the trees of each node that gains from having several.
+
+    `hops` has the bytes of each (node, sender, receiver) with one tree. `enough` is the time that
+    the network takes, so no node needs to be faster than that.
+    """
     busy = _busy_seconds(network, hops)
-    slow = [node for node in busy if _pays(busy[node], enough)]
-    spreads = find_spreads(matching) if slow else {}
-    solved: dict[Interior, Packing | None] = {}
-    relief: Relief = {}
+    slow = [node for node in busy if _saves_enough(busy[node], enough)]
+    demands = find_intranode_demands(matching) if slow else {}
+    solved: dict[IntranodeProblem, IntranodeSolution | None] = {}
+    trees_by_node: TreesByNode = {}
     for node in sorted(slow, key=lambda node: -busy[node]):
         described = network.nodes[node]
-        own = spreads[described.name]
-        places = _usable_places(described, own, network.may_forward[node])
-        if not places or not _pays(busy[node], enough):
+        own = demands[described.name]
+        locations = _usable_locations(described, own, network.may_forward[node])
+        if not locations or not _saves_enough(busy[node], enough):
             continue
-        interior = Interior.of(described, own, places)
-        if interior not in solved and len(solved) < _MAX_KINDS_OF_NODE:
-            solved[interior] = pack_interior(interior, busy[node], enough)
-        packing = solved.get(interior)
-        if packing and _pays(busy[node], packing.seconds):
-            relief[node] = packing.trees
-        # The copy is no faster than this node, so the others need not be.
-        enough = max(enough, packing.seconds if packing else busy[node])
-    return relief
+        problem = IntranodeProblem.of(described, own, locations)
+        if problem not in solved and len(solved) < _MAX_KINDS_OF_NODE:
+            solved[problem] = solve_intranode(problem, busy[node], enough)
+        solution = solved.get(problem)
+        if solution and _saves_enough(busy[node], solution.seconds):
+            trees_by_node[node] = solution.trees
+        # The copy cannot finish before this node does, so the other nodes need not either.
+        enough = max(enough, solution.seconds if solution else busy[node])
+    return trees_by_node
 
 
-def _pays(before: float, after: float) -> bool:
-    return after < min(before * _WORTHWHILE, before - LEAST_GAIN_SECONDS)
+def _saves_enough(before: float, after: float) -> bool:
+    return after < min(before * _MAX_TIME_RATIO, before - LEAST_GAIN_SECONDS)
 
 
 def _busy_seconds(network: Network, hops: dict[tuple[int, str, str], int]) -> dict[int, float]:
@@ -60,12 +79,14 @@ def _busy_seconds(network: Network, hops: dict[tuple[int, str, str], int]) -> di
     return busy
 
 
-def _usable_places(node: Node, spreads: Counter[Spread], may_relay: bool) -> set[str]:
-    """None at all if the registers have no room for more connections."""
-    places = {place for spread in spreads for place in spread.holders | spread.needers}
+def _usable_locations(node: Node, demands: Counter[IntranodeDemand], may_relay: bool) -> set[str]:
+    """Return the locations that trees may use, or none if the registers are too small for more."""
+    locations = {
+        location for demand in demands for location in demand.holders | demand.destinations
+    }
     largest = {d.name: max(d.registers.sizes, default=0) for d in node.devices}
-    least = min(size for name, size in largest.items() if place_of(name) in places)
-    if least < ROOMY_GPU_SLOT:
+    least = min(size for name, size in largest.items() if location_of(name) in locations)
+    if least < PREFERRED_GPU_SLOT:
         return set()
-    gpus = [name for name in largest if place_of(name) != HOST]
-    return places.union(gpu for gpu in gpus if may_relay and largest[gpu] >= least)
+    gpus = [name for name in largest if location_of(name) != HOST]
+    return locations.union(gpu for gpu in gpus if may_relay and largest[gpu] >= least)

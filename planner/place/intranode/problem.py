@@ -1,7 +1,8 @@
-"""What must be spread inside each node, over which links.
+"""Describes what must move inside each node, and which links can carry it.
 
-Any device can send to the network or receive from it, and a piece enters a node once. So the links
-inside a node are a problem of their own, whatever the routes between nodes are.
+Any device can send to the network or receive from it, and a piece enters a node once. So the
+traffic inside a node can be planned on its own, whatever the routes between nodes are. `choose` and
+the lower bound both start from this description.
 """
 
 from collections import Counter, defaultdict
@@ -10,74 +11,90 @@ from typing import NamedTuple
 
 from tensorway.core.cluster.topology import Node
 from tensorway.planner.match.intersect import Matching
-from tensorway.planner.model.resources import HOST, inner_resources, place_of
+from tensorway.planner.model.resources import HOST, inner_resources, location_of
 
-# Stands for the sender of a piece that comes off the network.
+# The sender of a piece that arrives from the network.
 OUTSIDE = ""
 
-Link = tuple[str, str]  # places
+IntranodeHop = tuple[str, str]  # the sending and the receiving location
 
 
-class Spread(NamedTuple):
-    """Places of one node that hold some bytes, if any do, and the others that need them."""
+class IntranodeDemand(NamedTuple):
+    """The locations of one node that hold some bytes, and the others that need them.
+
+    `holders` is empty if the bytes arrive from the network.
+    """
 
     holders: frozenset[str]
-    needers: frozenset[str]
+    destinations: frozenset[str]
 
 
-def find_spreads(matching: Matching) -> dict[str, Counter[Spread]]:
-    """By node, the bytes of each spread that takes a link."""
+def find_intranode_demands(matching: Matching) -> dict[str, Counter[IntranodeDemand]]:
+    """Return, by node, the bytes of each demand that must cross a link inside that node."""
     sizes: Counter[tuple[int, int]] = Counter()
     for group in matching.groups:
         sizes[group.suppliers, group.sinks] += group.size
-    places = {crowd: _places(matching, crowd) for crowd in {n for pair in sizes for n in pair}}
-    found: defaultdict[str, Counter[Spread]] = defaultdict(Counter)
+    locations = {
+        rank_group: _locations(matching, rank_group)
+        for rank_group in {n for pair in sizes for n in pair}
+    }
+    found: defaultdict[str, Counter[IntranodeDemand]] = defaultdict(Counter)
     wanted: Counter[int] = Counter()
     held: Counter[tuple[int, str]] = Counter()
     for (suppliers, sinks), size in sizes.items():
         wanted[sinks] += size
-        for node in places[suppliers].keys() & places[sinks].keys():
+        for node in locations[suppliers].keys() & locations[sinks].keys():
             held[sinks, node] += size
-            holders = places[suppliers][node]
-            if needers := places[sinks][node] - holders:
-                found[node][Spread(holders, needers)] += size
+            holders = locations[suppliers][node]
+            if destinations := locations[sinks][node] - holders:
+                found[node][IntranodeDemand(holders, destinations)] += size
     for sinks, size in wanted.items():
-        for node, needers in places[sinks].items():
-            if len(needers) > 1 and size > held[sinks, node]:
-                found[node][Spread(frozenset(), needers)] += size - held[sinks, node]
+        for node, destinations in locations[sinks].items():
+            if len(destinations) > 1 and size > held[sinks, node]:
+                found[node][IntranodeDemand(frozenset(), destinations)] += size - held[sinks, node]
     return dict(found)
 
 
-def _places(matching: Matching, crowd: int) -> dict[str, frozenset[str]]:
+def _locations(matching: Matching, rank_group: int) -> dict[str, frozenset[str]]:
     by_node: dict[str, set[str]] = {}
-    for party in matching.crowds[crowd]:
-        device = matching.parties[party].device
-        by_node.setdefault(device.node, set()).add(place_of(device.name))
-    return {node: frozenset(places) for node, places in by_node.items()}
+    for rank in matching.rank_groups[rank_group]:
+        device = matching.ranks[rank].device
+        by_node.setdefault(device.node, set()).add(location_of(device.name))
+    return {node: frozenset(locations) for node, locations in by_node.items()}
 
 
-class Interior(NamedTuple):
-    """A node's links and spreads without its name, so that nodes that are alike are solved once."""
+class IntranodeProblem(NamedTuple):
+    """The possible hops and the demands of one node.
 
-    links: tuple[tuple[Link, tuple[int, ...]], ...]  # with the resources that each takes
+    It leaves out the node's name, so that identical nodes compare equal and are solved once.
+    """
+
+    # Each hop comes with the numbers of the resources that it uses.
+    hops: tuple[tuple[IntranodeHop, tuple[int, ...]], ...]
     bandwidth: tuple[float, ...]  # of each resource
-    spreads: tuple[tuple[Spread, int], ...]  # with their bytes, the largest first
+    # Each demand comes with its bytes, and the largest is first.
+    demands: tuple[tuple[IntranodeDemand, int], ...]
 
     @classmethod
-    def of(cls, node: Node, spreads: Counter[Spread], places: Collection[str]) -> "Interior":
+    def of(
+        cls, node: Node, demands: Counter[IntranodeDemand], locations: Collection[str]
+    ) -> "IntranodeProblem":
         numbers: dict[tuple[object, ...], int] = {}
         bandwidth: list[float] = []
-        links = []
-        for link in ((a, b) for a in sorted(places) for b in sorted(places) if a != b):
-            resources = inner_resources(node, *link)
+        hops = []
+        for hop in ((a, b) for a in sorted(locations) for b in sorted(locations) if a != b):
+            resources = inner_resources(node, *hop)
             for resource in resources:
                 if numbers.setdefault(resource, len(numbers)) == len(bandwidth):
                     bandwidth.append(resource.bandwidth)
-            links.append((link, tuple(numbers[resource] for resource in resources)))
-        ordered = sorted(spreads.items(), key=lambda s: (-s[1], *map(sorted, s[0])))
-        return cls(tuple(links), tuple(bandwidth), tuple(ordered))
+            hops.append((hop, tuple(numbers[resource] for resource in resources)))
+        ordered = sorted(demands.items(), key=lambda s: (-s[1], *map(sorted, s[0])))
+        return cls(tuple(hops), tuple(bandwidth), tuple(ordered))
 
-    def idle_gpus(self, spread: Spread) -> list[str]:
-        """These may relay. The host does not: its links are the GPUs' own PCIe lanes."""
-        places = {sender for (sender, _), _ in self.links}
-        return sorted(places - spread.holders - spread.needers - {HOST})
+    def idle_gpus(self, demand: IntranodeDemand) -> list[str]:
+        """Return the GPUs that could relay this demand.
+
+        The host never relays, because its links are the same PCIe links that the GPUs already use.
+        """
+        locations = {sender for (sender, _), _ in self.hops}
+        return sorted(locations - demand.holders - demand.destinations - {HOST})
