@@ -28,7 +28,7 @@ else
 	$(BIN)/pytest $(TIMED_TESTS)
 endif
 
-bench: .venv/.bench
+bench: .venv/.bench .venv-released/.ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # As root: it makes network namespaces.

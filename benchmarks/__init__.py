@@ -1,4 +1,5 @@
-"""Speed and memory, each beside its limit or peer in the same run.
+"""Measures of speed and memory, each beside its limit or a peer from the same run.
 
-Each module with a `main` is one benchmark. They may import `rigs`, and never the tests.
+Each module with a `main` is one benchmark. A benchmark may import `peers`, `support`, `report`,
+`timing` and `rigs`, but never another benchmark or a test.
 """

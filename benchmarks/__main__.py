@@ -10,7 +10,7 @@ from benchmarks.report import show
 
 
 def available() -> list[str]:
-    """Found without importing them, since some load large libraries."""
+    """Lists the benchmarks without importing them, since some load large libraries."""
     files = sorted(Path(__file__).parent.glob("[a-z]*.py"))
     return [file.stem for file in files if "\ndef main(" in file.read_text()]
 
@@ -30,7 +30,7 @@ def main() -> int:
     failed = []
     for name in names:
         print(f"\n{name}", flush=True)
-        # A process each, so that none inherits another's threads, memory or environment.
+        # Each runs in its own process, so none inherits another's threads, memory or environment.
         process = multiprocessing.get_context("fork").Process(target=run, args=(name,))
         process.start()
         process.join()

@@ -1,7 +1,7 @@
-"""Tensorway beside its peers and the machine's limit: one table and one chart from one run.
+"""Times Tensorway, its peers and the machine's limit, and makes one table and one chart.
 
 Each peer runs in every set-up that we know to suit it, is checked bit for bit, and is shown at its
-best. One that cannot run says why. The fan-out needs root and iproute2.
+best. A peer that cannot run says why. The fan-out needs root and iproute2.
 """
 
 import argparse
@@ -20,13 +20,13 @@ from rich.table import Table
 from rich.text import Text
 
 import tensorway as tw
-from benchmarks import reshard, shaped
 from benchmarks.peers import gloo, limits
-from benchmarks.peers.cases import Pages, Weights
+from benchmarks.peers.cases import PagesCase, WeightsCase
 from benchmarks.peers.ours import ours
-from benchmarks.peers.ranks import CannotRunError, Host, Scene, best_times, started
+from benchmarks.peers.ranks import CannotRunError, Host, Scenario, best_times, start_ranks
 from benchmarks.peers.ray_store import ray_store
 from benchmarks.report import Result, best_seconds, show
+from benchmarks.support import shaped_links
 from benchmarks.support.compare_chart import LIMIT, OURS, Entry, Panel, draw
 from benchmarks.support.weights import load_weights
 from rigs import netns
@@ -36,12 +36,12 @@ from tensorway.launch import daemon
 CHART = Path(__file__).parents[1] / "docs/comparison.svg"
 BY_HAND, COLLECTIVES = "gloo, planned by hand", "gloo, collectives"
 PEERS = {
-    BY_HAND: functools.partial(started, "gloo_plans.ByHand"),
-    COLLECTIVES: functools.partial(started, "gloo_plans.Collectives"),
-    "torch checkpoint": functools.partial(started, "checkpoint.Checkpoint"),
+    BY_HAND: functools.partial(start_ranks, "gloo_plans.ByHandRank"),
+    COLLECTIVES: functools.partial(start_ranks, "gloo_plans.CollectivesRank"),
+    "torch checkpoint": functools.partial(start_ranks, "checkpoint.CheckpointRank"),
     "Ray object store": ray_store,
-    "NIXL": functools.partial(started, "nixl.Nixl"),
-    "Mooncake": functools.partial(started, "mooncake.Mooncake"),
+    "NIXL": functools.partial(start_ranks, "nixl.NixlRank"),
+    "Mooncake": functools.partial(start_ranks, "mooncake.MooncakeRank"),
 }
 CLUSTER = """
 nodes:
@@ -50,13 +50,14 @@ nodes:
 """
 REPLICAS, LINK_MBIT = 8, 200
 
-Times = dict[str, float]  # by set-up
+# The seconds that each set-up took.
+Times = dict[str, float]
 Runners = dict[str, Callable[[], Times]]
 
 
-def contest(scene: Scene, runners: Runners, only: list[str] | None) -> Panel:
-    """`runners` has the limit and Tensorway, and may stand in for peers."""
-    peers = {name: functools.partial(_time, start, scene) for name, start in PEERS.items()}
+def time_all(scenario: Scenario, runners: Runners, only: list[str] | None) -> Panel:
+    """`runners` times the limit and Tensorway. It may also replace how a peer is timed."""
+    peers = {name: functools.partial(_time, start, scenario) for name, start in PEERS.items()}
     entries = []
     for name, run in (dict.fromkeys((LIMIT, OURS)) | peers | runners).items():
         if only and not any(word.lower() in name.lower() for word in only):
@@ -69,13 +70,15 @@ def contest(scene: Scene, runners: Runners, only: list[str] | None) -> Panel:
                 raise
             entries.append(Entry(name, {}, str(error).strip().splitlines()[0]))
         took = time.monotonic() - began
-        print(f"{scene.title.partition(':')[0]}, {name}: {took:.0f} s", file=sys.stderr, flush=True)
-    return Panel(scene.title, entries)
+        print(
+            f"{scenario.title.partition(':')[0]}, {name}: {took:.0f} s", file=sys.stderr, flush=True
+        )
+    return Panel(scenario.title, entries)
 
 
-def _time(start: Callable, scene: Scene) -> Times:
-    with start(scene) as contender:
-        return best_times(contender, link_bound=scene.case.replicas)
+def _time(start: Callable, scenario: Scenario) -> Times:
+    with start(scenario) as implementation:
+        return best_times(implementation, link_bound=scenario.case.replicas)
 
 
 def _memcpy(size: int) -> Times:
@@ -86,7 +89,7 @@ def _memcpy(size: int) -> Times:
 
 
 def _raw_tcp(size: int) -> Times:
-    with limits.raw_tcp(size, reshard.STREAM_COUNTS) as runs:
+    with limits.raw_tcp(size) as runs:
         return best_seconds({f"raw TCP, {n}": run for n, run in runs.items()}, 5)
 
 
@@ -100,7 +103,7 @@ def _gloo_reshard() -> Times:
 
 @contextlib.contextmanager
 def _private_loopback() -> Iterator[str | None]:
-    """Some peers listen on every address, with no secret."""
+    """Yields a network namespace, because some peers listen on every address with no secret."""
     if netns.unavailable():
         yield None
         return
@@ -110,7 +113,10 @@ def _private_loopback() -> Iterator[str | None]:
 
 
 def on_loopback(folder: Path, cases: list[str], only: list[str] | None) -> Iterator[Panel]:
-    weights, pages = Weights.of(load_weights(), folder / "weights", 4, 2), Pages(2, 4, 512, 256)
+    weights, pages = (
+        WeightsCase.of(load_weights(), folder / "weights", 4, 2),
+        PagesCase(2, 4, 512, 256),
+    )
     (file := folder / "cluster.yaml").write_text(CLUSTER)
     resharding = f"{weights.nbytes / 1e6:.0f} MB of weights, 4 row shards to 2 column shards"
     by_gloo = {
@@ -125,49 +131,53 @@ def on_loopback(folder: Path, cases: list[str], only: list[str] | None) -> Itera
     }
 
     @contextlib.contextmanager
-    def start(scene: Scene) -> Iterator:
+    def start(scenario: Scenario) -> Iterator:
         env = {"TENSORWAY_TOKEN": "benchmark"}
-        with tw.LocalCluster(file, env=env) as cluster, ours(scene, cluster.socket) as contender:
-            yield contender
+        with (
+            tw.LocalCluster(file, env=env) as cluster,
+            ours(scenario, cluster.socket) as implementation,
+        ):
+            yield implementation
 
     with _private_loopback() as namespace:
         for title, case, target, limit, runners in (known[x] for x in known if x in cases):
             names = ["near"] * case.sources + [target] * case.destinations
-            scene = Scene(title, case, [Host(name, namespace) for name in names])
+            scenario = Scenario(title, case, [Host(name, namespace) for name in names])
             own = {LIMIT: functools.partial(limit, case.nbytes)}
-            own[OURS] = functools.partial(_time, start, scene)
-            yield contest(scene, own | runners, only)
+            own[OURS] = functools.partial(_time, start, scenario)
+            yield time_all(scenario, own | runners, only)
 
 
 def fan_out(folder: Path, only: list[str] | None) -> Panel:
-    shape = (shaped.TENSORS // 2, shaped.ROWS, shaped.COLUMNS)
+    shape = (shaped_links.TENSORS // 2, shaped_links.ROWS, shaped_links.COLUMNS)
     values = np.random.default_rng(0).integers(1 << 16, size=shape, dtype=np.uint16)
     tensors = {f"w{number}": tensor for number, tensor in enumerate(values)}
-    case = Weights.of(tensors, folder / "replica", 1, REPLICAS, replicas=True)
+    case = WeightsCase.of(tensors, folder / "replica", 1, REPLICAS, replicas=True)
     title = f"Fan-out: {case.nbytes / 1e6:.0f} MB to {REPLICAS} nodes, {LINK_MBIT} Mbit links"
     if reason := netns.unavailable():
         return Panel(title, [Entry(name, {}, reason) for name in (LIMIT, OURS, *PEERS)])
     names = [f"n{rank}" for rank in case.ranks]
-    topology = Topology(tuple(shaped.node(name, lan=LINK_MBIT) for name in names))
-    with shaped.running(topology) as cluster:
+    topology = Topology(tuple(shaped_links.node(name, lan=LINK_MBIT) for name in names))
+    with shaped_links.running(topology) as cluster:
         spaces = cluster.namespaces
         hosts = [
             Host(name, spaces.name(name), spaces.address(name, "lan"), f"p{number}")
             for number, name in enumerate(names)
         ]
-        scene = Scene(title, case, hosts)
+        scenario = Scenario(title, case, hosts)
 
         def limit() -> Times:
-            speed = shaped.raw_speed(cluster, *names[:2], "lan")
+            speed = shaped_links.raw_speed(cluster, *names[:2], "lan")
             return {"raw TCP, one copy": case.nbytes / speed}
 
         def own() -> Times:
             try:
-                return _time(lambda scene: ours(scene, cluster.socket), scene)
-            finally:  # idle agents would take the peers' processor time
+                return _time(lambda scenario: ours(scenario, cluster.socket), scenario)
+            # Idle agents would take processor time from the peers.
+            finally:
                 daemon.stop(cluster.daemons.values())
 
-        return contest(scene, {LIMIT: limit, OURS: own}, only)
+        return time_all(scenario, {LIMIT: limit, OURS: own}, only)
 
 
 def print_table(panels: list[Panel]) -> None:
@@ -196,8 +206,9 @@ def versus_best_peer(panel: Panel) -> Iterator[Result]:
 
 
 def main(cases: list[str] | None = None, only: list[str] | None = None) -> list[Result]:
-    """Only a whole run writes the chart."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # to remove the namespaces
+    """Writes the chart only if every case and every peer was asked for."""
+    # Handle SIGTERM as Ctrl-C, so that the namespaces are removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     chosen = cases or ["one", "two", "kv", "fan-out"]
     with tempfile.TemporaryDirectory() as folder:
         panels = list(on_loopback(Path(folder), chosen, only))

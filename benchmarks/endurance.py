@@ -1,9 +1,8 @@
-"""Long runs and crowds: nothing leaks, nobody is taken for lost, and nothing deadlocks."""
+"""Checks that long runs leak nothing, and that many clients and nodes can be served at once."""
 
 import contextlib
 import itertools
 import os
-import secrets
 import subprocess
 import sys
 import tempfile
@@ -18,60 +17,28 @@ import psutil
 
 import tensorway as tw
 from benchmarks.report import Result, show
-from rigs.chaos.player import weights
+from rigs.chaos.checked_rank import weights
+from rigs.many_clients import (
+    CLIENTS,
+    SHAPE,
+    TIMEOUT,
+    TOKEN,
+    SingleRankSet,
+    copy_at_once,
+    local_cluster,
+    require,
+)
 from tensorway.client.control import Control
 from tensorway.core.system.access import Access
 from tensorway.core.system.address import Address
 from tensorway.launch import daemon
 
-# Registers for only a few copies at once, so that the rest are parked.
-CLUSTER = """
-registers: {count: 2, size: 128KiB}
-nodes:
-  east: {devices: [cpu:0]}
-  west: {devices: [cpu:0]}
-"""
-SHAPE = (64, 256)
 COPIES, CYCLES = 10_000, 500
-STAND_INS, STAND_IN_PROCESSES, AGENTS = 256, 4, 8
-CLIENTS = 64
-TIMEOUT = 120
-TOKEN = secrets.token_hex(16)
+FAKE_AGENTS, FAKE_AGENT_PROCESSES, AGENTS = 256, 4, 8
 
 
-@contextlib.contextmanager
-def local_cluster() -> Iterator[tw.LocalCluster]:
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "cluster.yaml")).write_text(CLUSTER)
-        with tw.LocalCluster(file, env={"TENSORWAY_TOKEN": TOKEN}) as cluster:
-            yield cluster
-
-
-class Held:
-    """A set of one rank, with one tensor."""
-
-    def __init__(self, client: tw.Client, name: str, versioned: bool = True) -> None:
-        self.array = client.empty(SHAPE, np.uint32)
-        shard = tw.Shard(self.array, SHAPE, (0, 0), dims=("page", "slot"))
-        self.set = client.attach(name, {"w": shard}, versioned=versioned)
-
-    def write(self, version: int) -> None:
-        with self.set.write(version, TIMEOUT):
-            self.array[...] = weights(SHAPE, version)
-
-    def read(self) -> int:
-        with self.set.read(TIMEOUT) as version:
-            require(np.array_equal(self.array, weights(SHAPE, version)))
-        return version
-
-
-def require(correct: bool) -> None:
-    if not correct:
-        raise RuntimeError("a destination does not hold the source's bytes")
-
-
-def footprints(cluster: tw.LocalCluster) -> np.ndarray:
-    """MiB, descriptors and threads of this client, the coordinator, each agent and each worker."""
+def resources_used(cluster: tw.LocalCluster) -> np.ndarray:
+    """Returns the MiB, descriptors and threads of this client, each daemon and each worker."""
     time.sleep(0.5)
     daemons = [psutil.Process(cluster.process(node).pid) for node in (None, *cluster.nodes)]
     every = [psutil.Process(), *daemons, *(child for d in daemons for child in d.children())]
@@ -81,15 +48,15 @@ def footprints(cluster: tw.LocalCluster) -> np.ndarray:
 def growth(
     cluster: tw.LocalCluster, label: str, count: int, step: Callable[[int], None]
 ) -> list[Result]:
-    """After a tenth as many steps again, which fill the bounded caches."""
+    """Measures what `count` steps add, after a warm-up that fills the bounded caches."""
     steps = itertools.count(1)
     for _ in range(count // 10):
         step(next(steps))
-    before, started = footprints(cluster), time.monotonic()
+    before, started = resources_used(cluster), time.monotonic()
     for _ in range(count):
         step(next(steps))
     detail = f"the worst of {len(before)} processes; {time.monotonic() - started:.0f} s"
-    memory, descriptors, threads = (footprints(cluster) - before).max(axis=0)
+    memory, descriptors, threads = (resources_used(cluster) - before).max(axis=0)
     return [
         Result(f"{label}: memory growth", memory, "MiB", at_most=4, detail=detail),
         Result(f"{label}: more descriptors", descriptors, "", at_most=2),
@@ -110,13 +77,16 @@ def leaks(cluster: tw.LocalCluster) -> list[Result]:
 
     def cycle(_: int) -> None:
         with tw.connect(cluster.socket("west")) as client:
-            visitor = Held(client, "visitor")
-            visitor.set.pull("policy").wait(TIMEOUT)
-            require(visitor.read() == rollout.read())
+            short_lived = SingleRankSet(client, "short_lived")
+            short_lived.set.pull("policy").wait(TIMEOUT)
+            require(short_lived.read() == rollout.read())
 
     with tw.connect(cluster.socket("east")) as east, tw.connect(cluster.socket("west")) as west:
-        policy, rollout = Held(east, "policy"), Held(west, "rollout")
-        prefill, decode = Held(east, "prefill", False), Held(west, "decode", False)
+        policy, rollout = SingleRankSet(east, "policy"), SingleRankSet(west, "rollout")
+        prefill, decode = (
+            SingleRankSet(east, "prefill", False),
+            SingleRankSet(west, "decode", False),
+        )
         prefill.array[...], rng = weights(SHAPE, 0), np.random.default_rng(0)
         return [
             *growth(cluster, f"{COPIES:,} copies", COPIES, copy),
@@ -124,35 +94,16 @@ def leaks(cluster: tw.LocalCluster) -> list[Result]:
         ]
 
 
-def copy_at_once(cluster: tw.LocalCluster, rounds: int) -> list[Result]:
-    """Clients pair up across the two nodes. Each has a connection and a thread of its own."""
-
-    def play(number: int) -> int:
-        partner = number ^ 1
-        with tw.connect(cluster.socket(cluster.nodes[number % 2])) as client:
-            sent, received = Held(client, f"sent-{number}"), Held(client, f"received-{number}")
-            for base in range(0, rounds * CLIENTS, CLIENTS):
-                sent.write(base + number)
-                together.wait()
-                received.set.pull(f"sent-{partner}").wait(TIMEOUT)
-                require(received.read() == base + partner)
-                together.wait()
-                # Now each of two sets is the other's source: both want the same two locks.
-                sent.set.pull(f"sent-{partner}").wait(TIMEOUT)
-                require(sent.read() in (base + number, base + partner))
-                together.wait()
-        return 1
-
-    together, started = threading.Barrier(CLIENTS, timeout=TIMEOUT), time.monotonic()
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        correct = sum(pool.map(play, range(CLIENTS)))
+def many_clients(cluster: tw.LocalCluster, rounds: int = 10) -> list[Result]:
+    started = time.monotonic()
+    correct = copy_at_once(cluster, rounds)
     detail = f"{2 * rounds * CLIENTS:,} pulls in {time.monotonic() - started:.1f} s"
     return [Result("Clients copying at once, all correct", correct, "", CLIENTS, detail=detail)]
 
 
 @contextlib.contextmanager
 def planning(cluster: tw.LocalCluster, control: Control) -> Iterator[list[bool]]:
-    """Keeps asking for copies that need new plans. Yields samples of whether one is being made."""
+    """Keeps the planner busy. Yields a list of samples, each true if a plan was being made."""
 
     def ask() -> None:
         sizes = itertools.count(4096, 64)
@@ -160,7 +111,7 @@ def planning(cluster: tw.LocalCluster, control: Control) -> Iterator[list[bool]]
             queued = sum(each["state"] == "planning" for each in control.status()["transfers"])
             samples.append(queued > 0)
             for size in itertools.islice(sizes, max(8 - queued, 0)):
-                # Planned, but never ready to run.
+                # This copy is planned but never runs, because its tag is never marked ready.
                 hints = tw.Hints(chunk_size=size)
                 east.copy("rows", "columns", tag=str(size), when_ready=True, hints=hints)
 
@@ -182,33 +133,34 @@ def planning(cluster: tw.LocalCluster, control: Control) -> Iterator[list[bool]]
                 asking.result()
 
 
-def onboard_a_crowd(cluster: tw.LocalCluster) -> list[Result]:
+def onboard_many_nodes(cluster: tw.LocalCluster) -> list[Result]:
     env = {"TENSORWAY_TOKEN": TOKEN}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         control = stack.enter_context(Control(Address.parse(cluster.coordinator), Access(TOKEN)))
         samples = stack.enter_context(planning(cluster, control))
-        started, agents, crowds = time.monotonic(), [], []
+        started, agents, fakes = time.monotonic(), [], []
         stack.callback(daemon.stop, agents)
         for name in (f"agent-{number}" for number in range(AGENTS)):
             arguments = ["agent", f"--coordinator={cluster.coordinator}", f"--name={name}"]
             arguments.append(f"--socket={folder / name}.sock")
             agents.append(daemon.Daemon(name, arguments, folder / f"{name}.log", env=env))
-        for number in range(STAND_IN_PROCESSES):
-            command = [sys.executable, "-m", "rigs.crowd", cluster.coordinator]
-            command += [f"crowd-{number}", str(STAND_INS // STAND_IN_PROCESSES)]
+        for number in range(FAKE_AGENT_PROCESSES):
+            command = [sys.executable, "-m", "rigs.fake_agents", cluster.coordinator]
+            command += [f"fake-{number}", str(FAKE_AGENTS // FAKE_AGENT_PROCESSES)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | env}
-            crowds.append(stack.enter_context(subprocess.Popen(command, **pipes)))
+            fakes.append(stack.enter_context(subprocess.Popen(command, **pipes)))
         daemon.wait_ready(agents, TIMEOUT)
-        for crowd in crowds:
-            crowd.stdout.readline()
+        for fake in fakes:
+            fake.stdout.readline()
         detail = f"in {time.monotonic() - started:.1f} s"
-        time.sleep(10)  # a whole deadline
+        # Wait for a whole deadline, which is how long it takes to declare a node lost.
+        time.sleep(10)
         ready = sum(node["state"] == "ready" for node in control.status()["nodes"])
         lost = cluster.process().log.read_text().count("was lost")
-        lost += sum(int(crowd.communicate(timeout=TIMEOUT)[0]) for crowd in crowds)
+        lost += sum(int(fake.communicate(timeout=TIMEOUT)[0]) for fake in fakes)
         busy = 100 * sum(samples) / len(samples)
-    onboarded, wanted = ready - len(cluster.nodes), STAND_INS + AGENTS
+    onboarded, wanted = ready - len(cluster.nodes), FAKE_AGENTS + AGENTS
     return [
         Result("Nodes onboarded during planning", onboarded, "", wanted, detail=detail),
         Result("Nodes taken for lost", lost, "", at_most=0),
@@ -218,7 +170,7 @@ def onboard_a_crowd(cluster: tw.LocalCluster) -> list[Result]:
 
 def main() -> list[Result]:
     with local_cluster() as cluster:
-        return [*leaks(cluster), *copy_at_once(cluster, rounds=10), *onboard_a_crowd(cluster)]
+        return [*leaks(cluster), *many_clients(cluster), *onboard_many_nodes(cluster)]
 
 
 if __name__ == "__main__":

@@ -1,8 +1,4 @@
-"""KV-cache pages between two engines: latency, scattered pages, small copies beside a large one.
-
-The cache has Llama-3.1-8B's shape: 32 layers of keys and values, 8 KV heads of 128 bfloat16
-numbers, and pages of 16 tokens, so a page is 2 MiB in all.
-"""
+"""Times copies of KV-cache pages: one page, scattered pages, and a few during a large copy."""
 
 import contextlib
 import statistics
@@ -19,10 +15,9 @@ import numpy as np
 
 import tensorway as tw
 from benchmarks.report import Result, best_seconds, show
+from benchmarks.support.kv_shape import DIMS, HEAD_DIM, HEADS, LAYERS, PAGE_BYTES, TOKENS
+from benchmarks.timing import timed
 
-LAYERS, HEADS, TOKENS, HEAD_DIM = 32, 8, 16, 128
-PAGE_BYTES = LAYERS * 2 * HEADS * TOKENS * HEAD_DIM * 2
-DIMS = ("kv", "page", "head", "token", "dim")
 CLUSTER = """
 nodes:
   prefill: {devices: [cpu:0, cpu:1, cpu:2, cpu:3], networks: {net: 100Gbit}}
@@ -31,8 +26,8 @@ nodes:
 WAIT = 120
 
 
-class Cache:
-    """Every rank of an unversioned, head-sharded cache. Each value says where it started."""
+class KvCache:
+    """All ranks of an unversioned cache, split by heads. Values encode their page and head."""
 
     def __init__(self, client: tw.Client, name: str, ranks: int, pages: int, layers: int = LAYERS):
         self.pages, self.select = pages, client.tensors(name).select
@@ -62,12 +57,12 @@ class Cache:
 
 
 class PageCopies:
-    """TP 2 to TP 4, with a new list of pages each time."""
+    """Copies pages from two ranks to four, with a new random list of pages each time."""
 
     def __init__(self, source: tw.Client, destination: tw.Client, name: str, pages: int, **shape):
         self._client, self._random = source, np.random.default_rng(0)
-        self._source = Cache(source, f"{name}-prefill", 2, pages, **shape)
-        self._destination = Cache(destination, f"{name}-decode", 4, pages, **shape)
+        self._source = KvCache(source, f"{name}-prefill", 2, pages, **shape)
+        self._destination = KvCache(destination, f"{name}-decode", 4, pages, **shape)
 
     def run(self, count: int) -> float:
         self._lists = [self._random.choice(self._source.pages, count, replace=False) for _ in "rw"]
@@ -87,7 +82,7 @@ class PageCopies:
 def contiguous(
     source: tw.Client, destination: tw.Client, name: str, size: int
 ) -> Iterator[Callable]:
-    """Starts a copy of one flat tensor."""
+    """Yields a function that starts a copy of one flat tensor."""
     arrays = [client.empty(size, np.uint8) for client in (source, destination)]
     arrays[0][...] = 7
     with (
@@ -101,7 +96,7 @@ def contiguous(
 
 @contextlib.contextmanager
 def grpc_echo() -> Iterator[Callable[[], object]]:
-    """A unary call with no work in it, to a server in another process."""
+    """Yields a function that makes an empty gRPC call to a server in another process."""
     command = [sys.executable, "-m", __spec__.name, "--echo"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         port = int(server.stdout.readline())
@@ -121,24 +116,18 @@ def serve_echo() -> None:
     sys.stdin.read()
 
 
-def timed(run: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    run()
-    return time.perf_counter() - started
-
-
-def medians(*rivals: Callable[[], float], rounds: int, each: int) -> list[float]:
-    """They take turns of `each` runs, so that all meet the same noise."""
-    times = [[] for _ in rivals]
+def medians(*methods: Callable[[], float], rounds: int, each: int) -> list[float]:
+    """Returns each method's median. They take turns of `each` runs, to share the noise."""
+    times = [[] for _ in methods]
     for _ in range(rounds):
-        for taken, run in zip(times, rivals, strict=True):
+        for taken, run in zip(times, methods, strict=True):
             taken += [run() for _ in range(each)]
     return [statistics.median(taken) for taken in times]
 
 
 def one_page(client: tw.Client) -> Result:
     with contextlib.closing(PageCopies(client, client, "one", 64)) as copies, grpc_echo() as echo:
-        page, trip = medians(lambda: copies.run(1), lambda: timed(echo), rounds=10, each=100)
+        page, trip = medians(lambda: copies.run(1), timed(echo), rounds=10, each=100)
     detail = f"{page * 1e3:.2f} ms for 2 MiB; a round trip {trip * 1e3:.2f} ms"
     return Result(
         "One page inside a node, over a gRPC round trip", page / trip, at_most=5, detail=detail
@@ -177,7 +166,7 @@ def beside_a_large_copy(source: tw.Client, destination: tw.Client) -> Result:
 
 
 def ten_times_the_cache(client: tw.Client) -> Result:
-    """Both caches exceed the processor's, so that neither is copied from a faster memory."""
+    """Both KV caches are larger than the processor's cache, so neither is in faster memory."""
     with (
         contextlib.closing(PageCopies(client, client, "1x", 128)) as small,
         contextlib.closing(PageCopies(client, client, "10x", 1280)) as large,

@@ -1,12 +1,13 @@
 """What a benchmark reports, and how it is timed and printed."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from benchmarks.timing import best_of, timed
 
 
 @dataclass(frozen=True)
@@ -33,22 +34,16 @@ class Result:
         )
 
 
-def best_seconds(rivals: Mapping[str, Callable[[], object]], rounds: int = 9) -> dict[str, float]:
-    """Each rival's best time. They take turns, so that all meet the same noise."""
-    best = dict.fromkeys(rivals, float("inf"))
-    for _ in range(rounds):
-        for name, run in rivals.items():
-            started = time.perf_counter()
-            run()
-            best[name] = min(best[name], time.perf_counter() - started)
-    return best
+def best_seconds(methods: Mapping[str, Callable[[], object]], rounds: int = 9) -> dict[str, float]:
+    """Returns each method's best time. They take turns, so that noise affects them all alike."""
+    return best_of({name: timed(run) for name, run in methods.items()}, rounds)
 
 
 def show(results: Sequence[Result]) -> None:
     table = Table("Measure", "Result", "Target", "", "Detail")
     for result in results:
-        verdict = ("met" if result.met else "MISSED") if result.target else ""
+        outcome = ("met" if result.met else "MISSED") if result.target else ""
         value = f"{result.value:.3g} {result.unit}"
-        table.add_row(*map(Text, (result.measure, value, result.target, verdict, result.detail)))
+        table.add_row(*map(Text, (result.measure, value, result.target, outcome, result.detail)))
     console = Console()
     Console(width=console.width if console.is_terminal else 160).print(table)

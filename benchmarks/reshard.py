@@ -1,13 +1,11 @@
-"""A real model from four row shards to two column shards, beside the machine's limits and gloo.
+"""Times a real model's copy from four row shards to two column shards.
 
-Every copy goes through the public client, with the token on, from request to completion.
+It is compared with the machine's limits, with gloo, and with the released Tensorway. Every copy
+goes through the public client with the token on, and is timed from request to completion.
 """
 
-import contextlib
-import secrets
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,90 +14,21 @@ import psutil
 import tensorway as tw
 from benchmarks.peers import gloo, limits
 from benchmarks.report import Result, show
-from benchmarks.support.weights import Weights, chunk, load_weights, same_bits
+from benchmarks.support.against_release import compare_with_release
+from benchmarks.support.resharding import (
+    Weights,
+    local_cluster,
+    many_small_tensors,
+    release_cases,
+    resharding,
+    save_weights,
+)
+from benchmarks.support.weights import load_weights
+from benchmarks.timing import Timer, best_of, timed
 
 MIB = 1 << 20
-CLUSTER = """
-registers: {count: 4, size: 8MiB}
-nodes:
-  trainer: {devices: [cpu:0, cpu:1, cpu:2, cpu:3], networks: {east: 25Gbit}}
-  gateway: {devices: [cpu:0], networks: {east: 25Gbit, west: 25Gbit}}
-  near: {devices: [cpu:0, cpu:1], networks: {east: 25Gbit}}
-  far: {devices: [cpu:0, cpu:1], networks: {west: 25Gbit}}
-"""
 RELAY_REGISTERS = 4 * 8 * MIB
-STREAM_COUNTS = (1, 2, 4, 8)
 ROUNDS = 15
-TIMEOUT = 120
-
-Timer = Callable[[], float]
-
-
-class Side:
-    """A tensor set on one node, split along `dim`."""
-
-    def __init__(self, client: tw.Client, weights: Weights, dim: int, ranks: int) -> None:
-        self.name = f"set-{secrets.token_hex(4)}"
-        self.ranks, self._shards = [], []
-        for rank in range(ranks):
-            shards = {}
-            for name, whole in weights.items():
-                box = chunk(whole.shape, dim, rank, ranks)
-                data = client.empty(box.extent, whole.dtype)
-                shards[name] = tw.Shard(data, whole.shape, box.offset)
-                self._shards.append((data, whole[box.slices]))
-            place = {"rank": rank, "world_size": ranks, "device": f"cpu:{rank}"}
-            self.ranks.append(client.attach(self.name, shards, **place))
-
-    def fill(self) -> None:
-        for data, expected in self._shards:
-            data[...] = expected
-
-    def check(self) -> None:
-        if not all(same_bits(data, expected) for data, expected in self._shards):
-            raise RuntimeError("a destination does not hold the source's bytes")
-
-
-@contextlib.contextmanager
-def resharding(cluster: tw.LocalCluster, weights: Weights, node: str) -> Iterator[Timer]:
-    """Yields a timed copy of a new version to `node`. The first, which plans, is done already."""
-    with tw.connect(cluster.socket("trainer")) as near, tw.connect(cluster.socket(node)) as far:
-        source, destination = Side(near, weights, 0, 4), Side(far, weights, 1, 2)
-        source.fill()
-        versions = iter(range(1, 1 << 30))
-
-        def copy() -> float:
-            version = next(versions)
-            for rank in source.ranks:
-                with rank.write(version):
-                    pass
-            time.sleep(0.005)  # for the coordinator to hear of the version
-            started = time.perf_counter()
-            transfer = far.copy(source.name, destination.name, version)
-            transfer.wait(TIMEOUT)
-            seconds = time.perf_counter() - started
-            if transfer.result.bytes < sum(whole.nbytes for whole in weights.values()):
-                raise RuntimeError("the copy did not move every byte")
-            return seconds
-
-        copy()
-        yield copy
-        destination.check()
-
-
-def timed(run: Callable[..., object], *arguments: object) -> Timer:
-    def timer() -> float:
-        started = time.perf_counter()
-        run(*arguments)
-        return time.perf_counter() - started
-
-    return timer
-
-
-def race(rivals: Mapping[object, Timer], rounds: int = ROUNDS) -> dict[object, float]:
-    """Each rival's best time. They take turns, so that all meet the same noise."""
-    times = [[timer() for timer in rivals.values()] for _ in range(rounds)]
-    return dict(zip(rivals, np.min(times, axis=0).tolist(), strict=True))
 
 
 def versus(measure: str, ours: float, theirs: float, target: float | None, peer: str) -> Result:
@@ -109,9 +38,9 @@ def versus(measure: str, ours: float, theirs: float, target: float | None, peer:
 
 def against_limits(weights: Weights, local: Timer, remote: Timer) -> list[Result]:
     sizes = [whole.nbytes for whole in weights.values()]
-    with limits.memcpy(sizes) as memcpy, limits.raw_tcp(sum(sizes), STREAM_COUNTS) as tcp:
-        rivals = {"local": local, "memcpy": timed(memcpy), "remote": remote}
-        best = race(rivals | {name: timed(run) for name, run in tcp.items()})
+    with limits.memcpy(sizes) as memcpy, limits.raw_tcp(sum(sizes)) as tcp:
+        methods = {"local": local, "memcpy": timed(memcpy), "remote": remote}
+        best = best_of(methods | {name: timed(run) for name, run in tcp.items()}, ROUNDS)
     streams = min(tcp, key=best.__getitem__)
     threads = f"memcpy, {limits.THREADS} threads"
     return [
@@ -123,7 +52,7 @@ def against_limits(weights: Weights, local: Timer, remote: Timer) -> list[Result
 def against_gloo(local: Timer, remote: Timer) -> list[Result]:
     with gloo.gloo() as run:
         peers = {method: timed(run, method) for method in gloo.METHODS}
-        best = race({"local": local, "remote": remote} | peers, ROUNDS // 2)
+        best = best_of({"local": local, "remote": remote} | peers, ROUNDS // 2)
     every, one, remote_seconds = gloo.ALL_GATHER, gloo.GATHER, best["remote"]
     planned = min(gloo.PLANNED, key=best.__getitem__)
     return [
@@ -135,14 +64,14 @@ def against_gloo(local: Timer, remote: Timer) -> list[Result]:
 
 
 def small_tensors(cluster: tw.LocalCluster) -> Iterator[Result]:
-    values = np.random.default_rng(0).integers(0, 1 << 16, (10_000, 8, 256), np.uint16)
-    many = {f"t{number}": tensor for number, tensor in enumerate(values)}
+    many = many_small_tensors()
+    one = {"t": np.concatenate(list(many.values()))}
     for node, where in (("trainer", "inside one node"), ("near", "between agents")):
         with (
             resharding(cluster, many, node) as small,
-            resharding(cluster, {"t": values.reshape(-1, 256)}, node) as large,
+            resharding(cluster, one, node) as large,
         ):
-            best = race({"many": small, "one": large})
+            best = best_of({"many": small, "one": large}, ROUNDS)
         yield Result(
             f"10,000 tensors of 4 KiB, to one, {where}",
             best["many"] / best["one"],
@@ -152,7 +81,7 @@ def small_tensors(cluster: tw.LocalCluster) -> Iterator[Result]:
 
 
 def peak_memory(cluster: tw.LocalCluster, node: str) -> int:
-    """The most that the agent and its worker have each had resident."""
+    """Adds up the peak resident memory of the agent and of its worker."""
     agent = psutil.Process(cluster.process(node).pid)
     statuses = [Path(f"/proc/{each.pid}/status") for each in (agent, *agent.children(True))]
     return sum(int(path.read_text().split("VmHWM:")[1].split()[0]) << 10 for path in statuses)
@@ -172,12 +101,10 @@ def relay_memory(cluster: tw.LocalCluster, weights: Weights) -> Iterator[Result]
     yield Result("Through a relay, at 10x", speed, "GB/s")
 
 
-@contextlib.contextmanager
-def local_cluster() -> Iterator[tw.LocalCluster]:
+def against_release(weights: Weights) -> list[Result]:
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "cluster.yaml")).write_text(CLUSTER)
-        with tw.LocalCluster(file, env={"TENSORWAY_TOKEN": secrets.token_hex()}) as cluster:
-            yield cluster
+        save_weights(weights, file := f"{folder}/weights.npz")
+        return compare_with_release(release_cases, file)
 
 
 def main() -> list[Result]:
@@ -188,7 +115,8 @@ def main() -> list[Result]:
             resharding(cluster, weights, "near") as remote,
         ):
             results = against_limits(weights, local, remote) + against_gloo(local, remote)
-        return [*results, *small_tensors(cluster), *relay_memory(cluster, weights)]
+        results += [*small_tensors(cluster), *relay_memory(cluster, weights)]
+    return results + against_release(weights)
 
 
 if __name__ == "__main__":

@@ -1,42 +1,26 @@
-"""Real agents on shaped links in network namespaces, against raw TCP on the same links.
+"""Compares real agents with raw TCP, on rate-limited links between network namespaces.
 
-Needs root and iproute2. Links are slow, so that they and not the processors set the time.
+It needs root and iproute2. The links are slow, so that they set the time and the processors do not.
 """
 
 import json
-import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.report import Result, show
+from benchmarks.support.shaped_links import (
+    COLUMNS,
+    MBIT,
+    MODEL_BYTES,
+    ROWS,
+    TENSORS,
+    node,
+    raw_speed,
+    running,
+)
 from rigs import netns
-from tensorway.core.cluster.topology import Device, Membership, Node, Topology, Uplink
-
-MBIT = 125_000
-TENSORS, ROWS, COLUMNS = 24, 1024, 1024
-MODEL_BYTES = TENSORS * ROWS * COLUMNS * 2
-
-_RAW_RECEIVER = """
-import socket, sys
-with socket.create_server((sys.argv[1], 7500)) as server:
-    print(flush=True)
-    server.settimeout(30)
-    connection, _ = server.accept()
-    while connection.recv(1 << 20):
-        pass
-"""
-_RAW_SENDER = """
-import socket, sys, time
-with socket.create_connection((sys.argv[1], 7500), 30) as connection:
-    data, started = bytes(int(sys.argv[2])), time.perf_counter()
-    connection.sendall(data)
-    connection.shutdown(socket.SHUT_WR)
-    connection.recv(1)
-    print(len(data) / (time.perf_counter() - started))
-"""
+from tensorway.core.cluster.topology import Topology, Uplink
 
 
 def main() -> list[Result]:
@@ -83,7 +67,7 @@ def uplink() -> list[Result]:
 
 
 def shared_nic() -> list[Result]:
-    """Shared equally, the source's NIC would leave `large` behind, for 86% of the speed."""
+    """If both nodes got half of the source's NIC, `large` would finish late, at 86% speed."""
     nodes = node("a", lan=400), node("large", lan=300), node("small", lan=400)
     with running(Topology(nodes)) as cluster:
         raw = raw_speed(cluster, "a", "small", "lan")
@@ -91,19 +75,8 @@ def shared_nic() -> list[Result]:
     return [over_raw("Unequal shares of one NIC, over it", copy, raw), predicted("One NIC", copy)]
 
 
-def node(name: str, **mbits: int) -> Node:
-    members = tuple(Membership(network, speed * MBIT) for network, speed in mbits.items())
-    return Node(name, (Device("cpu:0"), Device("cpu:1")), members)
-
-
-@contextmanager
-def running(topology: Topology) -> Iterator[netns.ShapedCluster]:
-    with tempfile.TemporaryDirectory() as folder, netns.shaped_cluster(topology, folder) as cluster:
-        yield cluster
-
-
 def submit(cluster: netns.ShapedCluster, replicas: Sequence[Sequence[str]]) -> dict[str, Any]:
-    """Two row shards on node `a`, to column shards on each replica's nodes."""
+    """Copies row shards on node `a` to column shards on each replica's nodes."""
     tensor = {"shape": [ROWS, COLUMNS], "dtype": "bfloat16"}
     source = {
         "name": "source",
@@ -117,30 +90,8 @@ def submit(cluster: netns.ShapedCluster, replicas: Sequence[Sequence[str]]) -> d
     ]
     job = cluster.folder / "job.yaml"
     job.write_text(json.dumps({"source": source, "destinations": destinations}))
-    command = [
-        sys.executable,
-        "-m",
-        "tensorway",
-        "submit",
-        job,
-        "--repeat",
-        3,
-        "--verify",
-        "--json",
-    ]
-    return json.loads(cluster.run(command))
-
-
-def raw_speed(cluster: netns.ShapedCluster, sender: str, receiver: str, network: str) -> float:
-    """Bytes a second of one TCP connection."""
-    spaces = cluster.namespaces
-    address = spaces.address(receiver, network)
-    listen = [*spaces.prefix(receiver), sys.executable, "-c", _RAW_RECEIVER, address]
-    send = [*spaces.prefix(sender), sys.executable, "-c", _RAW_SENDER, address, str(MODEL_BYTES)]
-    with subprocess.Popen(listen, stdout=subprocess.PIPE) as listener:
-        assert listener.stdout is not None
-        listener.stdout.readline()
-        return float(subprocess.check_output(send, timeout=60))
+    words = ["submit", job, "--repeat", 3, "--verify", "--json"]
+    return json.loads(cluster.run([sys.executable, "-m", "tensorway", *words]))
 
 
 def seconds(copy: dict[str, Any]) -> float:

@@ -1,8 +1,9 @@
-"""What the instruments cost a copy between two nodes.
+"""Measures how much counters and tracing slow a copy between two nodes.
 
-Two clusters differ in speed by more than the 2% in question, so one cluster takes turns: with
-counters that do nothing, with real ones, and with a trace recording too. Small chunks are the hard
-case, since counting is by the chunk. Encoding a trace, which follows its recording, is not timed.
+Two clusters differ in speed by more than the 2% that we want to see, so one cluster switches among
+three modes: counters that do nothing, real counters, and counters with a trace. Small chunks are
+the hard case, since each chunk is counted. A trace is encoded after it is recorded, and that is not
+timed.
 """
 
 import contextlib
@@ -29,26 +30,26 @@ MOST_PERCENT = {"counters": 2, "tracing": 10}
 SECONDS_A_CASE = 45.0
 
 
-class _Switchboard:
-    """The other end of `telemetry_switch`, in every process that has started so far."""
+class _ModeSwitch:
+    """Sets the mode of every process that has loaded `telemetry_switch` so far."""
 
     def __init__(self, listener: socket.socket, stack: contextlib.ExitStack) -> None:
         self._mode = ""
-        self._lines = []
+        self._connections = []
         listener.setblocking(False)
         with contextlib.suppress(BlockingIOError):
             while True:
                 with listener.accept()[0] as connection:
                     connection.settimeout(60)
-                    self._lines.append(stack.enter_context(connection.makefile("rwb", 0)))
+                    self._connections.append(stack.enter_context(connection.makefile("rwb", 0)))
 
     def switch(self, mode: str) -> None:
         counted = traced = 0
-        for line in self._lines:
-            line.write(f"{mode}\n".encode())
-            sends, spans = map(int, line.readline().split())
+        for connection in self._connections:
+            connection.write(f"{mode}\n".encode())
+            sends, spans = map(int, connection.readline().split())
             counted, traced = counted + sends, traced + spans
-        # A send that is counted once leaves a span for each of its chunks.
+        # A send is counted once, but leaves a span for each of its chunks.
         spans_fit = traced >= counted if self._mode == "tracing" else traced == 0
         if self._mode and not (spans_fit and (counted > 0) == (self._mode != "bare")):
             raise RuntimeError(f"{self._mode}: {counted} sends were counted, and {traced} traced")
@@ -56,13 +57,14 @@ class _Switchboard:
 
 
 @contextlib.contextmanager
-def _cluster(register: str) -> Iterator[tuple[Control, _Switchboard]]:
+def _cluster(register: str) -> Iterator[tuple[Control, _ModeSwitch]]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         path = str(folder / "switch")
         listener = stack.enter_context(socket.create_server(path, family=socket.AF_UNIX))
         (folder / "sitecustomize.py").write_text(
-            f"from benchmarks.support.telemetry_switch import obey\nobey({path!r})\n"
+            "from benchmarks.support.telemetry_switch import follow_modes\n"
+            f"follow_modes({path!r})\n"
         )
         (folder / "cluster.yaml").write_text(
             f"registers: {{count: 4, size: {register}}}\n"
@@ -76,19 +78,20 @@ def _cluster(register: str) -> Iterator[tuple[Control, _Switchboard]]:
             with client.attach(node, {"w": array}).write(version=1):
                 array[:] = 1
         control = stack.enter_context(Control(Address.parse(cluster.coordinator), Access.load()))
-        yield control, _Switchboard(listener, stack)
+        yield control, _ModeSwitch(listener, stack)
 
 
 def _rounds(register: str, seconds: float) -> list[dict[str, float]]:
-    """The seconds that a copy took in each mode, in an order that changes from round to round."""
+    """Returns the time of one copy in each mode, for each round. Modes run in random order."""
     rng, rounds = random.Random(0), []
-    with _cluster(register) as (control, switchboard):
+    with _cluster(register) as (control, modes):
         end = time.monotonic() + seconds
         while time.monotonic() < end or len(rounds) < 10:
             rounds.append(taken := {})
             for mode in rng.sample(["bare", *MOST_PERCENT], 3):
-                switchboard.switch(mode)
-                control.copy("a", ["b"]).wait(60)  # the switch has cooled the caches
+                modes.switch(mode)
+                # Switching has emptied the processor's caches, so the first copy is not timed.
+                control.copy("a", ["b"]).wait(60)
                 started = time.perf_counter()
                 control.copy("a", ["b"]).wait(60)
                 taken[mode] = time.perf_counter() - started
@@ -96,7 +99,7 @@ def _rounds(register: str, seconds: float) -> list[dict[str, float]]:
 
 
 def _loss(measure: str, rounds: list[dict[str, float]], mode: str) -> Result:
-    """The median, with the ranks that hold the true one 95 times in 100."""
+    """Reports the median loss, with its 95% confidence interval from the order statistics."""
     losses = sorted(100 * (1 - taken["bare"] / taken[mode]) for taken in rounds)
     low = int(len(losses) / 2 - 0.98 * math.sqrt(len(losses)))
     speed = BYTES / statistics.median(taken["bare"] for taken in rounds) / 1e9

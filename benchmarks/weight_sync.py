@@ -1,4 +1,4 @@
-"""A weight sync in the FSDP2 example against torch's own ways, and what it costs the trainer."""
+"""Compares the FSDP2 example's weight sync with torch's, and measures the trainer's cost."""
 
 import json
 import os

@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 import tensorway as tw
-from rigs.chaos import player
-from rigs.chaos.remote import Remote
+from rigs.chaos import checked_rank
+from rigs.chaos.remote_rank import RemoteRank
 from rigs.chaos.stage import workers_of
 from rigs.commands import eventually
 from rigs.sets import WAIT, Group
@@ -24,7 +24,7 @@ from tensorway.core.system.address import LOOPBACK, Address
 
 DEADLINE = 2.0
 SHAPE = (1024, 1024)
-# Thousands of tiny chunks, so that there is time to strike while a copy runs.
+# Thousands of tiny chunks leave time to inject a fault while a copy runs.
 CHUNK = 128
 SLOWLY = tw.Hints(chunk_size=CHUNK)
 
@@ -36,26 +36,27 @@ nodes:
 
 
 def weights(version):
-    return {"w": player.weights(SHAPE, version)}
+    return {"w": checked_rank.weights(SHAPE, version)}
 
 
-class Wire:
+class TcpProxy:
     """Carries an agent's connections to its coordinator. While cut, it passes nothing on."""
 
     def __init__(self, target):
         self._target = target
         self._listener = socket.create_server((LOOPBACK, 0))
-        self._whole = threading.Event()
-        self._whole.set()
+        self._is_open = threading.Event()
+        self._is_open.set()
         self.address = Address(*self._listener.getsockname())
-        self.first_bytes = []  # of each connection, in each direction
+        # The first bytes of each connection, in each direction.
+        self.first_bytes = []
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
-        self._whole.clear()
+        self._is_open.clear()
 
     def mend(self):
-        self._whole.set()
+        self._is_open.set()
 
     def close(self):
         self.mend()
@@ -66,33 +67,33 @@ class Wire:
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
-                threading.Thread(target=self._carry, args=(near,), daemon=True).start()
+                threading.Thread(target=self._serve, args=(near,), daemon=True).start()
 
-    def _carry(self, near):
+    def _serve(self, near):
         with contextlib.suppress(OSError), near, socket.create_connection(self._target()) as far:
-            back = threading.Thread(target=self._pump, args=(far, near), daemon=True)
+            back = threading.Thread(target=self._forward, args=(far, near), daemon=True)
             back.start()
-            self._pump(near, far)
+            self._forward(near, far)
             back.join()
 
-    def _pump(self, source, sink):
+    def _forward(self, source, sink):
         self.first_bytes.append(seen := bytearray())
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 16):
-                self._whole.wait()
+                self._is_open.wait()
                 seen += data[: max(4096 - len(seen), 0)]
                 sink.sendall(data)
-        self._whole.wait()
+        self._is_open.wait()
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
 
 
 class Rig(tw.LocalCluster):
-    """The agents of the `wired` nodes reach the coordinator through a `Wire`."""
+    """The agents of the `wired` nodes reach the coordinator through a `TcpProxy`."""
 
     def __init__(self, folder, text, wired=(), access=None, agent_args=(), **options):
-        self.wires = {node: Wire(lambda: Address.parse(self.coordinator)) for node in wired}
+        self.wires = {node: TcpProxy(lambda: Address.parse(self.coordinator)) for node in wired}
         self.access = access or Access()
         self._test = contextlib.ExitStack()
         self._undo = contextlib.ExitStack()
@@ -126,20 +127,23 @@ class Rig(tw.LocalCluster):
         return self._test.enter_context(tw.connect(self.socket(node)))
 
     def group(self, node, name, version=None, **options):
-        """A set under a name of its own, on a client of its own, written if given a version."""
+        """Attaches a uniquely named set on a new client, and writes `version` if given one."""
         group = Group(self.client(node), unique(name), weights(0), **options)
         if version is not None:
             group.write(version, weights(version))
         return group
 
     def remote(self, node, name, **role):
-        """A rank in a process of its own."""
-        remote = Remote(socket=self.socket(node), name=name, shape=SHAPE, **role)
+        """Attaches a rank in a process of its own."""
+        remote = RemoteRank(socket=self.socket(node), name=name, shape=SHAPE, **role)
         self._test.enter_context(remote).call("attach")
         return remote
 
     def strike(self, act, part, node=None):
-        """With no node, the coordinator. A `node` as the part is its agent and its worker."""
+        """Injects a fault on `node`, or on the coordinator if there is none.
+
+        The part "node" means both the agent and its worker.
+        """
         if act == "cut":
             self.wires[node].cut()
             self._undo.callback(self.wires[node].mend)
@@ -155,7 +159,7 @@ class Rig(tw.LocalCluster):
         process = psutil.Process(pid)
         process.send_signal({"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}[act])
         if act == "freeze":
-            self._undo.callback(_thaw, process)
+            self._undo.callback(_resume, process)
 
     def heal(self):
         self._undo.close()
@@ -167,13 +171,13 @@ class Rig(tw.LocalCluster):
         self._find_workers()
 
     def _find_workers(self):
-        """Beforehand: on a busy machine, looking takes longer than a copy."""
+        """Finds them ahead of time, because on a busy machine that takes longer than a copy."""
         self._workers = {
             node: eventually(partial(workers_of, self.process(node).pid)) for node in self.nodes
         }
 
 
-def _thaw(process):
+def _resume(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         process.resume()
 
@@ -192,7 +196,7 @@ def under_way(transfer, *arrays):
 
 
 def fails(transfer, *words):
-    """It ends, with an error that holds all these words."""
+    """Asserts that the transfer ends with an error that has all these words."""
     with pytest.raises(tw.TensorwayError) as caught:
         transfer.wait(WAIT)
     assert transfer.done(), caught.value

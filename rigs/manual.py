@@ -13,6 +13,6 @@ def blocks(page, *languages):
 
 
 def block(page, language, words):
-    """The only one that has these words."""
+    """Returns the only block of code that has these words."""
     (code,) = [code for code in blocks(page, language) if words in code]
     return code

@@ -14,14 +14,15 @@ from tensorway.core.cluster.declared import Cluster
 from tensorway.formats.config.cluster import dump_cluster
 from tensorway.launch import daemon
 
-CONTROL = "control"  # the host of the coordinator and of commands, and their unshaped network
+# This names the host of the coordinator and of commands, and also their unshaped network.
+CONTROL = "control"
 _SWITCH = "switch"
 _PORT = 7400
 
 
 @cache
 def unavailable():
-    """Why namespaces cannot be made here, or None."""
+    """Returns why namespaces cannot be made here, or None if they can."""
     if not (shutil.which("ip") and shutil.which("tc")):
         return "network namespaces need iproute2"
     try:
@@ -58,7 +59,7 @@ class Namespaces:
         return f"{self._prefix}-{host}"
 
     def prefix(self, host):
-        """Put before a command to run it on a host."""
+        """Returns the words to put before a command to run it on a host."""
         return ["ip", "netns", "exec", self.name(host)]
 
     def address(self, host, network):
@@ -98,11 +99,11 @@ class Namespaces:
             self._limit(side, self._ports[host, network], bandwidth)
 
     def set_link(self, host, network, up):
-        """Pull the cable at the switch, or put it back."""
+        """Disconnect a host's NIC at the switch, or reconnect it."""
         self._ip(_SWITCH, f"link set {self._ports[host, network]} {'up' if up else 'down'}")
 
     def sent_bytes(self, sender, network):
-        """The kernel's count, with headers: from a host, or over an uplink from a network."""
+        """Returns the bytes sent by a host, or by a network over an uplink, headers included."""
         host = sender if (sender, network) in self._addresses else _SWITCH
         counter = f"/sys/class/net/{self._ports[sender, network]}/statistics/tx_bytes"
         return int(_run([*self.prefix(host), "cat", counter]))
@@ -171,7 +172,7 @@ class ShapedCluster:
         return self.daemons[host]
 
     def socket(self, node):
-        """A file, so `tensorway.connect` reaches it from any namespace."""
+        """The socket is a file, so `tensorway.connect` reaches it from any namespace."""
         return self.folder / f"{node}.sock"
 
     def run(self, command, timeout=120):

@@ -1,4 +1,4 @@
-"""A real Ray cluster on this machine that reaches for nothing outside it."""
+"""A real Ray cluster on this machine, which contacts nothing outside it."""
 
 import contextlib
 import json
@@ -16,7 +16,8 @@ import psutil
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # a process's address is loopback, without asking
+    # With this setting, Ray uses loopback and does not probe for the machine's address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -27,8 +28,9 @@ QUIET = {
     "RAY_worker_register_timeout_seconds": "300",
     "OPENBLAS_NUM_THREADS": "1",
 }
-# A node as ray.cluster_utils makes one, but in a process of its own, and with no API server:
-# even with the dashboard and usage statistics off, that asks cloud providers' metadata addresses.
+# This starts a node as ray.cluster_utils does, but in a process of its own. It leaves out the API
+# server, which contacts cloud providers' metadata addresses even with the dashboard and usage
+# statistics off.
 _NODE = """
 import json, sys
 from unittest import mock
@@ -47,7 +49,8 @@ class RayNodes:
     """The first node added is the head. Give `environment` to drivers."""
 
     def __init__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # sockets need a short path
+        # Unix sockets need a short path.
+        self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))
         self.environment = QUIET | {
             "RAY_TMPDIR": str(self.folder),
             "RAY_AUTH_MODE": "token",

@@ -67,7 +67,7 @@ def weights(seed, shapes=((8, 6), (5, 7))):
 
 
 def waits_for(transfer, words):
-    """Asserts that the transfer is pending, and comes to give `words` as the reason."""
+    """Asserts that the transfer stays pending, and in time gives `words` as the reason."""
     until, reason = time.monotonic() + WAIT, ""
     while words not in reason:
         assert time.monotonic() < until, reason

@@ -5,6 +5,9 @@ import pytest
 
 import tensorway as tw
 
+# pytest explains a failed assertion only in test modules, unless it is told of others.
+pytest.register_assert_rewrite("rigs")
+
 RELAY_CLUSTER = """
 nodes:
   trainer: {devices: [cpu:0, cpu:1], networks: {east: 25Gbit}}
@@ -31,12 +34,12 @@ def connect(relay_cluster):
 
 @pytest.fixture
 def unique():
-    """Makes a set's name this test's own: the coordinator remembers what became of old ones."""
+    """Makes a set's name unique to this test, because the coordinator remembers old sets."""
     suffix = secrets.token_hex(3)
     return lambda name: f"{name}-{suffix}"
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files go first, or one process would run them after the other has finished."""
+    """Runs the longest files first, so that the test processes finish at about the same time."""
     longest = ("test_torchrun.py", "test_ray.py", "test_prefill_decode.py", "test_doctor.py")
     items.sort(key=lambda item: item.path.name not in longest)

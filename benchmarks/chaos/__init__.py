@@ -1,1 +1,1 @@
-"""`make chaos`: a long run of the faults in `rigs.chaos`, whose short run is a test."""
+"""`make chaos`: a long run of the faults in `rigs.chaos`. The test suite has a short run."""

@@ -1,4 +1,4 @@
-"""`make chaos`. It needs the right to make network namespaces."""
+"""Injects seeded faults into a real cluster. It needs the right to make network namespaces."""
 
 import argparse
 import itertools
@@ -9,42 +9,42 @@ from pathlib import Path
 
 from benchmarks.report import Result, show
 from rigs import netns
-from rigs.chaos.conductor import Conductor, Tally
-from rigs.chaos.schedule import faults
-from rigs.chaos.stage import staged
+from rigs.chaos.cluster import chaos_cluster
+from rigs.chaos.rounds import RoundRunner, Totals
+from rigs.chaos.seeded_faults import faults
 
 
-def results(tally: Tally, deadline: float) -> list[Result]:
-    during = 100 * tally.during_transfer / max(tally.faults, 1)
-    ended = f"{tally.completed:,} completed, {tally.failed:,} failed"
+def results(totals: Totals, deadline: float) -> list[Result]:
+    during = 100 * totals.during_transfer / max(totals.faults, 1)
+    ended = f"{totals.completed:,} completed, {totals.failed:,} failed"
     limit = f"deadline {deadline:g} s, and the planning of any retry"
     return [
-        Result("Faults during a transfer", during, "%", 80, detail=f"of {tally.faults}"),
-        Result("Wrong or mixed reads", len(tally.wrong), "", None, 0, f"of {tally.reads:,}"),
-        Result("Hangs", len(tally.hangs), "", at_most=0, detail=ended),
-        Result("Survivors left unusable", len(tally.unusable), "", at_most=0),
-        Result("Slowest error after a fault", tally.slowest_failure, "s", detail=limit),
+        Result("Faults during a transfer", during, "%", 80, detail=f"of {totals.faults}"),
+        Result("Wrong or mixed reads", len(totals.wrong), "", None, 0, f"of {totals.reads:,}"),
+        Result("Hangs", len(totals.hangs), "", at_most=0, detail=ended),
+        Result("Survivors left unusable", len(totals.unusable), "", at_most=0),
+        Result("Slowest error after a fault", totals.slowest_failure, "s", detail=limit),
     ]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
     parser.add_argument("--faults", type=int, default=500)
-    parser.add_argument("--seed", type=int, default=1, help="the same seed gives the same schedule")
+    parser.add_argument("--seed", type=int, default=1, help="the same seed gives the same sequence")
     parser.add_argument("--skip", type=int, default=0, help="leave out this many faults first")
     parser.add_argument("--deadline", type=float, default=2.0, metavar="SECONDS")
     parser.add_argument("--logs", type=Path, metavar="DIR", help="keep the daemons' logs here")
     args = parser.parse_args()
     if reason := netns.unavailable():
         sys.exit(f"chaos cannot run: {reason}")
-    schedule = itertools.islice(faults(args.seed), args.skip, args.skip + args.faults)
+    sequence = itertools.islice(faults(args.seed), args.skip, args.skip + args.faults)
     with tempfile.TemporaryDirectory(prefix="chaos-") as scratch:
         folder = (args.logs or Path(scratch)).resolve()
         folder.mkdir(parents=True, exist_ok=True)
-        with staged(folder, args.deadline) as stage:
-            tally = Conductor(stage, args.deadline, partial(print, flush=True)).play(schedule)
-    print(*tally.wrong, *tally.hangs, *tally.unusable, sep="\n")
-    measures = results(tally, args.deadline)
+        with chaos_cluster(folder, args.deadline) as cluster:
+            totals = RoundRunner(cluster, args.deadline, partial(print, flush=True)).run(sequence)
+    print(*totals.wrong, *totals.hangs, *totals.unusable, sep="\n")
+    measures = results(totals, args.deadline)
     show(measures)
     return 0 if all(measure.met for measure in measures) else 1
 

@@ -1,6 +1,6 @@
-"""What every contender must move. Each rank's data is one flat array of 16-bit values.
+"""The data that every implementation must move. Each rank holds one flat array of 16-bit values.
 
-Ranks are numbered with the sources first. A `turn` counts the copies of one set of ranks.
+Ranks are numbered with the sources first. `iteration` numbers the copies that the same ranks make.
 """
 
 import math
@@ -13,15 +13,16 @@ from typing import NamedTuple
 import numpy as np
 
 import tensorway as tw
-from benchmarks.kv_pages import DIMS, HEAD_DIM, HEADS, LAYERS, TOKENS
+from benchmarks.support.kv_shape import DIMS, HEAD_DIM, HEADS, LAYERS, TOKENS
 from benchmarks.support.weights import chunk
 from tensorway.core.tensors.box import Box
 
 
-class Runs(NamedTuple):
-    """A pair's bytes as runs that are contiguous in the destination, in the order of `pack`."""
+class ByteRanges(NamedTuple):
+    """A pair of ranks' bytes, as ranges that are contiguous in the destination, in packed order."""
 
-    source: np.ndarray | None  # offsets; None if they are strided there, and must be packed
+    # Byte offsets. They are None if the source's bytes are strided, and must be packed first.
+    source: np.ndarray | None
     destination: np.ndarray
     lengths: np.ndarray
 
@@ -39,21 +40,21 @@ class Case:
         return rank < self.sources
 
     def peers(self, rank: int) -> list[int]:
-        """Each rank starts with another peer."""
+        """Lists the ranks that exchange bytes with `rank`, rotated so that the load is spread."""
         others = [other for other in self.ranks if self.is_source(other) != self.is_source(rank)]
         others = [other for other in others if self.pair_size(*sorted((rank, other)))]
         return others[rank % len(others) :] + others[: rank % len(others)]
 
     def allocate(self, rank: int, spare: int = 0) -> np.ndarray:
-        """With `spare` more values at its end."""
+        """Returns the rank's initial memory, with `spare` more values at its end."""
         memory = np.full(self.size(rank) + spare, 0, np.uint16)
         self.reset(rank, memory[: self.size(rank)])
         return memory
 
 
 @dataclass
-class Weights(Case):
-    """Row shards to column shards; or with `replicas`, the whole to each destination."""
+class WeightsCase(Case):
+    """Copies row shards to column shards. With `replicas`, each destination gets everything."""
 
     shapes: dict[str, tuple[int, ...]]
     file: Path  # the whole tensors, end to end
@@ -88,21 +89,21 @@ class Weights(Case):
         for array, expected in zip(self.arrays(rank, memory), self._expected(rank), strict=True):
             array[...] = expected if self.is_source(rank) else 0
 
-    def is_right(self, rank: int, memory: np.ndarray, turn: int) -> bool:
+    def is_correct(self, rank: int, memory: np.ndarray, iteration: int) -> bool:
         return all(map(np.array_equal, self.arrays(rank, memory), self._expected(rank)))
 
     def pair_size(self, source: int, destination: int) -> int:
-        return int(self.runs(source, destination, 0).lengths.sum()) // 2
+        return int(self.byte_ranges(source, destination, 0).lengths.sum()) // 2
 
-    def runs(self, source: int, destination: int, turn: int) -> Runs:
-        return self._runs[source, destination]
+    def byte_ranges(self, source: int, destination: int, iteration: int) -> ByteRanges:
+        return self._byte_ranges[source, destination]
 
     def packer(self, rank: int, memory: np.ndarray, peer: int, flat: np.ndarray):
-        """A function of the turn: a source's pieces into `flat`, or `flat` into a destination."""
+        """Returns a function that packs a source into `flat`, or unpacks into a destination."""
         pieces = self._pieces(rank, memory, peer)
         packed = list(_cut(flat, [piece.shape for piece in pieces]))
         sides = (packed, pieces) if self.is_source(rank) else (pieces, packed)
-        return lambda turn: list(map(np.copyto, *sides))
+        return lambda iteration: list(map(np.copyto, *sides))
 
     def _pieces(self, rank: int, memory: np.ndarray, peer: int) -> list[np.ndarray]:
         pieces = []
@@ -113,18 +114,18 @@ class Weights(Case):
         return pieces
 
     @cached_property
-    def _runs(self) -> dict[tuple[int, int], Runs]:
-        runs = {}
+    def _byte_ranges(self) -> dict[tuple[int, int], ByteRanges]:
+        byte_ranges = {}
         for destination in self.ranks[self.sources :]:
             memory = np.empty(self.size(destination), np.uint16)
             for source in range(self.sources):
                 pieces = self._pieces(destination, memory, source)
                 offsets = np.array([piece.ctypes.data - memory.ctypes.data for piece in pieces])
                 lengths = np.array([piece.nbytes for piece in pieces])
-                runs[source, destination] = Runs(
+                byte_ranges[source, destination] = ByteRanges(
                     offsets if self.replicas else None, offsets, lengths
                 )
-        return runs
+        return byte_ranges
 
     def _expected(self, rank: int) -> list[np.ndarray]:
         wholes = _cut(np.memmap(self.file, np.uint16, "r"), list(self.shapes.values()))
@@ -132,8 +133,8 @@ class Weights(Case):
 
 
 @dataclass
-class Pages(Case):
-    """A KV cache split by heads. Each turn moves other pages."""
+class PagesCase(Case):
+    """A KV cache split by heads. Each iteration moves other pages."""
 
     cached: int
     moved: int
@@ -149,9 +150,9 @@ class Pages(Case):
             return range(HEADS)[chunk((HEADS,), 0, rank, self.sources).slices[0]]
         return range(HEADS)[chunk((HEADS,), 0, rank - self.sources, self.destinations).slices[0]]
 
-    def lists(self, turn: int) -> list[np.ndarray]:
-        """The pages that are read, and those that are written."""
-        random = np.random.default_rng(turn)
+    def lists(self, iteration: int) -> list[np.ndarray]:
+        """Returns the pages that are read, and the pages that are written."""
+        random = np.random.default_rng(iteration)
         return [random.choice(self.cached, self.moved, replace=False) for _ in "rw"]
 
     def size(self, rank: int) -> int:
@@ -168,8 +169,8 @@ class Pages(Case):
                 self._values(rank, n, np.arange(self.cached)) if self.is_source(rank) else 0
             )
 
-    def is_right(self, rank: int, memory: np.ndarray, turn: int) -> bool:
-        read, written = self.lists(turn)
+    def is_correct(self, rank: int, memory: np.ndarray, iteration: int) -> bool:
+        read, written = self.lists(iteration)
         planes = enumerate(self._planes(memory))
         return all(np.array_equal(x[written], self._values(rank, n, read)) for n, x in planes)
 
@@ -177,29 +178,34 @@ class Pages(Case):
         shared = self.heads(destination)[0] in self.heads(source)
         return shared * LAYERS * 2 * self.moved * len(self.heads(destination)) * self._HEAD
 
-    def runs(self, source: int, destination: int, turn: int) -> Runs:
+    def byte_ranges(self, source: int, destination: int, iteration: int) -> ByteRanges:
         length = 2 * len(self.heads(destination)) * self._HEAD
-        offsets = [self._rows(rank, source, destination, turn) for rank in (source, destination)]
-        return Runs(offsets[0] * length, offsets[1] * length, np.full(len(offsets[0]), length))
+        offsets = [
+            self._rows(rank, source, destination, iteration) for rank in (source, destination)
+        ]
+        return ByteRanges(
+            offsets[0] * length, offsets[1] * length, np.full(len(offsets[0]), length)
+        )
 
     def packer(self, rank: int, memory: np.ndarray, peer: int, flat: np.ndarray):
         source, destination = sorted((rank, peer))
         width = len(self.heads(destination)) * self._HEAD
         rows, packed = memory.reshape(-1, width), flat.reshape(-1, width)
 
-        def copy(turn: int) -> None:
-            chosen = self._rows(rank, source, destination, turn)
+        def copy(iteration: int) -> None:
+            chosen = self._rows(rank, source, destination, iteration)
             if rank == source:
-                np.take(rows, chosen, 0, packed, "clip")  # the default mode copies twice
+                # The default mode would copy twice.
+                np.take(rows, chosen, 0, packed, "clip")
             else:
                 rows[chosen] = packed
 
         return copy
 
-    def _rows(self, rank: int, source: int, destination: int, turn: int) -> np.ndarray:
-        """Indices into a rank's memory, in rows of the destination's heads of one page."""
+    def _rows(self, rank: int, source: int, destination: int, iteration: int) -> np.ndarray:
+        """Returns the rows to move. A row holds the destination's heads of one page."""
         own, wanted = self.heads(rank), self.heads(destination)
-        pages = np.arange(LAYERS * 2)[:, None] * self.cached + self.lists(turn)[rank != source]
+        pages = np.arange(LAYERS * 2)[:, None] * self.cached + self.lists(iteration)[rank != source]
         return (pages.ravel() * len(own) + wanted[0] - own[0]) // len(wanted)
 
     def _planes(self, memory: np.ndarray) -> np.ndarray:

@@ -8,21 +8,22 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from benchmarks.peers.cases import Pages
+from benchmarks.peers.cases import PagesCase
 from benchmarks.peers.gloo_plans import join, tensor
-from benchmarks.peers.ranks import CannotRunError, Rank, Scene
+from benchmarks.peers.ranks import CannotRunError, PeerRank, Scenario
 
 
-class Checkpoint(Rank):
-    def __init__(self, scene: Scene, rank: int, folder: Path) -> None:
-        if scene.case.replicas:
+class CheckpointRank(PeerRank):
+    def __init__(self, scenario: Scenario, rank: int, folder: Path) -> None:
+        if scenario.case.replicas:
             raise CannotRunError("needs a shared file system, and a RAM disk would skip the links")
-        super().__init__(scene, rank, folder)
-        warnings.simplefilter("ignore")  # that it overwrites the last turn's files
+        super().__init__(scenario, rank, folder)
+        # torch warns that it overwrites the files of the last iteration.
+        warnings.simplefilter("ignore")
         side = [other for other in self.case.ranks if self.case.is_source(other) == self.is_source]
         join(self, f"store-{self.is_source}", side)
         self._others = [other for other in self.case.ranks if other not in side]
-        self._packs = isinstance(self.case, Pages)
+        self._packs = isinstance(self.case, PagesCase)
         self._state = self._packed_state() if self._packs else self._sharded_state(len(side))
         self._planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
         self.setups = {"a RAM disk, cached plans": self._save if self.is_source else self._load}
@@ -41,19 +42,19 @@ class Checkpoint(Rank):
             )
         return state
 
-    def _save(self, turn: int) -> None:
-        self._pack(turn)
+    def _save(self, iteration: int) -> None:
+        self._pack(iteration)
         writer = dcp.FileSystemWriter(self.folder / "checkpoint", sync_files=False)
         dcp.save(self._state, storage_writer=writer, planner=self._planner)
         for other in self._others:
             self.signal(other)
 
-    def _load(self, turn: int) -> None:
+    def _load(self, iteration: int) -> None:
         for _ in self._others:
             self.next_signal()
         dcp.load(self._state, checkpoint_id=self.folder / "checkpoint")
-        self._pack(turn)
+        self._pack(iteration)
 
-    def _pack(self, turn: int) -> None:
+    def _pack(self, iteration: int) -> None:
         for pack in self.packers.values() if self._packs else ():
-            pack(turn)
+            pack(iteration)

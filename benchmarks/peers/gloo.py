@@ -13,11 +13,12 @@ from typing import Any
 from benchmarks.support.weights import chunk, load_weights
 
 SOURCES, DESTINATIONS = 4, 2
-# What trainers do, since a sharded tensor's `full_tensor` is an all-gather; and the least that
-# any gather can move.
+# Trainers use an all-gather, because that is what a sharded tensor's `full_tensor` does. A gather
+# on one rank moves the fewest bytes of any gather.
 ALL_GATHER = "all-gather, broadcast, slice"
 GATHER = "gather on one rank, broadcast, slice"
-# By hand: a message for each piece, received in place; or one for each pair of ranks.
+# The hand-written plans send a message for each piece, which is received in place, or one for each
+# pair of ranks.
 PLANNED = ("a message a piece", "a message a pair")
 METHODS = (ALL_GATHER, GATHER, *PLANNED)
 _ANSWER_SECONDS = 180
@@ -74,7 +75,7 @@ class _Rank:
     def __init__(self, torch: Any, rank: int) -> None:
         self.dist, self.rank, self.is_source = torch.distributed, rank, rank < SOURCES
         self.sources = self.dist.new_group(range(SOURCES))
-        self.audience = self.dist.new_group([0, *range(SOURCES, SOURCES + DESTINATIONS)])
+        self.broadcast_group = self.dist.new_group([0, *range(SOURCES, SOURCES + DESTINATIONS)])
         # gloo moves any 16 bits as float16.
         self.expected = [torch.from_numpy(w.view("float16")) for w in load_weights().values()]
         self.whole = [torch.zeros_like(w) for w in self.expected]
@@ -115,7 +116,9 @@ class _Rank:
             if self.is_source:
                 gathers[n].wait()
             if self.rank == 0 or not self.is_source:
-                broadcasts.append(self.dist.broadcast(whole, 0, self.audience, async_op=True))
+                broadcasts.append(
+                    self.dist.broadcast(whole, 0, self.broadcast_group, async_op=True)
+                )
         for n, work in enumerate(broadcasts):
             work.wait()
             if not self.is_source:
@@ -148,7 +151,7 @@ class _Rank:
                 self._copy_all(self.pieces[peer], self.packed[peer])
 
     def check(self) -> bool:
-        """Also clears what was received, for the next method."""
+        """Checks this rank's shards, and clears what it received for the next method."""
         pairs = zip(self.shards, self.expected, strict=True)
         same = all(
             s.numpy().tobytes() == self._cut(w, self.rank).numpy().tobytes() for s, w in pairs

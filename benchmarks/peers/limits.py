@@ -1,4 +1,4 @@
-"""What the machine can do with no layouts at all: memcpy, and raw TCP."""
+"""The machine's limits for bytes that have no layout: memcpy and raw TCP."""
 
 import contextlib
 import ctypes
@@ -15,10 +15,11 @@ from tensorway.backends.tcp.sockets import tune_loopback
 from tensorway.memory.memfd import SharedBuffer
 
 THREADS = min(len(os.sched_getaffinity(0)), MAX_COPIERS)
+_STREAM_COUNTS = (1, 2, 4, 8)
 
 
 def _memory(size: int) -> np.ndarray:
-    """Shared and already touched, as Tensorway's is."""
+    """Returns shared memory whose pages are already touched, as Tensorway's are."""
     array = SharedBuffer.allocate(size).array()
     array[:] = 1
     return array
@@ -26,7 +27,7 @@ def _memory(size: int) -> np.ndarray:
 
 @contextlib.contextmanager
 def memcpy(sizes: Sequence[int]) -> Iterator[Callable[[], object]]:
-    """One memcpy for each size, balanced over as many threads as Tensorway uses."""
+    """Yields a function that does one memcpy a size, on as many threads as Tensorway uses."""
     source, destination = _memory(sum(sizes)), _memory(sum(sizes))
     shares: list[list[tuple[int, int, int]]] = [[] for _ in range(THREADS)]
     loads, offset = [0] * THREADS, 0
@@ -45,17 +46,18 @@ def memcpy(sizes: Sequence[int]) -> Iterator[Callable[[], object]]:
 
 
 @contextlib.contextmanager
-def raw_tcp(size: int, stream_counts: Sequence[int]) -> Iterator[dict[str, Callable[[], None]]]:
-    """One contiguous buffer over loopback, a system call per end.
+def raw_tcp(size: int) -> Iterator[dict[str, Callable[[], None]]]:
+    """Yields functions that send one buffer over loopback, with one system call at each end.
 
-    By each count of streams, with the system's socket options and with Tensorway's.
+    There are two for each number of streams: one with the system's socket options, and one with
+    Tensorway's.
     """
     source, destination = _memory(size), _memory(size)
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        pool = stack.enter_context(ThreadPoolExecutor(2 * max(stream_counts)))
+        pool = stack.enter_context(ThreadPoolExecutor(2 * max(_STREAM_COUNTS)))
         senders, receivers = [], []
-        most = max(stream_counts)
+        most = max(_STREAM_COUNTS)
         for _ in range(2 * most):
             senders.append(stack.enter_context(socket.create_connection(server.getsockname())))
             senders[-1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -74,6 +76,6 @@ def raw_tcp(size: int, stream_counts: Sequence[int]) -> Iterator[dict[str, Calla
 
         yield {
             f"{count} streams{options}": functools.partial(transfer, count, first)
-            for count in stream_counts
+            for count in _STREAM_COUNTS
             for options, first in (("", 0), (", our options", most))
         }

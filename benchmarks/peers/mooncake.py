@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.peers.mover import Mover, Wait
-from benchmarks.peers.ranks import CannotRunError, Scene
+from benchmarks.peers.one_sided import OneSidedRank, Wait
+from benchmarks.peers.ranks import CannotRunError, Scenario
 
 _TUNING = {
     "MC_FORCE_TCP": "1",
@@ -16,13 +16,13 @@ _TUNING = {
 }
 
 
-class Mooncake(Mover):
-    def __init__(self, scene: Scene, rank: int, folder: Path) -> None:
-        address = scene.hosts[rank].address
+class MooncakeRank(OneSidedRank):
+    def __init__(self, scenario: Scenario, rank: int, folder: Path) -> None:
+        address = scenario.hosts[rank].address
         os.environ.update(_TUNING | {"MC_TCP_BIND_ADDRESS": address} | dict(os.environ))
         from mooncake.engine import TransferEngine
 
-        super().__init__(scene, rank, folder)
+        super().__init__(scenario, rank, folder)
         self._engine = TransferEngine()
         _check(self._engine.initialize(address, "P2PHANDSHAKE", "tcp", ""), "starting")
         _check(

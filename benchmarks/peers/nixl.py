@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.peers.mover import Mover, Wait
-from benchmarks.peers.ranks import CannotRunError, Scene
+from benchmarks.peers.one_sided import OneSidedRank, Wait
+from benchmarks.peers.ranks import CannotRunError, Scenario
 
 # Larger segments help in shared memory. Over TCP the defaults did best.
 _TUNING = {
@@ -18,19 +18,20 @@ _TUNING = {
 }
 
 
-class Nixl(Mover):
-    def __init__(self, scene: Scene, rank: int, folder: Path) -> None:
-        transports = "sm,tcp" if scene.one_node else "tcp"
-        settings = {"UCX_TLS": transports, "UCX_NET_DEVICES": scene.hosts[rank].interface}
+class NixlRank(OneSidedRank):
+    def __init__(self, scenario: Scenario, rank: int, folder: Path) -> None:
+        transports = "sm,tcp" if scenario.one_node else "tcp"
+        settings = {"UCX_TLS": transports, "UCX_NET_DEVICES": scenario.hosts[rank].interface}
         os.environ.update(_TUNING | settings | dict(os.environ))
         from nixl_cu12 import nixl_agent, nixl_agent_config
 
-        super().__init__(scene, rank, folder)
-        # Its progress thread spins, and would starve the other ranks. Waiting does its work.
+        super().__init__(scenario, rank, folder)
+        # NIXL's progress thread spins, and would starve the other ranks. We poll while we wait
+        # instead.
         self._agent = nixl_agent(
             str(rank), nixl_agent_config(enable_prog_thread=False, backends=[])
         )
-        # Its default error handling rules shared memory out.
+        # UCX does not use shared memory under NIXL's default error handling.
         self._agent.create_backend("UCX", {"ucx_error_handling_mode": "none"})
         self._agent.register_memory([(self.block.ctypes.data, self.block.nbytes, 0, "")], "DRAM")
 

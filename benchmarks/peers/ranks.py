@@ -1,4 +1,4 @@
-"""A contender's ranks as processes on their hosts, and how its set-ups are timed and checked."""
+"""Runs a peer's ranks as processes on their hosts, and times and checks each of its set-ups."""
 
 import contextlib
 import ctypes
@@ -14,14 +14,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from benchmarks.peers.cases import Pages, Weights
+from benchmarks.peers.cases import PagesCase, WeightsCase
 
 ANSWER_SECONDS = 180
-_TIMED_SECONDS, _MOST_TURNS = 1.5, 15
+_TIMED_SECONDS, _MOST_ITERATIONS = 1.5, 15
 
 
 class CannotRunError(Exception):
-    """Its text goes into the table."""
+    """The message says why, and is shown in the table."""
 
 
 class Host(NamedTuple):
@@ -32,62 +32,63 @@ class Host(NamedTuple):
 
 
 @dataclass
-class Scene:
+class Scenario:
     title: str
-    case: Weights | Pages
-    hosts: list[Host]  # of each rank
+    case: WeightsCase | PagesCase
+    hosts: list[Host]  # one for each rank
 
     @property
     def one_node(self) -> bool:
         return len(set(self.hosts)) == 1
 
 
-class Contender(Protocol):
+class Implementation(Protocol):
     setups: Sequence[str]
 
     def clear(self) -> None: ...
 
-    def run(self, setup: str, turn: int) -> None: ...
+    def run(self, setup: str, iteration: int) -> None: ...
 
-    def is_right(self, turn: int) -> bool: ...
+    def is_correct(self, iteration: int) -> bool: ...
 
 
-def best_times(contender: Contender, link_bound: bool) -> dict[str, float]:
-    """Each set-up's best time. Its first and last copy are checked, and both start from zeros."""
-    best, turns = {}, iter(range(1, 1 << 30))
+def best_times(implementation: Implementation, link_bound: bool) -> dict[str, float]:
+    """Returns each set-up's best time. The first and last copy start from zeros and are checked."""
+    best, iterations = {}, iter(range(1, 1 << 30))
 
     def timed(setup: str, check: bool = False) -> float:
-        turn = next(turns)
+        iteration = next(iterations)
         if check:
-            contender.clear()
+            implementation.clear()
         started = time.perf_counter()
-        contender.run(setup, turn)
+        implementation.run(setup, iteration)
         seconds = time.perf_counter() - started
-        if check and not contender.is_right(turn):
+        if check and not implementation.is_correct(iteration):
             raise CannotRunError(f"wrong bytes arrived ({setup})")
         return seconds
 
-    for setup in contender.setups:
+    for setup in implementation.setups:
         times = [timed(setup, check=True)]
         # Warming up changes nothing where a slow link sets the time.
         if not (link_bound and times[0] > 2 * _TIMED_SECONDS):
-            while sum(times[1:], min(times)) < _TIMED_SECONDS and len(times) < _MOST_TURNS:
+            while sum(times[1:], min(times)) < _TIMED_SECONDS and len(times) < _MOST_ITERATIONS:
                 times.append(timed(setup))
             times.append(timed(setup, check=True))
         best[setup] = min(times)
     return best
 
 
-class Rank:
-    """One process of a contender. `setups` maps each one's name to a function of the turn."""
+class PeerRank:
+    """One process of a peer. `setups` maps a set-up's name to a function that makes one copy."""
 
     setups: Mapping[str, Callable[[int], None]]
 
-    def __init__(self, scene: Scene, rank: int, folder: Path) -> None:
-        self.scene, self.case, self.rank, self.folder = scene, scene.case, rank, folder
-        self.host, self.is_source = scene.hosts[rank], scene.case.is_source(rank)
+    def __init__(self, scenario: Scenario, rank: int, folder: Path) -> None:
+        self.scenario, self.case, self.rank, self.folder = scenario, scenario.case, rank, folder
+        self.host, self.is_source = scenario.hosts[rank], scenario.case.is_source(rank)
         self.peers = self.case.peers(rank)
-        # One block, to register once: the rank's data, then a staging buffer for each peer.
+        # A library registers this one block. It holds the rank's data, then a staging buffer for
+        # each peer.
         staged = () if self.case.replicas else self.peers
         spans = {peer: self.staging_span(rank, peer) for peer in staged}
         self.block = self.case.allocate(rank, sum(s.stop - s.start for s in spans.values()))
@@ -106,50 +107,50 @@ class Rank:
         return slice(start, start + sizes[peers.index(peer)])
 
     def signal(self, rank: int) -> None:
-        """Through a pipe, so that a contender's control messages cost it nothing."""
+        """Wakes a rank through a pipe, so that a peer pays almost nothing for control messages."""
         os.write(self._pipes[rank], bytes([self.rank]))
 
     def next_signal(self, progress: Callable[[], object] | None = None) -> int:
-        """Who sent it. `progress` is called meanwhile."""
+        """Waits for a signal, calling `progress` meanwhile. Returns the rank that sent it."""
         os.set_blocking(self._pipes[self.rank], progress is None)
         while True:
             with contextlib.suppress(BlockingIOError):
                 return os.read(self._pipes[self.rank], 1)[0]
             progress()
 
-    def card(self) -> Any:
-        """What the other ranks are given in `meet`."""
+    def contact_info(self) -> Any:
+        """Returns what the other ranks need to reach this one. They get it in `connect_peers`."""
 
-    def meet(self, cards: Sequence[Any]) -> list[str]:
+    def connect_peers(self, contacts: Sequence[Any]) -> list[str]:
         return list(self.setups)
 
-    def run(self, setup: str, turn: int) -> None:
-        self.setups[setup](turn)
+    def run(self, setup: str, iteration: int) -> None:
+        self.setups[setup](iteration)
 
     def clear(self) -> None:
         if not self.is_source:
             self.block[...] = 0
 
-    def is_right(self, turn: int) -> bool:
-        return self.is_source or self.case.is_right(self.rank, self.memory, turn)
+    def is_correct(self, iteration: int) -> bool:
+        return self.is_source or self.case.is_correct(self.rank, self.memory, iteration)
 
 
-class Ranks:
-    """A `Contender` whose every call goes to all its processes."""
+class PeerProcesses:
+    """An `Implementation` that sends each call to all of its processes."""
 
     def __init__(self, pipes: Sequence[Connection]) -> None:
         self._pipes = pipes
         self._answers()
-        self.setups = self._call("meet", self._call("card"))[0]
+        self.setups = self._call("connect_peers", self._call("contact_info"))[0]
 
     def clear(self) -> None:
         self._call("clear")
 
-    def run(self, setup: str, turn: int) -> None:
-        self._call("run", setup, turn)
+    def run(self, setup: str, iteration: int) -> None:
+        self._call("run", setup, iteration)
 
-    def is_right(self, turn: int) -> bool:
-        return all(self._call("is_right", turn))
+    def is_correct(self, iteration: int) -> bool:
+        return all(self._call("is_correct", iteration))
 
     def _call(self, *call: object) -> list[Any]:
         for pipe in self._pipes:
@@ -172,24 +173,24 @@ class Ranks:
 
 
 @contextlib.contextmanager
-def started(
-    kind: str, scene: Scene, count: int | None = None, **environment: str
-) -> Iterator[Ranks]:
-    """`kind` is a class, as "module.Name" in this package. It runs on the first `count` ranks."""
+def start_ranks(
+    kind: str, scenario: Scenario, count: int | None = None, **environment: str
+) -> Iterator[PeerProcesses]:
+    """Starts the class `kind`, given as "module.Name", on the first `count` ranks."""
     context, pipes, processes = multiprocessing.get_context("forkserver"), [], []
     context.set_forkserver_preload([__name__, "torch.distributed.checkpoint"])
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         try:
-            for rank in scene.case.ranks:
+            for rank in scenario.case.ranks:
                 os.mkfifo(f"{folder}/{rank}.fifo")
-            for rank in scene.case.ranks[:count]:
+            for rank in scenario.case.ranks[:count]:
                 near, far = context.Pipe()
-                arguments = (kind, scene, rank, Path(folder), environment, far)
+                arguments = (kind, scenario, rank, Path(folder), environment, far)
                 processes.append(context.Process(target=_serve, args=arguments, daemon=True))
                 processes[-1].start()
                 far.close()
                 pipes.append(near)
-            yield Ranks(pipes)
+            yield PeerProcesses(pipes)
         finally:
             for process in processes:
                 process.kill()
@@ -197,13 +198,17 @@ def started(
                 process.join()
 
 
-def _serve(kind: str, scene: Scene, rank: int, folder: Path, env: dict, pipe: Connection) -> None:
+def _serve(
+    kind: str, scenario: Scenario, rank: int, folder: Path, env: dict, pipe: Connection
+) -> None:
     os.environ.update(env)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     try:
-        _enter(scene.hosts[rank].namespace)
+        _enter(scenario.hosts[rank].namespace)
         module, name = kind.split(".")
-        own = getattr(importlib.import_module(f"{__package__}.{module}"), name)(scene, rank, folder)
+        own = getattr(importlib.import_module(f"{__package__}.{module}"), name)(
+            scenario, rank, folder
+        )
         pipe.send(None)
         while True:
             method, *arguments = pipe.recv()
@@ -218,7 +223,7 @@ def _serve(kind: str, scene: Scene, rank: int, folder: Path, env: dict, pipe: Co
 
 
 def _enter(namespace: str | None) -> None:
-    """What `ip netns exec` does, without starting another interpreter."""
+    """Does what `ip netns exec` does, without starting another interpreter."""
     if namespace is None:
         return
     libc, new_mounts, all_slaves = ctypes.CDLL(None, use_errno=True), 0x20000, 0x84000

@@ -1,1 +1,1 @@
-"""Parts of benchmarks that are not benchmarks themselves. They import no benchmark."""
+"""Code that benchmarks share, and programs that they start. It imports no benchmark or peer."""

@@ -1,4 +1,6 @@
-"""The comparison's figures, and their chart. It has its own background, so any page can show it."""
+"""Holds the results of `compare`, and draws them. The chart has its own background, to suit any
+page.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -23,7 +25,8 @@ rect.limit { fill: none; stroke: #59636e; }
 
 class Entry(NamedTuple):
     name: str
-    times: dict[str, float]  # by set-up; empty if it cannot run
+    # The seconds that each set-up took. It is empty if this one cannot run.
+    times: dict[str, float]
     problem: str = ""
 
     @property

@@ -1,4 +1,4 @@
-"""Loaded into each process of a benchmark's cluster, to switch its instruments while it runs."""
+"""Lets the `telemetry` benchmark switch counters and tracing in a running process."""
 
 import contextlib
 import json
@@ -12,8 +12,11 @@ _NOTHING = contextlib.nullcontext()
 _NOT_COUNTING = {"waiting": lambda _: _NOTHING, "begin": lambda _: 0, "end": lambda _, __: None}
 
 
-def obey(path: str) -> None:
-    """Takes a mode a line: bare, counters or tracing. Answers with what the one before did."""
+def follow_modes(path: str) -> None:
+    """Reads one mode a line from the socket: bare, counters or tracing.
+
+    Each answer gives the number of sends that were counted, and traced, in the previous mode.
+    """
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(path)
     threading.Thread(target=_serve, args=(connection,), daemon=True).start()

@@ -1,4 +1,4 @@
-"""The five processes of `weight_sync`, in the example's roles and layouts."""
+"""The program of the five processes of `weight_sync`, in the example's roles and layouts."""
 
 import contextlib
 import ctypes
@@ -27,7 +27,7 @@ from examples import fsdp_to_replicas as example
 CLUSTER = "nodes: {near: {devices: [cpu:0]}, far: {devices: [cpu:0]}}"
 
 
-class Job:
+class SyncProcess:
     def __init__(self, folder: Path, cluster: tw.LocalCluster | None) -> None:
         self.folder, self.cluster, self.process = folder, cluster, dist.get_rank()
         sockets = [cluster and {node: str(cluster.socket(node)) for node in ("near", "far")}]
@@ -35,7 +35,7 @@ class Job:
         self.near, self.far = (tw.connect(sockets[0][node]) for node in ("near", "far"))
         self.trainers = DeviceMesh("cpu", example.TRAINERS)
         self.servers = DeviceMesh("cpu", example.PARALLEL_REPLICA)
-        self.listeners = dist.new_group([0, *example.PARALLEL_REPLICA, example.LATE_REPLICA])
+        self.broadcast_group = dist.new_group([0, *example.PARALLEL_REPLICA, example.LATE_REPLICA])
         self.trains, self.versions = self.process in example.TRAINERS, itertools.count()
         self.model, self.group, self.name = example.load_model(), None, "replica-1"
         if self.trains:
@@ -44,7 +44,7 @@ class Job:
         elif self.process in example.PARALLEL_REPLICA:
             example.shard_for_serving(self.model, self.servers)
             self.group, self.name = self.servers.get_group(), "replica-0"
-        # A tied weight is listed once, so the rivals send it once.
+        # A tied weight is listed once, so the methods send it once.
         self.weights = {name: each.detach() for name, each in self.model.named_parameters()}
 
     def measure_sync(self) -> dict[str, float]:
@@ -56,18 +56,18 @@ class Job:
             part.view(weight.shape)
             for part, weight in zip(self._bucket.split(sizes), self.weights.values(), strict=True)
         ]
-        rivals = {
+        methods = {
             "tensorway": self._sync,
             "one broadcast": self._broadcast_once,
             "overlapped broadcasts": self._broadcast_overlapped,
             "checkpoint": self._checkpoint,
         }
-        best = _best_together(rivals, 3, before=self._spoil, after=self._check)
+        best = _best_together(methods, 3, before=self._invalidate_replicas, after=self._check)
         self._set.close()
         return best
 
     def measure_stall(self) -> dict[str, float]:
-        """Whole `write` calls, while a copy to a stopped worker holds one of two snapshots."""
+        """Times `write`, while a copy to a stopped worker holds one of the two snapshots."""
         if self.trains:
             policy = self.near.attach("kept", self.model, snapshots=2)
             size = sum(_local(each).nbytes for each in self.weights.values())
@@ -87,14 +87,14 @@ class Job:
             until = time.monotonic() + 20
             while pull and not pull.progress()[1]:
                 assert time.monotonic() < until, "the copy to the frozen replica never started"
-            rivals = {"write": write, "memcpy": lambda: self.trains and np.copyto(target, source)}
-            best = _best_together(rivals, 15)
+            methods = {"write": write, "memcpy": lambda: self.trains and np.copyto(target, source)}
+            best = _best_together(methods, 15)
             assert not (pull and pull.done()), "the replica was not frozen"
             dist.barrier()
         return best
 
     def measure_memory(self, layers: int) -> dict[str, int]:
-        """This process's resident bytes, shared ones included, over an attach and three syncs."""
+        """Measures the growth of resident memory, shared or not, over an attach and three syncs."""
         with torch.device("meta"):
             model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(layers)))
         if self.trains:
@@ -105,7 +105,8 @@ class Job:
             _local(each.detach()).fill_(1) for each in model.to_empty(device="cpu").parameters()
         ]
         gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)  # or freed memory of earlier work would hide a growth
+        # Return freed memory to the system. Otherwise its reuse would hide any growth.
+        ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before = _status("VmRSS")
         with self.near.attach(f"{self.name}-{layers}", model) as self._set:
@@ -135,12 +136,12 @@ class Job:
             if self.process == 0:
                 whole.copy_(gathered)
         if self.process != 1:
-            dist.broadcast(self._bucket, 0, self.listeners)
+            dist.broadcast(self._bucket, 0, self.broadcast_group)
         for weight, whole in () if self.trains else pairs:
             _local(weight).copy_(_part_for(weight, whole))
 
     def _broadcast_overlapped(self) -> None:
-        """Each while the next is gathered, and straight into a weight that is held whole."""
+        """Broadcasts each weight while the next is gathered, in place if it is not sharded."""
         sent = []
         for weight, whole in zip(self.weights.values(), self._wholes, strict=True):
             if self.trains:
@@ -148,7 +149,7 @@ class Job:
             elif not isinstance(weight, DTensor):
                 whole = weight
             if self.process != 1:
-                sent.append((dist.broadcast(whole, 0, self.listeners, True), whole, weight))
+                sent.append((dist.broadcast(whole, 0, self.broadcast_group, True), whole, weight))
         for work, whole, weight in sent:
             work.wait()
             if not self.trains and whole is not weight:
@@ -165,7 +166,7 @@ class Job:
         if not self.trains:
             dcp.load(self.weights, checkpoint_id=path, no_dist=True)
 
-    def _spoil(self) -> None:
+    def _invalidate_replicas(self) -> None:
         if self.process == 0:
             shutil.rmtree(self.folder / "checkpoint", ignore_errors=True)
         if not self.trains:
@@ -190,17 +191,18 @@ class Job:
 
 
 def _best_together(
-    rivals: Mapping[str, Callable[[], object]],
+    methods: Mapping[str, Callable[[], object]],
     rounds: int,
     before: Callable[[], object] = lambda: None,
     after: Callable[[], object] = lambda: None,
 ) -> dict[str, float]:
-    """Each rival's best time, from the first process's start to the last one's end."""
-    best = dict.fromkeys(rivals, float("inf"))
-    for _, (name, run) in itertools.product(range(rounds), rivals.items()):
+    """Returns each method's best time, from the first process's start to the last one's end."""
+    best = dict.fromkeys(methods, float("inf"))
+    for _, (name, run) in itertools.product(range(rounds), methods.items()):
         before()
         dist.barrier()
-        started = time.monotonic()  # one clock for the whole machine
+        # This clock is the same in every process of the machine.
+        started = time.monotonic()
         run()
         span = torch.tensor([-started, time.monotonic()], dtype=torch.float64)
         dist.all_reduce(span, dist.ReduceOp.MAX)
@@ -226,13 +228,14 @@ def _status(field: str) -> int:
 
 def run(folder: Path) -> None:
     dist.init_process_group("gloo")
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # of no_dist, which is meant
+    # Loading with no_dist gives this warning, and we mean to load that way.
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
     with contextlib.ExitStack() as stack:
         cluster = None
         if dist.get_rank() == 0:
             (folder / "cluster.yaml").write_text(CLUSTER)
             cluster = stack.enter_context(tw.LocalCluster(folder / "cluster.yaml", deadline=120))
-        job = Job(folder, cluster)
+        job = SyncProcess(folder, cluster)
         with job.near, job.far:
             measured = job.measure()
         dist.barrier()

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 import yaml
 
+from rigs import released
 from rigs.commands import eventually
 from tensorway.core.release import FEATURES, RELEASE
 from tensorway.launch.places import make_scratch, reserve_port
@@ -79,9 +80,8 @@ def folder():
 
 @pytest.fixture(scope="module")
 def installs(folder):
-    released = ROOT / ".venv-released"
     return {
-        "old": Install("0.1.0", released / "bin/python", released, folder),
+        "old": Install("0.1.0", released.python(), released.HOME, folder),
         "new": Install(RELEASE, sys.executable, ROOT / "tensorway", folder),
     }
 

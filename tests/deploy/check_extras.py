@@ -17,7 +17,7 @@ from tests.deploy.check_package import ENVIRONMENT, ROOT, oldest_of, run
 
 NEEDS_TORCH = "tests/gpu/test_order.py::test_a_mapped_storage_outlives_its_tensors_hold_on_it"
 GPU_TESTS = ["tests/gpu", "tests/deploy/nccl_wheel.py", f"--deselect={NEEDS_TORCH}"]
-# For each extra: its tests, and what they import besides.
+# Each extra's tests, and the other packages that those tests import.
 EXTRAS = {
     "torch": (["tests/torch_side", "tests/deploy/test_torchrun.py"], ["transformers"]),
     "ray": (["tests/deploy/test_ray.py"], []),
@@ -29,7 +29,7 @@ CASES = [f"{extra}-{age}" for extra in EXTRAS for age in ("oldest", "newest")]
 
 
 def install(folder, extra, age):
-    """Returns the versions that the extra got."""
+    """Installs the extra into a new environment, and returns the versions that it got."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = project["optional-dependencies"][extra]
     wanted = oldest_of(declared) if age == "oldest" else declared

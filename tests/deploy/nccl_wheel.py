@@ -1,4 +1,4 @@
-"""For `make check-extras`: whether CuPy fits the real NCCL, which the doubles replace elsewhere."""
+"""`make check-extras` runs this to see that CuPy loads the real NCCL. Other tests use doubles."""
 
 import subprocess
 import sys

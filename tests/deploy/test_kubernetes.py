@@ -1,4 +1,7 @@
-"""No engine runs here. The manifests meet the API's schemas, and their commands run on loopback."""
+"""Checks the manifests against the API's schemas, and runs their commands on loopback.
+
+No Kubernetes cluster or container engine runs here.
+"""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Three real Ray nodes. The tests share them, and one RayCluster until the last ones."""
+"""These tests share three real Ray nodes, and one RayCluster until a test closes it."""
 
 import contextlib
 import os
@@ -27,7 +27,8 @@ def nodes():
             patch.delenv(name, raising=False)
         nodes.add("train")
         nodes.add("serve")
-        tempfile.gettempdir()  # this process keeps its own
+        # Cache this process's temporary folder before TMPDIR changes.
+        tempfile.gettempdir()
         for name, value in nodes.environment.items():
             patch.setenv(name, value)
         yield nodes

@@ -27,7 +27,7 @@ PLACEHOLDERS = {"HOST:PORT": "host:1", "ADDRESS": "host:1", "N": "2", "SECONDS":
 
 
 def spellings(line):
-    """A synopsis stands for each of its (this | that), with all of its [options]."""
+    """Yields a synopsis once for each choice of (this | that), with all of its [options]."""
     parts = re.split(r"\((.* \| .*?)\)", re.sub(r"[][]|\.\.\.", "", line))
     choices = [part.split(" | ") if n % 2 else [part] for n, part in enumerate(parts)]
     for chosen in itertools.product(*choices):
@@ -37,7 +37,7 @@ def spellings(line):
 
 
 def command_lines(page):
-    """Each with whether it is whole: prose may leave out what a command requires."""
+    """Yields each line, and whether it is complete. Prose may leave out required arguments."""
     code = "".join(blocks(page, "sh", "")).replace("\\\n", "")
     for line in re.findall(r"(?:^ *|^\w+=\S* |-- )tensorway (.*)", code, re.MULTILINE):
         yield line, True
@@ -61,7 +61,7 @@ def test_every_command_line_parses():
 
 
 class Shell:
-    """Runs a page's lines in a folder of its own, with free ports on loopback for the page's."""
+    """Runs a page's lines in a folder of its own, and swaps their ports for free loopback ones."""
 
     def __init__(self, stack):
         self.folder, self._stack = make_scratch(), stack
@@ -79,7 +79,7 @@ class Shell:
         }
 
     def run(self, script):
-        """Daemons stay in the background until the test ends. Gives the standard output."""
+        """Returns the standard output. Daemons stay in the background until the test ends."""
         script = re.sub(r" +# .*", "", script).replace("HOST:PORT", "HOST:7450")
         script = re.sub(r"tensorway coordinator(?!.*--listen)", r"\g<0> --listen HOST:7450", script)
         script = re.sub(r"(?m)tensorway (coordinator|agent) .*[^&\n]$", r"\g<0> &", script)
@@ -111,7 +111,7 @@ def shell():
 
 
 class Hub(BaseHTTPRequestHandler):
-    """As much of Hugging Face's hub as serves one model, under any name."""
+    """A fake of Hugging Face's hub, which serves one model under any name."""
 
     names = ("a.o_proj.weight", "a.down_proj.weight", "a.up_proj.weight", "norm.weight")
     model = safetensors.numpy.save({name: np.eye(8, dtype="f4") for name in names})

@@ -24,7 +24,7 @@ JOB = Path(__file__).with_name("torchrun_job.py")
 
 @contextlib.contextmanager
 def two_hosts():
-    """The first one's address; and for each, a command prefix and its interface."""
+    """Yields the first host's address, and each host's command prefix and interface."""
     if netns.unavailable():
         yield "127.0.0.1", [([], "lo")] * 2
         return
@@ -111,7 +111,7 @@ def test_a_killed_job_leaves_nothing(start):
 
 @pytest.fixture
 def meet(monkeypatch):
-    """Ranks as threads around one store, which outlives them as torchrun's does."""
+    """Runs ranks as threads that share one store, which outlives them as torchrun's does."""
     store = dist.HashStore()
     monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(store, 0, 0)]))
 

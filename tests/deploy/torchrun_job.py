@@ -1,6 +1,7 @@
 """A torchrun job of three ranks. Rank 0 holds the weights, and the others pull some columns.
 
-Its arguments are how it ends, and a guide's code that runs first, with a cluster of its own.
+The first argument says how the job ends. Any others are code from a guide, which runs first and
+starts a cluster of its own.
 """
 
 import os

@@ -1,7 +1,6 @@
-from benchmarks import endurance
+from rigs import many_clients
 
 
 def test_sixty_four_clients_copy_at_once_in_opposite_directions():
-    with endurance.local_cluster() as cluster:
-        (result,) = endurance.copy_at_once(cluster, rounds=2)
-    assert result.value == 64
+    with many_clients.local_cluster() as cluster:
+        assert many_clients.copy_at_once(cluster, rounds=2) == 64

@@ -1,4 +1,4 @@
-"""Hand-written plans for a library that only moves bytes between registered buffers."""
+"""Hand-written plans for libraries that only read and write a peer's registered memory."""
 
 import functools
 import itertools
@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.peers.ranks import Rank, Scene
+from benchmarks.peers.ranks import PeerRank, Scenario
 
 CHAIN_CHUNK = 256 << 10
 Wait = Callable[[], object]
 
 
-class Mover(Rank):
-    """A subclass registers `block`, and gives `address`, `connect` and `post`."""
+class OneSidedRank(PeerRank):
+    """A subclass registers `block`, and defines `address`, `connect` and `post`."""
 
     progress: Callable[[], object] | None = None
 
-    def __init__(self, scene: Scene, rank: int, folder: Path) -> None:
-        super().__init__(scene, rank, folder)
+    def __init__(self, scenario: Scenario, rank: int, folder: Path) -> None:
+        super().__init__(scenario, rank, folder)
         if self.case.replicas:
             direct = functools.partial(self._write, False)
             self.setups = {"the source writes to each": direct, "a hand-written chain": self._chain}
@@ -40,20 +40,22 @@ class Mover(Rank):
     def post(self, write: bool, peer: int, local: Any, remote: Any, lengths: Any) -> Wait:
         raise NotImplementedError
 
-    def card(self) -> tuple[int, Any]:
+    def contact_info(self) -> tuple[int, Any]:
         return self.block.ctypes.data, self.address()
 
-    def meet(self, cards: Sequence[tuple[int, Any]]) -> list[str]:
-        self._bases, addresses = zip(*cards, strict=True)
+    def connect_peers(self, contacts: Sequence[tuple[int, Any]]) -> list[str]:
+        self._bases, addresses = zip(*contacts, strict=True)
         self.connect(addresses)
-        return super().meet(cards)
+        return super().connect_peers(contacts)
 
-    def _write(self, packed: bool, turn: int) -> None:
+    def _write(self, packed: bool, iteration: int) -> None:
         if self.is_source:
             waits = []
             for peer in self.peers:
-                self._pack_if_needed(peer, packed, turn)
-                waits.append(self.post(True, peer, *self._spans(self.rank, peer, packed, turn)))
+                self._pack_if_needed(peer, packed, iteration)
+                waits.append(
+                    self.post(True, peer, *self._spans(self.rank, peer, packed, iteration))
+                )
             for peer, wait in zip(self.peers, waits, strict=True):
                 wait()
                 self.signal(peer)
@@ -61,12 +63,12 @@ class Mover(Rank):
         for _ in self.peers:
             peer = self.next_signal(self.progress)
             if packed:
-                self.packers[peer](turn)
+                self.packers[peer](iteration)
 
-    def _read(self, packed: bool, turn: int) -> None:
+    def _read(self, packed: bool, iteration: int) -> None:
         if self.is_source:
             for peer in self.peers:
-                self._pack_if_needed(peer, packed, turn)
+                self._pack_if_needed(peer, packed, iteration)
                 self.signal(peer)
             for _ in self.peers:
                 self.next_signal(self.progress)
@@ -74,13 +76,13 @@ class Mover(Rank):
         waits = {}
         for _ in self.peers:
             peer = self.next_signal(self.progress)
-            theirs, ours, lengths = self._spans(peer, self.rank, packed, turn)
+            theirs, ours, lengths = self._spans(peer, self.rank, packed, iteration)
             waits[peer] = self.post(False, peer, ours, theirs, lengths)
         for peer, wait in waits.items():
             wait()
             self.signal(peer)
 
-    def _chain(self, turn: int) -> None:
+    def _chain(self, iteration: int) -> None:
         after = self.rank + 1
         for start, stop in itertools.pairwise(chain_cuts(self.memory.nbytes)):
             if not self.is_source:
@@ -90,12 +92,12 @@ class Mover(Rank):
                 self.post(True, after, *ends, np.array([stop - start]))()
                 self.signal(after)
 
-    def _pack_if_needed(self, peer: int, packed: bool, turn: int) -> None:
-        if packed or self.case.runs(self.rank, peer, turn).source is None:
-            self.packers[peer](turn)
+    def _pack_if_needed(self, peer: int, packed: bool, iteration: int) -> None:
+        if packed or self.case.byte_ranges(self.rank, peer, iteration).source is None:
+            self.packers[peer](iteration)
 
-    def _spans(self, source: int, destination: int, packed: bool, turn: int) -> tuple:
-        """Addresses in the source and in the destination, and lengths."""
+    def _spans(self, source: int, destination: int, packed: bool, iteration: int) -> tuple:
+        """Returns the addresses in the source, those in the destination, and the lengths."""
         if packed:
             ours, theirs = (
                 self.staging_span(source, destination),
@@ -104,7 +106,7 @@ class Mover(Rank):
             read, written = np.array([2 * ours.start]), np.array([2 * theirs.start])
             lengths = np.array([2 * (ours.stop - ours.start)])
         else:
-            read, written, lengths = self.case.runs(source, destination, turn)
+            read, written, lengths = self.case.byte_ranges(source, destination, iteration)
             if read is None:
                 read = 2 * self.staging_span(source, destination).start + lengths.cumsum() - lengths
         return read + self._bases[source], written + self._bases[destination], lengths

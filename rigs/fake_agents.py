@@ -1,6 +1,7 @@
-"""Stand-ins for agents, many to a process: each onboards on its own channel, and sends heartbeats.
+"""Runs many fake agents in one process. Each onboards on its own connection, and sends heartbeats.
 
-Prints a line once all are onboarded. When its input ends, it prints how many were let go meanwhile.
+It prints a line once all are onboarded. When its input ends, it prints how many have lost their
+connection.
 """
 
 import asyncio
@@ -23,7 +24,7 @@ from tensorway.protos.streams.grpc_channels import call_metadata, open_channel
 _DEVICES = tuple(Device(f"cpu:{number}", DEFAULT_REGISTERS) for number in range(8))
 
 
-async def stand_in(coordinator: Address, name: str, onboarded: asyncio.Future[None]) -> None:
+async def fake_agent(coordinator: Address, name: str, onboarded: asyncio.Future[None]) -> None:
     access = Access.load()
     async with open_channel(coordinator, access, grpc.aio) as channel:
         stub, metadata = CoordinatorStub(channel), call_metadata(access)
@@ -36,25 +37,26 @@ async def stand_in(coordinator: Address, name: str, onboarded: asyncio.Future[No
         beat = pb.Upstream(link=told.link, reports=[pb.Report(heartbeat=pb.Heartbeat())])
         while True:
             await stream.write(beat)
-            # As long as an agent would wait for the echo.
+            # Wait for the echo as long as a real agent would.
             async with asyncio.timeout(deadlines.silence):
                 if await stream.read() is grpc.aio.EOF:
                     return
             await asyncio.sleep(deadlines.heartbeat)
 
 
-async def gather(coordinator: Address, prefix: str, count: int) -> None:
+async def run_agents(coordinator: Address, prefix: str, count: int) -> None:
     onboarded = [asyncio.get_running_loop().create_future() for _ in range(count)]
     tasks = [
-        asyncio.create_task(stand_in(coordinator, f"{prefix}-{number}", future))
+        asyncio.create_task(fake_agent(coordinator, f"{prefix}-{number}", future))
         for number, future in enumerate(onboarded)
     ]
     await asyncio.wait(onboarded, timeout=60)
     print("onboarded", flush=True)
     await asyncio.to_thread(sys.stdin.read)
     print(sum(task.done() for task in tasks), flush=True)
-    os._exit(0)  # closing so many streams in good order takes longer than the run
+    # Closing so many streams cleanly would take longer than the whole run.
+    os._exit(0)
 
 
 if __name__ == "__main__":
-    asyncio.run(gather(Address.parse(sys.argv[1]), sys.argv[2], int(sys.argv[3])))
+    asyncio.run(run_agents(Address.parse(sys.argv[1]), sys.argv[2], int(sys.argv[3])))

@@ -1,4 +1,4 @@
-"""Who takes part, and the faults that a seed stands for."""
+"""The chaos cluster's nodes and clients, and the sequence of faults that a seed gives."""
 
 import random
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ NODES = ("train-a", "train-b", "relay-a", "relay-b", "serve-a", "serve-b")
 COORDINATOR = "control"
 SHAPE = (512, 1024)
 
-# Each player's node, and its rank.
+# Each client's node, and its rank.
 ROLES = {
     "policy-0": ("train-a", {"name": "policy", "rank": 0, "world_size": 2}),
     "policy-1": ("train-b", {"name": "policy", "rank": 1, "world_size": 2, "staged": True}),
@@ -32,7 +32,8 @@ ROLES = {
 WRITERS = ("policy-0", "policy-1")
 READERS = ("split-0", "split-1", "staged", "shared")
 
-# A node is its agent and its worker at once. A restart is SIGTERM, and a kill SIGKILL.
+# A fault on a node hits its agent and its worker at once. A restart sends SIGTERM, and a kill sends
+# SIGKILL.
 KINDS = (
     *((act, part) for act in ("kill", "freeze") for part in ("agent", "worker", "node", "client")),
     *(("cut", part) for part in ("node", "control", "data")),
@@ -45,34 +46,36 @@ KINDS = (
 class Fault:
     act: str
     part: str
-    victim: str  # a node, a player or COORDINATOR
+    target: str  # a node, a client or COORDINATOR
     delay: float  # seconds from the start of the transfers
-    # In deadlines. With None it lasts until every transfer has ended without its help.
+    # How many deadlines the fault lasts. With None, it lasts until every transfer has ended.
     lasts: float | None
-    pushed: bool  # one `copy` fills the replicas of one rank, in place of their own pulls
+    # If true, one `copy` fills the single-rank replicas. Otherwise they pull.
+    pushed: bool
     verified: bool
-    overtaken: bool  # the writers begin the next version meanwhile
+    # If true, the writers begin the next version while the transfers run.
+    writes_meanwhile: bool
     pages: tuple[int, ...]
 
     def __str__(self) -> str:
         lasts = "for good" if self.lasts is None else f"for {self.lasts:.2f} deadlines"
-        return f"{self.act} {self.part} of {self.victim} {lasts}"
+        return f"{self.act} {self.part} of {self.target} {lasts}"
 
 
 def faults(seed: int) -> Iterator[Fault]:
-    """Every kind comes once before any comes again."""
+    """Yields faults without end. Every kind comes once before any comes again."""
     rng = random.Random(seed)
     while True:
         for act, part in rng.sample(KINDS, len(KINDS)):
-            victims = {"client": tuple(ROLES), "coordinator": (COORDINATOR,)}.get(part, NODES)
+            targets = {"client": tuple(ROLES), "coordinator": (COORDINATOR,)}.get(part, NODES)
             yield Fault(
                 act,
                 part,
-                rng.choice(victims),
+                rng.choice(targets),
                 delay=rng.choice((0.01, 0.15, 0.15)) * rng.random(),
                 lasts=rng.random() if rng.random() < 0.5 else None,
                 pushed=rng.random() < 0.6,
                 verified=rng.random() < 0.2,
-                overtaken=rng.random() < 0.2,
+                writes_meanwhile=rng.random() < 0.2,
                 pages=tuple(rng.sample(range(SHAPE[0]), SHAPE[0] // 2)),
             )

@@ -1,4 +1,4 @@
-"""A client process that holds one rank, obeys commands, and checks every byte that it can read."""
+"""A client process that holds one rank, runs commands, and checks every byte that it reads."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ def weights(shape: tuple[int, int], version: int) -> np.ndarray:
     return places * np.uint32(2654435761) + np.uint32(version * 0x9E3779B1 % 2**32)
 
 
-class Player:
+class CheckedRank:
     """The rank holds part `rank` of `world_size`, along `dim`, of one tensor of `shape`."""
 
     def __init__(
@@ -52,7 +52,7 @@ class Player:
         self._reads = 0
 
     def attach(self) -> None:
-        """Anew, as a client must once its agent has died."""
+        """Connects and attaches from the start, as a client must after its agent has died."""
         if self._client is not None:
             self._client.close()
         self._client = tw.connect(self._socket)
@@ -61,7 +61,7 @@ class Player:
         self._rank = self._client.attach(self._name, {"w": shard}, **self._options), array
 
     def write(self, version: int, timeout: float) -> None:
-        """In two halves, so that a copy that ignored the lock would mix versions."""
+        """Writes in two halves, so that a copy that ignored the lock would mix versions."""
         (handle, array), values = self._rank, self._values(version)
         with handle.write(version, timeout):
             array[::2] = values[::2]
@@ -89,7 +89,7 @@ class Player:
         threading.Thread(target=loop, daemon=True).start()
 
     def hold(self, version: int | None = None) -> None:
-        """Enter `read`, or with a version `write`, and stay there."""
+        """Enters `read`, or `write` if given a version, and stays there until `let_go`."""
         handle = self._rank[0]
         self._held.enter_context(handle.read() if version is None else handle.write(version))
 
@@ -104,7 +104,7 @@ class Player:
         self._follow(self._client.copy(source, destinations, version))
 
     def fetch_pages(self, source: str, pages: list[int], version: int) -> None:
-        """As a server does: the moment that the copy is done, the pages go to another use."""
+        """Overwrites the pages as soon as the copy is done, as a server that reuses them would."""
 
         def reuse(transfer: tw.Transfer) -> None:
             if not any(transfer.result.destinations.values()):
@@ -119,7 +119,7 @@ class Player:
         self._follow(self._client.copy(theirs, handle.select(page=pages)), reuse)
 
     def outcome(self, timeout: float) -> dict[str, Any]:
-        """Each destination's error, and when it ended. Raises if the transfer is still pending."""
+        """Returns each destination's error and the time of the end. Raises if it has not ended."""
         transfer = self._transfer
         try:
             transfer.wait(timeout)
@@ -135,7 +135,7 @@ class Player:
             self._transfer.cancel()
 
     def findings(self) -> dict[str, Any]:
-        """Since the last call."""
+        """Returns the wrong bytes that were seen, and the number of reads, since the last call."""
         self._check_reused()
         found = {"wrong": self._wrong, "reads": self._reads}
         self._wrong, self._reads = [], 0
@@ -167,9 +167,9 @@ class Player:
             self._wrong.append(f"{self._name}: {count:,} elements are wrong in {what}")
 
 
-def _obey(player: Player, number: int, command: str, arguments: list[Any]) -> None:
+def _run_command(rank: CheckedRank, number: int, command: str, arguments: list[Any]) -> None:
     try:
-        answer = [number, getattr(player, command)(*arguments), None, None]
+        answer = [number, getattr(rank, command)(*arguments), None, None]
     except Exception as error:
         answer = [number, None, type(error).__name__, str(error)]
     sys.stdout.write(json.dumps(answer) + "\n")
@@ -177,6 +177,6 @@ def _obey(player: Player, number: int, command: str, arguments: list[Any]) -> No
 
 
 if __name__ == "__main__":
-    _player = Player(**json.loads(sys.argv[1]))
+    _rank = CheckedRank(**json.loads(sys.argv[1]))
     for _line in sys.stdin:
-        threading.Thread(target=_obey, args=(_player, *json.loads(_line)), daemon=True).start()
+        threading.Thread(target=_run_command, args=(_rank, *json.loads(_line)), daemon=True).start()

@@ -1,4 +1,4 @@
-"""Starts a `Player` as a process, and calls it."""
+"""Starts a `CheckedRank` as a process, and calls it."""
 
 import contextlib
 import itertools
@@ -16,12 +16,12 @@ import tensorway as tw
 _ANSWER_SECONDS = 120.0
 
 
-class Remote:
-    """Takes the arguments of `Player`. It ends when this process does."""
+class RemoteRank:
+    """Takes the arguments of `CheckedRank`. The process ends when this one does, if not before."""
 
     def __init__(self, **role: Any) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "rigs.chaos.player", json.dumps(role, default=str)],
+            [sys.executable, "-m", "rigs.chaos.checked_rank", json.dumps(role, default=str)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=Path(__file__).parents[2],
@@ -65,4 +65,4 @@ class Remote:
             else:
                 self._answers.pop(number).set_exception(RuntimeError(f"{kind}: {message}"))
         while self._answers:
-            self._answers.popitem()[1].set_exception(tw.TensorwayError("the player was killed"))
+            self._answers.popitem()[1].set_exception(tw.TensorwayError("the client was killed"))
