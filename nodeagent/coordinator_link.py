@@ -13,6 +13,7 @@ import grpc
 
 from tensorway.core.deadlines import LONGEST_RETRY_PAUSE, Deadlines
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
+from tensorway.core.pending import PendingRequests
 from tensorway.nodeagent.config import AgentConfig
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.values import decode_error
@@ -61,7 +62,7 @@ class Link:
         self._incarnation = secrets.randbits(64)
         self._coordinator = 0
         self._outbox: Outbox[pb.Report] | None = None
-        self._unconfirmed: dict[int, asyncio.Future[None]] = {}
+        self._unconfirmed = PendingRequests[asyncio.Future[None]](self.ids)
         self._failures = 0
 
     async def describe_node(self) -> pb.DescribeNodeResponse:
@@ -93,8 +94,7 @@ class Link:
         if self._outbox is None:
             future.set_result(None)
         else:
-            report.id = next(self.ids)
-            self._unconfirmed[report.id] = future
+            report.id = self._unconfirmed.add(future)
             self.send(report)
         return future
 
@@ -165,10 +165,9 @@ class Link:
             was_up, self._outbox = self.up.is_set(), None
             self.up.clear()
             self.lease_until = 0.0
-            for future in self._unconfirmed.values():
+            for future in self._unconfirmed.pop_all():
                 if not future.done():
                     future.set_result(None)
-            self._unconfirmed.clear()
             if was_up:
                 await tenant.disconnected(TensorwayError(self.unreachable()))
 
@@ -220,8 +219,8 @@ class Link:
     def _dispatch(self, command: pb.Command, tenant: Tenant) -> None:
         if command.HasField("heartbeat"):
             self._renew(command.heartbeat.sent_at)
-        elif command.HasField("reply") and command.reply.id in self._unconfirmed:
-            _settle(self._unconfirmed.pop(command.reply.id), command.reply)
+        elif command.HasField("reply") and (future := self._unconfirmed.pop(command.reply.id)):
+            _settle(future, command.reply)
         else:
             tenant.command(command)
 

@@ -1,7 +1,6 @@
 """Requests that the Handler passes on to agents: a job's steps, and traces."""
 
 import asyncio
-import itertools
 import time
 from collections.abc import Callable, Mapping
 
@@ -11,6 +10,7 @@ from tensorway.core.limits import MAX_PENDING_REQUESTS, check_limit
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.values import decode_error
 from tensorway.protos.requests_pb2 import Reply, Request, Traces
+from tensorway.protos.streams.replies import AwaitedReplies
 from tensorway.telemetry.recording import Recording, check_duration
 
 _CLOCK_SAMPLES = 8
@@ -23,8 +23,7 @@ class NodeCalls:
     def __init__(self, agents: Mapping[str, Peer], record: Callable[[float], bytes]) -> None:
         self._agents = agents
         self._record = record
-        self._ids = itertools.count(1)
-        self._answers: dict[int, tuple[Peer, asyncio.Future[Reply]]] = {}
+        self._replies = AwaitedReplies[Reply]()
         self._tasks: dict[asyncio.Task[None], Peer] = {}
         self._called: dict[Peer, set[Peer]] = {}
 
@@ -34,14 +33,10 @@ class NodeCalls:
         task.add_done_callback(self._tasks.pop)
 
     def answer(self, peer: Peer, reply: Reply) -> None:
-        agent, future = self._answers.get(reply.id, (None, None))
-        if agent is peer and future is not None and not future.done():
-            future.set_result(reply)
+        self._replies.answer(reply.id, reply, peer)
 
     def drop(self, peer: Peer) -> None:
-        for agent, future in self._answers.values():
-            if agent is peer and not future.done():
-                future.set_exception(TensorwayError(f"node {peer.node} was lost"))
+        self._replies.fail_all(f"node {peer.node} was lost", peer)
         for task, session in self._tasks.items():
             if session is peer:
                 task.cancel()
@@ -68,14 +63,9 @@ class NodeCalls:
         return await self._call(agent, call)
 
     async def _call(self, agent: Peer, call: pb.Call) -> Reply:
-        call.id = next(self._ids)
-        future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self._answers[call.id] = agent, future
-        agent.send(pb.Command(call=call))
-        try:
+        with self._replies.expect(agent) as (call.id, future):
+            agent.send(pb.Command(call=call))
             reply = await future
-        finally:
-            del self._answers[call.id]
         if reply.HasField("error"):
             raise decode_error(reply.error)
         return reply

@@ -1,7 +1,6 @@
 """One client's connection to the agent. When it ends, so does all that the client held."""
 
 import asyncio
-import itertools
 import logging
 import math
 import socket
@@ -23,6 +22,7 @@ from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.coordinator_pb2 import Report
 from tensorway.protos.requests_pb2 import Reply, Request, Selection
 from tensorway.protos.streams.framing import close_all
+from tensorway.protos.streams.replies import AwaitedReplies
 from tensorway.protos.values_pb2 import Names
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,7 @@ class ClientConnection:
         self._locking: dict[int, asyncio.Task[None]] = {}
         self._attaching: dict[int, asyncio.Task[None]] = {}
         self._unanswered: dict[int, Rank] = {}
-        self._finalizing: dict[int, asyncio.Future[None]] = {}
-        self._ids = itertools.count(1)
+        self._finalizing = AwaitedReplies[Reply]()
         self._background = Background()
         self.frames = Frames(sock, self._on_frame, lambda: self._background.run(self._closed()))
 
@@ -64,20 +63,18 @@ class ClientConnection:
     async def finalize(self, rank: Rank, tensors: Names | None, pull: int) -> None:
         if self.frozen or self.frames.closed:
             raise TensorwayError(f"the process of {rank} is {'frozen' if self.frozen else 'gone'}")
-        message = pb.Finalize(
-            id=next(self._ids), attachment=rank.attachment, tensors=tensors, pull=pull
-        )
-        future = self._finalizing[message.id] = asyncio.get_running_loop().create_future()
-        self._unanswered[message.id], rank.finalizing = rank, True
-        self.frames.send(pb.ToClient(finalize=message))
-        try:
-            await asyncio.wait_for(future, _FINALIZE_DEADLINE)
-        except TimeoutError:
-            raise TensorwayError(f"{rank} did not take the new version in time") from None
-        except TensorwayError as error:
-            raise TensorwayError(f"{rank} could not take the new version: {error}") from None
-        finally:
-            del self._finalizing[message.id]
+        message = pb.Finalize(attachment=rank.attachment, tensors=tensors, pull=pull)
+        with self._finalizing.expect() as (message.id, future):
+            self._unanswered[message.id], rank.finalizing = rank, True
+            self.frames.send(pb.ToClient(finalize=message))
+            try:
+                reply = await asyncio.wait_for(future, _FINALIZE_DEADLINE)
+                if reply.HasField("error"):
+                    raise decode_error(reply.error)
+            except TimeoutError:
+                raise TensorwayError(f"{rank} did not take the new version in time") from None
+            except TensorwayError as error:
+                raise TensorwayError(f"{rank} could not take the new version: {error}") from None
 
     def announce_copy(self, rank: Rank) -> None:
         """Of one that the client did not pull. With no id, it needs no answer."""
@@ -213,29 +210,19 @@ class ClientConnection:
             rank.finalizing = False
             if not rank.closed:
                 self._ranks.locks[rank].released()
-        future = self._finalizing.get(reply.id)
-        if future is not None and not future.done():
-            if reply.HasField("error"):
-                future.set_exception(decode_error(reply.error))
-            else:
-                future.set_result(None)
-
-    def _fail_finalizing(self, why: str) -> None:
-        for future in self._finalizing.values():
-            if not future.done():
-                future.set_exception(TensorwayError(why))
+        self._finalizing.answer(reply.id, reply)
 
     def _set_frozen(self, frozen: bool) -> None:
         if frozen == self.frozen:
             return
         self.frozen = frozen
         if frozen:
-            self._fail_finalizing("its process is frozen")
+            self._finalizing.fail_all("its process is frozen")
         for rank in self._own.values():
             rank.publish()
 
     async def _closed(self) -> None:
-        self._fail_finalizing("its process died")
+        self._finalizing.fail_all("its process died")
         # An attach may still be under way, so look again once all else has ended.
         for _ in range(2):
             own, self._own = self._own, {}

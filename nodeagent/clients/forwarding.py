@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS
+from tensorway.core.pending import PendingRequests
 from tensorway.nodeagent.coordinator_link import Link
 from tensorway.nodeagent.ranks.rank import PendingPull, Rank
 from tensorway.nodeagent.runs.local_pages import Key, Shortcuts
@@ -36,7 +37,7 @@ class _Forward:
 class Forwarding:
     def __init__(self, link: Link, shortcuts: Shortcuts) -> None:
         self._link, self._shortcuts = link, shortcuts
-        self._by_id: dict[int, _Forward] = {}
+        self._by_id = PendingRequests[_Forward](link.ids)
         self._by_key: dict[Key, _Forward] = {}
 
     def forward(
@@ -55,8 +56,8 @@ class Forwarding:
             raise TensorwayError(
                 f"the agent is at its limit MAX_PENDING_REQUESTS of {len(self._by_id):,}"
             )
-        request.id = next(self._link.ids)
-        forward = self._by_id[request.id] = self._by_key[key] = _Forward(key, request, reply)
+        forward = self._by_key[key] = _Forward(key, request, reply)
+        request.id = self._by_id.add(forward)
         if puller is not None:
             forward.pull = puller, PendingPull(key[1], request.copy.hooked)
             puller.pulls.append(forward.pull[1])
@@ -81,7 +82,7 @@ class Forwarding:
             self.cancel(key)
 
     def answer(self, reply: Reply) -> None:
-        if (forward := self._by_id.pop(reply.id, None)) is None:
+        if (forward := self._by_id.pop(reply.id)) is None:
             return
         del self._by_key[forward.key]
         if forward.timer is not None:
@@ -103,7 +104,7 @@ class Forwarding:
 
     def connected(self, same_coordinator: bool) -> None:
         """One that never went away has already failed the old requests, on every other rank."""
-        for forward in list(self._by_id.values()):
+        for forward in self._by_id.values():
             if not forward.sent or (forward.repeatable and not same_coordinator):
                 if forward.pull is not None:
                     forward.request.copy.resumed = True

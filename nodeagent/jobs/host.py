@@ -1,9 +1,7 @@
 """The agent's side of jobs: one loader process per command, so the agent's loop never loads."""
 
 import asyncio
-import contextlib
 import signal
-import socket
 import time
 from pathlib import Path
 
@@ -12,11 +10,14 @@ from google.protobuf.message import DecodeError
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import check_limit
 from tensorway.core.system.children import start_child
+from tensorway.nodeagent.aio.frames import Frames
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.convert.values import decode_error
+from tensorway.protos.coordinator_pb2 import Call
+from tensorway.protos.requests_pb2 import Reply
+from tensorway.protos.streams.replies import AwaitedReplies
 
 MAX_JOBS = 64
-LENGTH_BYTES = 8
 DATA_DIR_VARIABLE = "TENSORWAY_JOB_DATA_DIR"
 _GRACE_SECONDS = 2.0
 
@@ -78,11 +79,11 @@ class JobHost:
 class _Loader:
     def __init__(self, settings: dict[str, str]) -> None:
         try:
-            self._process, self._socket = start_child("tensorway.nodeagent.jobs.loader", settings)
+            self._process, sock = start_child("tensorway.nodeagent.jobs.loader", settings)
         except OSError as error:
             raise TensorwayError(f"cannot start the job's loader: {error}") from None
-        self._socket.setblocking(False)
-        self._turn = asyncio.Lock()
+        self._replies = AwaitedReplies[Reply]()
+        self._frames = Frames(sock, self._on_frame, lambda: self._replies.fail_all("it hung up"))
 
     @property
     def alive(self) -> bool:
@@ -90,39 +91,36 @@ class _Loader:
 
     async def ask(self, payload: bytes) -> pb.Reply:
         """Ends when the loader answers or dies; the command that asked holds the deadline."""
-        async with self._turn:
-            try:
-                frame = len(payload).to_bytes(LENGTH_BYTES, "little") + payload
-                await asyncio.get_running_loop().sock_sendall(self._socket, frame)
-                length = int.from_bytes(await self._receive(LENGTH_BYTES), "little")
-                reply = pb.Reply.FromString(await self._receive(length))
-            except (OSError, EOFError):
-                await self._wait(_GRACE_SECONDS)
-                raise TensorwayError(f"the job's loader {self._fate()}") from None
+        if (answer := await self._exchange(payload)) is None:
+            await self._wait(_GRACE_SECONDS)
+            raise TensorwayError(f"the job's loader {self._fate()}")
+        reply = pb.Reply.FromString(answer.payload)
         if reply.HasField("error"):
             raise decode_error(reply.error)
         return reply
 
     async def stop(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        self._frames.close()
         try:
             await self._wait(_GRACE_SECONDS)
         finally:
             self._process.kill()
         await self._wait(_GRACE_SECONDS)
-        async with self._turn:
-            self._socket.close()
 
-    async def _receive(self, size: int) -> bytes:
-        received = bytearray()
-        while len(received) < size:
-            most = min(size - len(received), 1 << 20)
-            part = await asyncio.get_running_loop().sock_recv(self._socket, most)
-            if not part:
-                raise EOFError
-            received += part
-        return bytes(received)
+    async def _exchange(self, payload: bytes) -> Reply | None:
+        """Returns None if the loader's socket closes before it has answered."""
+        if self._frames.closed:
+            return None
+        with self._replies.expect() as (request_id, future):
+            self._frames.send(Call(id=request_id, job=payload))
+            try:
+                return await future
+            except TensorwayError:
+                return None
+
+    def _on_frame(self, body: bytes, _: list[int]) -> None:
+        reply = Reply.FromString(body)
+        self._replies.answer(reply.id, reply)
 
     async def _wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

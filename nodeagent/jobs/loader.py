@@ -11,13 +11,16 @@ import threading
 import time
 from pathlib import Path
 
-from tensorway.core.errors import TensorwayError
+from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.system.daemon import allow_most_descriptors
 from tensorway.formats.checkpoints.data_dir import DataDir
-from tensorway.nodeagent.jobs.host import DATA_DIR_VARIABLE, LENGTH_BYTES
+from tensorway.nodeagent.jobs.host import DATA_DIR_VARIABLE
 from tensorway.nodeagent.jobs.sets import JobSets
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.convert.values import encode_error
+from tensorway.protos.coordinator_pb2 import Call
+from tensorway.protos.requests_pb2 import Reply
+from tensorway.protos.streams.framing import FrameReader, FrameWriter
 from tensorway.telemetry.logs import set_up_logging
 
 _GRACE_SECONDS = 2.0
@@ -26,15 +29,15 @@ _log = logging.getLogger("tensorway.jobs")
 
 def main() -> None:
     # Not `this_child`, whose SIGKILL at the agent's death would leave no time to remove files.
-    channel = socket.socket(fileno=int(sys.argv[1]))
+    sock = socket.socket(fileno=int(sys.argv[1]))
     root = os.environ[DATA_DIR_VARIABLE]
     sets = JobSets(os.environ["TENSORWAY_AGENT"], DataDir(Path(root) if root else None))
     committing = threading.Lock()
     _prepare_process()
     try:
-        threading.Thread(target=_watch, args=(channel, committing), daemon=True).start()
-        _serve(channel, sets, committing)
-    except (SystemExit, ConnectionError):
+        threading.Thread(target=_watch, args=(sock, committing), daemon=True).start()
+        _serve(sock, sets, committing)
+    except (SystemExit, EOFError, ConnectionError):
         pass
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -53,16 +56,19 @@ def _prepare_process() -> None:
     allow_most_descriptors()
 
 
-def _serve(channel: socket.socket, sets: JobSets, committing: threading.Lock) -> None:
-    incoming = channel.makefile("rb")
-    while prefix := incoming.read(LENGTH_BYTES):
-        length = int.from_bytes(prefix, "little")
-        if len(payload := incoming.read(length)) < length:
-            return
-        request = pb.Request.FromString(payload)
-        with committing if request.HasField("commit") else contextlib.nullcontext():
-            reply = _answer(sets, request).SerializeToString()
-        channel.sendall(len(reply).to_bytes(LENGTH_BYTES, "little") + reply)
+def _serve(sock: socket.socket, sets: JobSets, committing: threading.Lock) -> None:
+    reader, writer = FrameReader(sock), FrameWriter(sock)
+    while True:
+        for body, _ in reader.read():
+            call = Call.FromString(body)
+            request = pb.Request.FromString(call.job)
+            with committing if request.HasField("commit") else contextlib.nullcontext():
+                reply = _answer(sets, request)
+            try:
+                writer.send(Reply(id=call.id, payload=reply.SerializeToString()))
+            except InputError as error:  # the reply is larger than a message may be
+                reply = pb.Reply(error=encode_error(error))
+                writer.send(Reply(id=call.id, payload=reply.SerializeToString()))
 
 
 def _answer(sets: JobSets, request: pb.Request) -> pb.Reply:
@@ -75,10 +81,10 @@ def _answer(sets: JobSets, request: pb.Request) -> pb.Reply:
         return pb.Reply(error=encode_error(TensorwayError(f"{type(error).__name__}: {error}")))
 
 
-def _watch(channel: socket.socket, committing: threading.Lock) -> None:
+def _watch(sock: socket.socket, committing: threading.Lock) -> None:
     """Interrupts a long load or save, but lets a commit's renames finish."""
     hung_up = select.poll()
-    hung_up.register(channel, select.POLLRDHUP)
+    hung_up.register(sock, select.POLLRDHUP)
     hung_up.poll()
     committing.acquire(timeout=_GRACE_SECONDS)
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

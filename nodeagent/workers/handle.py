@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import json
 import logging
 import subprocess
@@ -15,6 +14,7 @@ from tensorway.core.system.children import start_child
 from tensorway.nodeagent.aio.frames import Frames
 from tensorway.protos.convert.values import decode_error
 from tensorway.protos.runs_pb2 import Finished, RunProgress
+from tensorway.protos.streams.replies import AwaitedReplies
 from tensorway.protos.worker_pb2 import FromWorker, ToWorker
 
 log = logging.getLogger(__name__)
@@ -53,8 +53,7 @@ class Worker:
         self.counters = b"{}"
         self._setup, self._environment = setup, environment
         self._deadlines, self._supervisor = deadlines, supervisor
-        self._ids = itertools.count(1)
-        self._answers: dict[int, asyncio.Future[FromWorker.Answer]] = {}
+        self._answers = AwaitedReplies[FromWorker.Answer]()
         # What a replacement must map again.
         self._mapped: dict[int, tuple[ToWorker.Map, Sequence[int]]] = {}
         self._up = asyncio.Event()
@@ -81,13 +80,9 @@ class Worker:
         """Ends with the answer or with the process, which is killed if it stops answering pings."""
         if self._process is None:
             raise TensorwayError(f"{self.label} has died")
-        message.id = next(self._ids)
-        future = self._answers[message.id] = asyncio.get_running_loop().create_future()
-        try:
+        with self._answers.expect() as (message.id, future):
             self.send(message, fds)
             answer = await future
-        finally:
-            del self._answers[message.id]
         if answer.HasField("error"):
             raise decode_error(answer.error)
         return answer
@@ -187,9 +182,7 @@ class Worker:
         closed.set()
 
     def _fail_answers(self) -> None:
-        for future in self._answers.values():
-            if not future.done():
-                future.set_exception(TensorwayError(f"{self.label} has died"))
+        self._answers.fail_all(f"{self.label} has died")
 
     def _on_frame(self, body: bytes, _: list[int]) -> None:
         message = FromWorker.FromString(body)
@@ -202,6 +195,4 @@ class Worker:
                 for progress in message.pong.runs:
                     self._supervisor.worker_progress(self, progress)
             case "answer":
-                future = self._answers.get(message.answer.id)
-                if future is not None and not future.done():
-                    future.set_result(message.answer)
+                self._answers.answer(message.answer.id, message.answer)

@@ -1,12 +1,12 @@
 """Requests that await their replies."""
 
-import itertools
 import threading
 from concurrent.futures import Future
 from numbers import Real
 from typing import Protocol
 
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
+from tensorway.core.pending import PendingRequests
 from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.requests_pb2 import Reply, Request
 
@@ -52,8 +52,7 @@ class Requester(Protocol):
 
 class Calls:
     def __init__(self) -> None:
-        self._ids = itertools.count(1)
-        self._pending: dict[int, Call] = {}
+        self._pending = PendingRequests[Call]()
         self._lock = threading.Lock()
         self.ended: TensorwayError | None = None
 
@@ -61,17 +60,17 @@ class Calls:
         with self._lock:
             if self.ended is not None:
                 raise type(self.ended)(str(self.ended))
-            call = Call(next(self._ids))
-            self._pending[call.id] = call
+            call = Call(0)
+            call.id = self._pending.add(call)
         return call
 
     def answer(self, reply: Reply) -> None:
-        if (call := self._pending.pop(reply.id, None)) is not None:
+        if (call := self._pending.pop(reply.id)) is not None:
             call.set_result(reply)
 
     def pending(self) -> list[Call]:
         with self._lock:
-            return list(self._pending.copy().values())
+            return self._pending.values()
 
     def refuse_more(self, error: TensorwayError) -> None:
         with self._lock:
