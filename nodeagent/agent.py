@@ -1,4 +1,8 @@
-"""The NodeAgent: joins the link, the workers, the ranks and the clients of one node."""
+"""Connects the parts of one node's agent: its coordinator link, workers, ranks and clients.
+
+`server` creates the one `Agent`. The coordinator link and the workers report their events to it,
+and it passes each event to the part that handles it. Everything here runs on the agent's loop.
+"""
 
 import asyncio
 import logging
@@ -10,16 +14,16 @@ from tensorway.core.cluster.topology import Node
 from tensorway.core.errors import TensorwayError
 from tensorway.core.limits import MAX_CLIENTS
 from tensorway.core.release import FEATURES, RELEASE
-from tensorway.nodeagent.aio.background import Background
+from tensorway.nodeagent.aio.background import BackgroundTasks
 from tensorway.nodeagent.clients.connection import ClientConnection
-from tensorway.nodeagent.clients.forwarding import Forwarding
+from tensorway.nodeagent.clients.forwarding import RequestForwarder
 from tensorway.nodeagent.config import AgentConfig
-from tensorway.nodeagent.coordinator_link import Link
+from tensorway.nodeagent.coordinator_link import CoordinatorLink
 from tensorway.nodeagent.jobs.host import JobHost
-from tensorway.nodeagent.ranks.registry import Ranks
-from tensorway.nodeagent.runs.commands import Transfers
+from tensorway.nodeagent.ranks.registry import RankRegistry
+from tensorway.nodeagent.runs.commands import AttemptCommands
 from tensorway.nodeagent.workers.handle import Worker
-from tensorway.nodeagent.workers.pool import Workers
+from tensorway.nodeagent.workers.pool import WorkerPool
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.values import encode_error, encode_node, encode_uplink
 from tensorway.protos.local_pb2 import ToClient, Welcome
@@ -34,21 +38,22 @@ class Agent:
         self,
         config: AgentConfig,
         node: Node,
-        link: Link,
+        link: CoordinatorLink,
         jobs: JobHost,
         record_trace: Callable[[float], bytes],
     ) -> None:
         self._record_trace = record_trace
         self._config, self._node, self._link, self._jobs = config, node, link, jobs
-        self.workers = Workers(node, config.access.token, link.deadlines, self)
-        self._ranks = Ranks(node, self.workers, link)
-        self._transfers = Transfers(node.name, self._ranks, self.workers, link, link.deadlines)
-        self._forwarding = Forwarding(link, self._transfers.shortcuts)
+        self.workers = WorkerPool(node, config.access.token, link.deadlines, self)
+        self._ranks = RankRegistry(node, self.workers, link)
+        self._commands = AttemptCommands(node.name, self._ranks, self.workers, link, link.deadlines)
+        self._forwarder = RequestForwarder(link, self._commands.local_pages)
         self._clients: set[ClientConnection] = set()
         self._sessions: set[str] = set()
-        self._background = Background()
+        self._background = BackgroundTasks()
 
     def admit(self, sock: socket.socket, pid: int) -> None:
+        """Starts serving a client that has just connected to the local socket."""
         if len(self._clients) >= MAX_CLIENTS:
             log.warning(
                 "refused a client: the agent is at its limit MAX_CLIENTS of %d", MAX_CLIENTS
@@ -56,29 +61,30 @@ class Agent:
             sock.close()
             return
         client = ClientConnection(
-            sock, pid, self._ranks, self._link, self._forwarding, self._clients.discard
+            sock, pid, self._ranks, self._link, self._forwarder, self._clients.discard
         )
         self._clients.add(client)
         welcome = Welcome(node=encode_node(self._node), deadline=self._link.deadlines.total)
         client.frames.send(ToClient(welcome=welcome))
 
     async def watch(self) -> None:
+        """Pings every worker and client once per heartbeat, to find those that have frozen."""
         while True:
             await asyncio.sleep(self._link.deadlines.heartbeat)
             for each in (*self.workers, *self._clients):
                 each.ping()
 
     async def drain(self) -> None:
-        """Let running transfers end, for as long as the deadline, and take on no others."""
+        """Refuses new transfers, and gives the running ones until the deadline to end."""
         await self._link.confirm(pb.Report(draining=True))
-        self._transfers.shortcuts.revoke()
+        self._commands.local_pages.revoke()
         until = time.monotonic() + self._link.deadlines.total
-        while self._transfers.attempts and time.monotonic() < until:
+        while self._commands.attempts and time.monotonic() < until:
             await asyncio.sleep(0.01)
-        # A round trip, so that the last results have reached their clients.
+        # Wait for one more round trip, so that the last results have reached their clients.
         await self._link.confirm(pb.Report(unlocked=True))
 
-    # What the link asks.
+    # The methods of `LinkListener`, which the coordinator link calls.
 
     def onboarding(self) -> pb.OnboardNodeAgentRequest:
         cluster = self._config.cluster
@@ -92,47 +98,47 @@ class Agent:
         )
 
     def progress(self) -> list[RunProgress]:
-        return [each.progress() for each in self._transfers.attempts.values() if each.running]
+        return [each.progress() for each in self._commands.attempts.values() if each.running]
 
     def connected(self, same_coordinator: bool) -> None:
-        self._forwarding.connected(same_coordinator)
+        self._forwarder.connected(same_coordinator)
 
     async def disconnected(self, error: TensorwayError) -> None:
-        self._forwarding.disconnected()
+        self._forwarder.disconnected()
         while self._sessions:
             self._background.run(self._jobs.end(self._sessions.pop()))
-        await self._transfers.abandon(error)
+        await self._commands.abandon(error)
 
     def command(self, command: pb.Command) -> None:
         match command.WhichOneof("kind"):
             case "reply":
-                self._forwarding.answer(command.reply)
+                self._forwarder.answer(command.reply)
             case "call":
                 self._background.run(self._answer(command.call))
             case "evict":
                 if (rank := self._ranks.get(command.evict.attachment)) is not None:
                     rank.owner.evict(rank, command.evict.reason)
             case _:
-                self._transfers.command(command)
+                self._commands.command(command)
 
-    # What the workers tell.
+    # The methods of `Supervisor`, which the workers' handles call.
 
     @property
     def lease_until(self) -> float:
         return self._link.lease_until
 
     def worker_finished(self, worker: Worker, finished: Finished) -> None:
-        if (attempt := self._transfers.attempts.get(finished.attempt)) is not None:
+        if (attempt := self._commands.attempts.get(finished.attempt)) is not None:
             attempt.worker_finished(worker, finished)
 
     def worker_progress(self, worker: Worker, progress: RunProgress) -> None:
-        attempt = self._transfers.attempts.get(progress.attempt)
+        attempt = self._commands.attempts.get(progress.attempt)
         if attempt is not None and worker in attempt.running:
             attempt.running[worker] = progress
 
     def worker_lost(self, worker: Worker, error: TensorwayError) -> None:
         self.ports_changed()
-        for attempt in list(self._transfers.attempts.values()):
+        for attempt in list(self._commands.attempts.values()):
             attempt.worker_lost(worker, error)
 
     def ports_changed(self) -> None:

@@ -1,4 +1,4 @@
-"""How an agent is started."""
+"""The settings of an agent, which `tensorway agent` builds from its flags."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,14 +12,16 @@ from tensorway.core.system.address import Address
 class AgentConfig:
     coordinator: Address
     name: str
-    # With none, the coordinator's file describes this node; failing that, it finds its own devices.
+    # Without a cluster file, the agent uses the coordinator's description of this node. If the
+    # coordinator has none either, the agent discovers its own devices.
     cluster: Cluster | None = None
     socket: Path | None = None
     socket_group: str | None = None
-    # Jobs' paths stay inside it. None, for `submit --local`, leaves them the user's own.
+    # Jobs may read and write only inside this folder. `submit --local` passes None, which allows
+    # any path that the user can reach.
     data_dir: Path | None = field(default_factory=Path)
-    # Where peers reach it on networks that declare no address. By default, the address that
-    # reaches the coordinator.
+    # The address at which peers reach this node, on networks that declare none. The default is the
+    # local address from which the coordinator is reached.
     address: str | None = None
     http: Address | None = None
     trace: Address | None = None

@@ -1,4 +1,10 @@
-"""The agent's stream to the coordinator: onboarding, heartbeats, and coming back after a loss."""
+"""The agent's stream to the coordinator: it onboards, sends heartbeats, and reconnects after a
+loss.
+
+Every other part of the agent reports through it, and it hands each command to a `LinkListener`.
+Reports are not queued while the stream is down, because onboarding reports the whole state again.
+No command is carried out once the lease has expired.
+"""
 
 import asyncio
 import itertools
@@ -32,8 +38,8 @@ _RETRY_PAUSES = (0.05, 0.05, 0.1, 0.1, 0.1, 0.25, 0.25, 0.5, LONGEST_RETRY_PAUSE
 _URGENT_RETRY_PAUSE = 0.25
 
 
-class Tenant(Protocol):
-    """The rest of the agent."""
+class LinkListener(Protocol):
+    """What the link needs from the rest of the agent. `Agent` implements it."""
 
     def onboarding(self) -> pb.OnboardNodeAgentRequest: ...
 
@@ -44,16 +50,17 @@ class Tenant(Protocol):
     def command(self, command: pb.Command) -> None: ...
 
     async def disconnected(self, error: TensorwayError) -> None:
-        """Returns once nothing of the old stream is running."""
+        """Returns once every run that was started over the lost stream has stopped."""
 
 
-class Link:
+class CoordinatorLink:
     def __init__(self, config: AgentConfig) -> None:
         self.deadlines = Deadlines()
-        # Workers may write until then. It runs from when a heartbeat that was answered was sent,
-        # so it lapses before the coordinator gives this node up, however the stream fails.
+        # Workers may write to users' memory until this time. The lease counts from when the last
+        # answered heartbeat was sent, so however the stream fails, it expires before the
+        # coordinator declares this node lost.
         self.lease_until = 0.0
-        self.heard_at = -math.inf  # when the lease last began
+        self.heard_at = -math.inf  # when the current or last lease began
         self.ids = itertools.count(1)
         self.up = asyncio.Event()
         self.last_failure = "it has not answered yet"
@@ -66,30 +73,34 @@ class Link:
         self._failures = 0
 
     async def describe_node(self) -> pb.DescribeNodeResponse:
-        """Waits for the coordinator for as long as it takes."""
+        """Asks the coordinator about this node, and retries for as long as it is unreachable."""
         request = pb.DescribeNodeRequest(name=self._config.name)
         while True:
-            told = await self._try(
+            description = await self._try(
                 lambda stub: stub.DescribeNode(
                     request, metadata=self._metadata, timeout=self.deadlines.silence
                 )
             )
-            if told is not None:
-                self.deadlines = Deadlines(told.deadline)
-                return told
+            if description is not None:
+                self.deadlines = Deadlines(description.deadline)
+                return description
 
-    async def keep_up(self, tenant: Tenant) -> None:
-        """Ends only by raising, when the coordinator refuses this agent."""
+    async def stay_connected(self, listener: LinkListener) -> None:
+        """Reconnects whenever the stream ends. Raises InputError if this agent is refused."""
         while True:
-            await self._try(lambda stub: self._serve(stub, tenant))
+            await self._try(lambda stub: self._serve(stub, listener))
 
     def send(self, report: pb.Report) -> None:
-        """Dropped while there is no stream: onboarding reports the whole state again."""
+        """Sends a report, or drops it if there is no stream."""
         if self._outbox is not None:
             self._outbox.put(report)
 
     def confirm(self, report: pb.Report) -> asyncio.Future[None]:
-        """Send now. The result comes when the coordinator has acted on it, or is lost."""
+        """Sends a report at once, and returns a future for its confirmation.
+
+        The future completes when the coordinator has acted on the report, or when the stream is
+        lost. It raises if the coordinator refused the report.
+        """
         future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         if self._outbox is None:
             future.set_result(None)
@@ -110,7 +121,10 @@ class Link:
         return f"node {name} has lost the coordinator at {address}: {self.last_failure}"
 
     async def _try(self, use: Callable[[CoordinatorStub], Awaitable[T]]) -> T | None:
-        """On a channel of its own, so that no dead connection or stale DNS answer is reused."""
+        """Calls `use` once. If the coordinator cannot be reached, pauses and returns None.
+
+        Each try opens a new gRPC channel, so that no dead connection or stale DNS answer is reused.
+        """
         config = self._config
         try:
             async with open_channel(config.coordinator, config.access, grpc.aio) as channel:
@@ -134,15 +148,16 @@ class Link:
 
     def _retry_pause(self) -> float:
         pause = _RETRY_PAUSES[min(self._failures, len(_RETRY_PAUSES) - 1)]
-        # Pending pulls outlive a restart only if the new coordinator is found by then.
+        # A pending pull survives the coordinator's restart only if the agent reconnects before the
+        # pull times out, so retry often until then.
         urgent = time.monotonic() < self.heard_at + self.deadlines.give_up
         return min(pause, _URGENT_RETRY_PAUSE) if urgent else pause
 
-    async def _serve(self, stub: CoordinatorStub, tenant: Tenant) -> None:
-        # A quick call first: nothing waits on a coordinator that may not be there.
+    async def _serve(self, stub: CoordinatorStub, listener: LinkListener) -> None:
+        # Check with a short timeout that the coordinator is there, since onboarding has a long one.
         probe = pb.DescribeNodeRequest()
         await stub.DescribeNode(probe, metadata=self._metadata, timeout=self.deadlines.silence)
-        request = tenant.onboarding()
+        request = listener.onboarding()
         request.incarnation = self._incarnation
         self._outbox = outbox = Outbox[pb.Report]()
         try:
@@ -157,9 +172,9 @@ class Link:
             self._renew(time.monotonic())
             self._failures = 0
             self.up.set()
-            tenant.connected(same)
+            listener.connected(same)
             log.info("onboarded", extra={"coordinator": str(self._config.coordinator)})
-            self.last_failure = await self._stream(stub, response.link, outbox, tenant)
+            self.last_failure = await self._stream(stub, response.link, outbox, listener)
             log.warning("%s", self.unreachable())
         finally:
             was_up, self._outbox = self.up.is_set(), None
@@ -169,19 +184,19 @@ class Link:
                 if not future.done():
                     future.set_result(None)
             if was_up:
-                await tenant.disconnected(TensorwayError(self.unreachable()))
+                await listener.disconnected(TensorwayError(self.unreachable()))
 
     async def _stream(
-        self, stub: CoordinatorStub, link: int, outbox: Outbox[pb.Report], tenant: Tenant
+        self, stub: CoordinatorStub, link: int, outbox: Outbox[pb.Report], listener: LinkListener
     ) -> str:
-        """Returns why it ended."""
+        """Runs the stream until it ends, and returns the reason."""
         call = stub.Link(metadata=self._metadata)
 
         async def write() -> str:
             while True:
                 await call.write(pb.Upstream(link=link, reports=await outbox.take()))
 
-        work = (self._read(call, tenant), write(), self._beat(tenant))
+        work = (self._read(call, listener), write(), self._send_heartbeats(listener))
         tasks = [asyncio.create_task(each) for each in work]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -194,20 +209,21 @@ class Link:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _beat(self, tenant: Tenant) -> str:
+    async def _send_heartbeats(self, listener: LinkListener) -> str:
         while (now := time.monotonic()) < self.lease_until:
-            self.send(pb.Report(heartbeat=pb.Heartbeat(sent_at=now, runs=tenant.progress())))
+            self.send(pb.Report(heartbeat=pb.Heartbeat(sent_at=now, runs=listener.progress())))
             await asyncio.sleep(self.deadlines.heartbeat)
         return f"no heartbeat was answered for {self.deadlines.silence:g} s"
 
-    async def _read(self, call: Any, tenant: Tenant) -> str:
+    async def _read(self, call: Any, listener: LinkListener) -> str:
         while (batch := await call.read()) is not grpc.aio.EOF:
             for command in batch.commands:
-                # After a freeze, what is still in the socket belongs to a stream long given up.
+                # If this process was frozen, the socket may still hold commands from a stream that
+                # the coordinator has long since closed.
                 if time.monotonic() > self.lease_until:
                     return "this node was out of touch for too long"
                 try:
-                    self._dispatch(command, tenant)
+                    self._dispatch(command, listener)
                 except Exception:
                     log.exception("a command failed")
                     return "a command failed"
@@ -216,13 +232,13 @@ class Link:
     def _renew(self, since: float) -> None:
         self.heard_at, self.lease_until = since, since + self.deadlines.silence
 
-    def _dispatch(self, command: pb.Command, tenant: Tenant) -> None:
+    def _dispatch(self, command: pb.Command, listener: LinkListener) -> None:
         if command.HasField("heartbeat"):
             self._renew(command.heartbeat.sent_at)
         elif command.HasField("reply") and (future := self._unconfirmed.pop(command.reply.id)):
             _settle(future, command.reply)
         else:
-            tenant.command(command)
+            listener.command(command)
 
 
 def _settle(future: asyncio.Future[None], reply: Reply) -> None:

@@ -1,4 +1,8 @@
-"""The agent as a process."""
+"""Runs the agent as a process: starts its parts in order, and stops them in reverse order.
+
+`tensorway agent` calls `run_agent`. Clients are accepted only after the workers have started and
+the node has onboarded.
+"""
 
 import asyncio
 import contextlib
@@ -9,9 +13,9 @@ from pathlib import Path
 from tensorway.core.system.agent_socket import default_socket
 from tensorway.core.system.daemon import run_daemon
 from tensorway.nodeagent.agent import Agent
-from tensorway.nodeagent.clients.listener import Listener
+from tensorway.nodeagent.clients.listener import ClientListener
 from tensorway.nodeagent.config import AgentConfig
-from tensorway.nodeagent.coordinator_link import Link
+from tensorway.nodeagent.coordinator_link import CoordinatorLink
 from tensorway.nodeagent.hardware.discovery import declared_node, with_addresses, with_devices
 from tensorway.nodeagent.jobs.host import JobHost
 from tensorway.protos.coordinator_pb2 import DescribeNodeResponse
@@ -21,9 +25,10 @@ log = logging.getLogger(__name__)
 
 
 def run_agent(config: AgentConfig, ready: Callable[[Path], None]) -> None:
-    """Serve until SIGTERM or SIGINT, then let running transfers end."""
+    """Serves until SIGTERM or SIGINT, and then lets running transfers end."""
     if config.cluster is not None:
-        # What its own file gets wrong is refused now, and not once a coordinator turns up.
+        # Check the agent's own cluster file now, so that a mistake in it is reported without
+        # waiting for a coordinator.
         node = with_devices(*declared_node(config, DescribeNodeResponse()))
         for member in node.networks:
             if member.address is not None:
@@ -51,12 +56,12 @@ class _Service:
 
     async def _serve(self) -> None:
         config, stack = self._config, self._stack
-        listener = Listener(config.socket or default_socket(config.name), config.socket_group)
+        listener = ClientListener(config.socket or default_socket(config.name), config.socket_group)
         stack.callback(listener.close)
-        children = _LateChildren()
+        children = _DeferredWorkers()
         instruments = Instruments(config.name, config.http, config.trace, config.access, children)
         stack.enter_context(instruments)
-        link = Link(config)
+        link = CoordinatorLink(config)
         declared = declared_node(config, await link.describe_node())
         node = with_addresses(with_devices(*declared), config)
         jobs = JobHost(listener.path, config.data_dir)
@@ -66,7 +71,7 @@ class _Service:
         await agent.workers.start()
         self._agent, children.workers = agent, agent.workers
         self._background(agent.watch())
-        linked = self._background(link.keep_up(agent))
+        linked = self._background(link.stay_connected(agent))
         await _first_of(linked, self._background(link.up.wait()))
         if not linked.done():
             self._background(listener.accept(agent.admit))
@@ -84,8 +89,12 @@ class _Service:
         return task
 
 
-class _LateChildren:
-    """The instruments come up first, to show why an agent is still waiting for its coordinator."""
+class _DeferredWorkers:
+    """Stands in for the workers until they exist.
+
+    The instruments start before the workers do, so that they can show why an agent is still waiting
+    for its coordinator.
+    """
 
     workers: Children | None = None
 

@@ -53,14 +53,15 @@ class CoordinatorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Link(self, request_iterator, context):
-        """An onboarded agent's one stream. Its first batch carries the link id.
+        """The one stream that an agent keeps open after onboarding. Its first batch carries the `link` id
+        from OnboardNodeAgentResponse.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Session(self, request_iterator, context):
-        """The command line's stream: requests and heartbeats only.
+        """The command line's stream, which carries only requests, replies and heartbeats.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,4 +1,8 @@
-"""Requests that the Handler passes on to agents: a job's steps, and traces."""
+"""Passes the command line's requests on to agents: the steps of a job, and requests for traces.
+
+The Handler calls it, on the gRPC loop. These requests never reach the Executor. When a session
+ends, each agent that ran a step of its job is told, so that it can clean up.
+"""
 
 import asyncio
 import time
@@ -18,7 +22,7 @@ _TRACE_SLACK = 20.0
 
 
 class NodeCalls:
-    """A call ends with its answer, or when either end's stream does."""
+    """A call ends when the agent answers, or when the agent's or the session's stream ends."""
 
     def __init__(self, agents: Mapping[str, Peer], record: Callable[[float], bytes]) -> None:
         self._agents = agents
@@ -36,6 +40,7 @@ class NodeCalls:
         self._replies.answer(reply.id, reply, peer)
 
     def drop(self, peer: Peer) -> None:
+        """Ends the calls of an agent or a session whose stream has ended."""
         self._replies.fail_all(f"node {peer.node} was lost", peer)
         for task, session in self._tasks.items():
             if session is peer:
@@ -93,6 +98,7 @@ class NodeCalls:
         return Traces.Process(label=agent.node, clock_offset_ns=offset, data=data)
 
     async def _clock(self, agent: Peer) -> tuple[int, int]:
+        """The round trip's duration, and how far the agent's clock is behind ours, both in ns."""
         before = time.monotonic_ns()
         theirs = (await self._call(agent, pb.Call(clock=True))).number
         after = time.monotonic_ns()

@@ -1,4 +1,4 @@
-"""Tasks that nobody awaits."""
+"""Runs asyncio tasks that nobody awaits, for any part of the agent."""
 
 import asyncio
 import logging
@@ -7,8 +7,8 @@ from collections.abc import Coroutine
 log = logging.getLogger(__name__)
 
 
-class Background:
-    """Holds them, since the loop does not, and logs what they raise."""
+class BackgroundTasks:
+    """Keeps each task alive, as the loop refers to it only weakly, and logs its exception."""
 
     def __init__(self) -> None:
         self.tasks: set[asyncio.Task[None]] = set()

@@ -1,4 +1,8 @@
-"""A framed Unix socket on the agent's loop. Sending never blocks, whatever the far end does."""
+"""Sends and receives framed messages on a Unix socket, from the agent's loop.
+
+The agent uses one for each client, worker and job loader. Sending never blocks: messages are
+queued, and the socket is closed if the other end leaves too many of them unread.
+"""
 
 import asyncio
 import logging
@@ -16,7 +20,12 @@ from tensorway.protos.streams.framing import FrameReader, close_all, packets
 log = logging.getLogger(__name__)
 
 
-class Frames:
+class FramedSocket:
+    """`on_frame` owns the descriptors that it is given.
+
+    `on_close` is called once, after closing.
+    """
+
     def __init__(
         self,
         sock: socket.socket,

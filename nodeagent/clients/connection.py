@@ -1,4 +1,9 @@
-"""One client's connection to the agent. When it ends, so does all that the client held."""
+"""The agent's end of one client's connection.
+
+`Agent` creates one for each client. It handles attaches and locks on this node, and forwards the
+other requests to the coordinator. When the connection ends, every rank that the client attached is
+detached, and every request that it made is cancelled.
+"""
 
 import asyncio
 import logging
@@ -10,13 +15,13 @@ from google.protobuf.message import DecodeError
 
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS, check_limit
-from tensorway.nodeagent.aio.background import Background
-from tensorway.nodeagent.aio.frames import Frames
-from tensorway.nodeagent.clients.forwarding import Forwarding
+from tensorway.nodeagent.aio.background import BackgroundTasks
+from tensorway.nodeagent.aio.frames import FramedSocket
+from tensorway.nodeagent.clients.forwarding import RequestForwarder
 from tensorway.nodeagent.clients.liveness import Liveness
-from tensorway.nodeagent.coordinator_link import Link
+from tensorway.nodeagent.coordinator_link import CoordinatorLink
 from tensorway.nodeagent.ranks.rank import Rank
-from tensorway.nodeagent.ranks.registry import Ranks
+from tensorway.nodeagent.ranks.registry import RankRegistry
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.coordinator_pb2 import Report
@@ -27,7 +32,7 @@ from tensorway.protos.values_pb2 import Names
 
 log = logging.getLogger(__name__)
 
-# For copying out of staging and for the function that a pull names.
+# How long a client may take to copy out its staged arrays and run a pull's `after` function.
 _FINALIZE_DEADLINE = 1800.0
 _CLIENT_REQUESTS = ("copy", "cancel", "inspect", "ready", "await_tag", "describe")
 
@@ -37,13 +42,13 @@ class ClientConnection:
         self,
         sock: socket.socket,
         pid: int,
-        ranks: Ranks,
-        link: Link,
-        forwarding: Forwarding,
+        ranks: RankRegistry,
+        link: CoordinatorLink,
+        forwarder: RequestForwarder,
         on_close: Callable[["ClientConnection"], None],
     ) -> None:
         self.frozen = False
-        self._ranks, self._link, self._forwarding = ranks, link, forwarding
+        self._ranks, self._link, self._forwarder = ranks, link, forwarder
         self._on_close = on_close
         self._liveness = Liveness(pid, link.deadlines)
         self._own: dict[int, Rank] = {}
@@ -52,8 +57,10 @@ class ClientConnection:
         self._attaching: dict[int, asyncio.Task[None]] = {}
         self._unanswered: dict[int, Rank] = {}
         self._finalizing = AwaitedReplies[Reply]()
-        self._background = Background()
-        self.frames = Frames(sock, self._on_frame, lambda: self._background.run(self._closed()))
+        self._background = BackgroundTasks()
+        self.frames = FramedSocket(
+            sock, self._on_frame, lambda: self._background.run(self._closed())
+        )
 
     def ping(self) -> None:
         if self._liveness.should_ping():
@@ -61,6 +68,7 @@ class ClientConnection:
         self._set_frozen(self._liveness.is_frozen())
 
     async def finalize(self, rank: Rank, tensors: Names | None, pull: int) -> None:
+        """Has the client copy out its staged arrays and run `after`, and waits for it."""
         if self.frozen or self.frames.closed:
             raise TensorwayError(f"the process of {rank} is {'frozen' if self.frozen else 'gone'}")
         message = pb.Finalize(attachment=rank.attachment, tensors=tensors, pull=pull)
@@ -77,7 +85,7 @@ class ClientConnection:
                 raise TensorwayError(f"{rank} could not take the new version: {error}") from None
 
     def announce_copy(self, rank: Rank) -> None:
-        """Of one that the client did not pull. With no id, it needs no answer."""
+        """Tells the client about a copy that it did not pull. The message needs no answer."""
         self.frames.send(pb.ToClient(finalize=pb.Finalize(attachment=rank.attachment)))
 
     def evict(self, rank: Rank, reason: str) -> None:
@@ -136,7 +144,8 @@ class ClientConnection:
         if any(
             math.isnan(each.timeout) for each in (message.attach, message.lock, message.suspend)
         ):
-            raise InputError("a timeout must be a number")  # it would disorder the loop's timers
+            # A NaN would break the order of the loop's timers.
+            raise InputError("a timeout must be a number")
         match message.WhichOneof("kind"):
             case "attach":
                 rank = await self._ranks.attach(self, message.attach, fds)
@@ -156,7 +165,8 @@ class ClientConnection:
                 rank = self._rank(message.suspend.attachment)
                 await self._ranks.suspend(rank, message.suspend.timeout)
             case "detach":
-                # A client that tires of waiting for an attach detaches, and must leave nothing.
+                # A client whose attach times out sends a detach. Let the attach finish first, or
+                # its rank would stay attached.
                 if (attaching := self._attaching.get(message.detach)) is not None:
                     await asyncio.wait([attaching])
                 self._evicted.pop(message.detach, None)
@@ -167,15 +177,17 @@ class ClientConnection:
         return None
 
     async def _abandon(self, request: int) -> None:
-        self._forwarding.cancel((self, request))
+        """Cancels a request that the client has given up on, and releases any lock it took."""
+        self._forwarder.cancel((self, request))
         if (waiting := self._locking.get(request)) is not None:
             waiting.cancel()
         for rank in [rank for rank in self._own.values() if self._ranks.locks[rank].has(request)]:
             await self._unlock(rank, request, False)
 
-    async def _unlock(self, rank: Rank, lock: int, whole: bool) -> None:
-        if self._ranks.locks[rank].unlock(lock, whole):
-            # Once `write` returns, a pull from anywhere must find the new version.
+    async def _unlock(self, rank: Rank, lock: int, completed: bool) -> None:
+        if self._ranks.locks[rank].unlock(lock, completed):
+            # Wait for the coordinator, so that once `write` returns, a pull from any node finds the
+            # new version.
             await self._link.confirm(Report(state=rank.state()))
 
     def _forward(self, request_id: int, request: Request) -> None:
@@ -185,7 +197,7 @@ class ClientConnection:
         if request.copy.HasField("pulling_rank"):
             puller = self._rank_named(request.copy.destinations, request.copy.pulling_rank)
         request.id = request_id
-        self._forwarding.forward((self, request_id), request, self._reply, puller)
+        self._forwarder.forward((self, request_id), request, self._reply, puller)
 
     def _rank_named(self, destinations: Sequence[Selection], number: int) -> Rank:
         names = [destination.set for destination in destinations]
@@ -196,7 +208,7 @@ class ClientConnection:
 
     def _rank(self, attachment: int) -> Rank:
         if attachment in self._evicted:
-            raise TensorwayError(f"this rank lost its place: {self._evicted[attachment]}")
+            raise TensorwayError(f"this rank was replaced:{self._evicted[attachment]}")
         if attachment not in self._own:
             raise InputError("this rank is not attached")
         return self._own[attachment]
@@ -223,11 +235,11 @@ class ClientConnection:
 
     async def _closed(self) -> None:
         self._finalizing.fail_all("its process died")
-        # An attach may still be under way, so look again once all else has ended.
+        # An attach that was under way may add a rank during the first pass, so make two.
         for _ in range(2):
             own, self._own = self._own, {}
             await asyncio.gather(*(self._ranks.detach(rank, "died") for rank in own.values()))
-            self._forwarding.cancel_all(self)
+            self._forwarder.cancel_all(self)
             others = self._background.tasks - {asyncio.current_task()}
             await asyncio.gather(*others, return_exceptions=True)
         self._on_close(self)

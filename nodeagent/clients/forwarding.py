@@ -1,4 +1,9 @@
-"""Passes clients' requests to the coordinator, and sees that each one gets exactly one reply."""
+"""Forwards clients' requests to the coordinator, and makes sure that each gets exactly one reply.
+
+`ClientConnection` calls it. While the coordinator is unreachable, requests wait here. Each one is
+then sent again if that is safe, and otherwise fails, but only after other nodes have had time to
+stop writing.
+"""
 
 import asyncio
 import time
@@ -8,37 +13,41 @@ from dataclasses import dataclass
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS
 from tensorway.core.pending import PendingRequests
-from tensorway.nodeagent.coordinator_link import Link
+from tensorway.nodeagent.coordinator_link import CoordinatorLink
 from tensorway.nodeagent.ranks.rank import PendingPull, Rank
-from tensorway.nodeagent.runs.local_pages import Key, Shortcuts
+from tensorway.nodeagent.runs.local_pages import Key, LocalPageCopies
 from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.coordinator_pb2 import Report
 from tensorway.protos.requests_pb2 import Reply, Request
 
 
 @dataclass(eq=False)
-class _Forward:
+class _ForwardedRequest:
     key: Key
     request: Request
     reply: Callable[[Reply], None]
     pull: tuple[Rank, PendingPull] | None = None
     sent: bool = False
-    # Runs while no coordinator knows of the request.
+    # Set while no coordinator knows of the request. It fails the request when it fires.
     timer: asyncio.TimerHandle | None = None
 
     @property
     def repeatable(self) -> bool:
-        """Whether a new coordinator may be asked again. Pages may have been reused since."""
+        """Whether the request may be sent again to a restarted coordinator.
+
+        A pull may, until it has started, and so may an untagged copy of an exact version. Any other
+        copy may not, because the pages that it names may have been reused since.
+        """
         if self.pull is not None:
             return not self.pull[1].started
         return self.request.copy.HasField("version") and not self.request.copy.tag
 
 
-class Forwarding:
-    def __init__(self, link: Link, shortcuts: Shortcuts) -> None:
-        self._link, self._shortcuts = link, shortcuts
-        self._by_id = PendingRequests[_Forward](link.ids)
-        self._by_key: dict[Key, _Forward] = {}
+class RequestForwarder:
+    def __init__(self, link: CoordinatorLink, local_pages: LocalPageCopies) -> None:
+        self._link, self._local_pages = link, local_pages
+        self._by_id = PendingRequests[_ForwardedRequest](link.ids)
+        self._by_key: dict[Key, _ForwardedRequest] = {}
 
     def forward(
         self, key: Key, request: Request, reply: Callable[[Reply], None], puller: Rank | None
@@ -46,9 +55,9 @@ class Forwarding:
         if request.HasField("cancel"):
             self.cancel((key[0], request.cancel))
             return
-        if key in self._by_key:  # a repeat, which the first one's reply answers
+        if key in self._by_key:  # The reply to the first request answers this repeat too.
             return
-        if self._shortcuts.take(key, request.copy, reply):
+        if self._local_pages.take(key, request.copy, reply):
             return
         if request.HasField("inspect") and not self._can_inspect(key[0], request, reply):
             return
@@ -56,7 +65,7 @@ class Forwarding:
             raise TensorwayError(
                 f"the agent is at its limit MAX_PENDING_REQUESTS of {len(self._by_id):,}"
             )
-        forward = self._by_key[key] = _Forward(key, request, reply)
+        forward = self._by_key[key] = _ForwardedRequest(key, request, reply)
         request.id = self._by_id.add(forward)
         if puller is not None:
             forward.pull = puller, PendingPull(key[1], request.copy.hooked)
@@ -67,7 +76,7 @@ class Forwarding:
             self._fail_later(forward, self._link.deadlines.give_up)
 
     def cancel(self, key: Key) -> None:
-        self._shortcuts.cancel(key)
+        self._local_pages.cancel(key)
         if (forward := self._by_key.get(key)) is None:
             return
         if forward.timer is None:
@@ -75,10 +84,10 @@ class Forwarding:
         elif not forward.sent or (forward.pull is not None and forward.repeatable):
             self._fail(forward, CancelledError("it was cancelled"))
         else:
-            forward.request.ClearField("copy")  # so that it is not asked again
+            forward.request.ClearField("copy")  # This keeps it from being sent again.
 
     def cancel_all(self, client: Hashable) -> None:
-        for key in [key for key in (*self._by_key, *self._shortcuts.running) if key[0] is client]:
+        for key in [key for key in (*self._by_key, *self._local_pages.running) if key[0] is client]:
             self.cancel(key)
 
     def answer(self, reply: Reply) -> None:
@@ -95,25 +104,34 @@ class Forwarding:
         forward.reply(reply)
 
     def disconnected(self) -> None:
-        """Other nodes may go on writing until the coordinator has missed this one."""
+        """Sets each request to fail later, unless the link comes back first.
+
+        It cannot fail at once, because other nodes may go on writing until the coordinator notices
+        that this one is lost.
+        """
         left = self._link.heard_at + self._link.deadlines.give_up - time.monotonic()
         for forward in self._by_id.values():
             if forward.timer is None:
-                # After a freeze that time has passed, but this node's workers have yet to stop.
+                # If this process was frozen, that time has already passed, but this node's own
+                # workers still need time to stop.
                 self._fail_later(forward, max(left, self._link.deadlines.drain))
 
     def connected(self, same_coordinator: bool) -> None:
-        """One that never went away has already failed the old requests, on every other rank."""
+        """Sends the requests that were never sent, and those that are safe to repeat.
+
+        Nothing is repeated to a coordinator that did not restart, because it has already failed
+        those requests on every other rank.
+        """
         for forward in self._by_id.values():
             if not forward.sent or (forward.repeatable and not same_coordinator):
                 if forward.pull is not None:
                     forward.request.copy.resumed = True
                 self._send(forward)
             elif forward.pull is not None:
-                # Now, or it would pass for the pull that comes after it.
+                # Fail it now, or it would be mistaken for the rank's next pull.
                 self._fail(forward, TensorwayError(self._link.unreachable()))
 
-    def _send(self, forward: _Forward) -> None:
+    def _send(self, forward: _ForwardedRequest) -> None:
         if forward.timer is not None:
             forward.timer.cancel()
         forward.sent, forward.timer = True, None
@@ -124,6 +142,7 @@ class Forwarding:
     def _can_inspect(
         self, client: Hashable, request: Request, reply: Callable[[Reply], None]
     ) -> bool:
+        """Whether the coordinator knows the inspected request. If not, this replies itself."""
         target = self._by_key.get((client, request.inspect))
         if target is not None and target.timer is None:
             request.inspect = target.request.id
@@ -133,12 +152,12 @@ class Forwarding:
         reply(answer)
         return False
 
-    def _fail_later(self, forward: _Forward, seconds: float) -> None:
+    def _fail_later(self, forward: _ForwardedRequest, seconds: float) -> None:
         forward.timer = asyncio.get_running_loop().call_later(
             seconds, lambda: self._fail(forward, TensorwayError(self._link.unreachable()))
         )
 
-    def _fail(self, forward: _Forward, error: TensorwayError) -> None:
+    def _fail(self, forward: _ForwardedRequest, error: TensorwayError) -> None:
         self.answer(Reply(id=forward.request.id, error=encode_error(error)))
 
 

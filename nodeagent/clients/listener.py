@@ -1,4 +1,8 @@
-"""The local socket, which admits its owner and, if one is named, a group."""
+"""Listens on the Unix socket that local clients connect to.
+
+`server` creates it. Only the user who runs the agent may connect, and the members of a group if one
+is named.
+"""
 
 import asyncio
 import contextlib
@@ -19,8 +23,8 @@ log = logging.getLogger(__name__)
 _BACKLOG = 1024
 
 
-class Listener:
-    """Bound at once, so that a bad path is refused early; clients wait until `accept`."""
+class ClientListener:
+    """Binds at once, so that a bad path is refused early. Clients wait until `accept` runs."""
 
     def __init__(self, path: Path, group: str | None) -> None:
         self.path = path
@@ -28,7 +32,8 @@ class Listener:
         try:
             group_id = -1 if group is None else _group_id(group)
             _clear_stale(path)
-            # Linux gives the file the socket's own mode, so it is never open to others.
+            # Linux creates the file with the socket's mode, so setting the mode before binding
+            # means that other users never have access.
             os.fchmod(self._socket.fileno(), 0o600)
             self._socket.bind(str(path))
             if group is not None:
@@ -67,7 +72,7 @@ def _group_id(group: str) -> int:
 
 
 def _clear_stale(path: Path) -> None:
-    """Remove a socket that a killed agent left, and nothing else."""
+    """Removes a socket that a killed agent left behind. Refuses a live one, or any other file."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         return

@@ -1,4 +1,4 @@
-"""Tells a frozen client from a busy one."""
+"""Decides whether a silent client is frozen or only busy."""
 
 import psutil
 
@@ -6,31 +6,32 @@ from tensorway.core.deadlines import Deadlines
 
 
 class Liveness:
-    """Asked once a heartbeat.
+    """`ClientConnection` calls `should_ping` and `is_frozen` once per heartbeat.
 
-    A long call that holds the GIL keeps a client from answering, but uses the processor. A frozen
-    client does neither. Where its process cannot be seen, silence alone has to decide.
+    A client in a long call that holds the GIL cannot answer pings, but it uses CPU time. A frozen
+    client neither answers nor uses CPU time. If the agent cannot see the client's process, a client
+    that stays silent counts as frozen.
     """
 
     def __init__(self, pid: int, deadlines: Deadlines) -> None:
         self._pid, self._deadlines = pid, deadlines
         self._answered = True
-        self._still_beats = 0
+        self._idle_heartbeats = 0
         self._cpu_seconds: float | None = None
 
     def heard(self) -> None:
-        self._answered, self._still_beats = True, 0
+        self._answered, self._idle_heartbeats = True, 0
 
     def should_ping(self) -> bool:
-        """Only one ping is ever out, so that they do not pile up."""
+        """True only if the last ping was answered, so that pings do not pile up."""
         answered, self._answered = self._answered, False
         if not answered:
             before, self._cpu_seconds = self._cpu_seconds, self._used_seconds()
-            self._still_beats = self._still_beats + 1 if before == self._cpu_seconds else 0
+            self._idle_heartbeats = self._idle_heartbeats + 1 if before == self._cpu_seconds else 0
         return answered
 
     def is_frozen(self) -> bool:
-        return self._still_beats * self._deadlines.heartbeat > self._deadlines.silence
+        return self._idle_heartbeats * self._deadlines.heartbeat > self._deadlines.silence
 
     def _used_seconds(self) -> float | None:
         try:

@@ -1,4 +1,7 @@
-"""Works out the node that an agent onboards: its devices, their registers, its addresses."""
+"""Builds the description of the node that an agent onboards: its devices, registers and addresses.
+
+`server` calls it once at start-up. Whatever a cluster file declares wins over what is discovered.
+"""
 
 import socket
 from dataclasses import replace
@@ -14,19 +17,29 @@ from tensorway.protos.coordinator_pb2 import DescribeNodeResponse
 
 
 def declared_node(
-    config: AgentConfig, told: DescribeNodeResponse
+    config: AgentConfig, description: DescribeNodeResponse
 ) -> tuple[Node, RegisterSet | None]:
-    """By the agent's own cluster file, or else the coordinator's; with any registers for finds."""
+    """The node as the agent's own cluster file declares it, or else as the coordinator's does.
+
+    Also returns the registers, if any are declared, for devices that the agent discovers itself.
+    """
     if config.cluster is not None:
         return config.cluster.topology.node(config.name), config.cluster.registers.get(config.name)
-    if told.HasField("node"):
-        declared = RegisterSet(tuple(told.registers.sizes)) if told.HasField("registers") else None
-        return decode_node(told.node), declared
+    if description.HasField("node"):
+        declared = (
+            RegisterSet(tuple(description.registers.sizes))
+            if description.HasField("registers")
+            else None
+        )
+        return decode_node(description.node), declared
     return Node(config.name, ()), None
 
 
 def with_devices(node: Node, registers: RegisterSet | None) -> Node:
-    """A node that lists no devices gets its GPUs, and one host device."""
+    """Fills in the GPUs' UUIDs and fabrics.
+
+    A node that lists no devices gets all of its GPUs and one host device.
+    """
     if node.devices and not any(device.is_gpu for device in node.devices):
         return node
     gpus = {gpu.name: gpu for gpu in find_gpus()}

@@ -1,4 +1,8 @@
-"""This node's GPUs and the links between them, from NVML. CUDA is never initialised here."""
+"""Finds this node's GPUs and the links between them, and builds a GPU worker's environment.
+
+The agent calls it at start-up, and so does `tensorway doctor`. It asks NVML only, and must never
+initialise CUDA.
+"""
 
 import contextlib
 import ctypes
@@ -20,13 +24,13 @@ _SWITCH = "switch"
 # Bytes a second in each direction, for one lane of each PCIe generation.
 _PCIE_LANE = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
 
-# What a worker relies on, whatever its agent inherited from a training job.
+# A worker depends on these settings, so they override any that the agent inherited.
 _REQUIRED = {
     "NCCL_COMM_BLOCKING": "0",
     "CUDA_LAUNCH_BLOCKING": "0",
     "CUDA_DEVICE_MAX_CONNECTIONS": "32",
 }
-# Communicators are pairs that only send and receive. The user's own settings win over these.
+# These suit communicators of two GPUs that only send and receive. The user may override them.
 _PREFERRED = {"NCCL_MAX_CTAS": "16", "NCCL_NVLS_ENABLE": "0", "NCCL_RAS_ENABLE": "0"}
 
 
@@ -37,16 +41,16 @@ class Gpu(NamedTuple):
 
 class Survey(NamedTuple):
     gpus: list[Gpu]
-    obstacles: list[str]  # why there may be fewer than the machine has
+    obstacles: list[str]  # reasons why some of the machine's GPUs may be missing
 
 
 def find_gpus() -> list[Gpu]:
-    """The GPUs that CUDA_VISIBLE_DEVICES leaves, numbered in its order, or else in PCI order."""
+    """The visible GPUs, in the order of CUDA_VISIBLE_DEVICES, or in PCI order if it is unset."""
     return survey_gpus().gpus
 
 
 def survey_gpus() -> Survey:
-    is_split: dict[str, bool] = {}
+    in_mig_mode: dict[str, bool] = {}
     obstacles = []
     try:
         with _nvml():
@@ -54,19 +58,19 @@ def survey_gpus() -> Survey:
                 # A cgroup may deny some of the GPUs that the driver counts. CUDA skips those too.
                 with contextlib.suppress(pynvml.NVMLError):
                     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                    is_split[pynvml.nvmlDeviceGetUUID(handle)] = _is_in_mig_mode(handle)
+                    in_mig_mode[pynvml.nvmlDeviceGetUUID(handle)] = _is_in_mig_mode(handle)
     except pynvml.NVMLError as error:
         obstacles.append(f"NVML says: {error}")
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-    visible = _visible(list(is_split), setting)
-    if any(map(is_split.get, visible)) or "MIG-" in (setting or ""):
+    visible = _visible(list(in_mig_mode), setting)
+    if any(map(in_mig_mode.get, visible)) or "MIG-" in (setting or ""):
         obstacles.append("GPUs in MIG mode are not supported")
-    whole = (uuid for uuid in visible if not is_split[uuid])
+    whole = (uuid for uuid in visible if not in_mig_mode[uuid])
     return Survey([Gpu(f"cuda:{number}", uuid) for number, uuid in enumerate(whole)], obstacles)
 
 
 def _is_in_mig_mode(handle: Any) -> bool:
-    """CUDA then knows its instances' UUIDs, and not the one that NVML gives."""
+    """In MIG mode, CUDA knows the UUIDs of the GPU's instances, but not the GPU's own."""
     with contextlib.suppress(pynvml.NVMLError):  # most models have no such mode
         current, _pending = pynvml.nvmlDeviceGetMigMode(handle)
         return bool(current == pynvml.NVML_DEVICE_MIG_ENABLE)
@@ -74,7 +78,10 @@ def _is_in_mig_mode(handle: Any) -> bool:
 
 
 def _visible(uuids: list[str], setting: str | None) -> list[str]:
-    """As CUDA reads it: indices or the starts of UUIDs, up to the first that names no GPU."""
+    """Reads CUDA_VISIBLE_DEVICES as CUDA does.
+
+    Each entry is an index or a prefix of a UUID, and the list ends at the first invalid entry.
+    """
     if setting is None:
         return uuids
     chosen: list[str] = []
@@ -129,7 +136,11 @@ def _pci_address(info: Any) -> str:
 
 
 def _nvlink_speed(handle: Any) -> float:
-    """Of one link. NVML's link versions are numbered differently from driver to driver."""
+    """Bytes a second over one NVLink.
+
+    It is inferred from the GPU's compute capability, because drivers number NVLink versions
+    differently.
+    """
     capability = tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle))
     if capability >= (10, 0):
         return 50e9
@@ -141,13 +152,13 @@ def _nvlink_speed(handle: Any) -> float:
 def _pcie_fabric(handles: dict[str, Any]) -> Fabric:
     bandwidth = min(map(_pcie_speed, handles.values()))
     if not all(_has_peer_access(*pair) for pair in combinations(handles.values(), 2)):
-        bandwidth /= 2  # two crossings, by way of host memory
+        bandwidth /= 2  # The bytes cross PCIe twice, through host memory.
     return Fabric("pcie", tuple(handles), bandwidth)
 
 
 def _pcie_speed(handle: Any) -> float:
     try:
-        # The most that it can do: an idle GPU drops to the first generation.
+        # Ask for the maximum, because an idle GPU drops to the first generation.
         generation = pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle)
         lanes = pynvml.nvmlDeviceGetMaxPcieLinkWidth(handle)
     except pynvml.NVMLError:
@@ -172,9 +183,13 @@ def _nvml() -> Iterator[None]:
 
 
 def worker_environment(node: Node, device: Device, address: str) -> dict[str, str]:
-    """What to add to a GPU worker's environment. `address` is the node's on its NCCL network."""
+    """The variables to add to a GPU worker's environment.
+
+    `address` is this node's address on the network that NCCL uses.
+    """
     others = [gpu.uuid for gpu in node.devices if gpu.is_gpu and gpu.uuid != device.uuid]
-    # Two agents are two hosts to NCCL, which would otherwise refuse two ranks on one GPU.
+    # Make NCCL treat each agent as its own host. Otherwise it would refuse two agents that share a
+    # GPU.
     preferred = _PREFERRED | {"NCCL_HOSTID": f"tensorway-{node.name}"}
     if found := _interface_of(address):
         name, family = found
@@ -201,7 +216,10 @@ class _InterfaceAddress(ctypes.Structure):
 
 
 def _interface_of(address: str) -> tuple[str, socket.AddressFamily] | None:
-    """None for an address that no interface has, such as a NAT's: NCCL then chooses."""
+    """The name and address family of the network interface that has this address.
+
+    Returns None if no interface has it, as behind a NAT. NCCL then chooses an interface itself.
+    """
     try:
         found = socket.getaddrinfo(address, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:

@@ -1,4 +1,11 @@
-"""The agent's side of jobs: one loader process per command, so the agent's loop never loads."""
+"""The agent's side of jobs: starts a loader process for each command, and passes requests to it.
+
+`Agent` calls it, on the agent's loop. Files are read and written in the loader so that they never
+block that loop. A loader ends with its command's session, unless the job keeps some of its sets.
+
+Each job message travels inside a `Call` or a `Reply`, which carries its id. That also keeps it from
+being empty, which a frame may not be.
+"""
 
 import asyncio
 import signal
@@ -10,7 +17,7 @@ from google.protobuf.message import DecodeError
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import check_limit
 from tensorway.core.system.children import start_child
-from tensorway.nodeagent.aio.frames import Frames
+from tensorway.nodeagent.aio.frames import FramedSocket
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.convert.values import decode_error
 from tensorway.protos.coordinator_pb2 import Call
@@ -23,14 +30,14 @@ _GRACE_SECONDS = 2.0
 
 
 class JobHost:
-    """Used only on the agent's event loop."""
+    """The loaders of this node."""
 
     def __init__(self, socket: Path, data_dir: Path | None) -> None:
         root = "" if data_dir is None else str(data_dir.resolve())
         self._settings = {"TENSORWAY_AGENT": str(socket), DATA_DIR_VARIABLE: root}
         self._sessions: dict[str, _Loader] = {}
         # Loaders whose command has ended, with the sets that each still holds.
-        self._keepers: dict[_Loader, set[str]] = {}
+        self._kept_sets: dict[_Loader, set[str]] = {}
 
     async def call(self, session: str, payload: bytes) -> bytes:
         try:
@@ -46,32 +53,32 @@ class JobHost:
         reply = await loader.ask(payload)
         if request.HasField("finish") and self._sessions.get(session) is loader:
             if reply.names:
-                self._keepers[self._sessions.pop(session)] = set(reply.names)
+                self._kept_sets[self._sessions.pop(session)] = set(reply.names)
             else:
                 await self.end(session)
         return reply.SerializeToString()
 
     async def end(self, session: str) -> None:
-        """The command is gone: what it did not keep is released, and no staged file remains."""
+        """Ends a session: releases the sets that it did not keep, and removes uncommitted files."""
         if loader := self._sessions.pop(session, None):
             await loader.stop()
 
     async def close(self) -> None:
-        loaders = [*self._sessions.values(), *self._keepers]
+        loaders = [*self._sessions.values(), *self._kept_sets]
         self._sessions.clear()
-        self._keepers.clear()
+        self._kept_sets.clear()
         await asyncio.gather(*(loader.stop() for loader in loaders))
 
     async def _release(self, request: pb.Request) -> list[str]:
         released: list[str] = []
-        for loader, kept in list(self._keepers.items()):
+        for loader, kept in list(self._kept_sets.items()):
             if not loader.alive:
                 kept.clear()
             elif wanted := kept.intersection(request.release.names):
                 await loader.ask(request.SerializeToString())
                 kept -= wanted
                 released += wanted
-            if not kept and self._keepers.pop(loader, None) is not None:
+            if not kept and self._kept_sets.pop(loader, None) is not None:
                 await loader.stop()
         return released
 
@@ -83,17 +90,19 @@ class _Loader:
         except OSError as error:
             raise TensorwayError(f"cannot start the job's loader: {error}") from None
         self._replies = AwaitedReplies[Reply]()
-        self._frames = Frames(sock, self._on_frame, lambda: self._replies.fail_all("it hung up"))
+        self._frames = FramedSocket(
+            sock, self._on_frame, lambda: self._replies.fail_all("it hung up")
+        )
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
     async def ask(self, payload: bytes) -> pb.Reply:
-        """Ends when the loader answers or dies; the command that asked holds the deadline."""
+        """Waits until the loader answers or dies. The command that asked enforces the deadline."""
         if (answer := await self._exchange(payload)) is None:
             await self._wait(_GRACE_SECONDS)
-            raise TensorwayError(f"the job's loader {self._fate()}")
+            raise TensorwayError(f"the job's loader {self._exit_reason()}")
         reply = pb.Reply.FromString(answer.payload)
         if reply.HasField("error"):
             raise decode_error(reply.error)
@@ -127,7 +136,7 @@ class _Loader:
         while self.alive and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
 
-    def _fate(self) -> str:
+    def _exit_reason(self) -> str:
         status = self._process.returncode
         if status == -signal.SIGKILL:
             return "was killed, perhaps for lack of memory"

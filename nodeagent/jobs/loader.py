@@ -1,4 +1,8 @@
-"""A job's process on one node. It answers its agent, and ends when the agent hangs up."""
+"""The process that loads and saves one job's tensors on one node.
+
+`JobHost` starts it. It answers the agent's requests one at a time. When the agent closes the
+socket, it removes the files that were not committed, and exits.
+"""
 
 import contextlib
 import logging
@@ -28,7 +32,8 @@ _log = logging.getLogger("tensorway.jobs")
 
 
 def main() -> None:
-    # Not `this_child`, whose SIGKILL at the agent's death would leave no time to remove files.
+    # `this_child` is not used, because it has the process killed as soon as the agent dies, which
+    # would leave no time to remove files.
     sock = socket.socket(fileno=int(sys.argv[1]))
     root = os.environ[DATA_DIR_VARIABLE]
     sets = JobSets(os.environ["TENSORWAY_AGENT"], DataDir(Path(root) if root else None))
@@ -49,7 +54,7 @@ def main() -> None:
 def _prepare_process() -> None:
     set_up_logging("loader")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # Ctrl-C at the agent's terminal reaches this process too; the agent decides.
+    # Ctrl-C at the agent's terminal reaches this process too, but the agent decides when it ends.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     # Each mapped file of a checkpoint, and each staged file, holds a descriptor.
@@ -82,7 +87,10 @@ def _answer(sets: JobSets, request: pb.Request) -> pb.Reply:
 
 
 def _watch(sock: socket.socket, committing: threading.Lock) -> None:
-    """Interrupts a long load or save, but lets a commit's renames finish."""
+    """Ends the process when the agent closes the socket.
+
+    It interrupts a long load or save, but first lets a commit finish renaming its files.
+    """
     hung_up = select.poll()
     hung_up.register(sock, select.POLLRDHUP)
     hung_up.poll()

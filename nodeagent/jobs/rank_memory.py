@@ -1,4 +1,8 @@
-"""One rank's shards, carved out of one buffer on its device."""
+"""The memory of one rank of a job: all of its shards, in one buffer on its device.
+
+`sets` fills and attaches it, and `saving` reads it. Both work a block at a time, so the extra host
+memory that they need does not grow with a tensor's size.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,11 +17,12 @@ from tensorway.core.tensors.layout import Holding, RankLayout
 from tensorway.core.tensors.shard import Shard
 from tensorway.formats.boxes import blocks
 
-# Host memory needed to load or save, however large a tensor is.
+# The most that is loaded or saved at a time.
 BLOCK_BYTES = 16 << 20
 _ALIGNMENT = 64
 
-# Given a tensor's name and a box of it, fills an array of that extent with the values' bits.
+# Takes a tensor's name, a box of it and an array of the box's extent, and fills the array with the
+# values as raw bits.
 Reader = Callable[[str, Box, NDArray[Any]], None]
 
 
@@ -25,7 +30,7 @@ def bits_dtype(holding: Holding) -> np.dtype[Any]:
     return np.dtype(f"u{holding.dtype.itemsize}")
 
 
-class RankMemory:
+class JobMemory:
     def __init__(self, client: Client, layout: RankLayout, device: str, uuid: str) -> None:
         self.layout = layout
         self._starts: dict[str, int] = {}
@@ -62,7 +67,10 @@ class RankMemory:
                 self._buffer.written(start, values)
 
     def read(self, name: str, part: Box | None = None) -> Iterator[tuple[Box, NDArray[Any]]]:
-        """The bits of a shard, block by block; or of the stretch of it that spans `part`."""
+        """Yields a shard's raw bits, block by block.
+
+        With `part`, it yields only the contiguous range of the shard that contains that box.
+        """
         holding = self.layout.holding(name)
         for start, block in self._blocks(name, part or holding.boxes[0]):
             yield block, self._buffer.readable(start, block.extent, bits_dtype(holding))
@@ -78,7 +86,11 @@ class RankMemory:
 
 
 def _contiguous_around(part: Box, shard: Box) -> Box:
-    """`part`, widened to the shard in every dimension after the first that it spans."""
+    """Widens `part` until it is contiguous in the shard's memory.
+
+    It takes the shard's whole extent in every dimension after the first one in which `part` is
+    longer than 1.
+    """
     cut = next((dim + 1 for dim, n in enumerate(part.extent) if n != 1), len(part.extent))
     return Box(part.offset[:cut] + shard.offset[cut:], part.extent[:cut] + shard.extent[cut:])
 
@@ -93,12 +105,12 @@ class _HostBuffer:
     readable = writable = array
 
     def written(self, start: int, values: NDArray[Any]) -> None:
-        """They were written in place."""
+        """Does nothing, because `writable` returned a view of the buffer itself."""
 
 
 @dataclass(frozen=True, eq=False)
 class _GpuArray:
-    """Enough of an array to attach, so that jobs need neither CuPy nor torch."""
+    """The least that `attach` needs of a GPU array, so that jobs need neither CuPy nor torch."""
 
     owner: object
     address: int

@@ -1,4 +1,8 @@
-"""Saving one node's part of a set: as rank files, or as a model folder."""
+"""Saves one node's part of a set, as rank files or as a model folder.
+
+`sets` calls it, in the loader. It writes through an `Output`, so no file appears under its name
+until the job commits.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +29,7 @@ from tensorway.formats.checkpoints.rank_files import (
     save_id_of,
 )
 from tensorway.formats.checkpoints.safetensors import Entry, encode_header
-from tensorway.nodeagent.jobs.rank_memory import BLOCK_BYTES, RankMemory, bits_dtype
+from tensorway.nodeagent.jobs.rank_memory import BLOCK_BYTES, JobMemory, bits_dtype
 from tensorway.protos import jobs_pb2 as pb
 
 
@@ -39,7 +43,7 @@ def check_save(spec: pb.Set, layouts: Sequence[RankLayout], data_dir: DataDir) -
         check_output(spec.save_model, data_dir, [MODEL_FILE, "config.json"], size)
 
 
-def write_ranks(output: Output, spec: pb.Set, memories: Sequence[RankMemory]) -> None:
+def write_ranks(output: Output, spec: pb.Set, memories: Sequence[JobMemory]) -> None:
     for rank, memory in zip(spec.ranks, memories, strict=True):
         header, order = rank_header(memory.layout, rank.rank, spec.world_size, spec.save_id)
         values = (bits for name in order for _, bits in memory.read(name))
@@ -47,9 +51,9 @@ def write_ranks(output: Output, spec: pb.Set, memories: Sequence[RankMemory]) ->
 
 
 def write_model(
-    output: Output, spec: pb.Set, memories: Sequence[RankMemory], companions: Mapping[str, bytes]
+    output: Output, spec: pb.Set, memories: Sequence[JobMemory], companions: Mapping[str, bytes]
 ) -> None:
-    """The weights are one file, so they are replaced all at once."""
+    """Writes all the weights to one file, so that an earlier model's are replaced atomically."""
     if spec.cast:
         companions = with_dtype(companions, DType(spec.cast))
     for name, content in companions.items():
@@ -62,7 +66,10 @@ def write_model(
 
 
 def prune_ranks(output: Output, spec: pb.Set, data_dir: DataDir) -> None:
-    """Removes rank files that an earlier save left, and nothing that Tensorway did not write."""
+    """Removes the rank files of earlier saves.
+
+    It never removes a file that Tensorway did not write.
+    """
     folder = LocalFolder(spec.save, data_dir)
     own = {rank_file_name(rank.rank) for rank in spec.ranks}
     for name in own:
@@ -79,7 +86,7 @@ def _whole_entries(layout: RankLayout) -> dict[str, Entry]:
     return {name: Entry(holding.dtype, holding.shape) for name, holding in layout.items()}
 
 
-def _gather(name: str, memories: Sequence[RankMemory]) -> Iterator[NDArray[Any]]:
+def _gather(name: str, memories: Sequence[JobMemory]) -> Iterator[NDArray[Any]]:
     holding = memories[0].layout.holding(name)
     holders = {memory.layout.holding(name).boxes[0]: memory for memory in memories}
     for block in blocks(Box.whole(holding.shape), BLOCK_BYTES // holding.dtype.itemsize):

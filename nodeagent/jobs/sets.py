@@ -1,4 +1,8 @@
-"""The sets that one job holds on one node, and what its command can ask of them."""
+"""The sets that one job holds on one node, and the handlers of the requests in jobs.proto.
+
+The loader passes each request to `JobSets.answer`. The sets are attached through the ordinary
+client, so the agent treats them like any user's.
+"""
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +25,7 @@ from tensorway.formats.checkpoints.data_dir import DataDir
 from tensorway.formats.checkpoints.output import Output
 from tensorway.formats.pattern import fill_pattern
 from tensorway.nodeagent.jobs import saving
-from tensorway.nodeagent.jobs.rank_memory import RankMemory, Reader
+from tensorway.nodeagent.jobs.rank_memory import JobMemory, Reader
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.convert.layouts import decode_rank_layout, encode_rank_layout
 
@@ -30,9 +34,9 @@ _LOADING_THREADS = 8
 
 
 @dataclass
-class _Held:
+class _JobSet:
     spec: pb.Set
-    memories: list[RankMemory] = field(default_factory=list)
+    memories: list[JobMemory] = field(default_factory=list)
     handles: list[TensorSet] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
 
@@ -50,7 +54,7 @@ class JobSets:
     def __init__(self, socket: str, data_dir: DataDir) -> None:
         self._socket = socket
         self._data_dir = data_dir
-        self._held: dict[str, _Held] = {}
+        self._held: dict[str, _JobSet] = {}
         self._inspected: dict[str, Checkpoint] = {}
 
     def answer(self, request: pb.Request) -> pb.Reply:
@@ -91,7 +95,7 @@ class JobSets:
     def _client(self) -> Client:
         return connect(self._socket)
 
-    def _named(self, name: str) -> _Held:
+    def _named(self, name: str) -> _JobSet:
         if name not in self._held:
             raise InputError(f"this job holds no set {name!r} here")
         return self._held[name]
@@ -116,7 +120,7 @@ class JobSets:
     def _create(self, spec: pb.Set) -> None:
         if spec.name in self._held:
             raise InputError(f"this job already holds a set {spec.name!r} here")
-        held = self._held[spec.name] = _Held(spec)
+        held = self._held[spec.name] = _JobSet(spec)
         pool = ThreadPoolExecutor(_LOADING_THREADS)
         try:
             held.memories += pool.map(partial(self._load, self._client, spec), spec.ranks)
@@ -136,14 +140,14 @@ class JobSets:
                     pass
         self._inspected.pop(spec.load, None)
 
-    def _load(self, client: Client, spec: pb.Set, rank: pb.Rank) -> RankMemory:
+    def _load(self, client: Client, spec: pb.Set, rank: pb.Rank) -> JobMemory:
         layout = decode_rank_layout(rank.layout)
-        memory = RankMemory(client, layout, rank.device, rank.uuid)
+        memory = JobMemory(client, layout, rank.device, rank.uuid)
         if spec.HasField("contents"):
             memory.fill(self._inspected[spec.load].read if spec.load else _pattern(layout))
         return memory
 
-    def _stage(self, held: _Held, companions: Mapping[str, bytes]) -> None:
+    def _stage(self, held: _JobSet, companions: Mapping[str, bytes]) -> None:
         with ExitStack() as locks:
             for handle in held.handles:
                 locks.enter_context(handle.read(timeout=_LOCK_SECONDS))

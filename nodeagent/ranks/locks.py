@@ -1,4 +1,9 @@
-"""A rank's locks. Clients wait for them; transfers take them at once or are refused."""
+"""The read and write locks of one rank.
+
+A client's connection calls `read`, `write` and `unlock`, and may wait for a lock. An attempt calls
+`buffer_to_read` and `buffer_to_write`, and never waits: it gets the buffer at once or is refused.
+After a refusal, the coordinator is told as soon as a lock is released, so that it tries again.
+"""
 
 import asyncio
 import time
@@ -6,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
-from tensorway.nodeagent.ranks.rank import Bank, Rank
+from tensorway.nodeagent.ranks.rank import Rank, RankBuffer
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.telemetry.counters import WaitCounter, wait_counter
 from tensorway.telemetry.tracing import span
@@ -17,10 +22,11 @@ if TYPE_CHECKING:
 _READ = wait_counter("lock.read")
 _WRITE = wait_counter("lock.write")
 
-# Back-to-back reads would leave a parked copy no gap. So while one is about, the next few reads
-# each hold back for a moment: long enough for it to try again, and bounded, so never a deadlock.
-_COURTESIES = 3
-_COURTESY_SECONDS = 0.05
+# A client that reads in a tight loop would never leave a gap for a waiting copy. So after a copy
+# has asked to write, the next few reads each pause briefly, which lets the copy try again. The
+# pauses are bounded, so they cannot cause a deadlock.
+_PAUSED_READS = 3
+_READ_PAUSE_SECONDS = 0.05
 
 
 class Locks:
@@ -28,7 +34,7 @@ class Locks:
         self._rank = rank
         self._waiting_writers = 0
         self._refused = False
-        self._courtesies = 0
+        self._pauses_left = 0
         self._reads_from = 0.0
 
     @property
@@ -39,21 +45,25 @@ class Locks:
         return lock in self._holders()
 
     async def read(self, lock: int, timeout: float) -> int:
-        """Returns the version."""
-        rank, bank = self._rank, self._rank.banks[0]
+        """Takes a read lock for a client, and returns the number of the version that it holds."""
+        rank, buffer = self._rank, self._rank.buffers[0]
         if (pause := self._reads_from - time.monotonic()) > 0:
             await asyncio.sleep(min(pause, timeout))
-        await self._wait(lambda: bank.writer is None, timeout, "read", _READ)
+        await self._wait(lambda: buffer.writer is None, timeout, "read", _READ)
         if rank.failure is not None:
             raise TensorwayError(f"{rank} cannot be read, as its last pull failed: {rank.failure}")
-        if bank.version is None:
-            why = "a copy or write into it did not finish" if rank.spoiled else "pull or write one"
+        if buffer.version is None:
+            why = (
+                "a copy or write into it did not finish"
+                if rank.half_written
+                else "pull or write one"
+            )
             raise TensorwayError(f"{rank} holds no version: {why}")
-        bank.readers.add(lock)
-        return bank.version.number
+        buffer.readers.add(lock)
+        return buffer.version.number
 
     async def write(self, lock: int, number: int, timeout: float) -> int:
-        """Returns the bank to write."""
+        """Takes a write lock for a client, and returns the index of the buffer to write."""
         rank = self._rank
         self._waiting_writers += 1
         try:
@@ -63,82 +73,91 @@ class Locks:
             self.released()
         if rank.published is not None and number <= rank.published:
             raise InputError(f"{rank} wrote version {rank.published}, so it cannot write {number}")
-        bank = min(rank.banks, key=_worth_keeping)
-        for attempt in [reader for reader in bank.readers if not isinstance(reader, int)]:
-            # The trainer never waits for a slow replica: that one's copy is not confirmed.
-            bank.readers.remove(attempt)
+        buffer = min(rank.buffers, key=_reuse_order)
+        for attempt in [reader for reader in buffer.readers if not isinstance(reader, int)]:
+            # A trainer never waits for a slow replica. It takes the snapshot back, and the copy
+            # that was reading it fails.
+            buffer.readers.remove(attempt)
             attempt.abort(TensorwayError(f"{rank} needed the snapshot back for version {number}"))
-        bank.writer, bank.version = lock, None
+        buffer.writer, buffer.version = lock, None
         rank.latest, rank.writing = number, True
         rank.publish()
-        return rank.banks.index(bank)
+        return rank.buffers.index(buffer)
 
-    def unlock(self, lock: int, whole: bool) -> bool:
-        """Returns whether it was a write, whose outcome the coordinator must now be told."""
+    def unlock(self, lock: int, completed: bool) -> bool:
+        """Releases a client's lock. `completed` says whether a write ran to its end.
+
+        Returns True if it was a write lock, in which case the caller must tell the coordinator.
+        """
         rank = self._rank
-        written = next((bank for bank in rank.banks if bank.writer == lock), None)
+        written = next((buffer for buffer in rank.buffers if buffer.writer == lock), None)
         if written is not None:
             written.writer, rank.writing = None, False
-            if whole:
+            if completed:
                 written.version = pb.Version(origin=rank.info.set, number=rank.latest)
                 rank.published, rank.failure = rank.latest, None
-                rank.spoiled.clear()
+                rank.half_written.clear()
             else:
-                rank.spoiled.update(rank.layout.catalog.names)
-        elif lock in rank.banks[0].readers:
-            rank.banks[0].readers.remove(lock)
-            if self._courtesies and not rank.banks[0].readers:
-                self._courtesies -= 1
-                self._reads_from = time.monotonic() + _COURTESY_SECONDS
+                rank.half_written.update(rank.layout.catalog.names)
+        elif lock in rank.buffers[0].readers:
+            rank.buffers[0].readers.remove(lock)
+            if self._pauses_left and not rank.buffers[0].readers:
+                self._pauses_left -= 1
+                self._reads_from = time.monotonic() + _READ_PAUSE_SECONDS
                 self._refused = True
         self.released()
         return written is not None
 
-    def bank_to_read(self, version: pb.Version | None, retry: bool) -> Bank | str:
-        """For a transfer: the bank, or why not."""
+    def buffer_to_read(self, version: pb.Version | None, retry: bool) -> RankBuffer | str:
+        """The buffer that an attempt may read `version` from, or the reason why it may not."""
         rank = self._rank
         if not rank.info.versioned or version is None:
-            return self._refuse(self._absence()) or rank.banks[0]
-        bank = next((bank for bank in rank.banks if bank.holds(version)), None)
-        if bank is None or bank.writer is not None:
+            return self._refuse(self._suspension_reason()) or rank.buffers[0]
+        buffer = next((buffer for buffer in rank.buffers if buffer.holds(version)), None)
+        if buffer is None or buffer.writer is not None:
             return self._refuse(f"{rank} is being written")
         if self._waiting_writers and not retry:
             return self._refuse(f"{rank} is about to write")
-        return self._refuse(self._absence()) or bank
+        return self._refuse(self._suspension_reason()) or buffer
 
-    def bank_to_write(self) -> Bank | str:
-        rank, bank = self._rank, self._rank.banks[0]
+    def buffer_to_write(self) -> RankBuffer | str:
+        """The buffer that an attempt may write, or the reason why it may not."""
+        rank, buffer = self._rank, self._rank.buffers[0]
         if not rank.info.versioned:
-            return self._refuse(self._absence()) or bank
-        self._courtesies = _COURTESIES
-        if isinstance(bank.writer, int) or self._waiting_writers:
+            return self._refuse(self._suspension_reason()) or buffer
+        self._pauses_left = _PAUSED_READS
+        if isinstance(buffer.writer, int) or self._waiting_writers:
             return self._refuse(f"{rank} is inside write")
         if self.held_by_client:
             return self._refuse(f"{rank} is inside read")
-        if bank.writer is not None or bank.readers or rank.finalizing:
+        if buffer.writer is not None or buffer.readers or rank.finalizing:
             return self._refuse(f"{rank} is part of another transfer")
-        return self._refuse(self._absence()) or bank
+        return self._refuse(self._suspension_reason()) or buffer
 
     def copy_started(self) -> None:
-        self._courtesies, self._reads_from = 0, 0.0
+        self._pauses_left, self._reads_from = 0, 0.0
 
     def released(self) -> None:
+        """Wakes the clients that wait, and tells the coordinator if an attempt was refused."""
         self._rank.notify()
         if self._refused:
             self._refused = False
             self._rank.report(pb.Report(unlocked=True))
 
     def _refuse(self, reason: str) -> str:
+        """Returns `reason` and, unless it is empty, remembers that an attempt was refused."""
         self._refused |= bool(reason)
         return reason
 
-    def _absence(self) -> str:
+    def _suspension_reason(self) -> str:
         rank = self._rank
-        unmapped = rank.suspended or any(bank.memory is None for bank in rank.banks)
+        unmapped = rank.suspended or any(buffer.memory is None for buffer in rank.buffers)
         return f"{rank} is suspended" if unmapped else ""
 
     def _holders(self) -> list["LocalAttempt | int"]:
-        held = (holder for bank in self._rank.banks for holder in (bank.writer, *bank.readers))
+        held = (
+            holder for buffer in self._rank.buffers for holder in (buffer.writer, *buffer.readers)
+        )
         return [holder for holder in held if holder is not None]
 
     def _can_write(self) -> bool:
@@ -164,5 +183,10 @@ class Locks:
             raise InputError(f"{rank} is {'closed' if rank.closed else 'suspended'}")
 
 
-def _worth_keeping(bank: Bank) -> tuple[bool, bool, int]:
-    return bool(bank.readers), bank.version is not None, bank.version.number if bank.version else 0
+def _reuse_order(buffer: RankBuffer) -> tuple[bool, bool, int]:
+    """A sort key. A write takes the lowest: unread before read, then empty, then oldest."""
+    return (
+        bool(buffer.readers),
+        buffer.version is not None,
+        buffer.version.number if buffer.version else 0,
+    )

@@ -1,4 +1,9 @@
-"""Memory that a client has passed, checked against what it claims."""
+"""Checks the memory that a client passes to the agent.
+
+`registry` calls `accept_memory` to check that the descriptors and addresses fit the rank's layout.
+Before a copy, `find_overlap` checks that no destination shares bytes with a source. Nothing here
+maps or reads the memory.
+"""
 
 import itertools
 import os
@@ -15,18 +20,21 @@ from tensorway.protos import local_pb2 as pb
 from tensorway.protos.convert.runs import decode_memory_map
 
 _ids = itertools.count(1)
-# Elements that NumPy may try, to tell interleaved views from overlapping ones.
+# The `max_work` of `np.shares_memory`. Views that are harder to tell apart count as overlapping.
 _OVERLAP_EFFORT = 100_000
 
 
 @dataclass(frozen=True)
 class _Footprint:
+    """Where a rank's shards lie, either in shared memory or in the client's own arrays."""
+
     map: MemoryMap
-    spaces: list[Hashable]  # what each segment is, the same whoever passes it
+    # Identifies each segment's memory. Two clients that pass the same memory get equal values.
+    spaces: list[Hashable]
 
 
 @dataclass(frozen=True, eq=False)
-class Memory:
+class ClientMemory:
     id: int
     layout: RankLayout
     message: pb.MemoryMap
@@ -36,9 +44,9 @@ class Memory:
 
 def accept_memory(
     message: pb.Memory, fds: list[int], layout: RankLayout, gpu: bool
-) -> list[Memory]:
-    """One `Memory` per bank. The caller still owns `fds`."""
-    segments = [segment for bank in message.banks for segment in bank.segments]
+) -> list[ClientMemory]:
+    """Checks the memory, and returns one entry for each buffer. The caller still owns `fds`."""
+    segments = [segment for buffer in message.banks for segment in buffer.segments]
     if any(bool(segment.cuda_handle) != gpu for segment in segments):
         raise InputError(f"{'host' if gpu else 'GPU'} memory cannot be attached to this device")
     if len(fds) != (0 if gpu else len(segments)):
@@ -49,23 +57,26 @@ def accept_memory(
         described.check(layout)
         originals.append(_Footprint(described, [message.process] * len(described.segments)))
     memories, unused = [], iter(fds)
-    for bank in message.banks:
-        described = decode_memory_map(bank)
+    for buffer in message.banks:
+        described = decode_memory_map(buffer)
         described.check(layout)
-        own = [] if gpu else list(itertools.islice(unused, len(bank.segments)))
-        for fd, segment in zip(own, bank.segments, strict=False):
+        own = [] if gpu else list(itertools.islice(unused, len(buffer.segments)))
+        for fd, segment in zip(own, buffer.segments, strict=False):
             check_descriptor(fd, segment.size)
-        spaces: list[Hashable] = [segment.cuda_handle for segment in bank.segments]
+        spaces: list[Hashable] = [segment.cuda_handle for segment in buffer.segments]
         footprint = _Footprint(described, [os.fstat(fd).st_ino for fd in own] or spaces)
-        memories.append(Memory(next(_ids), layout, bank, own, [footprint, *originals]))
+        memories.append(ClientMemory(next(_ids), layout, buffer, own, [footprint, *originals]))
     return memories
 
 
-def find_overlap(written: Memory, other: Memory) -> tuple[str, str] | None:
-    """A tensor of each that share a byte, if any do."""
+def find_overlap(written: ClientMemory, other: ClientMemory) -> tuple[str, str] | None:
+    """The names of two tensors, one from each memory, that share a byte, or None."""
     for ours, theirs in itertools.product(written.footprints, other.footprints):
-        for a, b in _close_pairs(written.layout, ours, other.layout, theirs):
-            views = _phantom(written.layout, ours.map, a), _phantom(other.layout, theirs.map, b)
+        for a, b in _candidate_pairs(written.layout, ours, other.layout, theirs):
+            views = (
+                _address_only_array(written.layout, ours.map, a),
+                _address_only_array(other.layout, theirs.map, b),
+            )
             try:
                 if not np.shares_memory(*views, max_work=_OVERLAP_EFFORT):  # type: ignore[arg-type]
                     continue
@@ -75,10 +86,10 @@ def find_overlap(written: Memory, other: Memory) -> tuple[str, str] | None:
     return None
 
 
-def _close_pairs(
+def _candidate_pairs(
     layout: RankLayout, ours: _Footprint, other_layout: RankLayout, theirs: _Footprint
 ) -> Iterator[tuple[int, int]]:
-    """Shards whose spans of bytes meet."""
+    """The pairs of shards whose address ranges intersect. They may only be interleaved."""
     if not (common := set(ours.spaces) & set(theirs.spaces)):
         return
     low, high, occupied = ours.map.spans(layout)
@@ -98,14 +109,14 @@ def _lies_in(footprint: _Footprint, space: Hashable) -> np.ndarray:
     return np.isin(footprint.map.segment, segments)
 
 
-class _Phantom:
-    """Addresses with nothing behind them. NumPy compares them and never reads them."""
+class _AddressOnlyArray:
+    """Describes an array that has no memory. NumPy compares its addresses and never reads them."""
 
     def __init__(self, interface: dict[str, object]) -> None:
         self.__array_interface__ = interface
 
 
-def _phantom(layout: RankLayout, memory: MemoryMap, shard: int) -> np.ndarray:
+def _address_only_array(layout: RankLayout, memory: MemoryMap, shard: int) -> np.ndarray:
     name = tensor_of_shard(layout, shard)
     holding = layout.holding(name)
     extent = holding.boxes[shard - layout.first_shard[layout.catalog.index[name]]].extent
@@ -116,4 +127,4 @@ def _phantom(layout: RankLayout, memory: MemoryMap, shard: int) -> np.ndarray:
         "shape": extent,
         "strides": tuple(memory.strides[shard, : len(extent)].tolist()),
     }
-    return np.asarray(_Phantom(interface))
+    return np.asarray(_AddressOnlyArray(interface))

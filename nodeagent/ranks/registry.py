@@ -1,4 +1,8 @@
-"""The ranks attached to this node, from attach to detach."""
+"""Attaches, remaps, suspends and detaches the ranks of this node.
+
+Clients' connections call it. A rank's memory is mapped in its worker before the coordinator hears
+of the rank, and is unmapped only after every run that uses it has stopped.
+"""
 
 import asyncio
 from collections.abc import Iterator
@@ -6,11 +10,11 @@ from collections.abc import Iterator
 from tensorway.core.cluster.topology import Node
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.limits import MAX_SNAPSHOTS, check_limit, check_name
-from tensorway.nodeagent.coordinator_link import Link
+from tensorway.nodeagent.coordinator_link import CoordinatorLink
 from tensorway.nodeagent.ranks.locks import Locks
 from tensorway.nodeagent.ranks.memory import accept_memory
-from tensorway.nodeagent.ranks.rank import Bank, Owner, Rank
-from tensorway.nodeagent.workers.pool import Workers
+from tensorway.nodeagent.ranks.rank import Rank, RankBuffer, RankOwner
+from tensorway.nodeagent.workers.pool import WorkerPool
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos import local_pb2
 from tensorway.protos.convert.layouts import decode_rank_layout
@@ -18,10 +22,13 @@ from tensorway.protos.streams.framing import close_all
 from tensorway.protos.worker_pb2 import ToWorker
 
 
-class Ranks:
-    """Methods that take `fds` take them over, emptying the list, only when they succeed."""
+class RankRegistry:
+    """A method that takes `fds` empties the list once it owns them.
 
-    def __init__(self, node: Node, workers: Workers, link: Link) -> None:
+    The caller closes what is left.
+    """
+
+    def __init__(self, node: Node, workers: WorkerPool, link: CoordinatorLink) -> None:
         self._node, self._workers, self._link = node, workers, link
         self._ranks: dict[int, Rank] = {}
         self.locks: dict[Rank, Locks] = {}
@@ -32,14 +39,14 @@ class Ranks:
     def get(self, attachment: int) -> Rank | None:
         return self._ranks.get(attachment)
 
-    async def attach(self, owner: Owner, message: local_pb2.Attach, fds: list[int]) -> Rank:
+    async def attach(self, owner: RankOwner, message: local_pb2.Attach, fds: list[int]) -> Rank:
         info = pb.Rank()
         info.CopyFrom(message.rank)
         check_name(info.set, "a set's name")
         check_limit("MAX_SNAPSHOTS", MAX_SNAPSHOTS, info.snapshots, "snapshots")
         worker = self._workers.of[self._node.device(info.device).name]
-        banks = [Bank() for _ in range(info.snapshots or 1)]
-        rank = Rank(info, decode_rank_layout(info.layout), worker, owner, self._link.send, banks)
+        buffers = [RankBuffer() for _ in range(info.snapshots or 1)]
+        rank = Rank(info, decode_rank_layout(info.layout), worker, owner, self._link.send, buffers)
         await self._link.wait_connected(message.timeout)
         await self._map(rank, message.memory, fds)
         if self._ranks.setdefault(rank.attachment, rank) is not rank:
@@ -66,8 +73,8 @@ class Ranks:
             rank.suspended = False
         finally:
             if not message.keep_version:
-                for bank in rank.banks:
-                    bank.version = None
+                for buffer in rank.buffers:
+                    buffer.version = None
             rank.publish()
             self.locks[rank].released()
 
@@ -86,7 +93,7 @@ class Ranks:
             await self._unmap(rank)
 
     async def detach(self, rank: Rank, how: str = "has detached") -> None:
-        """Returns once no worker can touch its memory."""
+        """Returns once no worker can touch the rank's memory. `how` ends the error message."""
         if self._ranks.get(rank.attachment) is not rank:
             return
         del self._ranks[rank.attachment]
@@ -101,8 +108,8 @@ class Ranks:
         await confirmed
 
     async def _map(self, rank: Rank, message: local_pb2.Memory, fds: list[int]) -> None:
-        if len(message.banks) != len(rank.banks):
-            raise InputError(f"{rank} needs {len(rank.banks)} banks of memory")
+        if len(message.banks) != len(rank.buffers):
+            raise InputError(f"{rank} needs {len(rank.buffers)} buffers")
         gpu = self._node.device(rank.info.device).is_gpu
         try:
             memories = accept_memory(message, fds, rank.layout, gpu)
@@ -120,15 +127,15 @@ class Ranks:
             raise
         fds.clear()
         rank.staged = message.HasField("originals") and not rank.info.snapshots
-        for bank, memory in zip(rank.banks, memories, strict=True):
-            bank.memory = memory
+        for buffer, memory in zip(rank.buffers, memories, strict=True):
+            buffer.memory = memory
 
     async def _unmap(
         self, rank: Rank, error: TensorwayError | None = None, broken: bool = False
     ) -> None:
-        memories = [bank.memory for bank in rank.banks if bank.memory is not None]
-        for bank in rank.banks:
-            bank.memory = None
+        memories = [buffer.memory for buffer in rank.buffers if buffer.memory is not None]
+        for buffer in rank.buffers:
+            buffer.memory = None
         if error is not None:
             for attempt in list(rank.attempts):
                 attempt.abort(error, [rank.info.set] if broken else [])

@@ -1,4 +1,8 @@
-"""This node's part in one attempt: its locks, its workers' runs, and the commit."""
+"""This node's part in one attempt: the locks that it holds, its workers' runs, and the commit.
+
+`commands` creates and drives it. It reports `Finished` exactly once, and only after each of its
+workers has stopped or been killed, so no memory is touched after that report.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
@@ -7,8 +11,8 @@ from typing import NamedTuple
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
 from tensorway.nodeagent.ranks.locks import Locks
-from tensorway.nodeagent.ranks.memory import Memory
-from tensorway.nodeagent.ranks.rank import Bank, Rank
+from tensorway.nodeagent.ranks.memory import ClientMemory
+from tensorway.nodeagent.ranks.rank import Rank, RankBuffer
 from tensorway.nodeagent.workers.handle import Worker
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.values import decode_error, encode_error
@@ -16,19 +20,21 @@ from tensorway.protos.runs_pb2 import Finished, Regions, RunProgress
 from tensorway.protos.worker_pb2 import ToWorker
 
 
-class Use(NamedTuple):
+class LockedBuffer(NamedTuple):
+    """A buffer that an attempt reads or writes. `memory` is what it held when it was locked."""
+
     rank: Rank
     locks: Locks
-    bank: Bank
-    memory: Memory
+    buffer: RankBuffer
+    memory: ClientMemory
 
 
 class LocalAttempt:
     def __init__(
         self,
         prepare: pb.Prepare,
-        reads: list[Use],
-        writes: list[Use],
+        reads: list[LockedBuffer],
+        writes: list[LockedBuffer],
         deadlines: Deadlines,
         on_finished: Callable[["LocalAttempt", Finished], None],
     ) -> None:
@@ -45,22 +51,22 @@ class LocalAttempt:
         self._error: TensorwayError | None = None
         self._before: dict[Rank, pb.Version | None] = {}
         self._kill_timer: asyncio.TimerHandle | None = None
-        for use in reads + writes:
-            use.rank.attempts.add(self)
-        for use in reads:
-            if use.rank.info.versioned:
-                use.bank.readers.add(self)
-        for use in writes:
-            if use.rank.info.versioned:
-                use.bank.writer = self
+        for locked in reads + writes:
+            locked.rank.attempts.add(self)
+        for locked in reads:
+            if locked.rank.info.versioned:
+                locked.buffer.readers.add(self)
+        for locked in writes:
+            if locked.rank.info.versioned:
+                locked.buffer.writer = self
 
     def __str__(self) -> str:
         return f"transfer {self.prepare.run.transfer}"
 
     def start(self, workers: Iterable[Worker], plan: bytes) -> None:
-        for rank, locks, bank, _ in self._writes:
+        for rank, locks, buffer, _ in self._writes:
             if rank.info.versioned:
-                self._before[rank] = bank.version
+                self._before[rank] = buffer.version
                 rank.invalidate(self._tensors)
                 rank.publish()
                 locks.copy_started()
@@ -80,6 +86,10 @@ class LocalAttempt:
         self._finish_if_drained()
 
     def abort(self, error: TensorwayError, broken_sets: Iterable[str] = ()) -> None:
+        """Tells the workers to stop, and kills those that do not stop in time.
+
+        `broken_sets` are the sets that caused the error, which the next attempt must leave out.
+        """
         broken_sets = list(broken_sets)
         if self._error is None or broken_sets:
             self._error = error
@@ -88,7 +98,7 @@ class LocalAttempt:
             for worker in self.running:
                 worker.send(ToWorker(abort=self.id))
             loop = asyncio.get_running_loop()
-            self._kill_timer = loop.call_later(self._deadlines.drain, self._kill_stragglers)
+            self._kill_timer = loop.call_later(self._deadlines.drain, self._kill_running_workers)
         self._finish_if_drained()
 
     def worker_finished(self, worker: Worker, finished: Finished) -> None:
@@ -103,8 +113,10 @@ class LocalAttempt:
 
     def worker_lost(self, worker: Worker, error: TensorwayError) -> None:
         if self.running.pop(worker, None) is not None:
-            uses = self._reads + self._writes
-            self.abort(error, {use.rank.info.set for use in uses if use.rank.worker is worker})
+            buffers = self._reads + self._writes
+            self.abort(
+                error, {locked.rank.info.set for locked in buffers if locked.rank.worker is worker}
+            )
 
     def progress(self) -> RunProgress:
         parts = self.running.values()
@@ -116,15 +128,17 @@ class LocalAttempt:
         )
 
     async def checksums(self, regions: Mapping[int, Regions]) -> pb.Checksums:
-        async def ask(rank: Rank, memory: Memory) -> None:
+        async def ask(rank: Rank, memory: ClientMemory) -> None:
             question = ToWorker.Checksum(memory=memory.id, regions=regions[rank.attachment])
             answer = await rank.worker.ask(ToWorker(checksum=question))
             result.sums[rank.attachment].sums.extend(answer.numbers)
 
         result = pb.Checksums(attempt=self.id)
-        uses = [use for use in self._reads + self._writes if use.rank.attachment in regions]
+        buffers = [
+            locked for locked in self._reads + self._writes if locked.rank.attachment in regions
+        ]
         try:
-            await asyncio.gather(*(ask(use.rank, use.memory) for use in uses))
+            await asyncio.gather(*(ask(locked.rank, locked.memory) for locked in buffers))
         except TensorwayError as error:
             self._error = self._error or error
         if self._error is not None:
@@ -132,11 +146,13 @@ class LocalAttempt:
         return result
 
     async def commit(self, versions: Mapping[str, pb.Version]) -> pb.Committed:
-        async def settle(use: Use) -> None:
-            name = use.rank.info.set
+        """Releases the sources, gives each destination its version, and releases those too."""
+
+        async def settle(locked: LockedBuffer) -> None:
+            name = locked.rank.info.set
             try:
                 if name in versions:
-                    await self._commit_rank(use, versions[name])
+                    await self._commit_rank(locked, versions[name])
             except TensorwayError as error:
                 result.errors[name].CopyFrom(encode_error(error))
 
@@ -152,27 +168,27 @@ class LocalAttempt:
             freed, self._reads = self._reads, []
         if not keep_destinations:
             freed, self._writes = freed + self._writes, []
-        for rank, locks, bank, _ in freed:
-            bank.readers.discard(self)
-            if bank.writer is self:
-                bank.writer = None
+        for rank, locks, buffer, _ in freed:
+            buffer.readers.discard(self)
+            if buffer.writer is self:
+                buffer.writer = None
             rank.attempts.discard(self)
             locks.released()
 
-    async def _commit_rank(self, use: Use, version: pb.Version) -> None:
-        rank = use.rank
+    async def _commit_rank(self, locked: LockedBuffer, version: pb.Version) -> None:
+        rank = locked.rank
         pull = rank.pulls[0] if rank.pulls and rank.info.set in self.prepare.pulls else None
-        hook = pull.request if pull is not None and pull.hooked else 0
-        if (rank.staged or hook) and use.bank.memory is use.memory:
-            await rank.owner.finalize(rank, self._tensors, hook)
-        if use.bank.memory is not use.memory:
+        after_request = pull.request if pull is not None and pull.has_after else 0
+        if (rank.staged or after_request) and locked.buffer.memory is locked.memory:
+            await rank.owner.finalize(rank, self._tensors, after_request)
+        if locked.buffer.memory is not locked.memory:
             raise self._error or TensorwayError(f"{rank} has left")
         rank.commit(version, self._tensors, self._before.get(rank))
-        if hook and use.bank.version is not None:
-            use.bank.version.fidelity = pb.Version.PRIVATE
+        if after_request and locked.buffer.version is not None:
+            locked.buffer.version.fidelity = pb.Version.PRIVATE
         rank.publish()
 
-    def _kill_stragglers(self) -> None:
+    def _kill_running_workers(self) -> None:
         for worker in self.running:
             worker.kill(f"it did not stop {self}")
 
@@ -184,6 +200,6 @@ class LocalAttempt:
             self._kill_timer.cancel()
         if self._error is not None:
             self._report.error.CopyFrom(encode_error(self._error))
-        for use in self._reads + self._writes:
-            use.rank.notify()
+        for locked in self._reads + self._writes:
+            locked.rank.notify()
         self._on_finished(self, self._report)

@@ -1,4 +1,9 @@
-"""Carries out the coordinator's commands about attempts."""
+"""Carries out the coordinator's commands about attempts: prepare, start, abort, verify, commit and
+release.
+
+`Agent` passes the commands on. A prepare takes all of this node's locks or none of them, and never
+waits, because holding some while waiting for others could deadlock.
+"""
 
 import asyncio
 import logging
@@ -8,14 +13,14 @@ from functools import partial
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import CancelledError, InputError, TensorwayError
 from tensorway.core.recent import Recent
-from tensorway.nodeagent.aio.background import Background
-from tensorway.nodeagent.coordinator_link import Link
+from tensorway.nodeagent.aio.background import BackgroundTasks
+from tensorway.nodeagent.coordinator_link import CoordinatorLink
 from tensorway.nodeagent.ranks.memory import find_overlap
-from tensorway.nodeagent.ranks.registry import Ranks
-from tensorway.nodeagent.runs.attempt import LocalAttempt, Use
-from tensorway.nodeagent.runs.local_pages import Shortcuts
+from tensorway.nodeagent.ranks.registry import RankRegistry
+from tensorway.nodeagent.runs.attempt import LocalAttempt, LockedBuffer
+from tensorway.nodeagent.runs.local_pages import LocalPageCopies
 from tensorway.nodeagent.workers.handle import Worker
-from tensorway.nodeagent.workers.pool import Workers
+from tensorway.nodeagent.workers.pool import WorkerPool
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.values import encode_error
 from tensorway.protos.runs_pb2 import Finished, Regions
@@ -38,17 +43,22 @@ class _OverlapError(InputError):
         self.set_name = set_name
 
 
-class Transfers:
+class AttemptCommands:
     def __init__(
-        self, node: str, ranks: Ranks, workers: Workers, link: Link, deadlines: Deadlines
+        self,
+        node: str,
+        ranks: RankRegistry,
+        workers: WorkerPool,
+        link: CoordinatorLink,
+        deadlines: Deadlines,
     ) -> None:
         self.attempts: dict[int, LocalAttempt] = {}
         self._node, self._ranks, self._workers = node, ranks, workers
         self._link, self._deadlines = link, deadlines
         self._plans: dict[bytes, bytes] = {}
-        self._apart: Recent[tuple[int, ...], None] = Recent(_CHECKED_GROUPS)
-        self._background = Background()
-        self.shortcuts = Shortcuts(self._run_alone)
+        self._known_disjoint: Recent[tuple[int, ...], None] = Recent(_CHECKED_GROUPS)
+        self._background = BackgroundTasks()
+        self.local_pages = LocalPageCopies(self._run_without_coordinator)
 
     def command(self, command: pb.Command) -> None:
         match command.WhichOneof("kind"):
@@ -69,7 +79,10 @@ class Transfers:
                     del self.attempts[attempt.id]
 
     async def abandon(self, error: TensorwayError) -> None:
-        """The stream is lost: end all that is uncommitted. Returns once no worker moves a byte."""
+        """Ends every uncommitted attempt, after the stream to the coordinator was lost.
+
+        Returns once their workers have stopped.
+        """
         uncommitted = [attempt for attempt in self.attempts.values() if not attempt.committing]
         for attempt in uncommitted:
             attempt.abort(error)
@@ -78,7 +91,7 @@ class Transfers:
         for attempt in uncommitted:
             attempt.release()
             self.attempts.pop(attempt.id, None)
-        # After onboarding, the coordinator sends each plan anew.
+        # The coordinator sends each plan again after the next onboarding.
         self._forget_plans(list(self._plans))
 
     def _prepare(self, prepare: pb.Prepare) -> None:
@@ -101,16 +114,19 @@ class Transfers:
             self._link.send(pb.Report(finished=failed))
             return
         if prepare.HasField("shortcut"):
-            self.shortcuts.grant(prepare)
+            self.local_pages.grant(prepare)
         if prepare.start:
             self._start(attempt)
         else:
             self._link.send(pb.Report(prepared=pb.Prepared(attempt=attempt_id)))
 
-    def _run_alone(
+    def _run_without_coordinator(
         self, prepare: pb.Prepare, report: Callable[[Finished], None]
     ) -> LocalAttempt | None:
-        """None if its plan or a rank has gone, or anything else stands in its way."""
+        """Starts a page copy without the coordinator.
+
+        Returns None if its plan or one of its ranks has gone, or if it is refused.
+        """
         if prepare.run.plan_id not in self._plans:
             return None
         try:
@@ -121,9 +137,9 @@ class Transfers:
         return attempt
 
     def _lock(self, prepare: pb.Prepare, report: Callable[[Finished], None]) -> LocalAttempt:
-        reads = [self._use(prepare, each, writing=False) for each in prepare.sources]
-        writes = [self._use(prepare, each, writing=True) for each in prepare.destinations]
-        self._check_apart(reads, writes)
+        reads = [self._buffer_for(prepare, each, writing=False) for each in prepare.sources]
+        writes = [self._buffer_for(prepare, each, writing=True) for each in prepare.destinations]
+        self._check_disjoint(reads, writes)
         self._workers_of(prepare)
         finished = partial(self._finished, report)
         attempt = LocalAttempt(prepare, reads, writes, self._deadlines, finished)
@@ -133,18 +149,21 @@ class Transfers:
     def _report(self, finished: Finished) -> None:
         self._link.send(pb.Report(finished=finished))
 
-    def _use(self, prepare: pb.Prepare, attachment: int, writing: bool) -> Use:
+    def _buffer_for(self, prepare: pb.Prepare, attachment: int, writing: bool) -> LockedBuffer:
         if (rank := self._ranks.get(attachment)) is None:
             raise _RefusedError(f"a rank on {self._node} has just left")
         locks = self._ranks.locks[rank]
         version = prepare.version if prepare.HasField("version") else None
-        bank = locks.bank_to_write() if writing else locks.bank_to_read(version, prepare.retry)
-        if isinstance(bank, str):
-            raise _RefusedError(bank, rank.info.set)
-        assert bank.memory is not None
-        return Use(rank, locks, bank, bank.memory)
+        buffer = (
+            locks.buffer_to_write() if writing else locks.buffer_to_read(version, prepare.retry)
+        )
+        if isinstance(buffer, str):
+            raise _RefusedError(buffer, rank.info.set)
+        assert buffer.memory is not None
+        return LockedBuffer(rank, locks, buffer, buffer.memory)
 
     def _workers_of(self, prepare: pb.Prepare) -> set[Worker]:
+        """The workers that the attempt needs. Refuses it if one of them is restarting."""
         workers = {self._workers.of[entry.device] for entry in prepare.run.slots}
         for worker in workers:
             if worker.port is None:
@@ -161,13 +180,14 @@ class Transfers:
         else:
             attempt.start(workers, self._plans.get(attempt.prepare.run.plan_id, b""))
 
-    def _check_apart(self, reads: list[Use], writes: list[Use]) -> None:
-        key = (*(use.memory.id for use in reads), 0, *(use.memory.id for use in writes))
-        if key in self._apart:
+    def _check_disjoint(self, reads: list[LockedBuffer], writes: list[LockedBuffer]) -> None:
+        """Refuses a copy whose destination shares memory with its source."""
+        key = (*(locked.memory.id for locked in reads), 0, *(locked.memory.id for locked in writes))
+        if key in self._known_disjoint:
             return
         for written in writes:
             for read in reads:
-                # Pages of one set have been checked by their indices.
+                # A copy within one set has already been checked by its page indices.
                 if read.rank.info.set == written.rank.info.set:
                     continue
                 if names := find_overlap(written.memory, read.memory):
@@ -176,7 +196,7 @@ class Transfers:
                         f"tensor {names[1]!r} of its source, {read.rank}",
                         written.rank.info.set,
                     )
-        self._apart.put(key, None)
+        self._known_disjoint.put(key, None)
 
     def _finished(
         self, report: Callable[[Finished], None], attempt: LocalAttempt, finished: Finished

@@ -1,7 +1,8 @@
 """Repeats page copies that stay inside this node, without asking the coordinator.
 
-Such a copy takes no lock and no slot, so once the coordinator has planned one it has nothing more
-to decide. Whatever is in doubt goes to it all the same, and it names the error.
+Such a copy takes no lock and no slot, so once the coordinator has planned one, it lets the agent
+run the same request with other pages (a `Shortcut` in coordinator.proto). `RequestForwarder` offers
+each copy here first. A request that looks wrong is left to the coordinator, which words the error.
 """
 
 import secrets
@@ -21,21 +22,22 @@ from tensorway.protos.requests_pb2 import Copy, Reply
 from tensorway.protos.runs_pb2 import Finished
 from tensorway.telemetry.metrics import observe_transfer
 
-_REMEMBERED = 1024
-# Past this many at once, the coordinator's queue and its limit take over.
+_MOST_GRANTS = 1024
+# Copies beyond this many at once go to the coordinator, which queues and limits them.
 _MOST_RUNNING = 256
 
 Key = tuple[Hashable, int]  # a client, and its own id for the request
 Runner = Callable[[Prepare, Callable[[Finished], None]], LocalAttempt | None]
 
 
-class Shortcuts:
+class LocalPageCopies:
     def __init__(self, run: Runner) -> None:
         self._run = run
-        self._granted: Recent[bytes, Prepare] = Recent(_REMEMBERED)
+        self._granted: Recent[bytes, Prepare] = Recent(_MOST_GRANTS)
         self.running: dict[Key, LocalAttempt] = {}
 
     def grant(self, prepare: Prepare) -> None:
+        """Remembers a copy that the coordinator allows this agent to repeat."""
         self._granted.put(prepare.shortcut.form, Prepare())
         self._granted[prepare.shortcut.form].CopyFrom(prepare)
 
@@ -43,7 +45,7 @@ class Shortcuts:
         self._granted.clear()
 
     def take(self, key: Key, request: Copy, reply: Callable[[Reply], None]) -> bool:
-        """Returns whether the request is now under way here."""
+        """Starts the copy here if it can. Returns False if it must go to the coordinator."""
         if key in self.running:
             return True
         if not self._granted or len(self.running) >= _MOST_RUNNING:
@@ -74,6 +76,7 @@ class Shortcuts:
 
 
 def _prepare_for(granted: Prepare, pages: PageRequest) -> Prepare | None:
+    """The granted `Prepare` with these pages in it, or None if the pages are not valid."""
     dims, shortcut, count = granted.run.source.paged_dims, granted.shortcut, 1
     for dim, held, room in zip(
         dims, shortcut.source_sizes, shortcut.destination_sizes, strict=True

@@ -1,4 +1,9 @@
-"""The agent's handle on one worker process, which it replaces if it dies or freezes."""
+"""The agent's handle on one worker process, which it replaces if the process dies or freezes.
+
+`pool` creates the handles, and ranks and attempts send their commands through them. A new process
+maps all the old one's memory before it is used. A loss is reported only after the old process has
+exited, so that it can no longer write.
+"""
 
 import asyncio
 import contextlib
@@ -11,7 +16,7 @@ from typing import Protocol
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
 from tensorway.core.system.children import start_child
-from tensorway.nodeagent.aio.frames import Frames
+from tensorway.nodeagent.aio.frames import FramedSocket
 from tensorway.protos.convert.values import decode_error
 from tensorway.protos.runs_pb2 import Finished, RunProgress
 from tensorway.protos.streams.replies import AwaitedReplies
@@ -19,12 +24,14 @@ from tensorway.protos.worker_pb2 import FromWorker, ToWorker
 
 log = logging.getLogger(__name__)
 
-# A GPU worker imports CuPy and compiles the kernel.
+# This is long because a GPU worker has to import CuPy and compile the kernel.
 _START_DEADLINE = 120.0
 _RESTART_PAUSE = 1.0
 
 
 class Supervisor(Protocol):
+    """Receives a worker's events. `Agent` implements it."""
+
     @property
     def lease_until(self) -> float: ...
 
@@ -33,7 +40,7 @@ class Supervisor(Protocol):
     def worker_progress(self, worker: "Worker", progress: RunProgress) -> None: ...
 
     def worker_lost(self, worker: "Worker", error: TensorwayError) -> None:
-        """Its process has ended, so it writes no more."""
+        """Called once the worker's process has exited, so it can no longer write."""
 
     def ports_changed(self) -> None: ...
 
@@ -54,22 +61,22 @@ class Worker:
         self._setup, self._environment = setup, environment
         self._deadlines, self._supervisor = deadlines, supervisor
         self._answers = AwaitedReplies[FromWorker.Answer]()
-        # What a replacement must map again.
+        # The memory that a replacement process must map again.
         self._mapped: dict[int, tuple[ToWorker.Map, Sequence[int]]] = {}
         self._up = asyncio.Event()
         self._missed_pings = 0
         self._killed_for: str | None = None
         self._process: subprocess.Popen[bytes] | None = None
-        self._keeper: asyncio.Task[None] | None = None
+        self._restart_task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         await self._spawn()
-        self._keeper = asyncio.create_task(self._keep_alive())
+        self._restart_task = asyncio.create_task(self._keep_alive())
 
     async def stop(self) -> None:
-        if self._keeper is not None:
-            self._keeper.cancel()
-            await asyncio.gather(self._keeper, return_exceptions=True)
+        if self._restart_task is not None:
+            self._restart_task.cancel()
+            await asyncio.gather(self._restart_task, return_exceptions=True)
         await self._reap()
 
     def send(self, message: ToWorker, fds: Sequence[int] = ()) -> None:
@@ -77,7 +84,10 @@ class Worker:
         self._frames.send(message, fds)
 
     async def ask(self, message: ToWorker, fds: Sequence[int] = ()) -> FromWorker.Answer:
-        """Ends with the answer or with the process, which is killed if it stops answering pings."""
+        """Waits until the worker answers or dies.
+
+        It needs no timeout, because a worker that stops answering pings is killed.
+        """
         if self._process is None:
             raise TensorwayError(f"{self.label} has died")
         with self._answers.expect() as (message.id, future):
@@ -101,7 +111,11 @@ class Worker:
                 await self.ask(ToWorker(unmap=memory))
 
     def ping(self) -> None:
-        """Counted, not timed, so that an agent that was itself held up blames nobody."""
+        """Pings the worker, or kills it if it has missed too many pings.
+
+        Pings are counted rather than timed, so that an agent that was itself paused does not blame
+        its workers.
+        """
         if self.port is None:
             return
         self._missed_pings += 1
@@ -122,7 +136,7 @@ class Worker:
     async def _spawn(self) -> None:
         self._process, sock = start_child("tensorway.nodeagent.workers.main", self._environment)
         self._closed = closed = asyncio.Event()
-        self._frames = Frames(sock, self._on_frame, lambda: self._on_close(closed))
+        self._frames = FramedSocket(sock, self._on_frame, lambda: self._on_close(closed))
         self._missed_pings, self._killed_for = 0, None
         self.plans.clear()
         try:

@@ -1,4 +1,8 @@
-"""A worker process: one backend, driven by its agent."""
+"""The worker process, which runs one backend and carries out its agent's commands.
+
+`handle` starts it. Every message from the agent renews the lease under which the backend may write.
+The process exits as soon as the agent's socket closes.
+"""
 
 import contextlib
 import json
@@ -132,5 +136,6 @@ def _make_backend(setup: ToWorker.Setup, lease: Lease) -> Backend:
 
 if __name__ == "__main__":
     WorkerService(this_child(sys.argv)).serve()
-    # At once: nothing may write to a user's memory once the agent has gone.
+    # Exit without waiting for threads: nothing may write to a user's memory once the agent has
+    # gone.
     os._exit(0)

@@ -20,7 +20,7 @@ from tensorway.protos.worker_pb2 import ToWorker
 _TRACE_DEADLINE = 3.0
 
 
-class Workers:
+class WorkerPool:
     def __init__(
         self, node: Node, token: str | None, deadlines: Deadlines, supervisor: Supervisor
     ) -> None:
@@ -59,7 +59,7 @@ class Workers:
     async def stop(self) -> None:
         await asyncio.gather(*(worker.stop() for worker in self))
 
-    # The rest is telemetry's `Children`, called from its threads.
+    # The remaining methods implement telemetry's `Children`, and are called from its threads.
 
     def counters(self) -> list[dict[str, dict[str, int]]]:
         return [worker.counter_values() for worker in self]
@@ -81,6 +81,7 @@ async def _trace_of(worker: Worker) -> bytes:
 
 
 def _groups(node: Node) -> Iterator[tuple[list[str], dict[str, str]]]:
+    """For each worker, its devices and the variables to add to its environment."""
     if hosts := [device.name for device in node.devices if not device.is_gpu]:
         yield hosts, {}
     served = (m.address for m in node.networks if node.gpu_transport(m.network) is Transport.NCCL)

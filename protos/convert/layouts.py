@@ -14,7 +14,7 @@ from tensorway.core.tensors.layout import Catalog, Holding, RankLayout, SetLayou
 from tensorway.protos import values_pb2 as pb
 from tensorway.protos.convert.values import decode_device_id, encode_device_id
 
-# A thousand ranks mostly send the same catalog: it is packed, parsed and kept once.
+# Most ranks of a set have the same catalog, so each catalog is encoded, decoded and stored once.
 _packed: weakref.WeakKeyDictionary[Catalog, bytes] = weakref.WeakKeyDictionary()
 _parsed: weakref.WeakValueDictionary[bytes, Catalog] = weakref.WeakValueDictionary()
 

@@ -1,4 +1,7 @@
-"""Splits a request for pages into what stays the same and what changes each time."""
+"""Splits a request to copy pages into its page indices and everything else, which is its form.
+
+Requests with the same form can use the same plan.
+"""
 
 from typing import NamedTuple
 
@@ -11,13 +14,15 @@ Lists = dict[str, NDArray[np.int64]]
 
 
 class PageRequest(NamedTuple):
-    form: bytes  # equal for requests that differ only in their lists
+    form: bytes  # equal for requests that differ only in their page indices
     reads: Lists
     writes: Lists
 
 
 def split_page_request(request: Copy) -> PageRequest | None:
-    """None unless it is an untagged copy to one set, with a list per dimension on each side."""
+    """Returns None unless the request is an untagged copy to one set, with a list of indices for
+    each selected dimension on both sides.
+    """
     if request.tag or len(request.destinations) != 1 or not request.source.dims:
         return None
     form = Copy()

@@ -14,7 +14,7 @@ _WIDTHS = (1, 2, 4, 8)
 
 
 def encode_table(columns: Sequence[NDArray[Any]]) -> pb.Table:
-    """Most columns of a plan are constant or count up, so their differences are tiny."""
+    """Stores differences between rows, which are tiny: most columns are constant or count up."""
     values = np.array(columns, np.int64)
     differences = values.copy()
     differences[:, 1:] -= values[:, :-1]
@@ -30,7 +30,7 @@ def encode_table(columns: Sequence[NDArray[Any]]) -> pb.Table:
 
 
 def decode_table(message: pb.Table, column_count: int) -> NDArray[np.int64]:
-    """[column, row]. Raises ValueError or zlib.error if the message is malformed."""
+    """Returns an array of [column, row]. A malformed message raises ValueError or zlib.error."""
     rows, widths = message.rows, message.widths
     if len(widths) != column_count or not set(widths) <= {0, *_WIDTHS}:
         raise ValueError("a table has the wrong columns")

@@ -38,7 +38,7 @@ from tensorway.protos.convert.values import (
     encode_topology,
 )
 
-# The nodes of equal replicas share one piece table, which is packed once.
+# The nodes of equal replicas share one piece table, so it is encoded only once.
 _packed_pieces: weakref.WeakKeyDictionary[PieceTable, pb.PieceTable] = weakref.WeakKeyDictionary()
 
 
@@ -74,7 +74,7 @@ def _encode_rows(rows: Sequence[tuple[int, ...]], width: int) -> pb.Table:
 
 
 def _encode_records(parts: list[NDArray[np.void]], dtype: np.dtype[Any]) -> pb.Table:
-    # Joined as bytes, since NumPy joins structured arrays field by field.
+    # Join them as bytes, because NumPy would join structured arrays slowly, field by field.
     records = np.frombuffer(b"".join(part.tobytes() for part in parts), dtype)
     return encode_table([records[name] for name in dtype.names or ()])
 
@@ -184,7 +184,7 @@ def _decode_pieces(message: pb.PieceTable) -> PieceTable:
 
 
 def encode_problem(topology: Topology, problem: CopyProblem) -> bytes:
-    """Equal ranks, and the catalog that unequal ones share, are written once."""
+    """Writes each distinct rank layout, and each distinct catalog, only once."""
     message = pb.Problem(
         topology=encode_topology(topology),
         names=None if problem.names is None else values_pb2.Names(names=sorted(problem.names)),

@@ -1,4 +1,4 @@
-"""Carries messages over gRPC and Unix sockets, without looking inside them.
+"""Carries messages over gRPC and Unix sockets, and matches replies to their requests.
 
-It may import only `core`.
+It does not look inside the messages, and may import only `core`.
 """

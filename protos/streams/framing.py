@@ -1,4 +1,8 @@
-"""Length-prefixed messages, with descriptors, on a Unix stream socket."""
+"""Sends length-prefixed messages, with file descriptors, over a Unix stream socket.
+
+Every local socket uses this framing: between an agent and its clients, workers and job loaders. A
+message must not serialize to zero bytes, because the reader does not deliver an empty frame.
+"""
 
 import array
 import contextlib
@@ -14,9 +18,10 @@ from google.protobuf.message import Message
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_DESCRIPTORS, MAX_MESSAGE_BYTES, check_limit
 
-# A body's length and how many descriptors go with it. A frame with no body only carries them.
+# The header holds the body's length and the number of descriptors that belong to it. The
+# descriptors are sent first, in frames that have no body.
 _HEADER = struct.Struct("<II")
-# The kernel passes at most 253 in one call.
+# The kernel passes at most 253 descriptors in one call.
 _BATCH = 250
 _ANCILLARY_BYTES = socket.CMSG_SPACE(_BATCH * 4)
 
@@ -24,7 +29,7 @@ Frame = tuple[bytes, list[int]]
 
 
 def packets(message: Message, fds: Sequence[int] = ()) -> Iterator[Frame]:
-    """What to write, in order, and the descriptors that go with each write."""
+    """The writes that send one message, in order, each with the descriptors to pass with it."""
     body = message.SerializeToString()
     check_limit("MAX_MESSAGE_BYTES", MAX_MESSAGE_BYTES, len(body), "bytes in a message")
     check_limit("MAX_DESCRIPTORS", MAX_DESCRIPTORS, len(fds), "shared buffers")
@@ -45,7 +50,10 @@ class FrameReader:
         self._fds: deque[int] = deque()
 
     def read(self) -> list[Frame]:
-        """The frames that one receive completes. The caller owns their descriptors."""
+        """Receives once, and returns the frames that are now complete.
+
+        The caller owns their descriptors.
+        """
         data, ancillary, flags, _ = self._socket.recvmsg(
             1 << 16, _ANCILLARY_BYTES, socket.MSG_CMSG_CLOEXEC
         )
@@ -67,7 +75,7 @@ class FrameReader:
         return frames
 
     def read_some(self) -> list[Frame]:
-        """At least one frame, from a blocking socket."""
+        """Reads from a blocking socket until at least one frame is complete."""
         while not (frames := self.read()):
             pass
         return frames
@@ -92,7 +100,7 @@ class FrameReader:
 
 
 class FrameWriter:
-    """Blocking, for any number of threads."""
+    """Writes to a blocking socket. Any number of threads may share it."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
@@ -108,7 +116,7 @@ class FrameWriter:
                     else:
                         self._socket.sendall(data, socket.MSG_NOSIGNAL)
             except OSError:
-                # Half a frame may be out, so nothing can follow it.
+                # Part of a frame may have been sent, so the stream cannot be used again.
                 with contextlib.suppress(OSError):
                     self._socket.shutdown(socket.SHUT_RDWR)
                 raise

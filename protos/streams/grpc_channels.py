@@ -1,4 +1,7 @@
-"""gRPC channels to the coordinator, with the token and certificates of an `Access`."""
+"""Opens gRPC channels to the coordinator, for agents and for the command line.
+
+The token and the certificates come from an `Access`.
+"""
 
 from typing import Any
 
@@ -30,7 +33,7 @@ _REFUSALS = (
 
 def open_channel(address: Address, access: Access, api: Any = grpc) -> Any:
     """A channel of `api`, which is `grpc` or `grpc.aio`."""
-    # The scheme keeps a host called "unix" a host.
+    # Without the scheme, gRPC would take a host called "unix" for a Unix socket.
     target = f"dns:///{address}"
     if access.tls_ca is None and access.tls_cert is None:
         return api.insecure_channel(target, _CHANNEL_OPTIONS)
@@ -43,7 +46,7 @@ def call_metadata(access: Access) -> tuple[tuple[str, str], ...]:
 
 
 def rpc_error(error: Any, address: Address) -> TensorwayError:
-    """An InputError if the coordinator said no, so that asking again is pointless."""
+    """Converts a gRPC error. A refusal becomes an InputError, since retrying would not help."""
     if error.code() in _REFUSALS:
         return InputError(f"the coordinator at {address} refused: {error.details()}")
     return TensorwayError(f"cannot reach the coordinator at {address}: {error.details()}")

@@ -1,4 +1,7 @@
-"""Messages on their way to a gRPC stream."""
+"""Queues the messages for a gRPC stream, so that they can be sent in batches.
+
+The agent and the coordinator keep one for each stream. Messages leave in the order they were put.
+"""
 
 import asyncio
 import contextlib
@@ -13,7 +16,7 @@ _BATCH_BYTES = 1 << 20
 
 
 class Outbox(Generic[M]):
-    """Any thread puts; the loop that made it takes all that has gathered, as one gRPC message."""
+    """Any thread may `put`. Only the loop that created the outbox may `take`."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()

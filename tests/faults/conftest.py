@@ -3,6 +3,6 @@ import pytest
 
 @pytest.fixture
 def rig(cluster):
-    """The module's own `cluster`, which is whole again after each test."""
+    """The test module's shared `cluster`, which is restored after each test."""
     yield cluster
     cluster.end_test()

@@ -1,4 +1,4 @@
-"""Imported by a coordinator as it starts, this makes its Executor misbehave for some sets."""
+"""A coordinator imports this as it starts, to make its Executor fail or stall for certain sets."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Nobody gets in without the secret."""
+"""The daemons refuse every connection that lacks the token or a trusted certificate."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""A failure echoes along its connections, and only its cause may be avoided next time."""
+"""One failure makes its neighbours fail too, but a retry must avoid only the original cause."""
 
 from tensorway.coordinator.faults import blame, stuck_links
 from tensorway.core.errors import LinkError, TensorwayError

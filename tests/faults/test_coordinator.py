@@ -1,4 +1,4 @@
-"""The coordinator under repeated, cancelled, excessive and exploding requests."""
+"""The coordinator survives requests that are repeated, cancelled, too many, or that raise."""
 
 import contextlib
 import queue
@@ -29,7 +29,7 @@ def cluster(tmp_path_factory):
     (folder / "sitecustomize.py").write_text(
         "import sys\nif 'coordinator' in sys.orig_argv:\n    import tests.faults.sabotage\n"
     )
-    # So small that a chunk of 256 bytes needs them all.
+    # These registers are so small that a chunk of 256 bytes needs all of them.
     text = "registers: {count: 1, size: 256}" + PAIR
     with Rig(folder, text, env={"PYTHONPATH": str(folder)}) as cluster:
         yield cluster

@@ -1,4 +1,4 @@
-"""Each kind of fault once with no deadline given, all at the same time."""
+"""Each kind of fault ends its transfer within the default deadline. All the cases run at once."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -37,7 +37,7 @@ def seconds_to_fail(transfer, *words):
 
 
 def lose_a_daemon(rig, node):
-    # Hints that differ keep it out of the others' broadcast.
+    # Different hints keep this copy from sharing a plan with the other cases' copies.
     hints = tw.Hints(chunk_size=CHUNK, max_paths=1 + list(VICTIMS).index(node))
     policy, rollout = rig.group("hub", "policy", version=1), rig.group(node, "rollout")
     (pull,) = rollout.start_pull(policy, hints=hints)
@@ -77,7 +77,7 @@ def test_every_fault_is_reported_within_ten_seconds(tmp_path_factory):
 
 
 def test_a_pulled_data_cable_is_reported_within_ten_seconds(tmp_path):
-    """The agent still reaches its coordinator, and a second relay offers a way that is none."""
+    """The agent still reaches its coordinator. A second relay only seems to offer a route."""
     if reason := netns.unavailable():
         pytest.skip(reason)
     (declared := tmp_path / "declared.yaml").write_text(SHAPED)

@@ -1,4 +1,4 @@
-"""What an agent does with a local client that is not our library, and gets everything wrong."""
+"""An agent survives a local client that bypasses our library and sends malformed requests."""
 
 import contextlib
 import fcntl
@@ -74,7 +74,7 @@ def memfd(size=SIZE, seals=linux.F_SEAL_SHRINK):
 
 
 def attach(name="raw", size=SIZE, segment=0, offset=0, stride=1, attachment=None):
-    """Of one tensor of SIZE bytes."""
+    """An attach request for one tensor of SIZE bytes."""
     message = pb.ToAgent(id=1, attach=pb.Attach(timeout=WAIT))
     rank = message.attach.rank
     rank.set, rank.world_size, rank.device, rank.versioned = name, 1, "cpu:0", True
@@ -96,7 +96,7 @@ def attached(rig):
 
 @pytest.fixture
 def unharmed(rig):
-    """Afterwards the agent has the same worker and stream, has leaked nothing, and still copies."""
+    """Checks afterwards that the agent kept its worker and stream, leaked nothing, and copies."""
     policy, rollout = rig.group("trainer", "policy", version=1), rig.group("serve", "rollout")
     rollout.pull(policy)
     agent = psutil.Process(rig.process("serve").pid)

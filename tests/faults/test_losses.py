@@ -34,7 +34,7 @@ FAULTS = [
     ("freeze", "worker"),
 ]
 REUSED = 0xDEADBEEF
-# Left alone, a slow copy of it would go on well past the deadline.
+# A slow copy of this pool would last well past the deadline if nothing stopped it.
 POOL = (16384, 1024)
 
 

@@ -1,4 +1,4 @@
-"""The pages of promises name only tests that exist, and limits as the code has them."""
+"""The docs' promises name only tests that exist, and state the limits that the code has."""
 
 import re
 from pathlib import Path

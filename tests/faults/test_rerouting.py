@@ -1,4 +1,4 @@
-"""When another way exists, a fresh attempt takes it."""
+"""When a route fails and another exists, a new attempt takes the other."""
 
 import pytest
 
@@ -24,7 +24,7 @@ def cluster(tmp_path_factory):
 
 
 def rehearse(rig, source, *groups, hints=SLOWLY):
-    """Copies with no fault, to learn the route; then starts the same copy, onto zeros."""
+    """Copies once with no fault to learn the route, then starts the same copy onto zeros."""
     client, names = rig.client("serve-b"), [group.name for group in groups]
     route = hops(client.copy(source, names, 1, hints=tw.Hints(chunk_size=4096)).wait(WAIT))
     for group in groups:
@@ -65,7 +65,8 @@ def test_one_of_several_sources_is_lost(rig, lost):
     mirror = rig.remote("relay-a", unique("mirror"))
     mirror.call("pull", name, 1)
     assert mirror.call("read", WAIT) == 1
-    # A source has nothing to wait for, so it needs smaller chunks still to be caught at work.
+    # A source never waits, so it needs even smaller chunks to still be running when the fault
+    # comes.
     copy, route = rehearse(rig, name, rollout, hints=tw.Hints(chunk_size=32))
     assert {("relay-a", "serve-a"), ("trainer", "relay-b")} <= route
     assert ("trainer", "relay-a") not in route

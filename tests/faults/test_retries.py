@@ -27,7 +27,7 @@ def test_retries_back_off_once_no_pull_depends_on_them(monkeypatch, lost_for, lo
             raise EnoughError
 
     async def wait(address):
-        waiting = link.Link(AgentConfig(address, "a"))
+        waiting = link.CoordinatorLink(AgentConfig(address, "a"))
         if lost_for is not None:
             waiting.heard_at = time.monotonic() - lost_for
         await waiting.describe_node()

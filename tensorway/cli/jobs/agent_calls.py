@@ -1,4 +1,8 @@
-"""Requests to the job hosts of many nodes at once."""
+"""Sends a job's requests to the agents of many nodes at once, through the coordinator.
+
+The commands that run, plan or release jobs use it. Used as a context manager, it releases the sets
+that the job did not keep, however the command ends.
+"""
 
 import contextlib
 from collections.abc import Iterable, Mapping
@@ -29,13 +33,16 @@ class NodeCalls:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Nothing that was not kept remains. A node that is still busy is told by the session."""
+        """Releases the sets that were not kept.
+
+        A node that is still busy is skipped, and releases them when the session ends.
+        """
         with contextlib.suppress(TensorwayError):
             self._asked -= {node for node, call in self._latest.items() if not call.done()}
             self.finish()
 
     def ask(self, requests: Mapping[str, pb.Request]) -> dict[str, pb.Reply]:
-        """Raises the first error, without waiting for the other nodes."""
+        """Returns each node's reply. Raises the first error without waiting for the other nodes."""
         calls = self._start(requests)
         done, _ = futures.wait(calls.values(), self._timeout, futures.FIRST_EXCEPTION)
         replies = {}
@@ -49,14 +56,17 @@ class NodeCalls:
     def ask_each(
         self, requests: Mapping[str, pb.Request], timeout: float | None = None
     ) -> dict[str, pb.Reply | TensorwayError]:
-        """One node's failure leaves the others alone."""
+        """Returns each node's reply or error, so that one failure does not hide the others."""
         timeout = self._timeout if timeout is None else timeout
         calls = self._start(requests)
         futures.wait(calls.values(), timeout)
         return {node: _outcome(node, call, timeout) for node, call in calls.items()}
 
     def finish(self, keep: Iterable[str] = ()) -> dict[str, pb.Reply | TensorwayError]:
-        """Releases all other sets before it returns. Ending the session does so too, but later."""
+        """Releases every set that is not in `keep`, and waits until that is done.
+
+        Ending the session would release them too, but only after the command had returned.
+        """
         request = pb.Request(finish=Names(names=keep))
         replies = self.ask_each(dict.fromkeys(self._asked, request), _FINISH_SECONDS)
         self._asked.clear()

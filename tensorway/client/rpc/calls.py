@@ -1,4 +1,9 @@
-"""Requests that await their replies."""
+"""The client's requests that are waiting for replies, and the rule for its timeouts.
+
+The connections to the agent and to the coordinator each keep a `Calls`. Users' threads open calls,
+and the connection's reading thread answers them. Each call gets exactly one reply: if the
+connection ends, that reply carries the error.
+"""
 
 import threading
 from concurrent.futures import Future
@@ -15,7 +20,7 @@ _LONGEST_TIMEOUT = 365 * 86_400.0
 
 
 def seconds(timeout: float | None) -> float:
-    """Every wait has a deadline, so None means the default."""
+    """Checks a user's timeout. None means the default, because every wait has a deadline."""
     if timeout is None:
         return DEFAULT_TIMEOUT
     if not isinstance(timeout, int | float | Real) or timeout != timeout:  # NaN
@@ -24,12 +29,13 @@ def seconds(timeout: float | None) -> float:
 
 
 class Call(Future[Reply]):
-    """Its result is the reply, even one that carries an error."""
+    """The future of one request. Its result is the reply, even if that reply carries an error."""
 
     def __init__(self, request_id: int) -> None:
         super().__init__()
         self.id = request_id
-        self.set_running_or_notify_cancel()  # so that no `await` can cancel it
+        # A running future cannot be cancelled, not even by a cancelled `await`.
+        self.set_running_or_notify_cancel()
 
     def reply(self, timeout: float, what: str) -> Reply:
         try:
@@ -42,12 +48,12 @@ class Call(Future[Reply]):
 
 
 class Requester(Protocol):
-    """A way to the coordinator."""
+    """Sends requests to the coordinator, either directly or through an agent."""
 
     def request(self, request: Request) -> Call: ...
 
     def notify(self, request: Request) -> None:
-        """For a request that has no reply."""
+        """Sends a request that has no reply."""
 
 
 class Calls:
@@ -73,6 +79,7 @@ class Calls:
             return self._pending.values()
 
     def refuse_more(self, error: TensorwayError) -> None:
+        """Makes every later `open` raise. The first error that is given is kept."""
         with self._lock:
             self.ended = self.ended or error
 

@@ -1,4 +1,8 @@
-"""A client's socket to its agent, with the thread that reads it."""
+"""A client's socket to its agent, and the thread that reads it.
+
+`Client` opens one, and any thread may send on it. If the agent dies or goes silent, every pending
+call fails. A copy's call fails only after the other nodes have had time to stop writing.
+"""
 
 import contextlib
 import os
@@ -17,8 +21,9 @@ from tensorway.protos.convert.values import decode_node
 from tensorway.protos.requests_pb2 import Reply, Request
 from tensorway.protos.streams.framing import FrameReader, FrameWriter
 
-# An agent that is only just starting has no socket yet; a mistyped path never will.
-_SOCKET_PATIENCE = 3.0
+# How long to wait for the socket to appear. An agent that is starting has none yet, but a mistyped
+# path should fail soon.
+_SOCKET_WAIT_SECONDS = 3.0
 
 _open: weakref.WeakSet["Connection"] = weakref.WeakSet()
 
@@ -29,7 +34,7 @@ class Connection:
     ) -> None:
         self._on_finalize = on_finalize
         self._calls = Calls()
-        self._moving: set[Call] = set()  # requests that may be moving bytes
+        self._copies: set[Call] = set()  # requests that may be moving bytes
         self._socket = _dial(path, timeout)
         self._reader, self._writer = FrameReader(self._socket), FrameWriter(self._socket)
         try:
@@ -65,20 +70,20 @@ class Connection:
     def request(self, request: Request) -> Call:
         call = self.call(pb.ToAgent(request=request))
         if request.HasField("copy"):
-            self._moving.add(call)
-            call.add_done_callback(lambda _: self._moving.discard(call))
+            self._copies.add(call)
+            call.add_done_callback(lambda _: self._copies.discard(call))
         return call
 
     def notify(self, request: Request) -> None:
         self.send(pb.ToAgent(request=request))
 
     def cancel_copies(self) -> None:
-        """Returns once none of this client's copies moves a byte."""
-        moving = list(self._moving.copy())
-        for call in moving:
+        """Cancels this client's copies, and waits until they stop or the deadline passes."""
+        copies = list(self._copies.copy())
+        for call in copies:
             self.notify(Request(cancel=call.id))
         until = time.monotonic() + self.deadlines.total
-        for call in moving:
+        for call in copies:
             with contextlib.suppress(TimeoutError):
                 call.result(max(until - time.monotonic(), 0))
 
@@ -89,8 +94,11 @@ class Connection:
         if threading.current_thread() is not self._thread:
             self._thread.join(self.deadlines.total)
 
-    def leave_to_parent(self) -> None:
-        """A forked child's copy of the socket would hide the parent's death from the agent."""
+    def close_after_fork(self) -> None:
+        """Closes a forked child's copy of the socket.
+
+        If it stayed open, the agent would not notice the parent's death.
+        """
         self._socket.close()
         self._calls = Calls()
         self._calls.refuse_more(InputError("a client does not survive a fork: connect again"))
@@ -104,11 +112,11 @@ class Connection:
         error = TensorwayError(f"the agent of node {self.node.name} has gone")
         self._calls.refuse_more(error)
         self._socket.close()
-        moving = self._moving.copy()
+        copies = self._copies.copy()
         error = self._calls.ended or error
-        self._calls.fail([call for call in self._calls.pending() if call not in moving], error)
-        if moving:
-            # Other nodes are only now being told to stop.
+        self._calls.fail([call for call in self._calls.pending() if call not in copies], error)
+        if copies:
+            # Other nodes are only now being told to stop, so give them time to.
             time.sleep(self.deadlines.drain)
         self._calls.fail(self._calls.pending(), error)
 
@@ -118,14 +126,15 @@ class Connection:
         except TimeoutError:
             waiting = select.poll()
             waiting.register(self._socket, select.POLLIN)
-            if not waiting.poll(0):  # otherwise it was this process that stood still
+            # If data is waiting, this process was paused, and the agent was not silent.
+            if not waiting.poll(0):
                 self._give_up_on_pending()
             return []
 
     def _give_up_on_pending(self) -> None:
         pending = self._calls.pending()
         for call in pending:
-            # For when it wakes: nobody is waiting for these any more.
+            # If the agent wakes, this tells it that nobody is waiting for the reply.
             self.send(pb.ToAgent(abandon=call.id))
         silent = f"has not answered for {self.deadlines.give_up:g} s"
         self._calls.fail(pending, TensorwayError(f"the agent of node {self.node.name} {silent}"))
@@ -147,7 +156,7 @@ class Connection:
 
 
 def _dial(path: str, timeout: float) -> socket.socket:
-    until = time.monotonic() + min(timeout, _SOCKET_PATIENCE)
+    until = time.monotonic() + min(timeout, _SOCKET_WAIT_SECONDS)
     while True:
         sock = socket.socket(socket.AF_UNIX)
         sock.settimeout(max(timeout, 0.001))
@@ -166,7 +175,7 @@ def _dial(path: str, timeout: float) -> socket.socket:
 
 def _after_fork() -> None:
     for connection in _open:
-        connection.leave_to_parent()
+        connection.close_after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)
