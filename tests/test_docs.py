@@ -1,10 +1,11 @@
-"""Runs the code in the README and the guides, and follows their links.
+"""Runs the code in the README and the guides, and checks the links and paths that they name.
 
 The code that needs Ray, torchrun or a shell runs in tests/deploy, and vLLM's in tests/torch_side.
 """
 
 import copy
 import re
+import subprocess
 
 import pytest
 
@@ -77,6 +78,28 @@ def test_every_link_leads_somewhere():
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
+
+
+def test_every_path_in_backticks_exists():
+    """A page may leave out a path's first folders, as in `faults/test_chaos.py`."""
+    listed = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    files = subprocess.check_output(listed, cwd=ROOT, text=True, timeout=60).splitlines()
+    paths = [file.split("/") for file in files]
+    known = {"/".join(p[i:j]) for p in paths for j in range(len(p) + 1) for i in range(j)}
+    top_folders = tuple({f"{path[0]}/" for path in paths if len(path) > 1})
+    named = [
+        (page, path)
+        for page in PAGES
+        for path in re.findall(r"`([\w.][\w./-]*)(?:::[^`]*)?`", without_code_blocks(page))
+        if path.startswith(top_folders) or re.search(r"\w\.(py|c|h|proto|md)$", path)
+    ]
+    assert named
+    known.add("coordinator/transfers")  # This is a track in a trace.
+    assert [
+        f"{page.name}: {path}"
+        for page, path in named
+        if path.rstrip("/") not in known and not (ROOT / path).exists()
+    ] == []
 
 
 def test_the_api_page_has_every_public_name():
