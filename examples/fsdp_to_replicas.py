@@ -45,7 +45,7 @@ def shard_for_serving(model, mesh):
 
 
 def train(client, model, tokens):
-    """Yields, after each step, the logits of the gathered weights."""
+    """Train, and after each step yield the logits of the gathered weights, for comparison."""
     optimizer, gathered = torch.optim.SGD(model.parameters(), lr=0.01), load_model()
     policy = client.attach("policy", model)
     for step in range(1, STEPS + 1):
@@ -64,7 +64,7 @@ def train(client, model, tokens):
 
 
 def serve(client, name, model, tokens, first_step):
-    """Yields, after each step, this replica's logits; None until it has joined."""
+    """Pull each step's weights and yield this replica's logits, or None before it has joined."""
     yield from [None] * (first_step - 1)
     weights = client.attach(name, model)
     for step in range(first_step, STEPS + 1):

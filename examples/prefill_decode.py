@@ -27,7 +27,7 @@ def load_model():
 
 
 def cache_shape(config):
-    """Of one layer: (kv, page, head, token, dim)."""
+    """Return the shape of one layer's cache: (kv, page, head, token, dim)."""
     return 2, PAGES, config.num_key_value_heads, PAGE_TOKENS, config.head_dim
 
 
@@ -79,8 +79,8 @@ def decode(socket, cached, last_token, pages, count, answer):
     answer.put(generated[1:])
 
 
-def route(client, layers, read, written):
-    """A third process asks for the copies. Each starts when its layer has been computed."""
+def request_copies(client, layers, read, written):
+    """Request a copy of each layer, which starts once prefill has computed that layer."""
     source, destination = client.tensors("prefill"), client.tensors("decode")
     return [
         client.copy(
@@ -115,7 +115,7 @@ def main():
             process.start()
         with tw.connect(cluster.socket("gateway")) as client:
             layers = AutoConfig.from_pretrained(MODEL).num_hidden_layers
-            for copy in route(client, layers, read, written):
+            for copy in request_copies(client, layers, read, written):
                 copy.wait(TIMEOUT)
         finished.set()
         tokens = answer.get(timeout=TIMEOUT)

@@ -1,4 +1,9 @@
-"""Copy sharded tensors between groups of processes that shard them differently."""
+"""Copy sharded tensors between groups of processes that shard them differently.
+
+Start with `connect`, which returns a `Client`. `Client.attach` shares this process's tensors as one
+rank of a named set. `TensorSet.pull` and `Client.copy` then copy between sets. `LocalCluster`,
+`RayCluster` and `TorchrunCluster` start the daemons that do the work.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -33,8 +38,9 @@ __all__ = [
     "connect",
 ]
 
-# Loaded at first use, so that no process pays for a part that it never touches.
-_HOMES = {
+# Each public name is imported on first use, which keeps `import tensorway` fast. A name that is not
+# listed here comes from `tensorway.client`.
+_MODULE_OF = {
     "Hints": "core.plans.problem",
     "LocalCluster": "launch.local",
     "RayCluster": "launch.ray",
@@ -47,7 +53,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'tensorway' has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"tensorway.{_HOMES.get(name, 'client')}"), name)
+    value = getattr(importlib.import_module(f"tensorway.{_MODULE_OF.get(name, 'client')}"), name)
     globals()[name] = value
     return value
 

@@ -1,6 +1,7 @@
-"""For two sides whose models differ, in their names, fused buffers or padding.
+"""Helpers for two sides whose models differ in their names, fused buffers or padding.
 
-Adapters describe tensors to the client, and import nothing of the daemons.
+They return views for `Client.attach`, and never copy. The subpackage `vllm` plugs Tensorway into
+vLLM. Adapters build on the client, and import nothing of the daemons.
 """
 
 from tensorway.adapters.fusing import fused, fused_qkv, padded, split, stacked

@@ -1,7 +1,8 @@
-"""Describes a rank's buffer as shards of the plain tensors that were packed into it.
+"""Describes one buffer of a rank as shards of the separate tensors that it contains.
 
-`tensor` is the buffer that one tensor-parallel `rank` of `world_size` holds. It may itself be
-sharded further, as a DTensor or Shards: then only what this process has of it is described.
+Users pass the results to `Client.attach`. In each helper, `tensor` is the buffer that one
+tensor-parallel `rank` of `world_size` holds. If that buffer is itself sharded, as a DTensor or a
+list of `Shard`s, only this process's part is described. The results are views, never copies.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,23 +18,27 @@ from tensorway.core.tensors.shard import Shard
 def split(
     tensor: Any, *, dim: int = 0, rank: int, world_size: int, size: int | None = None
 ) -> list[Shard]:
-    """A plain split along `dim`, as `torch.chunk` makes it. Give the whole `size` if uneven."""
+    """Describe `tensor` as chunk number `rank` of a tensor that `torch.chunk` split along `dim`.
+
+    `size` is the whole tensor's size along `dim`. It is needed only if the split is uneven.
+    """
     _check_rank(rank, world_size)
-    size = _Buffer(tensor, dim).length * world_size if size is None else size
+    size = _BufferCursor(tensor, dim).length * world_size if size is None else size
     return fused(tensor, {"size": size}, dim=dim, rank=rank, world_size=world_size)["size"]
 
 
 def fused(
     tensor: Any, sizes: Mapping[str, int], *, dim: int = 0, rank: int = 0, world_size: int = 1
 ) -> dict[str, list[Shard]]:
-    """This rank's chunk of each of several tensors, end to end, as of gate and up projections.
+    """Describe a buffer that holds this rank's chunk of several tensors, one after another.
 
-    `sizes` has each tensor's name and whole size along `dim`, in the buffer's order.
+    A fused gate and up projection is an example. `sizes` maps each tensor's name to its whole size
+    along `dim`, in the buffer's order. The result maps the same names to their shards.
     """
     _check_rank(rank, world_size)
-    buffer, parts = _Buffer(tensor, dim), {}
+    buffer, parts = _BufferCursor(tensor, dim), {}
     for name, size in sizes.items():
-        step = -(-_count(size, f"the size {name!r}", least=0) // world_size)
+        step = -(-_at_least(size, f"the size {name!r}", least=0) // world_size)
         parts[name] = buffer.take(range(size)[rank * step : (rank + 1) * step], size)
     if buffer.used != buffer.length:
         raise InputError(
@@ -54,17 +59,19 @@ def fused_qkv(
     world_size: int = 1,
     interleaved: bool = False,
 ) -> dict[str, list[Shard]]:
-    """This rank's query heads, then its key heads, then its value heads, under three `names`.
+    """Describe a buffer that holds this rank's query heads, then its key and its value heads.
 
-    With fewer KV heads than ranks, neighbouring ranks hold the same one. `interleaved` is
-    Megatron's order: each KV head's queries, its key and its value, then the next head's.
+    `names` are the three tensors' names, and the keys of the result. `heads` and `kv_heads` count
+    the whole model's heads. With fewer KV heads than ranks, neighbouring ranks hold the same one.
+    `interleaved` selects Megatron's order: one KV head's queries, key and value, then the next
+    head's.
     """
     if isinstance(names, str) or not len(names) == len(set(names)) == 3:
         raise InputError(f"names must be those of the query, key and value, not {names!r}")
     queries, keys = _heads_of(rank, world_size, heads, kv_heads)
-    buffer = _Buffer(tensor, dim)
-    width, rest = divmod(buffer.length, len(queries) + 2 * len(keys))
-    if rest:
+    buffer = _BufferCursor(tensor, dim)
+    width, remainder = divmod(buffer.length, len(queries) + 2 * len(keys))
+    if remainder:
         raise InputError(
             f"dimension {dim} of {buffer.shape} is not {len(queries)} query heads and twice "
             f"{len(keys)} KV heads of one size"
@@ -82,37 +89,39 @@ def fused_qkv(
 
 
 def padded(tensor: Any, size: int, *, dim: int = 0, rank: int = 0) -> list[Shard]:
-    """A tensor of `size` that was padded, then split evenly, as a vocabulary is.
+    """Describe this rank's share of a tensor that was padded and then split evenly.
 
-    The padding is neither read nor written.
+    A vocabulary is an example. `size` is the size along `dim` without the padding, which is neither
+    read nor written.
     """
-    buffer = _Buffer(tensor, dim)
-    start = _count(rank, "rank", least=0) * buffer.length
-    return buffer.take(range(_count(size, "size"))[start : start + buffer.length], size)
+    buffer = _BufferCursor(tensor, dim)
+    start = _at_least(rank, "rank", least=0) * buffer.length
+    return buffer.take(range(_at_least(size, "size"))[start : start + buffer.length], size)
 
 
 def stacked(tensor: Any, names: Iterable[str]) -> dict[str, list[Shard]]:
-    """Tensors that are stacked along the first dimension, as experts are, each under its name.
+    """Describe each index of the buffer's first dimension as its own tensor, such as an expert.
 
-    The results can be given to the other helpers, for experts that are also fused or split.
+    The result maps each of `names` to its shards. Pass those to the other helpers if the experts
+    are also fused or split.
     """
-    buffer, every = _Buffer(tensor, 0), list(names)
+    buffer, all_names = _BufferCursor(tensor, 0), list(names)
     if len(buffer.shape) < 2:
         raise InputError(f"a stack needs at least two dimensions, and this is {buffer.shape}")
-    if isinstance(names, str) or not len(every) == len(set(every)) == buffer.length:
+    if isinstance(names, str) or not len(all_names) == len(set(all_names)) == buffer.length:
         raise InputError(f"a stack of shape {buffer.shape} needs {buffer.length} different names")
-    return {name: [_unstacked(shard) for shard in buffer.take(range(1), 1)] for name in every}
+    return {name: [_drop_first_dim(shard) for shard in buffer.take(range(1), 1)] for name in all_names}
 
 
-def _unstacked(shard: Shard) -> Shard:
+def _drop_first_dim(shard: Shard) -> Shard:
     data, shape = shard.data, shard.shape[1:]
-    # With no row, this one of the stack lies on another process.
+    # A shard with no rows means that another process holds this tensor of the stack.
     view = data[0] if data.shape[0] else data.reshape((0,) * len(shape))
     return Shard(view, shape, shard.offset[1:], shard.dims[1:])
 
 
-class _Buffer:
-    """Hands out consecutive stretches of one dimension."""
+class _BufferCursor:
+    """Walks along one dimension of a buffer, and cuts it into consecutive parts."""
 
     def __init__(self, tensor: Any, dim: int) -> None:
         self._shards = shards_of(tensor)
@@ -125,7 +134,7 @@ class _Buffer:
         self.length, self.used = self.shape[dim], 0
 
     def take(self, indices: range, size: int) -> list[Shard]:
-        """The next stretch, as these `indices` of a tensor whose dimension has `size`."""
+        """Return the next part, as the `indices` of a global tensor whose dimension has `size`."""
         dim, start = self._dim, self.used
         self.used += len(indices)
         taken = []
@@ -135,15 +144,16 @@ class _Buffer:
             index = slice(low - at, high - at) if low < high else slice(0)
             view = (data.detach() if is_torch(data) else data)[(slice(None),) * dim + (index,)]
             offset = indices.start + low - start if low < high else 0
-            place = _with(shard.shape, dim, size), _with(shard.offset, dim, offset)
+            place = _replace_at(shard.shape, dim, size), _replace_at(shard.offset, dim, offset)
             taken.append(Shard(view, *place, shard.dims))
-        # One empty shard stays, so that the name is still known and the result still has a shape.
+        # Drop empty shards, but keep one if all are empty, so that the tensor keeps its shape.
         return [shard for shard in taken if shard.data.shape[dim]] or taken[:1]
 
 
 def _heads_of(rank: int, world_size: int, heads: int, kv_heads: int) -> tuple[range, range]:
+    """Return the query heads and the KV heads that this rank holds."""
     _check_rank(rank, world_size)
-    if _count(heads, "heads") % _count(kv_heads, "kv_heads"):
+    if _at_least(heads, "heads") % _at_least(kv_heads, "kv_heads"):
         raise InputError(f"{heads} heads cannot be grouped under {kv_heads} KV heads")
     if heads % world_size or max(kv_heads, world_size) % min(kv_heads, world_size):
         raise InputError(
@@ -155,15 +165,15 @@ def _heads_of(rank: int, world_size: int, heads: int, kv_heads: int) -> tuple[ra
 
 
 def _check_rank(rank: int, world_size: int) -> None:
-    if _count(rank, "rank", least=0) >= _count(world_size, "world_size"):
+    if _at_least(rank, "rank", least=0) >= _at_least(world_size, "world_size"):
         raise InputError(f"there is no rank {rank} with world_size={world_size}")
 
 
-def _count(value: int, what: str, least: int = 1) -> int:
+def _at_least(value: int, what: str, least: int = 1) -> int:
     if whole_number(value, what) < least:
         raise InputError(f"{what} must be at least {least}, not {value}")
     return value
 
 
-def _with(values: tuple[int, ...], dim: int, value: int) -> tuple[int, ...]:
+def _replace_at(values: tuple[int, ...], dim: int, value: int) -> tuple[int, ...]:
     return (*values[:dim], value, *values[dim + 1 :])

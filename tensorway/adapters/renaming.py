@@ -12,11 +12,14 @@ Rules = Mapping[str, str | None] | Callable[[str], str | None]
 
 
 def rename(tensors: Any, rules: Rules) -> Any:
-    """`tensors` under other names, ready for `attach`.
+    """Return `tensors` under new names, ready for `Client.attach`.
 
-    `rules` maps regular expressions to replacements, applied in order, or is a function of a name.
-    None leaves a tensor out. A mapping gives a mapping; a module or a function gives a function,
-    so that `attach` still follows it.
+    `rules` maps regular expressions to replacements, which are applied in order. It may instead be
+    a function from the old name to the new. A replacement or result of None leaves the tensor out,
+    and a regular expression that matches no name is an error.
+
+    For a mapping, the result is a mapping. For a module or a function it is a function, so that the
+    set still notices when tensors are replaced.
     """
     named = named_tensors(tensors)
     if not callable(rules):

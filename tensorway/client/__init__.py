@@ -1,7 +1,8 @@
-"""What runs inside the user's processes: `Client`, `TensorSet` and `Transfer`.
+"""The library that runs inside the user's processes: `Client`, `TensorSet` and `Transfer`.
 
-It talks to the local agent through `rpc`, and shares the user's arrays through `memory`. It must
-load no torch, CuPy or gRPC until it needs one, and imports nothing of the daemons.
+It talks to the node's agent through `rpc`, and shares the user's arrays through `memory`. `control`
+is the command line's direct session with the coordinator. The package imports nothing of the
+daemons, and must not load torch, CuPy or gRPC until it needs them.
 """
 
 from tensorway.client.client import Client, connect

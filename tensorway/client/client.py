@@ -1,4 +1,9 @@
-"""A process's connection to the agent of its node."""
+"""`connect` and `Client`: where a user's process starts.
+
+A client owns one connection to its node's agent, and the sets that were attached through it. The
+agent sends it a `Finalize` message when a copy into one of those sets needs a last step in this
+process, such as moving staged bytes into the user's arrays or running `after`.
+"""
 
 import math
 import os
@@ -11,7 +16,7 @@ import numpy as np
 from tensorway.client.memory.attachment import Attachment
 from tensorway.client.memory.collect import collect, named_tensors
 from tensorway.client.memory.devices import choose_device
-from tensorway.client.memory.placement import Policy
+from tensorway.client.memory.mapped import AttachOptions
 from tensorway.client.memory.staging import allocate_on, array_over
 from tensorway.client.rpc.calls import seconds
 from tensorway.client.rpc.connection import Connection
@@ -38,9 +43,12 @@ Side = Selection | TensorSet | str
 def connect(
     socket_path: str | os.PathLike[str] | None = None, *, timeout: float = 60.0
 ) -> "Client":
-    """Connect to this node's agent.
+    """Connect to the agent of this node, and return a `Client`.
 
-    That is the one named, or TENSORWAY_AGENT, or a `RayCluster`'s, or the only one running.
+    The agent's socket is the first of these that is given or found: `socket_path`, the environment
+    variable TENSORWAY_AGENT, the agent that a `RayCluster` runs on this Ray node, or the only
+    socket in the default folder. `timeout` is how many seconds the agent may take to answer, here
+    and in each `attach`.
     """
     timeout = seconds(timeout)
     named = None if socket_path is None else system_text(socket_path, "the agent's socket")
@@ -49,7 +57,11 @@ def connect(
 
 
 class Client:
-    """Made by `connect`. Any thread may use it; a forked child must connect anew."""
+    """A connection to this node's agent, returned by `connect`. `node` is the node's name.
+
+    Any thread may use a client. A forked child must connect again, and so must a process whose
+    agent has restarted. A `with` block closes the client at its end.
+    """
 
     def __init__(self, socket_path: str, timeout: float) -> None:
         self._sets: dict[int, TensorSet] = {}
@@ -76,53 +88,67 @@ class Client:
         snapshots: int = 0,
         snapshot_dtype: Any = None,
     ) -> TensorSet:
-        """Join the set `name` with this rank's shards. It never waits for other ranks.
+        """Add this process's tensors to the set `name` as one rank, and return its `TensorSet`.
 
-        `tensors` is a mapping of names to tensors, a torch module, or a function that returns
-        either. torch's host tensors move into shared memory in place, unless `share` is false.
-        With `snapshots`, each `write` ends by taking a copy, which is what others read.
+        It does not wait for the other ranks.
+
+        - `tensors` is a mapping of names to tensors, a torch module, or a function that returns
+          either. A tensor is a NumPy, torch or CuPy array, a DTensor, a `Shard`, or a list of them.
+        - `rank` and `world_size` default to this process's place in the DTensors' mesh, or to 0 and
+          1 if there is no DTensor.
+        - `device` is `cpu:N` or `cuda:N`, as the agent numbers them. It defaults to where the data
+          is.
+        - `versioned=False` makes a set without versions or locks, such as a KV cache.
+        - `share=False` leaves torch's host tensors where they are, and stages them and GPU tensors
+          through a second copy. By default, torch's host tensors move into shared memory.
+        - `snapshots=N` keeps N spare copies. Each `write` ends by filling one, and other sets read
+          those. `snapshot_dtype` casts wider floating-point tensors in them.
         """
         check_name(name, "a set's name")
         named = named_tensors(tensors)
-        rank, world_size = _position(name, named, rank, world_size)
-        who = f"rank {rank} of {name}"
-        collected = collect(named, who)
-        chosen = choose_device(self._connection.node, device, collected.views)
-        snapshots, narrow = _snapshots(snapshots, snapshot_dtype, versioned)
-        policy = Policy(who, chosen, bool(versioned), bool(share), snapshots, narrow)
-        attachment = Attachment(self._connection, tensors, collected, policy)
+        rank, world_size = _rank_and_world_size(name, named, rank, world_size)
+        label = f"rank {rank} of {name}"
+        shards = collect(named, label)
+        chosen = choose_device(self._connection.node, device, shards.views)
+        snapshots, cast_to = _check_snapshots(snapshots, snapshot_dtype, versioned)
+        options = AttachOptions(label, chosen, bool(versioned), bool(share), snapshots, cast_to)
+        attachment = Attachment(self._connection, tensors, shards, options)
         identity = name, rank, world_size
         handle = TensorSet(self._connection, attachment, identity, self._forget)
-        # Known before the agent answers: a waiting copy may be delivered first.
+        # Register the handle first, because a waiting copy may be delivered to it before the agent
+        # answers the attach.
         self._sets[attachment.id] = handle
-        described = Rank(
+        rank_message = Rank(
             set=name,
             rank=rank,
             world_size=world_size,
             device=chosen.name,
-            versioned=policy.versioned,
+            versioned=options.versioned,
             snapshots=snapshots,
         )
         try:
-            attachment.attach(described, self._timeout)
+            attachment.attach(rank_message, self._timeout)
         except BaseException:
             self._forget(attachment.id)
             raise
         return handle
 
     def empty(self, shape: int | Sequence[int], dtype: Any, device: str | None = None) -> Any:
-        """A NumPy array, or on a GPU a CuPy one, that is shared with the agent from the start."""
+        """Allocate an array that the agent can map directly, so that it never needs staging.
+
+        It is a NumPy array on the host, and a CuPy array if `device` is a GPU.
+        """
         sizes: Any = shape if isinstance(shape, Sequence) or np.ndim(shape) else (shape,)
         extent = tuple(whole_number(size, "a size") for size in sizes)
         check_limit("MAX_DIMS", MAX_DIMS, len(extent), "dimensions")
         if min(extent, default=0) < 0:
             raise InputError(f"a shape cannot be {extent}")
-        kind, chosen = DType.of(dtype), choose_device(self._connection.node, device)
-        buffer, _ = allocate_on(chosen, math.prod(extent) * kind.itemsize)
-        return array_over(buffer, 0, extent, kind)
+        element_type, chosen = DType.of(dtype), choose_device(self._connection.node, device)
+        buffer, _ = allocate_on(chosen, math.prod(extent) * element_type.itemsize)
+        return array_over(buffer, 0, extent, element_type)
 
     def tensors(self, name: str) -> Selection:
-        """The set called `name`, wherever its ranks are."""
+        """Return a `Selection` of the whole set `name`. The set need not exist yet."""
         return Selection(name)
 
     def copy(
@@ -137,10 +163,14 @@ class Client:
         verify: bool = False,
         hints: Hints | None = None,
     ) -> Transfer:
-        """Copy one set to another, or to many as one broadcast.
+        """Start a copy from `source` to `destination`, and return its `Transfer` at once.
 
-        The destination's ranks can wait for `tag` to arrive. With `when_ready`, the copy first
-        waits for the source's ranks to say that the tag is ready.
+        Each side is a set's name, a `TensorSet` or a `Selection`, on any node. A list of
+        destinations makes one broadcast. `version`, `min_version`, `verify` and `hints` are as in
+        `TensorSet.pull`.
+
+        With a `tag`, the destination's ranks can wait for the copy with `TensorSet.arrival`. With
+        `when_ready` too, it starts only once the source's ranks have called `TensorSet.ready`.
         """
         one = isinstance(destination, str | bytes) or not isinstance(destination, Iterable)
         many: Any = [destination] if one else destination
@@ -148,8 +178,8 @@ class Client:
         if tag is not None or when_ready:
             check_name(tag, "a tag")
             request.tag, request.when_ready = tag or "", bool(when_ready)
-        touched = {each.set for each in request.destinations}
-        self._finish_queued_work(touched if when_ready else touched | {request.source.set})
+        written = {each.set for each in request.destinations}
+        self._finish_queued_work(written if when_ready else written | {request.source.set})
         return start_copy(self._connection, request)
 
     def close(self) -> None:
@@ -163,18 +193,24 @@ class Client:
         self._sets.pop(attachment, None)
 
     def _finish_queued_work(self, names: set[str]) -> None:
-        """Unversioned sets have no `write` or `read` to do it at."""
+        """Wait for the GPU work that is queued on this client's unversioned sets among `names`.
+
+        A versioned set does that in `write` and `read`, which an unversioned set does not have.
+        """
         for handle in list(self._sets.values()):
             attachment = handle._attachment
-            if handle.name in names and not (attachment.policy.versioned or attachment.suspended):
+            if handle.name in names and not (attachment.options.versioned or attachment.suspended):
                 attachment.finish_queued_work()
 
     def _on_finalize(self, message: Finalize) -> None:
+        """Runs on the connection's reader thread. A message without an id needs no reply."""
         if message.id:
-            # A thread each: the functions of two ranks in one process may wait for each other.
+            # Each gets its own thread, because the `after` functions of two ranks in one process
+            # may wait for each other.
             threading.Thread(target=self._finalize, args=(message,), daemon=True).start()
         elif (handle := self._sets.get(message.attachment)) is not None:
-            handle._overwritten()  # on this thread, so before any later lock is granted
+            # Stay on the reader thread, so that this happens before any later lock is granted.
+            handle._on_overwritten()
 
     def _finalize(self, message: Finalize) -> None:
         reply = Reply(id=message.id)
@@ -197,7 +233,7 @@ def _only_socket() -> os.PathLike[str]:
     return sockets[0]
 
 
-def _position(
+def _rank_and_world_size(
     name: str, tensors: Mapping[str, Any], rank: int | None, world_size: int | None
 ) -> tuple[int, int]:
     mesh = None
@@ -214,7 +250,7 @@ def _position(
     return rank, world_size
 
 
-def _snapshots(count: int, dtype: Any, versioned: bool) -> tuple[int, DType | None]:
+def _check_snapshots(count: int, dtype: Any, versioned: bool) -> tuple[int, DType | None]:
     count = whole_number(count, "snapshots")
     check_limit("MAX_SNAPSHOTS", MAX_SNAPSHOTS, count, "snapshots")
     if count < 0 or (count and not versioned):

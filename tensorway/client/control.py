@@ -1,4 +1,8 @@
-"""The command line's session with the coordinator."""
+"""A direct gRPC session with the coordinator, for the command line and the benchmarks.
+
+Unlike a `Client`, it needs no agent on this machine, and cannot attach tensors. It sends
+heartbeats, and fails all pending requests if the coordinator goes silent.
+"""
 
 import contextlib
 import json
@@ -34,19 +38,20 @@ _RETRY_SECONDS = 0.1
 
 class ProcessTrace(NamedTuple):
     label: str
-    clock_offset_ns: int  # added to its monotonic clock, it gives the coordinator's
+    # Add this to a reading of the process's monotonic clock to get the coordinator's time.
+    clock_offset_ns: int
     data: bytes
 
 
 class Control:
-    """What a session's jobs hold on the agents is released when it ends."""
+    """One session. When it ends, the agents release whatever its jobs still hold."""
 
     def __init__(self, address: Address, access: Access, timeout: float = 5.0) -> None:
         self._address = address
         self._calls = Calls()
         self._outbox: queue.SimpleQueue[pb.Report | None] = queue.SimpleQueue()
-        self._channel, self._deadlines = _reach(address, access, timeout)
-        self._unanswered_beats = 0
+        self._channel, self._deadlines = _open_channel_with_retries(address, access, timeout)
+        self._unanswered_heartbeats = 0
         stub = CoordinatorStub(self._channel)
         self._stream = stub.Session(self._batches(), metadata=call_metadata(access))
         self._thread = threading.Thread(target=self._read, name="tensorway-control", daemon=True)
@@ -88,13 +93,15 @@ class Control:
         hints: Hints | None = None,
         verify: bool = False,
     ) -> Transfer:
-        """Moves every byte, even to a destination that already holds the version."""
+        """Start a copy that moves every byte, even to a destination that holds the version."""
         request = build_copy(source, destinations, verify=verify, hints=hints)
         request.always_move = True
         return start_copy(self, request)
 
     def start_node_call(self, node: str, payload: bytes) -> Future[bytes]:
-        def settle(_: object) -> None:
+        """Send `payload` to a node's agent through the coordinator. The future holds its answer."""
+
+        def pass_on_reply(_: object) -> None:
             try:
                 answer.set_result(call.reply(0, node).payload)
             except TensorwayError as error:
@@ -103,7 +110,7 @@ class Control:
         answer: Future[bytes] = Future()
         answer.set_running_or_notify_cancel()
         call = self.request(Request(node_call=NodeCall(node=node, payload=payload)))
-        call.add_done_callback(settle)
+        call.add_done_callback(pass_on_reply)
         return answer
 
     def trace(self, duration_ms: float) -> list[ProcessTrace]:
@@ -115,26 +122,27 @@ class Control:
         return self.request(request).reply(_ANSWER_SECONDS, str(request.WhichOneof("kind")))
 
     def _batches(self) -> Iterator[pb.Upstream]:
-        next_beat = time.monotonic()
+        """Yield the outgoing messages for gRPC to send, and heartbeats while there are none."""
+        next_heartbeat = time.monotonic()
         while self._calls.ended is None:
             try:
-                report = self._outbox.get(timeout=max(next_beat - time.monotonic(), 0))
+                report = self._outbox.get(timeout=max(next_heartbeat - time.monotonic(), 0))
             except queue.Empty:
-                next_beat = time.monotonic() + self._deadlines.heartbeat
-                report = self._beat()
+                next_heartbeat = time.monotonic() + self._deadlines.heartbeat
+                report = self._heartbeat()
             if report is not None:
                 yield pb.Upstream(reports=[report])
 
-    def _beat(self) -> pb.Report:
-        self._unanswered_beats += 1
-        if self._unanswered_beats * self._deadlines.heartbeat > self._deadlines.stall:
+    def _heartbeat(self) -> pb.Report:
+        self._unanswered_heartbeats += 1
+        if self._unanswered_heartbeats * self._deadlines.heartbeat > self._deadlines.stall:
             self._end(TensorwayError(f"the coordinator at {self._address} has stopped answering"))
         return pb.Report(heartbeat=pb.Heartbeat())
 
     def _read(self) -> None:
         with contextlib.suppress(grpc.RpcError):
             for batch in self._stream:
-                self._unanswered_beats = 0
+                self._unanswered_heartbeats = 0
                 for command in batch.commands:
                     if command.HasField("reply"):
                         self._calls.answer(command.reply)
@@ -146,12 +154,15 @@ class Control:
         self._calls.fail(self._calls.pending(), self._calls.ended or error)
 
 
-def _reach(address: Address, access: Access, timeout: float) -> tuple[grpc.Channel, Deadlines]:
+def _open_channel_with_retries(
+    address: Address, access: Access, timeout: float
+) -> tuple[grpc.Channel, Deadlines]:
+    """Wait until the coordinator answers, and return the channel and the cluster's deadlines."""
     until = time.monotonic() + timeout
     while True:
         channel = open_channel(address, access)
         try:
-            told = CoordinatorStub(channel).DescribeNode(
+            answer = CoordinatorStub(channel).DescribeNode(
                 pb.DescribeNodeRequest(),
                 metadata=call_metadata(access),
                 timeout=max(until - time.monotonic(), 1.0),
@@ -163,4 +174,4 @@ def _reach(address: Address, access: Access, timeout: float) -> tuple[grpc.Chann
                 raise error from None
             time.sleep(_RETRY_SECONDS)
         else:
-            return channel, Deadlines(told.deadline)
+            return channel, Deadlines(answer.deadline)

@@ -1,4 +1,8 @@
-"""A set by name, or a part of one."""
+"""`Selection`, which names a set or a part of one as a side of a copy.
+
+Only the form of the arguments is checked here. The coordinator checks them against the set's
+tensors when the copy is requested.
+"""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -14,7 +18,10 @@ from tensorway.protos.values_pb2 import Names
 
 
 class Selection:
-    """What `Client.tensors` gives. It is only a description: the set need not exist yet."""
+    """A set, or a part of one, to pass to `Client.copy`. `Client.tensors` returns one.
+
+    It is only a description, so the set need not exist yet.
+    """
 
     def __init__(self, name: str) -> None:
         check_name(name, "a set's name")
@@ -25,10 +32,11 @@ class Selection:
         return f"<Selection of {self.name!r}>"
 
     def select(self, tensors: str | Iterable[str] | None = None, **dims: Any) -> "Selection":
-        """Some `tensors`, by name or glob, and some indices of named dimensions.
+        """Return a narrower selection, such as `select("layer.*", page=[3, 9])`.
 
-        Each dimension takes a list, a slice or one index. A copy pairs the two sides' indices by
-        position.
+        `tensors` is a name, a glob, or a list of them. Each keyword is a dimension named in
+        `Shard(dims=...)`, and takes a list, a slice or one index. A copy writes the source's n-th
+        selected index to the destination's n-th.
         """
         narrowed = Selection(self.name)
         message = narrowed._message
@@ -46,13 +54,14 @@ class Selection:
 
 
 def selects(selection: Selection, tensor: str) -> bool:
+    """Return whether the selection includes the tensor with this name."""
     message = selection._message
     named = (tensor == each or fnmatchcase(tensor, each) for each in message.tensors.names)
     return not message.HasField("tensors") or any(named)
 
 
 def encode_selection(selection: Any) -> pb.Selection:
-    """From a Selection, a set's handle or its name."""
+    """Return the message for a `Selection`, a `TensorSet` or a set's name."""
     if isinstance(selection, Selection):
         return selection._message
     return Selection(getattr(selection, "name", selection))._message
@@ -75,7 +84,7 @@ def _encode_index(dim: str, index: Any) -> pb.DimSelection:
     if isinstance(index, range):
         count = (index[-1] - index[0]) // index.step + 1 if index else 0  # `len` can overflow
         check_limit("MAX_SELECTED_INDICES", MAX_SELECTED_INDICES, count, "selected indices")
-    # torch and CuPy arrays, wherever they live
+    # A torch or CuPy array may be on a GPU, where NumPy cannot read it, so go through a list.
     plain = (
         index if isinstance(index, np.ndarray) or not hasattr(index, "tolist") else index.tolist()
     )

@@ -1,4 +1,8 @@
-"""A copy that has been asked for."""
+"""`Transfer`, the user's handle on a pull or copy, and `CopyResult`, which says how it ended.
+
+A transfer wraps one pending request. Its reply comes only when no more bytes can move, which is
+what makes `done` a safe signal to reuse the memory.
+"""
 
 import contextlib
 from collections.abc import Generator
@@ -16,6 +20,8 @@ _CANCEL_SECONDS = 0.5
 
 
 class Traffic(NamedTuple):
+    """The bytes that one node sent to another over one network."""
+
     sender: str
     receiver: str
     network: str
@@ -24,7 +30,15 @@ class Traffic(NamedTuple):
 
 @dataclass(frozen=True)
 class CopyResult:
-    """`bytes` and `traffic` are of the whole broadcast, when other pulls shared it."""
+    """How a transfer ended.
+
+    - `destinations` maps each destination's name to its error, or to None if it succeeded.
+    - `version` is the version that was delivered, or None for unversioned sets.
+    - `bytes` is how much was written to the destinations, and `traffic` lists each hop between
+      nodes. If several pulls shared one broadcast, both describe the whole broadcast.
+    - `planning_seconds` and `verify_seconds` are the time spent on planning and on checksums.
+    - `verified` says whether the checksums matched, and is None if none were compared.
+    """
 
     destinations: dict[str, TensorwayError | None]
     version: int | None = None
@@ -36,6 +50,8 @@ class CopyResult:
 
 
 class Transfer:
+    """A pull or copy that runs in the background. Call `wait`, or `await` it, for its result."""
+
     def __init__(
         self, requester: Requester, call: Call, label: str, destinations: list[str]
     ) -> None:
@@ -46,11 +62,15 @@ class Transfer:
         return f"<Transfer: {self._label}, {'done' if self.done() else 'pending'}>"
 
     def done(self) -> bool:
-        """Once true, no byte moves: also after a cancel or a failure."""
+        """Return whether it has ended, by success, failure or cancel. If so, no more bytes move."""
         return self._call.done()
 
     def wait(self, timeout: float | None = DEFAULT_TIMEOUT) -> CopyResult:
-        """Raises if any destination failed. A timeout does not cancel."""
+        """Wait up to `timeout` seconds for the end, and return the `CopyResult`.
+
+        It raises if any destination failed. At the timeout it raises a `WaitTimeoutError` that says
+        what the transfer is waiting for, and the transfer keeps running.
+        """
         timeout = seconds(timeout)
         try:
             self._call.result(timeout)
@@ -63,14 +83,17 @@ class Transfer:
         return self.result
 
     def cancel(self) -> None:
-        """Ask it to stop. That mostly takes a moment, which this waits; `done` says for certain."""
+        """Ask the transfer to stop, and wait up to half a second for it to do so.
+
+        Check `done` before you reuse the memory.
+        """
         if not self.done():
             self._requester.notify(pb.Request(cancel=self._call.id))
             with contextlib.suppress(TimeoutError):
                 self._call.result(_CANCEL_SECONDS)
 
     def progress(self) -> tuple[int, int]:
-        """Bytes written, of how many. Both are 0 until it starts."""
+        """Return the bytes written so far, and the total. Both are 0 until the copy starts."""
         progress = self._inspect()
         if self.done():
             return self.result.bytes, self.result.bytes
@@ -78,7 +101,7 @@ class Transfer:
 
     @cached_property
     def result(self) -> CopyResult:
-        """How it ended for each destination, failures included."""
+        """The `CopyResult`, once the transfer is done. Unlike `wait`, it raises no failure."""
         if not self.done():
             raise TensorwayError(f"{self._label} is not done")
         reply = self._call.result()
@@ -140,7 +163,11 @@ def start_copy(requester: Requester, request: pb.Copy) -> Transfer:
 
 
 def _is_empty(request: pb.Copy) -> bool:
-    """Whether every side has an empty list for one dimension, and nobody has to be told."""
+    """Return whether the copy can be finished here, without asking the coordinator.
+
+    That is so if every side selects an empty list of the same dimension, and there is no tag that a
+    rank might wait for.
+    """
     empty = [
         {each.dim for each in side.dims if each.HasField("indices") and not each.indices}
         for side in (request.source, *request.destinations)

@@ -1,4 +1,8 @@
-"""An array of any library, seen as an address and strides."""
+"""`View`, which describes a NumPy, torch or CuPy array in one common form.
+
+`memory` and `pytorch` both work on views. Nothing here imports torch or CuPy: an array can only be
+theirs if the user has already imported them.
+"""
 
 import math
 import sys
@@ -8,7 +12,7 @@ from tensorway.core.tensors.dtypes import DType
 
 
 class View(NamedTuple):
-    data: Any
+    data: Any  # the array itself
     address: int
     dtype: DType
     extent: tuple[int, ...]
@@ -20,8 +24,8 @@ class View(NamedTuple):
         return math.prod(self.extent)
 
     @property
-    def place(self) -> tuple[object, ...]:
-        """Equal for views of the same elements by the same library."""
+    def identity(self) -> tuple[object, ...]:
+        """A key that is equal for two views of the same elements through the same library."""
         return is_torch(self.data), *self[1:]
 
 
@@ -36,4 +40,5 @@ def is_cupy(data: object) -> bool:
 
 
 def dense_strides(extent: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
+    """Return the strides, in bytes, of a contiguous row-major array."""
     return tuple(dtype.itemsize * math.prod(extent[dim + 1 :]) for dim in range(len(extent)))

@@ -1,4 +1,7 @@
-"""Arguments of the public API, as plain values or an InputError."""
+"""Converts the public API's arguments to plain values, or raises an `InputError`.
+
+In each function, `what` names the argument in the error's message.
+"""
 
 import operator
 import os
@@ -19,7 +22,7 @@ def whole_number(value: Any, what: str) -> int:
 
 
 def system_text(value: Any, what: str) -> str:
-    """A path, or other text that goes to the operating system."""
+    """Return a path or other text as a string, if the operating system can accept it."""
     try:
         if b"\0" not in os.fsencode(value):
             return os.fsdecode(value)
@@ -38,7 +41,7 @@ def as_list(values: Any, what: str) -> list[Any]:
 
 
 def as_mapping(values: Any, what: str) -> Mapping[Any, Any]:
-    """None is an empty one."""
+    """Return `values` if it is a mapping, and an empty mapping if it is None."""
     if values is not None and not isinstance(values, Mapping):
         raise InputError(f"{what} must be a mapping, not {type(values).__name__}")
     return values or {}

@@ -1,4 +1,9 @@
-"""One deadline, and the shorter waits that add up to it."""
+"""The cluster's deadline, and the shorter timeouts that are derived from it.
+
+The coordinator sets the deadline, and agents, workers and clients all take it from there. Each
+timeout is a fixed share of it. They are ordered so that a fault is noticed, and all writing has
+stopped, before the deadline passes.
+"""
 
 from dataclasses import dataclass
 from numbers import Real
@@ -6,13 +11,13 @@ from numbers import Real
 from tensorway.core.errors import InputError
 
 DEFAULT_DEADLINE = 10.0
-# Between an agent's attempts to reach its coordinator.
+# The longest pause, in seconds, between an agent's tries at reaching its coordinator.
 LONGEST_RETRY_PAUSE = 1.0
 
 
 @dataclass
 class Deadlines:
-    """A fault ends each transfer that it touches within `total` seconds."""
+    """Timeouts in seconds. Every transfer that a fault affects ends within `total` of it."""
 
     total: float = DEFAULT_DEADLINE
 
@@ -22,39 +27,52 @@ class Deadlines:
         self.total = float(self.total)
 
     def follow(self, total: float) -> None:
-        """A restarted coordinator may have another deadline, and all must count alike."""
+        """Adopt a new deadline. A restarted coordinator may have another, and all must agree."""
         self.total = Deadlines(total).total
 
     @property
     def heartbeat(self) -> float:
+        """The time between two heartbeats."""
         return min(self.total / 20, 0.25)
 
     @property
     def silence(self) -> float:
-        """An agent gives up on its coordinator, a worker or a client; a worker's lease lapses."""
+        """How long an agent waits for a silent coordinator, worker or client.
+
+        A worker that has not heard from its agent for this long stops writing.
+        """
         return self.total * 0.5
 
     @property
     def node_lost(self) -> float:
-        """Longer than `silence`, so a node has stopped writing by the time it is given up."""
+        """How long the coordinator waits for a silent node.
+
+        It is longer than `silence`, so the node has stopped writing by then.
+        """
         return self.total * 0.65
 
     @property
     def stall(self) -> float:
-        """No byte of a transfer moves. Longer than `node_lost`, which names the cause better."""
+        """How long an attempt may go without moving a byte.
+
+        It is longer than `node_lost`, so that a lost node is reported as such, and not as a stall.
+        """
         return self.total * 0.75
 
     @property
     def give_up(self) -> float:
-        """By now every other node has noticed a fault and drained, so no byte moves."""
+        """How long a client waits for a silent agent.
+
+        By then every other node has noticed the fault and stopped, so no more bytes move.
+        """
         return self.total * 0.9
 
     @property
     def probation(self) -> float:
-        """After a link has broken, for each of its ends to show that another way reaches it."""
+        """How long each end of a broken connection has to show that another route reaches it."""
         return self.total * 0.25
 
     @property
     def drain(self) -> float:
-        """For a worker to stop after an abort, before it is killed."""
+        """How long a worker has to stop after an abort, before it is killed."""
         return self.total * 0.2

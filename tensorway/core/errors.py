@@ -1,18 +1,18 @@
-"""Every error that Tensorway raises."""
+"""The errors that Tensorway raises, and a helper for their messages."""
 
 from collections.abc import Iterable
 
 
 class TensorwayError(Exception):
-    """The base of them all, and a failure while running."""
+    """The base class of Tensorway's errors. It is itself raised for a failure while running."""
 
 
 class InputError(TensorwayError):
-    """Bad input, or a copy that cannot be planned. No byte has moved."""
+    """The input was bad, or the copy cannot be planned. No byte has moved."""
 
 
 class WaitTimeoutError(TensorwayError, TimeoutError):
-    """A wait reached its deadline. What it waited for goes on."""
+    """A wait reached its timeout. The transfer that it waited for, if any, keeps running."""
 
 
 class CancelledError(TensorwayError):
@@ -28,7 +28,7 @@ class LinkError(TensorwayError):
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:
-    """Items for a message: quoted if they are text, and cut off after `most`."""
+    """Format items for a message: their reprs, separated by commas, cut off after `most`."""
     every = list(items)
     shown = ", ".join(repr(item) for item in every[:most])
     return shown if len(every) <= most else f"{shown} and {len(every) - most} more"

@@ -1,4 +1,7 @@
-"""Stated limits. Past one, a request is refused at once with the limit's name."""
+"""The limits that several packages enforce, and the checks for them.
+
+A request that exceeds a limit is refused at once, and the error gives the limit's name.
+"""
 
 import re
 from typing import TypeGuard
@@ -30,7 +33,10 @@ def check_limit(name: str, limit: int, value: int, what: str) -> None:
 
 
 def is_text(value: object) -> TypeGuard[str]:
-    """A lone surrogate, as in an undecodable file name, cannot go on the wire."""
+    """Return whether `value` is a string that protobuf can carry.
+
+    It cannot carry a lone surrogate, which Python puts in file names that it cannot decode.
+    """
     return isinstance(value, str) and (value.isascii() or not _SURROGATE.search(value))
 
 

@@ -1,4 +1,4 @@
-"""A mapping that stays bounded."""
+"""A mapping of bounded size, for records that would otherwise grow for ever."""
 
 from collections import OrderedDict
 from typing import TypeVar
@@ -8,14 +8,14 @@ V = TypeVar("V")
 
 
 class Recent(OrderedDict[K, V]):
-    """Keeps the `capacity` entries that were `put` last."""
+    """Keeps the `capacity` entries that were `put` most recently. Reading one does not count."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__()
         self.capacity = capacity
 
     def put(self, key: K, value: V) -> list[K]:
-        """Returns the keys that had to go."""
+        """Store the entry, and return the keys that were evicted to make room."""
         self[key] = value
         self.move_to_end(key)
         return [self.popitem(last=False)[0] for _ in range(len(self) - self.capacity)]

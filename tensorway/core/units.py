@@ -1,4 +1,7 @@
-"""Sizes in bytes and bandwidths in bytes a second, to and from text."""
+"""Parses and formats sizes, bandwidths and times, for files and the command line.
+
+In code, a size is always in bytes, and a bandwidth in bytes per second.
+"""
 
 import re
 from fractions import Fraction
@@ -13,11 +16,11 @@ _PREFIXES = {"": 1}
 for _power, _letter in enumerate("kmgt", 1):
     _PREFIXES |= {_letter: 1000**_power, f"{_letter}i": 1024**_power}
 _UNIT = re.compile(r"([kmgt]i?|)(bits?|bytes?|b)(/s|/sec|ps|)", re.IGNORECASE)
-_MOST = 1 << 60
+_LARGEST = 1 << 60
 
 
 def parse_size(text: str) -> int:
-    """`8MiB` is binary, `8MB` decimal, and a bare number is bytes."""
+    """Return a size in bytes. `8MiB` is binary, `8MB` is decimal, and a bare number is bytes."""
     advice = "write it like 8MiB, 512KiB or 4096"
     number, unit = _split(text, "size", advice)
     match = _UNIT.fullmatch(unit or "B")
@@ -26,13 +29,13 @@ def parse_size(text: str) -> int:
     size = number * _PREFIXES[match[1].lower()]
     if size.denominator != 1:
         raise InputError(f"{text!r} is not a whole number of bytes")
-    if size > _MOST:
+    if size > _LARGEST:
         raise InputError(f"{text!r} is too large for a size")
     return int(size)
 
 
 def parse_bandwidth(text: str) -> float:
-    """`25Gbit`, `25Gbps` and `25Gb/s` are bits a second; `3GB/s` and `3GiB/s` are bytes."""
+    """Return bytes per second. `25Gbit`, `25Gbps` and `25Gb/s` count bits, and `3GB/s` bytes."""
     advice = "write it like 25Gbit, 100Mbit or 3GB/s"
     number, unit = _split(text, "bandwidth", advice)
     if not unit:
@@ -41,12 +44,13 @@ def parse_bandwidth(text: str) -> float:
     if not match:
         raise InputError(f"{text!r} is not a bandwidth: {advice}")
     prefix, word, per_second = match.groups()
-    # A lone b means what its case says, unless the whole unit was typed in one case.
+    # "b" means bits and "B" bytes. Refuse a unit whose case may be an accident, such as "gb/s" or
+    # "GBPS", and one that does not say "per second".
     if len(word) == 1 and (not per_second or unit == f"{prefix.lower()}b/s" or per_second == "PS"):
         raise InputError(f"bandwidth {text!r} could be bits or bytes a second: {advice}")
     in_bits = word == "b" or word.lower().startswith("bit")
     bandwidth = number * _PREFIXES[prefix.lower()] / (8 if in_bits else 1)
-    if not 1 <= bandwidth <= _MOST:
+    if not 1 <= bandwidth <= _LARGEST:
         raise InputError(f"bandwidth {text!r} is out of range: it must be from 1B/s to 2**60B/s")
     return float(bandwidth)
 
@@ -56,12 +60,12 @@ def format_size(size: float) -> str:
 
 
 def format_bandwidth(bytes_a_second: float) -> str:
-    """In bits, as links are sold."""
+    """Format in bits per second, the unit in which links are sold."""
     return _scaled(bytes_a_second * 8, 1000, ("bit", "kbit", "Mbit", "Gbit", "Tbit"))
 
 
 def format_speed(bytes_a_second: float) -> str:
-    """In decimal bytes, as copies are measured."""
+    """Format in decimal bytes per second, the unit in which copies are measured."""
     return _scaled(bytes_a_second, 1000, ("B/s", "kB/s", "MB/s", "GB/s", "TB/s"))
 
 

@@ -1,4 +1,8 @@
-"""Shared host memory by the array. Small arrays share a memfd, so thousands need few of them."""
+"""Allocates host arrays that a worker can map, for `Client.empty` and for staging.
+
+A large array gets a memfd of its own. Small ones are cut from a larger memfd, called a slab, so
+that thousands of arrays need only a few file descriptors.
+"""
 
 import bisect
 import mmap
@@ -23,7 +27,10 @@ def aligned(size: int) -> int:
 
 
 class _Arena:
-    """Addresses are never reused. An array's pages go with it, and a slab with its last array."""
+    """Hands out each part of a slab only once.
+
+    An array's pages are freed when the array is collected, and a slab when its last array is.
+    """
 
     def __init__(self) -> None:
         self.reset()
@@ -50,29 +57,30 @@ class _Arena:
             start, self._used = self._used, self._used + aligned(size)
         within_page = start % os.sysconf("SC_PAGE_SIZE")
         populate(slab.address + start - within_page, size + within_page)
-        whole = slab.array()  # every view of the result keeps this object alive
+        # Every view of the result keeps this object alive, so its lifetime is the array's.
+        whole = slab.array()
         if size >= mmap.PAGESIZE:
             arguments = slab, start, start + size, self._forks
-            weakref.finalize(whole, self._give_back, *arguments).atexit = False
+            weakref.finalize(whole, self._free_pages, *arguments).atexit = False
             with self._lock:
                 self._owners[slab.address + start, size] = whole
         return whole[start : start + size]
 
     def owners(self, addresses: Iterable[int]) -> list[object]:
-        """While these are held, the pages at `addresses` stay."""
-        wanted = sorted(addresses)
+        """Return objects that keep the pages at `addresses` from being freed while they live."""
+        in_order = sorted(addresses)
         with self._lock:
             return [
                 owner
                 for (start, size), owner in self._owners.items()
-                if bisect.bisect_left(wanted, start) < bisect.bisect_left(wanted, start + size)
+                if bisect.bisect_left(in_order, start) < bisect.bisect_left(in_order, start + size)
             ]
 
     def _count_fork(self) -> None:
         self._forks += 1
 
-    def _give_back(self, slab: SharedBuffer, start: int, stop: int, forks: int) -> None:
-        """An array's whole pages, unless a fork has left it in use in another process."""
+    def _free_pages(self, slab: SharedBuffer, start: int, stop: int, forks: int) -> None:
+        """Free an array's whole pages, unless a process forked since may still be using them."""
         first, last = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
         if forks == self._forks and first < last:
             slab.madvise(mmap.MADV_REMOVE, first, last - first)

@@ -1,4 +1,8 @@
-"""GPU memory that other processes can map, through CUDA IPC."""
+"""Allocates GPU memory, and exports it through CUDA IPC so that a worker can map it.
+
+The client exports the user's arrays with it. `DeviceBuffer` serves whoever needs GPU memory without
+torch or CuPy.
+"""
 
 import ctypes
 from collections.abc import Sequence
@@ -16,10 +20,10 @@ from tensorway.memory.cuda_driver import (
     CudaError,
     Event,
     call,
+    free_when_collected,
     on_device,
     ordinal_of,
     pointer_attribute,
-    release_with,
     visible_uuids,
 )
 
@@ -32,7 +36,7 @@ class NotExportable(TensorwayError):
 
 
 def device_uuid(pointer: int) -> str:
-    """Of the GPU that holds `pointer`. An empty array's pointer, 0, is on none."""
+    """Return the UUID of the GPU that holds `pointer`, which must not be an empty array's."""
     ordinal = pointer_attribute("DEVICE_ORDINAL", pointer)
     if ordinal is None or ordinal >= len(visible_uuids()):
         raise InputError(f"address {pointer:#x} is not in a GPU's memory")
@@ -40,9 +44,9 @@ def device_uuid(pointer: int) -> str:
 
 
 def export(pointer: int) -> tuple[int, Segment]:
-    """The start of the whole allocation that holds `pointer`, and its handle.
+    """Return the start of the allocation that contains `pointer`, and its IPC handle.
 
-    The allocation must stay alive until the worker has unmapped it.
+    The caller must keep the allocation alive until the worker has unmapped it.
     """
     with on_device(device_uuid(pointer)):
         if not pointer_attribute("IS_LEGACY_CUDA_IPC_CAPABLE", pointer):
@@ -59,19 +63,19 @@ def export(pointer: int) -> tuple[int, Segment]:
 
 
 def allocation_id(pointer: int) -> int | None:
-    """Never reused, as an address is once it has been freed. None if nothing is allocated there."""
+    """Return the id of the allocation at `pointer`, or None. CUDA never reuses an id."""
     return pointer_attribute("BUFFER_ID", pointer)
 
 
 class DeviceBuffer:
-    """An exportable allocation. Arrays made over it keep it alive; it goes with the last."""
+    """GPU memory that can be exported. It is freed when the last array over it is collected."""
 
     def __init__(self, uuid: str, address: int, size: int) -> None:
         self.uuid, self.address, self.size = uuid, address, size
 
     @classmethod
     def allocate(cls, uuid: str, size: int) -> "DeviceBuffer":
-        """Zeroed."""
+        """Allocate `size` bytes on the GPU `uuid`, filled with zeros."""
         size = max(size, 1)
         with on_device(uuid):
             try:
@@ -79,14 +83,14 @@ class DeviceBuffer:
             except (CudaError, OverflowError) as error:
                 raise CudaError(f"cannot allocate {size:,} bytes on {uuid}: {error}") from None
             buffer = cls(uuid, int(address), size)
-            release_with(buffer, uuid, "cuMemFree", address)
+            free_when_collected(buffer, uuid, "cuMemFree", address)
             call("cuMemsetD8Async", address, 0, size, DEFAULT_STREAM)
         buffer._finish()
         return buffer
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        """As bytes, so `torch.as_tensor(buffer)` needs no CuPy."""
+        """Expose the buffer as bytes, so that `torch.as_tensor(buffer)` works without CuPy."""
         data = (self.address, False)
         return {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": data}
 
@@ -96,7 +100,8 @@ class DeviceBuffer:
         if self._check_range(offset, data.nbytes):
             with on_device(self.uuid):
                 call("cuMemcpyHtoD", self.address + offset, data.ctypes.data, data.nbytes)
-            self._finish()  # from pageable memory, the call may return before the bytes land
+            # A copy from pageable memory may return before the bytes have reached the GPU.
+            self._finish()
 
     def read(self, offset: int, size: int) -> NDArray[np.uint8]:
         data = np.empty(size, np.uint8)
@@ -106,6 +111,7 @@ class DeviceBuffer:
         return data
 
     def _check_range(self, offset: int, size: int) -> bool:
+        """Raise if the range lies outside the buffer, and return whether it has any bytes."""
         if not 0 <= offset <= offset + size <= self.size:
             raise InputError(f"{size:,} bytes at {offset:,} lie outside a buffer of {self.size:,}")
         return size > 0

@@ -1,4 +1,8 @@
-"""The CUDA driver, loaded on first use: checked calls, devices by UUID, contexts and events."""
+"""A thin layer over the CUDA driver API, for the client and the GPU backend.
+
+The driver is loaded on first use, so this module can be imported without a GPU. A failed call
+raises `CudaError`. GPUs are named by UUID, because each process may number them differently.
+"""
 
 import contextlib
 import ctypes
@@ -22,7 +26,7 @@ class CudaError(TensorwayError):
 
 @functools.cache
 def driver() -> Any:
-    """`cuda.bindings.driver`, initialised."""
+    """Import `cuda.bindings.driver`, initialise CUDA, and return the module."""
     try:
         from cuda.bindings import driver as bindings
     except ImportError:
@@ -45,9 +49,10 @@ def call(name: str, *arguments: Any) -> Any:
 
 
 def pointer_attribute(name: str, pointer: int) -> int | None:
-    """None if the driver does not know the address.
+    """Return an attribute of the memory at `pointer`, or None if the driver does not know it.
 
-    Not through cuda-bindings, some of whose releases say that every address is on device 0.
+    This calls libcuda directly, because some releases of cuda-bindings report device 0 for every
+    address.
     """
     attribute = getattr(driver().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
     value = ctypes.c_uint64()  # the driver fills as many of the low bytes as the attribute has
@@ -62,7 +67,7 @@ def _library() -> ctypes.CDLL:
 
 @functools.cache
 def visible_uuids() -> tuple[str, ...]:
-    """By this process's ordinals, and spelled as NVML spells them."""
+    """Return the UUIDs of the GPUs in this process's numbering, in NVML's format."""
     devices = (call("cuDeviceGet", ordinal) for ordinal in range(call("cuDeviceGetCount")))
     raw = [call("cuDeviceGetUuid", device) for device in devices]
     return tuple(f"GPU-{UUID(bytes=ctypes.string_at(uuid.getPtr(), 16))}" for uuid in raw)
@@ -79,24 +84,27 @@ def ordinal_of(uuid: str) -> int:
 
 @functools.cache
 def primary_context(uuid: str) -> Any:
-    """The context that torch, CuPy and NCCL use too. It is kept for the life of the process."""
+    """Return the context that torch, CuPy and NCCL also use. It is never released."""
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal_of(uuid)))
 
 
 @contextlib.contextmanager
 def on_device(uuid: str) -> Iterator[None]:
-    """Make a GPU current, then give the thread back the one that it had."""
+    """Make a GPU current for this thread inside the block, and restore the previous one after."""
     call("cuCtxPushCurrent", primary_context(uuid))
     try:
-        with beside_captures():
+        with relaxed_capture_mode():
             yield
     finally:
         call("cuCtxPopCurrent")
 
 
 @contextlib.contextmanager
-def beside_captures() -> Iterator[None]:
-    """Without it, a query or a free spoils any CUDA graph that another thread is capturing."""
+def relaxed_capture_mode() -> Iterator[None]:
+    """Keep this thread's calls from invalidating a CUDA graph that another one is capturing.
+
+    In the default mode, even querying an event or freeing memory would do that.
+    """
     relaxed = driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     former = call("cuThreadExchangeStreamCaptureMode", relaxed)
     try:
@@ -120,7 +128,10 @@ def _is_ready(status: Any) -> bool:
 
 
 def poll(ready: Callable[[], bool], timeout: float | None) -> bool:
-    """Whether `ready` came true in time. CUDA's own waits have no deadline."""
+    """Wait until `ready()` is true, and return False if `timeout` passes first.
+
+    CUDA's own waits have no timeout, so we poll instead.
+    """
     started = time.monotonic()
     while not ready():
         waited = time.monotonic() - started
@@ -131,13 +142,13 @@ def poll(ready: Callable[[], bool], timeout: float | None) -> bool:
 
 
 class Event:
-    """The end of the work that a stream had been given when this was made."""
+    """A CUDA event that completes when the work queued on `stream` so far has finished."""
 
     def __init__(self, uuid: str, stream: int) -> None:
         self._uuid = uuid
         with on_device(uuid):
             self._event = call("cuEventCreate", driver().CUevent_flags.CU_EVENT_DISABLE_TIMING)
-            release_with(self, uuid, "cuEventDestroy", self._event)
+            free_when_collected(self, uuid, "cuEventDestroy", self._event)
             call("cuEventRecord", self._event, stream)
 
     def wait(self, timeout: float | None) -> None:
@@ -146,8 +157,8 @@ class Event:
                 raise WaitTimeoutError(f"work queued on the GPU did not end in {timeout:g} s")
 
 
-def release_with(owner: object, uuid: str, function: str, handle: Any) -> None:
-    """Give `handle` back to the driver when `owner` is collected. An exit frees it anyway."""
+def free_when_collected(owner: object, uuid: str, function: str, handle: Any) -> None:
+    """Call the driver's `function` on `handle` when `owner` is collected, but not at exit."""
     weakref.finalize(owner, _release, uuid, function, handle).atexit = False
 
 

@@ -1,4 +1,8 @@
-"""Host memory that other processes can map. It has no name, so a crash leaves no file."""
+"""Host memory that other processes can map, as memfds.
+
+The client allocates a buffer and passes its descriptor over a Unix socket. The receiver checks it
+with `check_descriptor` before mapping it. A memfd has no path, so a crash leaves no file behind.
+"""
 
 import contextlib
 import ctypes
@@ -21,14 +25,18 @@ _live_lock = threading.Lock()
 
 
 class SharedBuffer(mmap.mmap):
-    """A mapped memfd. Arrays made over it keep it alive; it goes when the last of them does."""
+    """A mapped memfd. It is closed when the last array over it is collected."""
 
     fd: int
     address: int
 
     @classmethod
     def allocate(cls, size: int, *, sparse: bool = False) -> "SharedBuffer":
-        """Zeroed. Unless `sparse`, faulted in now: a first touch is far slower than a copy."""
+        """Allocate `size` bytes, filled with zeros.
+
+        Unless `sparse`, the pages are faulted in now, because that is far slower than a copy and
+        would otherwise delay the first one.
+        """
         size = max(size, 1)
         if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
             raise InputError(f"{size:,} bytes of shared memory is more than this machine has")
@@ -36,7 +44,7 @@ class SharedBuffer(mmap.mmap):
             fd = linux.memfd_create("tensorway", linux.MFD_CLOEXEC | linux.MFD_ALLOW_SEALING)
             try:
                 os.ftruncate(fd, size)
-                # Were it to shrink, a worker that had mapped it would die of SIGBUS.
+                # Forbid shrinking, which would kill a worker that had mapped it with SIGBUS.
                 fcntl.fcntl(fd, linux.F_ADD_SEALS, linux.F_SEAL_SHRINK)
                 buffer = cls(fd, size)
             except BaseException:
@@ -49,7 +57,7 @@ class SharedBuffer(mmap.mmap):
         weakref.finalize(buffer, os.close, fd)
         if not sparse:
             populate(buffer.address, size)
-        _leave_room_above(fd)
+        _raise_descriptor_limit(fd)
         with _live_lock:
             _live.add(buffer)
         return buffer
@@ -59,18 +67,21 @@ class SharedBuffer(mmap.mmap):
 
 
 def shared_buffers() -> list[SharedBuffer]:
-    """This process's live buffers, by address."""
+    """Return this process's live buffers, sorted by address."""
     with _live_lock:
         return sorted(_live, key=lambda buffer: buffer.address)
 
 
 def populate(address: int, size: int) -> None:
-    """Fault pages in, outside the GIL. Kernels before 5.14 refuse, and fault on first touch."""
+    """Fault pages in, without holding the GIL. Before Linux 5.14 this does nothing."""
     _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), linux.MADV_POPULATE_WRITE)
 
 
-def _leave_room_above(fd: int) -> None:
-    """A buffer takes two descriptors, and they must not be the ones that the user's code needs."""
+def _raise_descriptor_limit(fd: int) -> None:
+    """Double the limit on open files once half is used, so that the user's code keeps enough.
+
+    Each buffer takes two descriptors: its own, and the duplicate that mmap keeps.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if fd > soft // 2 > 0:
         with contextlib.suppress(ValueError, OSError):
@@ -78,7 +89,7 @@ def _leave_room_above(fd: int) -> None:
 
 
 def check_descriptor(fd: int, size: int) -> None:
-    """Refuse anything but a memfd that holds `size` bytes and always will."""
+    """Raise unless `fd` is a memfd that holds at least `size` bytes and cannot shrink."""
     seals = 0
     with contextlib.suppress(OSError):
         seals = fcntl.fcntl(fd, linux.F_GET_SEALS)

@@ -1,4 +1,4 @@
-"""Arguments as people write them give the plain form's result, or an InputError."""
+"""An argument in an unusual form either acts like its plain form, or raises an InputError."""
 
 import numpy as np
 import pytest

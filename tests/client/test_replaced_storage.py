@@ -1,4 +1,4 @@
-"""A pull fills the memory that was there when it was called."""
+"""A pull fills the memory that the tensors had when it was called, even if they move later."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,7 @@
-"""As much of vLLM as calls a weight-transfer engine. Its plans slice nothing: all arrives whole."""
+"""A stand-in for the parts of vLLM that call a weight-transfer engine.
+
+Its load plans slice nothing, so every tensor arrives whole.
+"""
 
 import importlib
 import sys
@@ -29,7 +32,8 @@ class LLM:
             resolve_name(plugin)()
         module, name = _engines[weight_transfer_config["backend"]]
         self.engine = engine = getattr(importlib.import_module(module), name)()
-        del sys.modules[module]  # it is bound to these stand-ins
+        # The engine's module has imported these stand-ins, so a later test must import it again.
+        del sys.modules[module]
         engine.model = Namespace(load_weights=lambda named: model.load_state_dict(dict(named)))
         self.start_weight_update = engine.start_weight_update
         self.finish_weight_update = engine.finish_weight_update

@@ -1,4 +1,4 @@
-"""Real torchrun jobs. A launch is slow, so each serves many checks."""
+"""Real torchrun jobs. Starting one is slow, so each runs many checks."""
 
 import os
 import subprocess
@@ -28,7 +28,8 @@ def test_four_ranks(relay_cluster, unique, tmp_path):
     arguments = relay_cluster.socket("trainer"), unique("job"), tmp_path
     output, status = torchrun(4, "-m", "tests.torch_side.ranks", *arguments)
     assert status == 0, output
-    from tests.torch_side.ranks import CHECKS  # here, since it loads all of torch.distributed
+    # Imported here, because it loads all of torch.distributed.
+    from tests.torch_side.ranks import CHECKS
 
     assert {path.name for path in tmp_path.iterdir()} == {check.__name__ for check in CHECKS}
 

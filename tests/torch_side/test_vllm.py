@@ -11,7 +11,7 @@ import torch
 
 import tensorway as tw
 from rigs.manual import blocks
-from tensorway.adapters.vllm.receiver import Receiver, Wanted
+from tensorway.adapters.vllm.receiver import Receiver, RequestedTensor
 from tests.torch_side import fake_vllm
 
 needs_vllm = pytest.mark.skipif(
@@ -39,7 +39,7 @@ def test_each_rank_receives_only_its_slices(connect, unique, receivers):
     source = {name: torch.zeros(4, 6) for name in ("gate", "up", "tiled")}
     source |= {"odd": torch.zeros(2), "steps": torch.zeros(3, dtype=torch.int64)}
     policy, ranks = connect("trainer").attach(unique("policy"), source), receivers(2)
-    assert {name: each.shape for name, each in ranks[0].offered().items()} == {
+    assert {name: each.shape for name, each in ranks[0].source_tensors().items()} == {
         name: each.shape for name, each in source.items()
     }
     fused = [torch.zeros(4, 6, dtype=torch.bfloat16) for _ in ranks]
@@ -54,7 +54,9 @@ def test_each_rank_receives_only_its_slices(connect, unique, receivers):
             "steps": [] if rank else [([(0, 3)], steps)],
             "odd": None,
         }
-        wanted = {name: Wanted(t.shape, t.dtype, targets[name]) for name, t in source.items()}
+        wanted = {
+            name: RequestedTensor(t.shape, t.dtype, targets[name]) for name, t in source.items()
+        }
         return ranks[rank].receive(wanted, version)
 
     for version in (1, 2):
@@ -76,9 +78,9 @@ def test_each_rank_receives_only_its_slices(connect, unique, receivers):
 def test_an_update_can_follow_one_that_failed(connect, unique, receivers):
     (receiver,), weight = receivers(1, timeout=0.2), torch.zeros(2)
     with pytest.raises(tw.WaitTimeoutError, match="no set named 'policy-"):
-        receiver.offered()
+        receiver.source_tensors()
     policy = connect("trainer").attach(unique("policy"), {"w": torch.ones(2)})
-    wanted = {"w": Wanted((2,), torch.float32, [([(0, 2)], weight)])}
+    wanted = {"w": RequestedTensor((2,), torch.float32, [([(0, 2)], weight)])}
     with pytest.raises(tw.WaitTimeoutError):
         receiver.receive(wanted, 1)
     with policy.write(1):

@@ -1,18 +1,22 @@
 """The `tensorway` backend of vLLM's weight transfer. vLLM finds it by its entry point.
 
-It may import vLLM, torch and the client. Nothing else of ours imports it.
+It may import vLLM, torch and the client. No other part of Tensorway imports it.
 """
 
 import contextlib
 
 
 def register() -> None:
-    """vLLM calls this in every process, maybe twice, so it loads nothing more."""
+    """Register the backend by name, without importing it.
+
+    vLLM calls this in every process, possibly twice, whether or not the backend is used.
+    """
     try:
         from vllm.distributed.weight_transfer import WeightTransferEngineFactory
-    except ImportError:  # a vLLM from before weight transfer must still start
+    # An older vLLM has no weight transfer, and must still be able to start.
+    except ImportError:
         return
-    with contextlib.suppress(ValueError):  # registered already
+    with contextlib.suppress(ValueError):  # it is already registered
         WeightTransferEngineFactory.register_engine(
             "tensorway", "tensorway.adapters.vllm.engine", "TensorwayEngine"
         )

@@ -1,4 +1,8 @@
-"""vLLM's weight-transfer engine. vLLM's own load plan says which slice lands where."""
+"""The weight-transfer engine that vLLM runs in each of its workers.
+
+vLLM's load plan says which slice of each source tensor belongs in which parameter. This module
+turns that plan into a request for `Receiver`, which does the pull.
+"""
 
 import fnmatch
 from collections import Counter
@@ -9,7 +13,7 @@ import torch
 from vllm.distributed.weight_transfer import base
 from vllm.model_executor.model_loader import reload
 
-from tensorway.adapters.vllm.receiver import Receiver, Wanted
+from tensorway.adapters.vllm.receiver import Receiver, RequestedTensor
 from tensorway.client.rpc.calls import DEFAULT_TIMEOUT
 from tensorway.core.errors import InputError, listed
 
@@ -19,7 +23,7 @@ if not hasattr(reload, "plan_loads"):
 
 @dataclass
 class InitInfo(base.WeightTransferInitInfo):
-    name: str  # of this engine's set
+    name: str  # the name of this engine's set
     source: str
     socket: str | None = None
     timeout: float = DEFAULT_TIMEOUT
@@ -60,21 +64,22 @@ class TensorwayEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
         reload.start_reload(self.model)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        # The base class's then waits for the accelerator, and fails on a machine that has none.
+        # The base class's version also waits for the accelerator, which fails on a machine without
+        # one.
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         receiver = self._connected()
         if self._plan is None:
             self._plan = self._make_plan(receiver)
-        wanted = {
-            name: Wanted(entry.shape, entry.dtype, self._plan.get_dest(name))
+        requested = {
+            name: RequestedTensor(entry.shape, entry.dtype, self._plan.get_dest(name))
             for name, entry in self._plan.entries.items()
         }
         whole = receiver.receive(
-            wanted, update_info.version, update_info.min_version, update_info.verify
+            requested, update_info.version, update_info.min_version, update_info.verify
         )
-        for parameter in _written(self._plan):
+        for parameter in _elements_written(self._plan):
             reload.direct.mark_loaded(self.model, parameter)
         if whole:
             self.model.load_weights(whole.items())
@@ -95,30 +100,36 @@ class TensorwayEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
     def _make_plan(self, receiver: Receiver) -> Any:
         offered = [
             base.ParamMeta(name, getattr(torch, holding.dtype.name), holding.shape)
-            for name, holding in receiver.offered().items()
+            for name, holding in receiver.source_tensors().items()
         ]
         plan = reload.plan_loads(self.model, offered)
-        if missing := self._unfilled(plan):
+        if missing := self._incomplete_parameters(plan):
             raise InputError(f"{receiver.source} lacks all or part of {listed(missing)}")
         return plan
 
-    def _unfilled(self, plan: Any) -> list[str]:
-        """vLLM misses a fused weight that lacks a part, and anything after a dummy load."""
+    def _incomplete_parameters(self, plan: Any) -> list[str]:
+        """Return the names of the parameters that the plan does not fill completely.
+
+        vLLM's own check misses a fused weight that lacks one of its parts, and misses everything if
+        the model was started with dummy weights.
+        """
         if self.model_config.quantization or any(e.writes is None for e in plan.entries.values()):
-            return []  # such parameters may be padded, derived, or filled by the model's own code
+            # These parameters may be padded, derived, or filled by the model's own code, so
+            # counting elements proves nothing.
+            return []
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
         filled: Counter[int] = Counter()
-        for name, size in _written(plan).items():
+        for name, size in _elements_written(plan).items():
             filled[id(parameters.get(name))] += size
         kept = getattr(self.model_config, "sleep_preserve_parameter_names", None) or ()
         return [
             name
             for name, parameter in self.model.named_parameters()
-            if filled[id(parameter)] < self._least_filled(name, parameter)
+            if filled[id(parameter)] < self._required_elements(name, parameter)
             and not any(fnmatch.fnmatchcase(name, pattern) for pattern in kept)
         ]
 
-    def _least_filled(self, name: str, parameter: Any) -> int:
+    def _required_elements(self, name: str, parameter: Any) -> int:
         layer = self.model.get_submodule(name.rpartition(".")[0])
         if (indices := getattr(layer, "shard_indices", None)) is not None:  # a padded vocabulary
             return min(indices.num_org_elements, parameter.numel())
@@ -127,8 +138,8 @@ class TensorwayEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
         return int(parameter.numel()) if parameter.ndim else 0
 
 
-def _written(plan: Any) -> Counter[str]:
-    """How many elements of each parameter the plan writes directly."""
+def _elements_written(plan: Any) -> Counter[str]:
+    """Count how many elements of each parameter the plan writes directly."""
     sizes: Counter[str] = Counter()
     for entry in plan.entries.values():
         for write in entry.writes or ():

@@ -1,4 +1,7 @@
-"""Fills an engine's live tensors with slices of a source's. It knows torch, but not vLLM."""
+"""Fills an inference engine's tensors with slices of a source set's tensors.
+
+`TensorwayEngine` calls it. It imports torch but not vLLM, so that it can be tested without vLLM.
+"""
 
 import contextlib
 import time
@@ -21,8 +24,11 @@ _POLL_SECONDS = 0.05
 Bounds = Sequence[tuple[int, int]]  # start and stop in each dimension
 
 
-class Wanted(NamedTuple):
-    """A tensor of the source, and where its boxes go; with None the engine wants it whole."""
+class RequestedTensor(NamedTuple):
+    """One tensor of the source. Each of `targets` pairs a box of it with the tensor to fill.
+
+    If `targets` is None, the engine wants the whole tensor in a new buffer.
+    """
 
     shape: tuple[int, ...]
     dtype: Any
@@ -30,7 +36,10 @@ class Wanted(NamedTuple):
 
 
 class Receiver:
-    """Attached only while it receives: in between, the engine repacks its weights, or sleeps."""
+    """One rank of an engine's set.
+
+    The set is suspended between updates, because the engine may then rearrange or free its weights.
+    """
 
     def __init__(
         self,
@@ -44,15 +53,15 @@ class Receiver:
         timeout: float,
     ) -> None:
         self.source = source
-        self.received_bytes = 0  # by the last update, all ranks together
+        self.received_bytes = 0  # in the last update, summed over all ranks
         self._name, self._rank, self._world_size = name, rank, world_size
         self._device, self._timeout = device, seconds(timeout)
         self._client = connect(socket)
         self._set: TensorSet | None = None
         self._shards: dict[str, list[Shard]] = {}
 
-    def offered(self) -> dict[str, Holding]:
-        """The source's tensors, once all its ranks have attached."""
+    def source_tensors(self) -> dict[str, Holding]:
+        """Wait until all the source's ranks have attached, and describe its tensors."""
         until = time.monotonic() + self._timeout
         while True:
             call = self._client._connection.request(Request(describe=self.source))
@@ -65,24 +74,24 @@ class Receiver:
 
     def receive(
         self,
-        wanted: Mapping[str, Wanted],
+        requested: Mapping[str, RequestedTensor],
         version: int | None = None,
         min_version: int | None = None,
         verify: bool = False,
     ) -> dict[str, Any]:
-        """Every rank calls it. Returns the tensors that were wanted whole."""
-        whole, detours = {}, list[tuple[Any, Any]]()
+        """Pull one version, and return the tensors requested whole. Every rank must call it."""
+        whole, pending_copies = {}, list[tuple[Any, Any]]()
         try:
-            for name, (shape, dtype, targets) in wanted.items():
+            for name, (shape, dtype, targets) in requested.items():
                 if targets is None:
                     whole[name] = torch.empty(shape, dtype=dtype, device=self._device)
                     targets = [([(0, size) for size in shape], whole[name])]
-                self._shards[name] = _shards_of(shape, dtype, targets, detours)
+                self._shards[name] = _shards_of(shape, dtype, targets, pending_copies)
             self._pull(self._attach(), version, min_version, verify)
         finally:
             self._shards.clear()
         with torch.inference_mode():
-            for target, buffer in detours:
+            for target, buffer in pending_copies:
                 target.copy_(buffer.view(target.shape))
         return whole
 
@@ -115,9 +124,13 @@ def _shards_of(
     shape: tuple[int, ...],
     dtype: Any,
     targets: Sequence[tuple[Bounds, Any]],
-    detours: list[tuple[Any, Any]],
+    pending_copies: list[tuple[Any, Any]],
 ) -> list[Shard]:
-    """A target that is no strided view of its box, or needs another cast, adds to `detours`."""
+    """Return a shard for each target.
+
+    If a target cannot be viewed in its box's shape, or needs a cast that Tensorway does not do, the
+    shard is a temporary buffer instead. The target and that buffer are added to `pending_copies`.
+    """
     kinds = {target.dtype for _, target in targets}
     direct = len(kinds) == 1 and (kinds == {dtype} or kinds | {dtype} <= _CASTABLE)
     shards = []
@@ -128,6 +141,6 @@ def _shards_of(
                 view = target.view(extent)
         if view is None:
             view = target.new_empty(extent, dtype=target.dtype if direct else dtype)
-            detours.append((target, view))
+            pending_copies.append((target, view))
         shards.append(Shard(view, shape, [start for start, _ in bounds]))
     return shards

@@ -1,4 +1,5 @@
-"""Reads the user's arrays into shards, and makes them reachable by a worker.
+"""Turns the user's arrays into shards, and makes their memory reachable by a worker.
 
-It may import `rpc`, and imports `pytorch` only once the user has imported torch.
+`collect` reads the arrays, `mapped` shares or stages them, and `attachment` keeps the agent
+informed. The package may import `rpc`, and imports `pytorch` only once the user has imported torch.
 """

@@ -19,7 +19,7 @@ def view_of(data: Any) -> View:
         return view_of_tensor(data)
     if (interface := getattr(data, "__cuda_array_interface__", None)) is None:
         raise InputError(f"it is a {type(data).__name__}, not a NumPy, torch or CuPy array")
-    # bfloat16 and float8 have no typestr
+    # Prefer the array's own dtype, because `typestr` cannot express bfloat16 or float8.
     dtype = DType.of(data.dtype if hasattr(data, "dtype") else np.dtype(interface["typestr"]))
     extent = tuple(interface["shape"])
     strides = interface.get("strides") or dense_strides(extent, dtype)

@@ -1,4 +1,10 @@
-"""One rank's memory as the agent knows it, kept in step with the user's tensors."""
+"""Keeps the agent's record of one rank's memory in step with the user's tensors.
+
+`TensorSet` calls it. The user may replace a tensor's memory at any time, for example with
+`module.to()`, so the tensors are read again at each write and pull, and mapped again if they have
+moved. Their layout must stay as it was at attach. Old memory is released only after the agent has
+confirmed that it maps the new memory.
+"""
 
 import secrets
 import threading
@@ -7,15 +13,15 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from tensorway.client.memory.collect import (
-    Collected,
     Fingerprint,
+    RankShards,
     check_same_layout,
     check_same_ties,
     collect,
     named_tensors,
 )
 from tensorway.client.memory.gpu_order import finish_queued_work
-from tensorway.client.memory.placement import Placement, Policy
+from tensorway.client.memory.mapped import AttachOptions, MappedMemory
 from tensorway.client.rpc.calls import DEFAULT_TIMEOUT
 from tensorway.client.rpc.connection import Connection
 from tensorway.core.errors import InputError
@@ -25,127 +31,138 @@ from tensorway.protos.coordinator_pb2 import Rank
 
 
 class Attachment:
+    """One rank, from attach to close. `source` is the `tensors` argument of `Client.attach`."""
+
     def __init__(
-        self, connection: Connection, source: Any, collected: Collected, policy: Policy
+        self, connection: Connection, source: Any, shards: RankShards, options: AttachOptions
     ) -> None:
-        # Time comes first, so that a restarted coordinator can tell which trainer is the later.
+        # The id's high bits are the time, so that a restarted coordinator can tell which of two
+        # attachments is the newer.
         self.id = (time.time_ns() >> 20) << 20 | secrets.randbits(20)
-        self.policy = policy
+        self.options = options
         self.closed = self.suspended = False
         self._connection = connection
         self._source = dict(source) if isinstance(source, Mapping) else source
-        self._layout, self._ties = collected.layout, collected.ties
-        self._placement: Placement | None = Placement(collected, policy)
-        self._changing = threading.RLock()
+        self._layout, self._ties = shards.layout, shards.ties
+        self._mapped: MappedMemory | None = MappedMemory(shards, options)
+        self._lock = threading.RLock()
         self._fingerprint: Fingerprint | None = None
 
     @property
-    def placement(self) -> Placement:
-        if self.closed or self.suspended or self._placement is None:
+    def mapped(self) -> MappedMemory:
+        if self.closed or self.suspended or self._mapped is None:
             state = "closed" if self.closed else "suspended: call resume()"
-            raise InputError(f"{self.policy.who} is {state}")
-        return self._placement
+            raise InputError(f"{self.options.label} is {state}")
+        return self._mapped
 
     def attach(self, rank: Rank, timeout: float) -> None:
-        placement = self.placement
-        layout = placement.collected.narrowed(self.policy.snapshot_dtype)
+        mapped = self.mapped
+        layout = mapped.shards.narrowed(self.options.snapshot_dtype)
         rank.layout.CopyFrom(encode_rank_layout(layout))
         rank.state.attachment = self.id
         for names in self._ties:
             rank.ties.add(names=names)
         self.finish_queued_work()
-        attach = pb.Attach(rank=rank, memory=placement.message, timeout=timeout)
-        call = self._connection.call(pb.ToAgent(attach=attach), placement.fds)
+        attach = pb.Attach(rank=rank, memory=mapped.message, timeout=timeout)
+        call = self._connection.call(pb.ToAgent(attach=attach), mapped.fds)
         try:
             call.reply(timeout + DEFAULT_TIMEOUT, "attach")
         except BaseException:
             self._connection.send(pb.ToAgent(detach=self.id))
             raise
 
-    def follow(self) -> bool:
-        """Read the tensors again. Returns whether their memory had been replaced."""
-        with self._changing:
-            placement = self.placement
-            if self._is_fixed(placement):
+    def refresh(self) -> bool:
+        """Read the tensors again, remap them if they have moved, and return whether they had."""
+        with self._lock:
+            mapped = self.mapped
+            if self._is_fixed(mapped):
                 return False
             tensors = self._read_source()
-            reallocated = placement.was_reallocated()
+            reallocated = mapped.was_reallocated()
             if not reallocated and self._fingerprint and self._fingerprint.matches(tensors):
                 return False
             self._fingerprint = None
-            collected = self._collect(tensors)
-            moved = reallocated or not collected.same_memory(placement.collected)
-            if moved and not self.policy.snapshots:
-                self._remap(Placement(collected, self.policy, placement), keep_version=False)
+            shards = self._collect(tensors)
+            moved = reallocated or not shards.same_memory(mapped.shards)
+            if moved and not self.options.snapshots:
+                self._remap(MappedMemory(shards, self.options, mapped), keep_version=False)
             else:
-                placement.collected = collected
+                mapped.shards = shards
             self._fingerprint = Fingerprint(tensors)
             return moved
 
     def was_replaced(self) -> bool:
-        """What `follow` would return. It takes no lock, since `suspend` may be waiting for us."""
-        placement, fingerprint = self.placement, self._fingerprint
-        if self._is_fixed(placement):
+        """Return whether the tensors have moved, without remapping them.
+
+        It runs while a copy is being finished. It must not take the lock, because `suspend` may
+        hold that while it waits for the same copy.
+        """
+        mapped, fingerprint = self.mapped, self._fingerprint
+        if self._is_fixed(mapped):
             return False
-        if placement.was_reallocated():
+        if mapped.was_reallocated():
             return True
         tensors = self._read_source()
         if fingerprint and fingerprint.matches(tensors):
             return False
-        return not self._collect(tensors).same_memory(placement.collected)
+        return not self._collect(tensors).same_memory(mapped.shards)
 
     def finish_queued_work(self) -> None:
-        finish_queued_work(self.placement.collected.on_gpu)
+        finish_queued_work(self.mapped.shards.on_gpu)
 
-    def serve_changes(self) -> None:
-        """Staged shards follow what was done to the user's arrays, as shared ones do."""
-        if self.placement.is_staged and not self.was_replaced():
-            self.placement.stage_in()
+    def publish_changes(self) -> None:
+        """Copy what `after` changed in the user's arrays into their staged copies.
+
+        Other sets then read the same values as they would if the arrays were mapped directly.
+        """
+        if self.mapped.is_staged and not self.was_replaced():
+            self.mapped.stage_in()
         self.finish_queued_work()
 
     def check_writable(self, is_copied: Callable[[str], bool]) -> None:
-        if (placement := self._placement) is not None:
-            collected = placement.collected
-            for name in filter(is_copied, map(collected.name_of, collected.read_only())):
-                raise InputError(f"tensor {name!r} of {self.policy.who} is read-only")
+        if (mapped := self._mapped) is not None:
+            shards = mapped.shards
+            for name in filter(is_copied, map(shards.name_of, shards.read_only())):
+                raise InputError(f"tensor {name!r} of {self.options.label} is read-only")
 
     def deliver(self, names: Container[str] | None) -> None:
+        """Make a finished copy of `names`, or of all tensors, visible in the user's arrays."""
         self.check_writable(lambda name: names is None or name in names)
-        if (placement := self._placement) is not None:
-            placement.stage_out(names)
-            placement.drop_gathered_copies()
+        if (mapped := self._mapped) is not None:
+            mapped.stage_out(names)
+            mapped.drop_gathered_copies()
 
     def suspend(self, timeout: float) -> None:
-        with self._changing:
+        with self._lock:
             if self.suspended:
                 return
-            placement = self.placement
-            placement.drop_gathered_copies()
+            mapped = self.mapped
+            mapped.drop_gathered_copies()
             message = pb.ToAgent(suspend=pb.Suspend(attachment=self.id, timeout=timeout))
             self._connection.call(message).reply(timeout + DEFAULT_TIMEOUT, "suspend")
             self.suspended = True
             self._fingerprint = None
-            placement.release(offloading=True)
-            if self.policy.snapshots:
-                placement.collected = Collected(self._layout, [])
+            mapped.release(offloading=True)
+            if self.options.snapshots:
+                mapped.shards = RankShards(self._layout, [])
             else:
-                self._placement = None
+                self._mapped = None
 
     def resume(self, keep_version: bool) -> None:
-        with self._changing:
+        with self._lock:
             if self.closed:
-                raise InputError(f"{self.policy.who} is closed")
+                raise InputError(f"{self.options.label} is closed")
             if not self.suspended:
                 return
-            placement = Placement(self._collect(self._read_source()), self.policy, self._placement)
-            if keep_version and not self.policy.snapshots:
-                placement.stage_in()
-            finish_queued_work(placement.collected.on_gpu)
-            self._remap(placement, keep_version)
+            mapped = MappedMemory(self._collect(self._read_source()), self.options, self._mapped)
+            if keep_version and not self.options.snapshots:
+                mapped.stage_in()
+            finish_queued_work(mapped.shards.on_gpu)
+            self._remap(mapped, keep_version)
             self.suspended = False
 
     def close(self) -> None:
-        with self._changing:
+        with self._lock:
             try:
                 if not self.closed:
                     self.closed = True
@@ -153,29 +170,29 @@ class Attachment:
                         DEFAULT_TIMEOUT, "close"
                     )
             finally:
-                if self._placement is not None:
-                    self._placement.release()
-                self._placement = self._source = self._fingerprint = None
+                if self._mapped is not None:
+                    self._mapped.release()
+                self._mapped = self._source = self._fingerprint = None
 
-    def _is_fixed(self, placement: Placement) -> bool:
-        return isinstance(self._source, dict) and not placement.collected.can_move
+    def _is_fixed(self, mapped: MappedMemory) -> bool:
+        """Return whether the source is a plain mapping of arrays whose memory cannot change."""
+        return isinstance(self._source, dict) and not mapped.shards.can_move
 
     def _read_source(self) -> Mapping[str, Any]:
-        if self._placement is not None:
-            self._placement.drop_gathered_copies()  # or they are what a module would list
+        if self._mapped is not None:
+            # Otherwise an FSDP2 module would list its gathered copies in place of its shards.
+            self._mapped.drop_gathered_copies()
         return named_tensors(self._source)
 
-    def _collect(self, tensors: Mapping[str, Any]) -> Collected:
-        collected = collect(tensors, self.policy.who)
-        check_same_layout(self._layout, collected.layout, self.policy.who)
-        check_same_ties(self._ties, collected.ties, self.policy.who)
-        return collected
+    def _collect(self, tensors: Mapping[str, Any]) -> RankShards:
+        shards = collect(tensors, self.options.label)
+        check_same_layout(self._layout, shards.layout, self.options.label)
+        check_same_ties(self._ties, shards.ties, self.options.label)
+        return shards
 
-    def _remap(self, placement: Placement, keep_version: bool) -> None:
-        remap = pb.Remap(attachment=self.id, memory=placement.message, keep_version=keep_version)
-        self._connection.call(pb.ToAgent(remap=remap), placement.fds).reply(
-            DEFAULT_TIMEOUT, "remap"
-        )
-        if self._placement is not None:
-            self._placement.release()
-        self._placement = placement
+    def _remap(self, mapped: MappedMemory, keep_version: bool) -> None:
+        remap = pb.Remap(attachment=self.id, memory=mapped.message, keep_version=keep_version)
+        self._connection.call(pb.ToAgent(remap=remap), mapped.fds).reply(DEFAULT_TIMEOUT, "remap")
+        if self._mapped is not None:
+            self._mapped.release()
+        self._mapped = mapped

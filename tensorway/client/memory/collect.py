@@ -1,4 +1,8 @@
-"""Reads what was given to `attach` into a layout and a view of each shard."""
+"""Reads the `tensors` argument of `attach` into a layout and one view for each shard.
+
+`Client.attach` calls it first, and `Attachment` again whenever the tensors may have changed. It
+only inspects the arrays, and never moves or copies them.
+"""
 
 import itertools
 import sys
@@ -22,9 +26,11 @@ _holding = lru_cache(4096)(Holding)
 
 
 @dataclass(frozen=True, eq=False)
-class Collected:
+class RankShards:
+    """One rank's shards: where each lies in its global tensor, and the array that holds it."""
+
     layout: RankLayout
-    views: list[View]  # in the layout's numbering
+    views: list[View]  # one for each shard, in the layout's order
 
     def name_of(self, shard: int) -> str:
         return tensor_of_shard(self.layout, shard)
@@ -35,32 +41,33 @@ class Collected:
 
     @cached_property
     def can_move(self) -> bool:
-        """Whether the same objects can come to stand for other memory, as torch's do."""
+        """Whether any array is a torch tensor, which can change its memory and stay one object."""
         return bool(self.torch_tensors)
 
     @cached_property
     def ties(self) -> list[tuple[str, ...]]:
-        """The groups of names whose shards are the very same memory, held in the same way."""
+        """The groups of tied names: those with the same memory, global shape and boxes."""
         groups: dict[object, list[str]] = {}
         bounds = itertools.pairwise(self.layout.first_shard.tolist())
         for (name, holding), (start, stop) in zip(self.layout.items(), bounds, strict=True):
-            if places := tuple(view.place for view in self.views[start:stop] if view.size):
-                groups.setdefault((id(holding), places), []).append(name)
+            if identities := tuple(view.identity for view in self.views[start:stop] if view.size):
+                groups.setdefault((id(holding), identities), []).append(name)
         return [tuple(names) for names in groups.values() if len(names) > 1]
 
     def read_only(self) -> list[int]:
-        """The shards that their owner has forbidden to write."""
+        """Return the numbers of the shards that are read-only NumPy arrays."""
         return [
             number
             for number, view in enumerate(self.views)
             if isinstance(view.data, np.ndarray) and not view.data.flags.writeable and view.size
         ]
 
-    def same_memory(self, other: "Collected") -> bool:
+    def same_memory(self, other: "RankShards") -> bool:
         return [view[1:] for view in self.views] == [view[1:] for view in other.views]
 
-    def reread(self) -> "Collected":
-        return Collected(self.layout, [view_of(view.data) for view in self.views])
+    def reread(self) -> "RankShards":
+        """Return the same shards with the addresses that their arrays have now."""
+        return RankShards(self.layout, [view_of(view.data) for view in self.views])
 
     @property
     def torch_tensors(self) -> list[Any]:
@@ -80,7 +87,7 @@ class Collected:
 
 
 def named_tensors(source: Any) -> Mapping[str, Any]:
-    """From a mapping, a torch module, or a function that returns either."""
+    """Return the tensors of a mapping, a torch module, or a function that returns either."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(source, torch.nn.Module):
         from tensorway.client.pytorch.modules import tensors_of_module
@@ -97,7 +104,7 @@ def named_tensors(source: Any) -> Mapping[str, Any]:
 
 
 def shards_of(tensor: Any) -> list[Shard]:
-    """From a Shard, a list of them, a whole array or a DTensor."""
+    """Return the shards of a `Shard`, a whole array, a DTensor, or a list of those."""
     if isinstance(tensor, Shard):
         return [tensor]
     if isinstance(tensor, list | tuple):
@@ -114,76 +121,83 @@ def shards_of(tensor: Any) -> list[Shard]:
     return [Shard(tensor)]
 
 
-def collect(tensors: Mapping[str, Any], who: str) -> Collected:
+def collect(tensors: Mapping[str, Any], label: str) -> RankShards:
+    """Describe every shard of `tensors`. `label` names the rank in error messages."""
     holdings, views = {}, {}
     for name, tensor in tensors.items():
         try:
             if shards := shards_of(tensor):
                 views[name] = [view_of(shard.data) for shard in shards]
-                holdings[name] = _describe(shards, views[name])
+                holdings[name] = _holding_of(shards, views[name])
         except InputError as error:
-            raise InputError(f"tensor {name!r} of {who}: {error}") from None
+            raise InputError(f"tensor {name!r} of {label}: {error}") from None
     layout = RankLayout.of(holdings)
-    return Collected(layout, [view for name in layout.catalog.names for view in views[name]])
+    return RankShards(layout, [view for name in layout.catalog.names for view in views[name]])
 
 
 class Fingerprint:
-    """Tells cheaply that `collect` would find nothing new. It holds what it names by id."""
+    """A cheap test that the tensors are unchanged, which saves calling `collect` again.
+
+    It compares objects by `id`, so it keeps the tensors alive to stop their ids from being reused.
+    Whatever cannot be compared cheaply is recorded as a new `object()`, which never matches.
+    """
 
     def __init__(self, tensors: Mapping[str, Any]) -> None:
         self._tensors = dict(tensors)
-        self._marks = self._mark(tensors)
+        self._values = self._values_of(tensors)
 
     def matches(self, tensors: Mapping[str, Any]) -> bool:
-        return self._mark(tensors) == self._marks
+        return self._values_of(tensors) == self._values
 
     @staticmethod
-    def _mark(tensors: Mapping[str, Any]) -> list[object]:
+    def _values_of(tensors: Mapping[str, Any]) -> list[object]:
         if (torch := sys.modules.get("torch")) is None:
             return [object()]
-        from tensorway.client.pytorch.tensors import mark_of
+        from tensorway.client.pytorch.tensors import fingerprint_of
 
-        def mark(tensor: Any) -> object:
+        def value_of(tensor: Any) -> object:
             if isinstance(tensor, torch.Tensor):
-                return mark_of(tensor)
+                return fingerprint_of(tensor)
             if isinstance(tensor, Shard):
-                return id(tensor), mark(tensor.data)
+                return id(tensor), value_of(tensor.data)
             if isinstance(tensor, list | tuple):
                 return [
-                    (each, mark(each)) if isinstance(each, Shard) else object() for each in tensor
+                    (each, value_of(each)) if isinstance(each, Shard) else object()
+                    for each in tensor
                 ]
             return id(tensor)
 
-        return [list(tensors), *map(mark, tensors.values())]
+        return [list(tensors), *map(value_of, tensors.values())]
 
 
-def check_same_layout(before: RankLayout, now: RankLayout, who: str) -> None:
+def check_same_layout(before: RankLayout, now: RankLayout, label: str) -> None:
     if before.digest == now.digest:
         return
     old, new = dict(before.items()), dict(now.items())
     name = min(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
     raise InputError(
-        f"tensor {name!r} of {who} has changed since attach, from {_shown(old.get(name))} to "
-        f"{_shown(new.get(name))}: close the set and attach it again"
+        f"tensor {name!r} of {label} has changed since attach, "
+        f"from {_format_holding(old.get(name))} to {_format_holding(new.get(name))}: "
+        "close the set and attach it again"
     )
 
 
-def check_same_ties(before: list[tuple[str, ...]], now: list[tuple[str, ...]], who: str) -> None:
+def check_same_ties(before: list[tuple[str, ...]], now: list[tuple[str, ...]], label: str) -> None:
     for names in before:
         if not any(set(names) <= set(group) for group in now):
             raise InputError(
-                f"tensors {listed(names)} of {who} were one tensor at attach, and no longer are: "
+                f"tensors {listed(names)} of {label} were one tensor at attach, and no longer are: "
                 "tie them again, or close the set and attach it again"
             )
 
 
-def _shown(holding: Holding | None) -> str:
+def _format_holding(holding: Holding | None) -> str:
     if holding is None:
         return "absent"
     return f"{holding.dtype} {' '.join(map(str, holding.boxes))} of {holding.shape}"
 
 
-def _describe(shards: list[Shard], views: list[View]) -> Holding:
+def _holding_of(shards: list[Shard], views: list[View]) -> Holding:
     kinds = {(view.dtype, s.shape, s.dims) for s, view in zip(shards, views, strict=True)}
     if len(kinds) > 1:
         raise InputError("its shards disagree on the dtype, shape or dims")

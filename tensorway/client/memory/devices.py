@@ -1,4 +1,8 @@
-"""Which of its agent's devices a client means."""
+"""Chooses which of the node's devices a rank or a new array belongs to.
+
+`Client.attach` and `Client.empty` call it. GPUs are matched by UUID, because the client and the
+agent may number them differently.
+"""
 
 from collections.abc import Sequence
 
@@ -9,7 +13,7 @@ from tensorway.memory.cuda import device_uuid
 
 
 def choose_device(node: Node, asked: object, views: Sequence[View] = ()) -> Device:
-    """The one named, in the agent's numbering; or else the one where the data lives."""
+    """Return the device that `asked` names, or if that is None, the one that holds `views`."""
     uuid = _gpu_of([view for view in views if view.on_gpu and view.size])
     if asked is None and uuid is not None:
         for device in node.devices:
@@ -18,7 +22,8 @@ def choose_device(node: Node, asked: object, views: Sequence[View] = ()) -> Devi
         raise InputError(f"the data is on GPU {uuid}, which node {node.name!r} does not list")
     name = str(asked).removeprefix(f"{node.name}/")
     if asked is None or name in ("cpu", "cuda"):
-        # With only empty shards any device will do, as no byte lies anywhere.
+        # The data does not point to one GPU here, or only a kind was named, so take the first
+        # device that fits.
         gpu = name == "cuda" or (asked is None and any(view.on_gpu for view in views))
         fitting = [
             d for d in node.devices if d.is_gpu == gpu and (not gpu or uuid in (None, d.uuid))

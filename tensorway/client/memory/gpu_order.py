@@ -1,4 +1,8 @@
-"""Orders a client's steps after the GPU work that its user has queued."""
+"""Waits for the GPU work that the user has queued on their arrays.
+
+A worker is another process, and knows nothing of the user's CUDA streams. So before the client lets
+a worker read or write GPU memory, it waits here until the user's kernels have finished.
+"""
 
 import contextlib
 import sys
@@ -13,15 +17,15 @@ from tensorway.memory.cuda_driver import (
     DEFAULT_STREAM,
     CudaError,
     Event,
-    beside_captures,
     is_idle,
     on_device,
     poll,
+    relaxed_capture_mode,
 )
 
 
 def current_stream(array: Any) -> int:
-    """The stream on which this thread queues work for `array`."""
+    """Return the CUDA stream on which this thread queues work for `array`."""
     if is_torch(array):
         return int(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
     if is_cupy(array):
@@ -30,13 +34,13 @@ def current_stream(array: Any) -> int:
 
 
 def mark_queued_work(views: Iterable[View]) -> Callable[[], None] | None:
-    """A function that waits for what this thread has queued so far; None if there is nothing."""
+    """Return a function that waits for the work queued so far, or None if there is none."""
     on_gpu = [view for view in views if view.on_gpu and 0 not in view.extent]
     if not on_gpu:
         return None
     uuid, streams = device_uuid(on_gpu[0].address), _streams_of([view.data for view in on_gpu])
     with on_device(uuid):
-        # An event costs a round trip to the GPU, even on a stream with no work.
+        # Skip idle streams, because an event costs a round trip to the GPU even on those.
         events = [Event(uuid, stream) for stream in streams if not is_idle(stream)]
 
     def wait() -> None:
@@ -47,7 +51,11 @@ def mark_queued_work(views: Iterable[View]) -> Callable[[], None] | None:
 
 
 def _streams_of(arrays: list[Any]) -> set[int]:
-    """torch and CuPy have one current stream each. Any other array may name its own."""
+    """Return the current streams of the arrays.
+
+    torch and CuPy each have one current stream, so one array of each type is enough to ask. Any
+    other array may name a stream of its own.
+    """
     samples = {type(array): array for array in arrays}
     others = {kind for kind, array in samples.items() if not (is_torch(array) or is_cupy(array))}
     asked = [*samples.values(), *(array for array in arrays if type(array) in others)]
@@ -60,15 +68,19 @@ def finish_queued_work(views: Iterable[View]) -> None:
 
 
 def waiter_for(event: Any) -> Callable[[], None]:
-    """For a torch or CuPy event. It polls, since their own waits have no deadline."""
-    # A future's `done` is a method, and so would always count as true.
+    """Return a function that waits for a torch or CuPy event.
+
+    It polls, because the events' own waits have no timeout.
+    """
+    # CuPy's `done` is a bool. Refuse a future, whose `done` is a method and so always true.
     if not (hasattr(event, "query") or isinstance(getattr(event, "done", None), bool)):
         raise InputError(f"event must be a torch or CuPy event, not {type(event).__name__}")
 
     def wait() -> None:
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(CudaError):  # a set on the host needs no driver
-                stack.enter_context(beside_captures())
+            # A set on the host may be in a process that has no CUDA driver.
+            with contextlib.suppress(CudaError):
+                stack.enter_context(relaxed_capture_mode())
             if not poll(getattr(event, "query", lambda: event.done), DEFAULT_TIMEOUT):
                 raise WaitTimeoutError("a GPU event never completed")
 

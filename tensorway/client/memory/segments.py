@@ -1,4 +1,8 @@
-"""Finds the shared allocation that each shard lies in."""
+"""Finds the shareable allocation, or segment, that each shard lies in.
+
+`MappedMemory` uses it to decide which shards need staging, and to build the `MemoryMap` that the
+worker gets. A segment is a memfd on the host, and an allocation exported by CUDA IPC on a GPU.
+"""
 
 import bisect
 from collections.abc import Sequence
@@ -12,12 +16,16 @@ from tensorway.core.tensors.memory_map import MemoryMap, Segment
 from tensorway.memory import cuda
 from tensorway.memory.memfd import SharedBuffer, shared_buffers
 
-# Wider than any process's address space.
+# A segment that starts at address 0 and covers any process's whole address space.
 _WHOLE_PROCESS = Segment(1 << 62)
 
 
 class Segments:
-    """Holds what it has found, so that descriptors stay open and GPU memory stays a shard's."""
+    """The segments of one device that this process has, sorted by address.
+
+    It keeps references to what it finds, so that descriptors stay open and torch does not reuse GPU
+    memory that the worker has mapped.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -28,11 +36,17 @@ class Segments:
         self._storages: list[object] = []
 
     def were_replaced(self) -> bool:
-        """A GPU allocation that is freed and made again often has the same address."""
+        """Return whether any exported GPU allocation has been freed since it was exported.
+
+        This compares allocation ids, because a new allocation often gets the old one's address.
+        """
         return any(cuda.allocation_id(base) != number for base, number in self._exported.items())
 
-    def obstacle(self, view: View) -> str | None:
-        """Why the worker cannot map this shard where it is; None if it can."""
+    def unmappable_reason(self, view: View) -> str | None:
+        """Return why the worker cannot map this shard in place, or None if it can.
+
+        A GPU allocation is exported the first time that one of its shards is seen here.
+        """
         if not view.size:
             return None
         if view.on_gpu != self._device.is_gpu:
@@ -52,11 +66,12 @@ class Segments:
         return None
 
     def describe(self, views: Sequence[View]) -> tuple[MemoryMap, list[SharedBuffer]]:
-        """Of views that have no obstacle."""
+        """Return the memory map of `views`, which must all be mappable, and its host buffers."""
         if self._device.is_gpu:
             for view in views:
-                self.obstacle(view)
-            # Once a tensor's `.data` is set, torch would give the mapped bytes to another tensor.
+                self.unmappable_reason(view)
+            # Keep the storages. If the user set a tensor's `.data`, torch would otherwise give the
+            # mapped bytes to another tensor.
             self._storages += [view.data.untyped_storage() for view in views if is_torch(view.data)]
         found = [self._find(view.address) if view.size else None for view in views]
         used = {at: n for n, at in enumerate(dict.fromkeys(at for at in found if at is not None))}
@@ -78,6 +93,7 @@ class Segments:
 
 
 def in_this_process(views: Sequence[View]) -> MemoryMap:
+    """Return a memory map whose offsets are the views' plain addresses in this process."""
     addresses = np.array([view.address for view in views], np.int64)
     return MemoryMap((_WHOLE_PROCESS,), np.zeros(len(views), np.int32), addresses, _strides(views))
 

@@ -1,4 +1,8 @@
-"""Shared stand-ins for arrays that the worker cannot map, and for snapshots."""
+"""Shared copies of the arrays that a worker cannot map, and of a rank's snapshots.
+
+`MappedMemory` owns them. The worker reads and writes only the staged copy. The client fills it from
+the user's array at the end of a write, and copies it back after a transfer has written to it.
+"""
 
 import ctypes
 import sys
@@ -8,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorway.client.memory.collect import Collected
+from tensorway.client.memory.collect import RankShards
 from tensorway.client.memory.gpu_order import current_stream, finish_queued_work
 from tensorway.client.view import View, dense_strides, is_cupy, is_torch
 from tensorway.core.cluster.topology import Device
@@ -20,66 +24,73 @@ from tensorway.memory.cuda_driver import call, on_device
 
 
 class Staging:
-    """One buffer with a dense twin of each of some shards, in the dtypes given."""
+    """One shared buffer that holds a contiguous copy of some shards.
 
-    def __init__(self, collected: Collected, dtypes: Mapping[int, DType], device: Device) -> None:
-        self.firsts = first_of_each(collected, dtypes)
-        dtypes = {number: dtypes[number] for number in self.firsts.values()}
-        sizes = [aligned(collected.views[n].size * dtype.itemsize) for n, dtype in dtypes.items()]
+    `dtypes` maps the number of each shard to stage to the dtype of its copy. `staged` maps the same
+    numbers to the copies. Tied shards share one copy.
+    """
+
+    def __init__(self, shards: RankShards, dtypes: Mapping[int, DType], device: Device) -> None:
+        self.first_tied = _first_tied(shards, dtypes)
+        dtypes = {number: dtypes[number] for number in self.first_tied.values()}
+        sizes = [aligned(shards.views[n].size * dtype.itemsize) for n, dtype in dtypes.items()]
         self._buffer, base = allocate_on(device, sum(sizes))
-        self.twins: dict[int, View] = {}
+        self.staged: dict[int, View] = {}
         offset = 0
         for (number, dtype), size in zip(dtypes.items(), sizes, strict=True):
-            view = collected.views[number]
+            view = shards.views[number]
             try:
                 data = _array_like(view, self._buffer, offset, dtype, device)
             except InputError as error:
-                raise InputError(f"tensor {collected.name_of(number)!r}: {error}") from None
+                raise InputError(f"tensor {shards.name_of(number)!r}: {error}") from None
             strides = dense_strides(view.extent, dtype)
-            self.twins[number] = View(
+            self.staged[number] = View(
                 data, base + offset, dtype, view.extent, strides, device.is_gpu
             )
             offset += size
-        self._distinct = list(self.twins)
-        self._filled_from: Callable[[], Collected | None] = lambda: None
-        self._runs: list[list[int]] = []
-        self._others: list[int] = []
-        self.twins |= {number: self.twins[first] for number, first in self.firsts.items()}
+        self._untied = list(self.staged)
+        self._filled_from: Callable[[], RankShards | None] = lambda: None
+        self._memcpy_ranges: list[list[int]] = []
+        self._library_copies: list[int] = []
+        self.staged |= {number: self.staged[first] for number, first in self.first_tied.items()}
 
-    def fill(self, collected: Collected) -> None:
-        if self._filled_from() is not collected:
-            pairs = [(self.twins[number], collected.views[number]) for number in self._distinct]
-            self._runs = _joined(pair for pair in pairs if _is_memcpy(*pair))
-            self._others = [
-                n for n, pair in zip(self._distinct, pairs, strict=True) if not _is_memcpy(*pair)
+    def fill(self, shards: RankShards) -> None:
+        """Copy the user's arrays into the buffer, and wait until the copy has finished."""
+        if self._filled_from() is not shards:
+            pairs = [(self.staged[number], shards.views[number]) for number in self._untied]
+            self._memcpy_ranges = _merge_ranges(pair for pair in pairs if _is_memcpy(*pair))
+            self._library_copies = [
+                n for n, pair in zip(self._untied, pairs, strict=True) if not _is_memcpy(*pair)
             ]
-            self._filled_from = weakref.ref(collected)
-        for run in self._runs:
-            ctypes.memmove(*run)
-        _copy_all((self.twins[number], collected.views[number]) for number in self._others)
-        finish_queued_work(self.twins.values())
+            self._filled_from = weakref.ref(shards)
+        for memcpy_range in self._memcpy_ranges:
+            ctypes.memmove(*memcpy_range)
+        _copy_all((self.staged[number], shards.views[number]) for number in self._library_copies)
+        finish_queued_work(self.staged.values())
 
-    def deliver(self, collected: Collected, names: Container[str] | None) -> None:
+    def deliver(self, shards: RankShards, names: Container[str] | None) -> None:
+        """Copy the tensors `names`, or all of them, from the buffer into the user's arrays."""
         wanted = {
             first
-            for number, first in self.firsts.items()
-            if names is None or collected.name_of(number) in names
+            for number, first in self.first_tied.items()
+            if names is None or shards.name_of(number) in names
         }
-        _copy_all((collected.views[number], self.twins[number]) for number in wanted)
-        finish_queued_work(collected.on_gpu)
+        _copy_all((shards.views[number], self.staged[number]) for number in wanted)
+        finish_queued_work(shards.on_gpu)
 
-    def fits(self, collected: Collected, numbers: Iterable[int]) -> bool:
-        return self.firsts == first_of_each(collected, numbers)
+    def fits(self, shards: RankShards, numbers: Iterable[int]) -> bool:
+        """Return whether the buffer can be reused: it has the same shards and the same ties."""
+        return self.first_tied == _first_tied(shards, numbers)
 
 
-def first_of_each(collected: Collected, numbers: Iterable[int]) -> dict[int, int]:
-    """For each of these shards, the first that is the very same memory: tied ones share a twin."""
+def _first_tied(shards: RankShards, numbers: Iterable[int]) -> dict[int, int]:
+    """Map each shard's number to that of the first shard with the same memory."""
     seen: dict[tuple[object, ...], int] = {}
-    return {number: seen.setdefault(collected.views[number].place, number) for number in numbers}
+    return {number: seen.setdefault(shards.views[number].identity, number) for number in numbers}
 
 
 def allocate_on(device: Device, size: int) -> tuple[Any, int]:
-    """Memory that the device's worker can map, and its address."""
+    """Allocate memory that the device's worker can map. Return the buffer and its address."""
     if not device.is_gpu:
         array = allocate_shared(size)
         return array, array.ctypes.data
@@ -94,7 +105,10 @@ def array_over(buffer: Any, offset: int, extent: tuple[int, ...], dtype: DType) 
 
 
 def _array_like(view: View, buffer: Any, offset: int, dtype: DType, device: Device) -> Any:
-    """Of the same library as the view, so that it can do the copying; None if there is none."""
+    """Return an array in `buffer` from the same library as `view`, so that it can do the copy.
+
+    A GPU array of an unknown library is returned itself. `_copy` then copies it by address.
+    """
     if is_torch(view.data):
         from tensorway.client.pytorch.tensors import tensor_over
 
@@ -109,25 +123,28 @@ def _array_like(view: View, buffer: Any, offset: int, dtype: DType, device: Devi
     return view.data
 
 
-def _is_memcpy(twin: View, view: View) -> bool:
-    if twin.on_gpu or view.on_gpu or (twin.dtype, twin.strides) != (view.dtype, view.strides):
+def _is_memcpy(staged: View, view: View) -> bool:
+    if staged.on_gpu or view.on_gpu or (staged.dtype, staged.strides) != (view.dtype, view.strides):
         return False
-    # With threads to spare, torch's own copy is the faster.
+    # With more than two threads, torch's parallel copy is faster than one memcpy.
     return not is_torch(view.data) or sys.modules["torch"].get_num_threads() <= 2
 
 
-def _joined(pairs: Iterable[tuple[View, View]]) -> list[list[int]]:
-    """[target, source, size] of each run. One long memcpy bypasses the cache; short ones cannot."""
-    runs: list[list[int]] = []
-    for twin, view in pairs:
+def _merge_ranges(pairs: Iterable[tuple[View, View]]) -> list[list[int]]:
+    """Merge neighbouring copies, and return [target, source, size] for each merged range.
+
+    One long memcpy is faster than many short ones, because it bypasses the CPU's cache.
+    """
+    ranges: list[list[int]] = []
+    for staged, view in pairs:
         size = view.size * view.dtype.itemsize
-        if runs and twin.address - runs[-1][0] == view.address - runs[-1][1] == aligned(
-            runs[-1][2]
+        if ranges and staged.address - ranges[-1][0] == view.address - ranges[-1][1] == aligned(
+            ranges[-1][2]
         ):
-            runs[-1][2] = aligned(runs[-1][2]) + size
+            ranges[-1][2] = aligned(ranges[-1][2]) + size
         else:
-            runs.append([twin.address, view.address, size])
-    return runs
+            ranges.append([staged.address, view.address, size])
+    return ranges
 
 
 def _copy_all(pairs: Iterable[tuple[View, View]]) -> None:

@@ -1,4 +1,8 @@
-"""Tells weights that were loaded by mapping a checkpoint from memory that has another owner."""
+"""Recognises tensors whose memory is a mapped checkpoint file.
+
+torch marks such memory in the same way as memory that it shares with NumPy. `sharing` must tell
+them apart, because only the first kind is safe to move.
+"""
 
 from functools import cached_property
 from pathlib import Path
@@ -8,13 +12,13 @@ class CheckpointMappings:
     """The addresses of this process's private mappings of safetensors and torch.save files."""
 
     def __init__(self) -> None:
-        self._verdicts: dict[str, bool] = {}
+        self._is_checkpoint_by_path: dict[str, bool] = {}
 
     def __contains__(self, address: int) -> bool:
         path = next((path for span, path in self._mappings if address in span), None)
-        if path is not None and path not in self._verdicts:
-            self._verdicts[path] = _is_checkpoint(Path(path))
-        return path is not None and self._verdicts[path]
+        if path is not None and path not in self._is_checkpoint_by_path:
+            self._is_checkpoint_by_path[path] = _is_checkpoint(Path(path))
+        return path is not None and self._is_checkpoint_by_path[path]
 
     @cached_property
     def _mappings(self) -> list[tuple[range, str]]:
@@ -34,4 +38,5 @@ def _is_checkpoint(path: Path) -> bool:
             start = file.read(9)
     except OSError:
         return False
+    # torch.save writes a zip file. safetensors starts with an 8-byte length, and then JSON.
     return start.startswith(b"PK\3\4") or start.endswith(b"\0\0\0\0{")

@@ -1,4 +1,8 @@
-"""A module's tensors by name, and the FSDP2 modules that keep gathered copies of some."""
+"""Lists a torch module's tensors, and makes FSDP2 modules use the values that a copy wrote.
+
+`collect` calls `tensors_of_module`, and `MappedMemory` keeps a `GatheredCopies`. Both rely on
+private attributes of torch, which differ between its releases.
+"""
 
 import re
 import sys
@@ -16,10 +20,14 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 def tensors_of_module(module: Any) -> dict[str, Any]:
-    """Parameters and persistent buffers, live, named as they would be with no wrappers."""
-    replicators = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
-    while isinstance(module, replicators) or "_orig_mod" in module._modules:
-        module = module.module if isinstance(module, replicators) else module._orig_mod
+    """Return the module's own parameters and persistent buffers, not copies of them.
+
+    The names leave out what torch.compile, activation checkpointing and an outer data-parallel
+    wrapper add.
+    """
+    data_parallel = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
+    while isinstance(module, data_parallel) or "_orig_mod" in module._modules:
+        module = module.module if isinstance(module, data_parallel) else module._orig_mod
     if hasattr(module, "_fsdp_wrapped_module"):
         raise InputError(
             "FullyShardedDataParallel gives only copies of its parameters: use fully_shard"
@@ -32,9 +40,11 @@ def tensors_of_module(module: Any) -> dict[str, Any]:
 
 
 class GatheredCopies:
-    """After a forward with no backward, FSDP2 computes from a copy and ignores its shards.
+    """The FSDP2 parameter groups that own some of the given tensors.
 
-    The modules are found by their memory, since a mapping of DTensors does not lead to them.
+    After a forward pass with no backward pass, FSDP2 can keep its gathered parameters and compute
+    from those, so it would not see new values in its shards. `drop` makes it gather again. The
+    groups are found by comparing storages, because a DTensor has no reference to its module.
     """
 
     def __init__(self, tensors: Sequence[Any]) -> None:
@@ -61,7 +71,11 @@ class GatheredCopies:
 
 
 def _would_be_left_behind(tensors: Sequence[Any], groups: Iterable[Any]) -> bool:
-    """As those of a state dict are, which only share the parameters' memory."""
+    """Return whether FSDP2 is yet to move an uneven shard without moving our tensor with it.
+
+    That happens to a state dict's tensors, which share the parameters' memory but are other
+    objects.
+    """
     given = {id(tensor): _storage_of(tensor) for tensor in tensors}
     storages = set(given.values())
     return any(

@@ -1,7 +1,10 @@
-"""Moves torch's host tensors into shared memory and back, in place.
+"""Moves torch's host tensors into shared memory and back, while they stay the same objects.
 
-Whole storages change their memory, so every view follows: ties, optimizers, and the padded flat
-views that FSDP2 keeps. Setting `.data` instead would leave those behind, and training would stop.
+`MappedMemory` calls it. It swaps the memory under a whole storage, so that every view of the
+storage moves too: tied weights, an optimizer's references, and the padded flat views that FSDP2
+keeps. Setting a tensor's `.data` would leave those views on the old memory, and training would no
+longer update the attached tensors. A NumPy array cannot be moved in this way, so a storage that
+NumPy may point into stays where it is, unless the caller forces the move.
 """
 
 import ctypes
@@ -23,31 +26,39 @@ from tensorway.memory.memfd import SharedBuffer, populate
 
 _CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # from torch 2.12
 _libc = ctypes.CDLL(None)
-_moving = threading.RLock()
+_lock = threading.RLock()
 
 
-class Home:
-    """A storage's place in a shared buffer. It is kept while the storage is away, but emptied."""
+class SharedBlock:
+    """The part of a shared buffer that belongs to one storage.
+
+    When the storage moves out, the block frees its pages but keeps its address, for the storage to
+    move back into.
+    """
 
     def __init__(self, buffer: SharedBuffer, offset: int, size: int) -> None:
         self.address, self.size = buffer.address + offset, size
-        self.leases: weakref.WeakSet[Lease] = weakref.WeakSet()
-        self.other_views = 0  # of the storage when it moved in, besides the attached ones
-        self.lent: Any = None  # the former memory, if NumPy may still point into it
+        self.reservations: weakref.WeakSet[BlockReservation] = weakref.WeakSet()
+        # How many views the storage had when it moved in, apart from the attached tensors.
+        self.other_views = 0
+        # The storage's old memory, which is kept alive if NumPy may still point into it.
+        self.former_memory: Any = None
         self._memory = buffer.array()[offset : offset + size]
-        # On the array, which whatever storage has this memory keeps alive.
+        # Free the pages when this array is collected. Any storage that uses the block keeps the
+        # array alive.
         weakref.finalize(
-            self._memory, _empty, buffer, self.address, size, os.getpid()
+            self._memory, _free_pages, buffer, self.address, size, os.getpid()
         ).atexit = False
 
-    def move_in(self, storage: Any, lent: bool) -> None:
+    def move_in(self, storage: Any, used_by_numpy: bool) -> None:
         within_page = self.address % mmap.PAGESIZE
         populate(self.address - within_page, self.size + within_page)
         former = _swap(storage, torch.from_numpy(self._memory).untyped_storage())
-        if lent:
-            self.lent = former
+        if used_by_numpy:
+            self.former_memory = former
         elif former.resizable():
-            # malloc would keep these pages, and the process would hold the model twice.
+            # Give the old pages back to the system. malloc would keep them, and the process would
+            # hold the model twice.
             _advise(former.data_ptr(), self.size, mmap.MADV_DONTNEED)
 
     def move_out(self, storage: Any) -> None:
@@ -55,115 +66,135 @@ class Home:
         _advise(self.address, self.size, mmap.MADV_REMOVE)
 
 
-_homes: weakref.WeakKeyDictionary[Any, Home] = weakref.WeakKeyDictionary()
+_blocks: weakref.WeakKeyDictionary[Any, SharedBlock] = weakref.WeakKeyDictionary()
 
 
-class Lease:
-    """Keeps the homes of some tensors filled, for as long as a worker may read them."""
+class BlockReservation:
+    """Stops some tensors' blocks from being emptied while a worker may read them."""
 
     def __init__(self, tensors: Iterable[Any]) -> None:
-        with _moving:
-            self._homes = [home for _, home in _at_home(_storages(tensors))]
-            for home in self._homes:
-                home.leases.add(self)
+        with _lock:
+            self._blocks = [block for _, block in _in_shared_blocks(_storages(tensors))]
+            for block in self._blocks:
+                block.reservations.add(self)
 
-    def end(self) -> None:
-        with _moving:
-            for home in self._homes:
-                home.leases.discard(self)
-            self._homes = []
+    def release(self) -> None:
+        with _lock:
+            for block in self._blocks:
+                block.reservations.discard(self)
+            self._blocks = []
 
 
-def move_to_shared(tensors: list[Any], must: bool) -> None:
-    """Move those storages that nothing outside torch can be pointing into; or all, if it `must`."""
+def move_to_shared(tensors: list[Any], force: bool) -> None:
+    """Move the tensors' storages into shared memory.
+
+    Pinned storages, and those that torch has already shared, never move. Those that NumPy may point
+    into move only with `force`.
+    """
     if not _CAN_MOVE:
-        if must:
+        if force:
             raise InputError(
                 f"versioned=False needs memory that can be shared, and torch {torch.__version__} "
                 "cannot move a tensor there: make it with torch.from_numpy(client.empty(...))"
             )
         return
-    with _moving:
+    with _lock:
         storages, checkpoints = _storages(tensors), CheckpointMappings()
-        lent = {
-            storage: _may_be_lent(storage, attached, checkpoints)
+        used_by_numpy = {
+            storage: _numpy_may_use(storage, attached, checkpoints)
             for storage, attached in storages.items()
             if not (storage.is_shared() or storage.is_pinned())
         }
-        moving = [storage for storage in lent if must or not lent[storage]]
-        if must and any(lent.values()):
+        moving = [storage for storage in used_by_numpy if force or not used_by_numpy[storage]]
+        if force and any(used_by_numpy.values()):
             warnings.warn(
                 "torch tensors that share their memory with NumPy are moving into shared memory, "
                 "and the arrays will not follow: take them again after attach",
                 stacklevel=2,
             )
-        _find_homes(moving)
+        _allocate_blocks(moving)
         for storage in moving:
-            _homes[storage].move_in(storage, lent[storage])
-            _homes[storage].other_views = _other_views(storage, storages[storage])
+            _blocks[storage].move_in(storage, used_by_numpy[storage])
+            _blocks[storage].other_views = _other_views(storage, storages[storage])
 
 
 def move_to_private(tensors: list[Any]) -> None:
-    """Give moved storages back to torch's allocator, so that they can be resized and freed.
+    """Move storages back to torch's allocator, so that they can be resized and freed.
 
-    One stays if another set uses it, or if it has gained a view, which may be NumPy's.
+    A storage stays if another set uses it, or if it has gained a view since it moved in, because
+    that view may belong to NumPy.
     """
-    with _moving:
+    with _lock:
         storages = _storages(tensors)
-        for storage, home in _at_home(storages):
-            if not home.leases and _other_views(storage, storages[storage]) <= home.other_views:
-                home.move_out(storage)
+        for storage, block in _in_shared_blocks(storages):
+            if (
+                not block.reservations
+                and _other_views(storage, storages[storage]) <= block.other_views
+            ):
+                block.move_out(storage)
 
 
 def _storages(tensors: Iterable[Any]) -> Counter[Any]:
-    """Each storage, and how many of these tensors and their bases view it."""
+    """Count, for each storage, how many of these tensors and their base tensors view it."""
     known = {id(t): t for tensor in tensors for t in (tensor, tensor._base) if t is not None}
     return Counter(t.untyped_storage() for t in known.values())
 
 
-def _at_home(storages: Iterable[Any]) -> list[tuple[Any, Home]]:
-    found = ((storage, _homes.get(storage)) for storage in storages)
+def _in_shared_blocks(storages: Iterable[Any]) -> list[tuple[Any, SharedBlock]]:
+    """Return each storage that is in its shared block now, with the block."""
+    found = ((storage, _blocks.get(storage)) for storage in storages)
     return [
-        (storage, home) for storage, home in found if home and home.address == storage.data_ptr()
+        (storage, block)
+        for storage, block in found
+        if block and block.address == storage.data_ptr()
     ]
 
 
 def _other_views(storage: Any, attached: int) -> int:
-    return int(torch._C._storage_Use_Count(storage._cdata)) - attached - 1  # 1: `storage` itself
+    """Count the storage's users, leaving out the attached tensors and `storage` itself."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - attached - 1
 
 
-def _find_homes(storages: list[Any]) -> None:
-    """All in one buffer, whose pages are touched only as each storage arrives."""
-    homeless = [s for s in storages if s not in _homes or _homes[s].size != s.nbytes()]
-    if homeless:
-        buffer = SharedBuffer.allocate(sum(aligned(s.nbytes()) for s in homeless), sparse=True)
+def _allocate_blocks(storages: list[Any]) -> None:
+    """Give a block to each storage that lacks one, all in one new buffer.
+
+    The buffer's pages are touched only as each storage moves in, so the model is never held twice.
+    """
+    without_block = [s for s in storages if s not in _blocks or _blocks[s].size != s.nbytes()]
+    if without_block:
+        buffer = SharedBuffer.allocate(sum(aligned(s.nbytes()) for s in without_block), sparse=True)
         offset = 0
-        for storage in homeless:
-            _homes[storage] = Home(buffer, offset, storage.nbytes())
+        for storage in without_block:
+            _blocks[storage] = SharedBlock(buffer, offset, storage.nbytes())
             offset += aligned(storage.nbytes())
 
 
-def _may_be_lent(storage: Any, attached: int, checkpoints: CheckpointMappings) -> bool:
-    """torch marks memory that it has lent to NumPy, or borrowed, as not resizable."""
+def _numpy_may_use(storage: Any, attached: int, checkpoints: CheckpointMappings) -> bool:
+    """Return whether something outside torch may point into the storage.
+
+    torch marks memory as not resizable when it shares it with NumPy or does not own it. A mapped
+    checkpoint has that mark too, but is safe to move if it has no other views.
+    """
     if storage.resizable():
         return False
     return _other_views(storage, attached) > 0 or storage.data_ptr() not in checkpoints
 
 
 def _swap(storage: Any, other: Any) -> Any:
-    """Give `storage` the other's memory, with its own bytes. Returns its former memory."""
+    """Copy `storage`'s bytes into `other` and exchange their memory. Return `other`."""
     ctypes.memmove(other.data_ptr(), storage.data_ptr(), storage.nbytes())
     storage._swap_data_ptr_(other)
     return other
 
 
-def _empty(_buffer: SharedBuffer, address: int, size: int, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child would empty its parent's tensors
+def _free_pages(_buffer: SharedBuffer, address: int, size: int, owner: int) -> None:
+    # A forked child shares these pages, and must not free them under its parent.
+    if os.getpid() == owner:
         _advise(address, size, mmap.MADV_REMOVE)
 
 
 def _advise(address: int, size: int, advice: int) -> None:
-    """On the whole pages of a span."""
+    """Call madvise on the pages that lie wholly inside the range."""
     start, stop = -(-address & -mmap.PAGESIZE), (address + size) & -mmap.PAGESIZE
     if start < stop:
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)

@@ -1,4 +1,4 @@
-"""torch tensors as views. Like every torch_* module, imported only once the user imported torch."""
+"""Checks a torch tensor and describes it as a `View`, and copies tensors for staging."""
 
 from functools import cache
 from typing import Any
@@ -14,16 +14,17 @@ _dtype_of = cache(DType.of)
 
 
 def is_dtensor(tensor: Any) -> bool:
-    # By its attributes: importing torch.distributed.tensor takes a second.
+    # Test an attribute and not the class, because importing DTensor takes a second.
     return type(tensor) is not torch.Tensor and hasattr(tensor, "_local_tensor")
 
 
 def unwrapped(tensor: Any) -> Any:
-    """The plain tensor inside a subclass that only wraps one, as float8 training's weights do."""
+    """Return the plain tensor inside a wrapper subclass, such as a weight in float8 training."""
     while hasattr(tensor, "__tensor_flatten__"):
         if is_dtensor(tensor):
             raise InputError("a DTensor knows its own place: give it as it is, not in a Shard")
-        if hasattr(tensor, "trigger_wait"):  # the result of a collective that may be under way
+        # This wrapper is the result of a collective, which may still be running.
+        if hasattr(tensor, "trigger_wait"):
             tensor.trigger_wait()
         inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         if [(each.shape, each.dtype) for each in inner] != [(tensor.shape, tensor.dtype)]:
@@ -50,30 +51,30 @@ def view_of_tensor(tensor: Any) -> View:
     return view
 
 
-def mark_of(tensor: Any) -> object:
-    """Cheap, and equal for as long as this object stands for the same memory in the same way."""
+def fingerprint_of(tensor: Any) -> object:
+    """Return a cheap value that stays equal while the tensor keeps its memory and layout."""
     if is_dtensor(tensor):
-        return id(tensor), tensor._spec.placements, mark_of(tensor._local_tensor)
+        return id(tensor), tensor._spec.placements, fingerprint_of(tensor._local_tensor)
     if hasattr(tensor, "__tensor_flatten__") or tensor.layout is not torch.strided:
         return object()
     return id(tensor), tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def tensor_over(buffer: Any, offset: int, extent: tuple[int, ...], dtype: DType) -> Any:
-    """A dense tensor in `buffer`, which is a uint8 NumPy array or a DeviceBuffer."""
+    """Return a contiguous tensor in `buffer`, which is a uint8 NumPy array or a DeviceBuffer."""
     stop = offset + torch.Size(extent).numel() * dtype.itemsize
     if isinstance(buffer, np.ndarray):
         whole = torch.from_numpy(buffer)
     else:
         from tensorway.memory.cuda_driver import ordinal_of
 
-        # With no device named, torch would copy it to the default one.
+        # Name the device, or torch would copy the buffer to its default device.
         whole = torch.as_tensor(buffer, device=f"cuda:{ordinal_of(buffer.uuid)}")
     return whole[offset:stop].view(getattr(torch, dtype.name)).view(extent)
 
 
 def copy_tensors(pairs: list[tuple[Any, Any]]) -> None:
-    # The one mode in which both parameters and inference tensors may be written.
+    # Only inference mode allows writing to both parameters and inference tensors.
     with torch.inference_mode():
         for target, source in pairs:
             target.copy_(source)

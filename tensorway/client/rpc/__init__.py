@@ -1,4 +1,4 @@
-"""Requests to the agent, and the socket that carries them.
+"""Finds the agent, builds requests, and carries them over the agent's socket.
 
-It knows messages, and nothing of the user's arrays.
+It deals in messages, and knows nothing of the user's arrays.
 """

@@ -1,4 +1,8 @@
-"""Finds the agent that a `RayCluster` runs on this process's Ray node."""
+"""Finds the agent that a `RayCluster` runs on this process's Ray node.
+
+`connect` calls it. The actors' names are defined here, and `RayCluster` starts them under those
+names. Ray is used only if the user has already imported and initialised it.
+"""
 
 import sys
 import time
@@ -14,7 +18,10 @@ def agent_actor(node_id: str) -> str:
 
 
 def ray_socket(timeout: float) -> str | None:
-    """None with no `RayCluster` in this namespace. Waits for an agent that is starting."""
+    """Return the path of the agent's socket, waiting if the agent is still starting.
+
+    Return None if this Ray namespace has no `RayCluster`.
+    """
     ray = sys.modules.get("ray")
     if not (ray and hasattr(ray, "is_initialized") and ray.is_initialized()):
         return None

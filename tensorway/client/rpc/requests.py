@@ -1,4 +1,4 @@
-"""Checks a copy's arguments, and makes its request."""
+"""Checks the arguments that pulls and copies have in common, and builds the `Copy` message."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -26,7 +26,7 @@ def build_copy(
     except (AttributeError, TypeError, ValueError):
         raise InputError(f"{hints!r} are not valid Hints") from None
     if hints is not None and 0 in (hints.max_paths, hints.chunk_size):
-        # On the wire, 0 means that none was given.
+        # The message uses 0 for "not given", so a real 0 would be ignored silently.
         raise InputError(f"max_paths and chunk_size cannot be 0: {hints!r}")
     return Copy(
         source=encode_selection(source),

@@ -1,4 +1,4 @@
-"""The hardware: nodes, devices, registers and networks.
+"""Describes the hardware: nodes, devices, registers and networks.
 
 These are plain values, and know nothing of tensors.
 """

@@ -1,4 +1,4 @@
-"""What a cluster file declares."""
+"""The contents of a cluster file, once it has been parsed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,10 +9,13 @@ from tensorway.core.cluster.topology import Topology
 
 @dataclass(frozen=True)
 class Cluster:
-    """A node with no devices is left to its agent, which gives `registers` to each it finds."""
+    """The declared topology, and the registers of each node that declares some.
+
+    A node may list no devices. Its agent then discovers them, and gives each the node's registers.
+    """
 
     topology: Topology
-    registers: Mapping[str, RegisterSet] = field(default_factory=dict)  # where declared
+    registers: Mapping[str, RegisterSet] = field(default_factory=dict)  # by node name
 
     def registers_of(self, node: str, device: str) -> RegisterSet:
         return registers_for(device, self.registers.get(node))

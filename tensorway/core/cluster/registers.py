@@ -1,4 +1,9 @@
-"""A device's staging buffers, and the slots that transfers borrow from them."""
+"""A device's registers, and the slots that transfers borrow from them.
+
+A register is a buffer that a worker allocates once, at its start. A plan says only how large its
+slots are. The coordinator places them in the registers for each attempt, so that attempts which run
+at the same time never overlap.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +13,7 @@ from tensorway.core.arguments import as_list, whole_number
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_REGISTERS, check_limit
 
-# Slots and chunks are multiples of the widest element, so none is ever cut in two.
+# Slots and chunks are multiples of the widest dtype's size, so no element is ever cut in two.
 SLOT_ALIGNMENT = 8
 
 
@@ -20,7 +25,10 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class RegisterSet:
-    """The size in bytes of each register. A backend allocates exactly these, once."""
+    """The sizes in bytes of a device's registers: the buffers that a transfer passes through.
+
+    A worker allocates exactly these, once, and needs no other memory for a transfer of any size.
+    """
 
     sizes: tuple[int, ...]
 
@@ -36,6 +44,7 @@ class RegisterSet:
 
     @classmethod
     def uniform(cls, count: int, size: int) -> "RegisterSet":
+        """Return `count` registers of `size` bytes each."""
         if (count := whole_number(count, "a count of registers")) < 0:
             raise InputError(f"a count of registers cannot be {count}")
         check_limit("MAX_REGISTERS", MAX_REGISTERS, count, "registers")
@@ -46,7 +55,7 @@ class RegisterSet:
         return sum(self.sizes)
 
     def place(self, sizes: Sequence[int], taken: Iterable[Slot] = ()) -> list[Slot] | None:
-        """A slot of each size, clear of those `taken`; or None unless all of them fit."""
+        """Return one slot for each of `sizes` that avoids those `taken`, or None if not all fit."""
         gaps = self._gaps(taken)
         placed: dict[int, Slot] = {}
         for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
@@ -59,7 +68,7 @@ class RegisterSet:
         return [placed[number] for number in range(len(sizes))]
 
     def _gaps(self, taken: Iterable[Slot]) -> list[list[int]]:
-        """[register, start, stop] of each free stretch."""
+        """Return [register, start, stop] for each free range."""
         gaps = []
         free_from = [0] * len(self.sizes)
         for register, offset, size in sorted(taken):
@@ -71,12 +80,13 @@ class RegisterSet:
 
 
 DEFAULT_REGISTERS = RegisterSet.uniform(4, 8 << 20)
-# Each chunk costs a GPU launches, so its slots are larger. As much again is pinned on the host.
+# A GPU pays for kernel launches on every chunk, so it gets larger registers and fewer chunks. Its
+# worker pins the same amount of host memory as well.
 DEFAULT_GPU_REGISTERS = RegisterSet.uniform(4, 64 << 20)
 
 
 def registers_for(device: str, declared: RegisterSet | None = None) -> RegisterSet:
-    """Those declared, or else the default for a device named `cpu:N` or `cuda:N`."""
+    """Return the declared registers, or the default for a device named `cpu:N` or `cuda:N`."""
     if declared is not None:
         return declared
     return DEFAULT_GPU_REGISTERS if device.startswith("cuda") else DEFAULT_REGISTERS

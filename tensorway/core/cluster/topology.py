@@ -1,4 +1,8 @@
-"""Nodes, their devices, and the networks between them. Bandwidths are bytes a second."""
+"""Nodes, their devices, and the networks between them.
+
+The coordinator builds a `Topology` from the cluster file and from what agents report, and the
+planner routes over it. All bandwidths are in bytes per second.
+"""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +14,7 @@ from tensorway.core.cluster.registers import DEFAULT_REGISTERS, RegisterSet
 from tensorway.core.errors import InputError, listed
 
 DEFAULT_NETWORK = "default"
-# What the planner assumes of a membership that declares no bandwidth: 10 Gbit.
+# The planner assumes 10 Gbit/s for a NIC whose bandwidth is not declared.
 DEFAULT_BANDWIDTH = 1.25e9
 
 _DEVICE_NAME = re.compile(r"(cpu|cuda):(0|[1-9][0-9]{0,3})")
@@ -35,7 +39,10 @@ class DeviceId(NamedTuple):
 
 @dataclass(frozen=True)
 class Device:
-    """`cpu:N` or `cuda:N`, as its agent numbers them. A GPU is known to clients by `uuid`."""
+    """A device named `cpu:N` or `cuda:N`, in its agent's numbering.
+
+    A client may number GPUs differently, so it finds its GPU by `uuid`.
+    """
 
     name: str
     registers: RegisterSet = DEFAULT_REGISTERS
@@ -52,7 +59,7 @@ class Device:
 
 @dataclass(frozen=True)
 class Membership:
-    """A node's NIC on a network, with `bandwidth` in each direction. None is "not declared"."""
+    """A node's NIC on one network. `bandwidth` is for each direction. None means undeclared."""
 
     network: str
     bandwidth: float | None = None
@@ -62,9 +69,9 @@ class Membership:
 
 @dataclass(frozen=True)
 class Fabric:
-    """A link inside a node: each of `devices` sends to and receives from the rest at `bandwidth`.
+    """A link inside a node, on which each of `devices` sends and receives at `bandwidth`.
 
-    An NVSwitch or a PCIe tree is one fabric, and a direct NVLink is a fabric of two.
+    An NVSwitch or a PCIe tree is one fabric. A direct NVLink is a fabric of two devices.
     """
 
     name: str
@@ -94,7 +101,11 @@ class Node:
         raise InputError(f"unknown device '{self.name}/{name}': node {self.name!r} has {known}")
 
     def gpu_transport(self, network: str) -> Transport:
-        """NCCL binds one address per process, so by default only the first network gets it."""
+        """Return the transport that this node's GPUs use on `network`.
+
+        NCCL binds only one address in each process. So unless transports are declared, the node's
+        first network uses NCCL and the others use TCP.
+        """
         membership = next(member for member in self.networks if member.network == network)
         if membership.transport is not None:
             return membership.transport

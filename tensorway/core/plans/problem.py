@@ -1,4 +1,8 @@
-"""What the planner is asked."""
+"""The planner's input: a `CopyProblem`, with the user's `Hints`.
+
+Apart from the topology, a problem holds everything that a plan depends on. It has no addresses,
+versions or page lists, which is why one plan can serve many transfers.
+"""
 
 from dataclasses import dataclass
 
@@ -7,7 +11,14 @@ from tensorway.core.tensors.layout import SetLayout
 
 @dataclass(frozen=True)
 class Hints:
-    """For the user who knows better. Relays are named by node."""
+    """Overrides choices of the planner, for one pull or copy.
+
+    - `force_relays` names nodes that the bytes must pass through.
+    - `forbid_relays` names nodes that must not relay.
+    - `max_paths` limits how many routes the same data is spread over.
+    - `chunk_size` sets how many bytes move at a time.
+    - `only_networks` names the only networks that may be used.
+    """
 
     force_relays: tuple[str, ...] = ()
     forbid_relays: tuple[str, ...] = ()
@@ -17,7 +28,7 @@ class Hints:
 
     def __post_init__(self) -> None:
         for key in ("force_relays", "forbid_relays", "only_networks"):
-            # Or each of its letters would be taken for a name.
+            # Accept a single name, whose letters would otherwise each be taken for a name.
             if isinstance(name := getattr(self, key), str):
                 object.__setattr__(self, key, (name,))
 
@@ -26,19 +37,19 @@ class Hints:
 class CopyProblem:
     """Fill every shard of `destinations` from `sources`, which all hold the same values.
 
-    Of equally good sources the first is preferred. Where both sides name a tensor's dimensions,
-    they pair by name.
+    Among equally good sources, the first is preferred. If both sides name a tensor's dimensions,
+    those are matched by name and not by position.
     """
 
     sources: tuple[SetLayout, ...]
     destinations: tuple[SetLayout, ...]
-    # Only these tensors; None for all that the destinations hold.
+    # The tensors to copy. None means all that the destinations hold.
     names: frozenset[str] | None = None
     hints: Hints = Hints()
     # Pairs of nodes that must not talk to each other directly, in either direction.
     broken_links: frozenset[tuple[str, str]] = frozenset()
-    # The layouts describe one page, and each run says how many. Routes and chunks are then
-    # chosen for a typical request rather than for these few bytes.
+    # If true, the layouts describe one page, and each run says how many pages to copy. Routes and
+    # chunks are then chosen for a typical request, and not for the few bytes of one page.
     paged: bool = False
-    # Whatever else gives the programs a different meaning; it goes into the plan's id.
+    # Anything else that changes what the programs mean. It becomes part of the plan's id.
     variant: bytes = b""

@@ -33,12 +33,13 @@ class PieceTable:
     offset: NDArray[np.int64]  # [row, dim] in the global tensor, padded with 0
     extent: NDArray[np.int64]  # [row, dim], padded with 1
     class_size: NDArray[np.int64]  # [class]: how many tensors
-    # [class]: the names of the boxes' dimensions. A rank that names them in another order
-    # permutes; if either is empty they pair by position.
+    # [class]: the names of the boxes' dimensions. A rank that names them in another order permutes
+    # them. If either list of names is empty, dimensions are matched by position.
     class_dims: tuple[tuple[str, ...], ...]
-    # [row]: a dimension and a length, or zeros. A sink takes that length of the box, and the next
-    # rank of its set takes the rest: both are on the host of one node, and have one catalog. All
-    # of a stream's pieces have a seam, or none has.
+    # [row]: a dimension and a length at which the box is cut in two, or zeros. The sink's rank
+    # takes that length of the box, and the next rank of its set takes the rest. Both ranks are on
+    # the host of one node, and have the same catalog. Either all of a stream's pieces have a seam,
+    # or none has.
     seam: NDArray[np.int64]
 
     def take(self, rows: NDArray[np.int64]) -> "PieceTable":
@@ -77,8 +78,8 @@ class Role(IntEnum):
 class Op(IntEnum):
     SEND = 1
     RECEIVE = 2
-    # Fill a sink from a source or sink that the same worker serves, in one pass and with no
-    # slot: any two host devices of a node, or one GPU.
+    # Fills a sink from a source or sink that the same worker serves, in one pass and with no slot.
+    # That applies between any two host devices of a node, and within one GPU.
     COPY = 3
 
 
@@ -88,7 +89,8 @@ class Stage(NamedTuple):
     flow: Annotated[int, np.int32]  # the same on every device
     role: Annotated[int, np.uint8]  # a Role
     binding: Annotated[int, np.int32]  # an index into Program.bindings; -1 for a relay
-    duplicate: Annotated[int, np.int32]  # of the rank's shards that contain a piece, use the n-th
+    # Several of the rank's shards may contain a piece. This says which of them to use.
+    duplicate: Annotated[int, np.int32]
     first_piece: Annotated[int, np.int32]  # a row of the PieceTable; a relay has no pieces
     piece_count: Annotated[int, np.int32]
     # The flow's bytes of the stream. A paged run multiplies both by its number of pages.
@@ -144,6 +146,8 @@ class Lane(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """Everything that one device does for a plan."""
+
     device: DeviceId
     bindings: tuple[Binding, ...]
     stages: NDArray[np.void]  # of STAGE
@@ -162,20 +166,20 @@ class Program:
 
     @property
     def slot_sizes(self) -> list[int]:
-        """Lane by lane. The coordinator places them in the registers anew for each run."""
+        """The size of every slot, lane by lane. The coordinator places them for each attempt."""
         return [lane.slot_size for lane in self.lanes for _ in range(lane.slot_count)]
 
 
 @dataclass(frozen=True, eq=False)
 class NodePlan:
-    """All that one agent is sent of a plan."""
+    """The part of a plan that one agent is sent: its devices' programs, and their pieces."""
 
     pieces: PieceTable
     programs: tuple[Program, ...]
 
 
 class Chunk(NamedTuple):
-    """Sorts into the order that all devices share."""
+    """One chunk of one step. Sorting these tuples gives the order that all devices share."""
 
     turn: int  # how far its flow has come, so that all flows advance in proportion
     flow: int

@@ -1,4 +1,8 @@
-"""One attempt at a plan, as a worker sees it."""
+"""What a worker is given to run its part of an attempt, and what it reports back.
+
+A plan is cached and reused. A `Run` adds what changes from one attempt to the next: the memory, the
+slots, the peers' addresses and the selected pages.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,19 +24,21 @@ class Endpoint(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Picks:
-    """Turns a plan's boxes into one side's real coordinates, after a `select`."""
+    """The indices that one side selected, which map a plan's boxes to its real coordinates."""
 
-    # Dimensions that some rank splits. Position p of a box is really index `fixed[dim][p]`, and no
-    # box spans a jump. They never change for a plan id.
+    # The selected indices of dimensions that some rank splits. Position p in a box stands for index
+    # `fixed[dim][p]`, and the indices of one box are always consecutive. They are the same in every
+    # run of a plan.
     fixed: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
-    # Dimensions that every shard holds whole, in the same order on both sides. Boxes have them as
-    # 0:1, and the run repeats each box at every row of `pages`, [page, paged dim].
+    # The selected dimensions that every shard holds whole, in the same order on both sides. A box
+    # covers only 0:1 of each. The run repeats the box at every row of `pages`, which has one column
+    # for each of these dimensions.
     paged_dims: tuple[str, ...] = ()
     pages: NDArray[np.int64] = field(default_factory=lambda: np.zeros((1, 0), np.int64))
 
 
 def page_grid(lists: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
-    """Every combination of the paged dimensions' indices, as `Picks.pages`."""
+    """Return every combination of the paged dimensions' indices, in the form of `Picks.pages`."""
     if len(lists) == 1:
         return lists[0][:, None]
     return np.stack(np.meshgrid(*lists, indexing="ij"), axis=-1).reshape(-1, len(lists))
@@ -40,11 +46,14 @@ def page_grid(lists: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    attempt: int  # 64 bits, never reused; attempts start in one order on all workers
+    """One worker's part of an attempt."""
+
+    # A 64-bit id that is never reused. All workers start their attempts in the same order.
+    attempt: int
     plan_id: bytes
     memories: Mapping[tuple[str, int], int]  # (set, rank) of each binding -> a mapped memory's id
     slots: Mapping[str, list[Slot]]  # device name -> one per `Program.slot_sizes`
-    # (peer, the network that it is reached on, or "" inside the node) for every channel's peer
+    # Each channel's peer, by its device and the network that reaches it ("" inside the node).
     endpoints: Mapping[tuple[DeviceId, str], Endpoint]
     source: Picks = field(default_factory=Picks)
     destination: Picks = field(default_factory=Picks)
@@ -57,13 +66,14 @@ class Run:
 
 class Progress(NamedTuple):
     written: int  # bytes written to destinations, in their dtypes
-    moved: int  # bytes sent, received or copied; while it rises the run is alive
+    # Bytes sent, received or copied. As long as this rises, the run has not stalled.
+    moved: int
     waiting_for: tuple[DeviceId, ...] = ()  # peers that a lane is blocked on
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Reported once, when the run will touch no memory or register again."""
+    """How a run ended. It is reported once, when the run will touch no more memory."""
 
     error: Exception | None  # a LinkError names the peer's node
     sent: Mapping[tuple[str, str], int]  # (peer's node, network) -> payload bytes, between nodes

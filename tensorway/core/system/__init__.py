@@ -1,4 +1,4 @@
-"""What we need of the operating system: addresses, credentials, sockets and processes.
+"""Helpers over the operating system: addresses, credentials, sockets, processes and Linux calls.
 
-It knows nothing of tensors or plans.
+The package knows nothing of tensors or plans.
 """

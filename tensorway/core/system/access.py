@@ -1,4 +1,4 @@
-"""Who may connect: the shared secret, and the certificates for gRPC."""
+"""The credentials of a daemon or a command: the shared token, and the certificates for gRPC."""
 
 import hmac
 import os
@@ -11,7 +11,11 @@ from tensorway.core.system.address import is_loopback
 
 @dataclass(frozen=True)
 class Access:
-    """`tls_ca` is whom this side trusts. On a coordinator it also demands clients' certificates."""
+    """One process's credentials.
+
+    `tls_ca` is the certificate authority that it trusts. A coordinator that has one also requires a
+    certificate from whoever connects.
+    """
 
     token: str | None = field(default=None, repr=False)
     insecure: bool = False
@@ -36,7 +40,7 @@ class Access:
         tls_key: str | None = None,
         tls_ca: str | None = None,
     ) -> "Access":
-        """From the files named, or else from the TENSORWAY_TOKEN* and TENSORWAY_TLS_* variables."""
+        """Read the named files, or else the TENSORWAY_TOKEN* and TENSORWAY_TLS_* variables."""
         saved = _read(token_file, "TENSORWAY_TOKEN_FILE")
         token = os.environ.get("TENSORWAY_TOKEN", "").strip() or None
         if saved is not None:
@@ -57,6 +61,7 @@ class Access:
         return hmac.compare_digest(presented, self.token.encode())
 
     def check_listen(self, host: str, what: str) -> None:
+        """Refuse to listen beyond loopback without a token, unless `insecure` is set."""
         if not (is_loopback(host) or self.token or self.insecure):
             raise InputError(
                 f"{what} would listen on {host}, beyond loopback, with no secret: "

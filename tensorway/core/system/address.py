@@ -1,4 +1,4 @@
-"""HOST:PORT."""
+"""Parses and formats network addresses of the form HOST:PORT."""
 
 import ipaddress
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        """`HOST:PORT` or `[IPV6]:PORT`. With no host it is on loopback."""
+        """Parse `HOST:PORT` or `[IPV6]:PORT`. An empty host means loopback."""
         host, _, port = text.strip().rpartition(":")
         if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 65536):
             raise InputError(f"{text!r} is not an address: write HOST:PORT")

@@ -1,4 +1,4 @@
-"""Where an agent's socket is when nobody names one."""
+"""The default place of an agent's Unix socket, where it listens and `connect` looks."""
 
 import os
 import stat
@@ -9,7 +9,10 @@ from tensorway.core.errors import InputError
 
 
 def socket_folder() -> Path:
-    """This user's own. Anyone can make a folder of that name, so it is checked."""
+    """Return this user's folder of sockets.
+
+    Another user could have made a folder of that name first, so its owner and mode are checked.
+    """
     folder = Path(tempfile.gettempdir(), f"tensorway-{os.getuid()}")
     if os.path.lexists(folder):
         found = folder.lstat()

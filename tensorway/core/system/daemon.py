@@ -1,4 +1,4 @@
-"""What the coordinator and the agent both do as processes."""
+"""The process set-up that the coordinator and the agent share: signals, limits and event loop."""
 
 import asyncio
 import contextlib
@@ -7,12 +7,12 @@ import signal
 import sys
 from collections.abc import Callable, Coroutine
 
-# A busy thread otherwise keeps the GIL for 5 ms at a time, and every message waits that long.
+# By default a busy thread keeps the GIL for 5 ms at a time, which would delay every message.
 _SWITCH_SECONDS = 0.0005
 
 
 def run_daemon(serve: Callable[[asyncio.Event], Coroutine[None, None, None]]) -> None:
-    """Run `serve`, whose event is set by SIGTERM or SIGINT."""
+    """Run `serve` until it returns. SIGTERM and SIGINT set the event that it is given."""
 
     async def main() -> None:
         stopping = asyncio.Event()
@@ -21,7 +21,8 @@ def run_daemon(serve: Callable[[asyncio.Event], Coroutine[None, None, None]]) ->
         await serve(stopping)
 
     sys.setswitchinterval(_SWITCH_SECONDS)
-    allow_most_descriptors()  # every shared buffer and every connection is one
+    # Each shared buffer and each connection takes a file descriptor.
+    allow_most_descriptors()
     asyncio.run(main())
 
 

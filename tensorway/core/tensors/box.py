@@ -1,4 +1,4 @@
-"""A rectangular region of a tensor."""
+"""A rectangular part of a tensor, given by its offset and its extent in each dimension."""
 
 from math import prod
 from typing import NamedTuple

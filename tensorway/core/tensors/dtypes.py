@@ -1,4 +1,7 @@
-"""Element types: every whole-byte safetensors dtype."""
+"""The element types, and the rules for casting between them.
+
+There is one for each safetensors dtype whose size is a whole number of bytes.
+"""
 
 import re
 from enum import IntEnum
@@ -10,7 +13,7 @@ from tensorway.core.errors import InputError
 
 
 class DType(IntEnum):
-    """Named as in NumPy and torch. The numbers are on the wire: never change one."""
+    """An element type, named as in NumPy and torch. Never change a number: peers rely on it."""
 
     bool = 1
     uint8 = 2
@@ -42,7 +45,7 @@ class DType(IntEnum):
 
     @classmethod
     def of(cls, dtype: Any) -> "DType":
-        """From a DType, a name, or a NumPy, CuPy or torch dtype."""
+        """Convert a name, or a NumPy, CuPy or torch dtype. A `DType` is returned as it is."""
         if isinstance(dtype, DType):
             return dtype
         if type(dtype).__module__ == "torch" or (isinstance(dtype, str) and not _is_code(dtype)):
@@ -81,7 +84,11 @@ CASTABLE = frozenset({DType.float16, DType.bfloat16, DType.float32, DType.float6
 
 
 def _is_code(text: str) -> bool:
-    """Such as `f4` or `<i8`. NumPy's other spellings mean something else in torch: `float`."""
+    """Return whether `text` is a NumPy type code, such as `f4` or `<i8`.
+
+    NumPy's other aliases are refused, because torch reads some differently: `float` is 64 bits in
+    one and 32 in the other.
+    """
     return re.fullmatch(r"[<>=|]?[biufc][0-9]+", text) is not None
 
 
@@ -94,5 +101,8 @@ def is_lossless(source: DType, destination: DType) -> bool:
 
 
 def wire_dtype(source: DType, destination: DType) -> DType:
-    """The narrower of the two, so that a destination can pass on exactly what it received."""
+    """Return the dtype to send: the narrower of the two, or the destination's if they tie.
+
+    A destination can then pass on exactly the bytes that it received.
+    """
     return source if is_lossless(source, destination) else destination

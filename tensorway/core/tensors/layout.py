@@ -1,7 +1,11 @@
-"""Which boxes of which tensors each rank holds. No addresses or strides: workers keep those.
+"""Layouts, which say which boxes of which tensors each rank holds.
 
-A model has many tensors but few ways of holding one, and its ranks mostly hold the same names.
-So a rank is a `Catalog`, which equal ranks share, plus a handful of `Holding`s.
+Clients build them, the coordinator stores them, and the planner reads them. They contain no
+addresses or strides: those are in a `MemoryMap`, which stays on the rank's node.
+
+A model has many tensors but few distinct ways of holding one, and its ranks mostly hold the same
+names. So a rank's layout is a few `Holding`s, and a `Catalog` that maps each name to one of them.
+Ranks with equal catalogs can share one.
 """
 
 import hashlib
@@ -29,7 +33,7 @@ def digest_of(*parts: bytes) -> bytes:
 
 @dataclass(frozen=True)
 class Holding:
-    """A global tensor's type, and the boxes of it that one rank holds: one per shard.
+    """A global tensor's dtype and shape, and the box of each shard that one rank has of it.
 
     Boxes may be empty, repeat or overlap. `dims` is empty, or names every dimension.
     """
@@ -75,7 +79,7 @@ class Catalog:
 
 @dataclass(frozen=True, eq=False)
 class RankLayout:
-    """One rank's shards. They are numbered by tensor name, then by box."""
+    """One rank's shards. They are numbered in order of tensor name, and then of box."""
 
     catalog: Catalog
     holdings: tuple[Holding, ...]
@@ -108,7 +112,7 @@ class RankLayout:
 
     @cached_property
     def first_shard(self) -> NDArray[np.int64]:
-        """The number of each tensor's first shard, and last the count of all shards."""
+        """The number of each tensor's first shard, followed by the total number of shards."""
         counts = np.array([len(holding.boxes) for holding in self.holdings], np.int64)
         return np.concatenate(([0], np.cumsum(counts[self.catalog.holding_of])))
 
@@ -133,7 +137,7 @@ class SetLayout:
 
     @cached_property
     def tensors(self) -> dict[str, Holding]:
-        """Each tensor as its first holder has it: good for dtype, shape and dims."""
+        """One rank's `Holding` of each tensor. Use it only for the dtype, shape and dims."""
         found: dict[str, Holding] = {}
         for rank in {rank.catalog.digest: rank for rank in reversed(self.ranks)}.values():
             found.update(rank.items())

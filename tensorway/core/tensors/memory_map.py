@@ -1,4 +1,8 @@
-"""Where a rank's shards lie in memory that its worker can map."""
+"""Says where a rank's shards lie in the memory that its worker can map.
+
+The client builds the map. It must pass `MemoryMap.check` before a worker uses it, because the copy
+kernels trust its offsets and strides.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +16,7 @@ from tensorway.core.tensors.layout import RankLayout
 
 
 class Segment(NamedTuple):
-    """One allocation: a CUDA IPC handle, or, with none, a memfd that travels beside the message."""
+    """One allocation. Without a `cuda_handle` it is a memfd, sent along with the message."""
 
     size: int
     cuda_handle: bytes = b""
@@ -20,7 +24,7 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class MemoryMap:
-    """A row per shard, in the layout's numbering. An empty shard's row means nothing."""
+    """A table with a row for each shard, in the layout's order. Empty shards' rows are unused."""
 
     segments: tuple[Segment, ...]
     segment: NDArray[np.int32]
@@ -44,9 +48,10 @@ class MemoryMap:
     def spans(
         self, layout: RankLayout
     ) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]:
-        """Each shard's first byte, the byte past its last, and whether it has any.
+        """Return each shard's first byte, the byte after its last, and whether it has elements.
 
-        In floats, which are exact for any real address and cannot wrap around for a false one.
+        The offsets are floats. Those are exact for any real address, and unlike integers cannot
+        overflow into a valid range when a client sends absurd strides.
         """
         extents, itemsizes = shard_extents(layout)
         reach = (extents - 1) * self.strides.astype(np.float64)

@@ -1,4 +1,4 @@
-"""What verification asks a worker to hash."""
+"""The part of a shard that a worker is asked to checksum when a copy is verified."""
 
 from typing import NamedTuple
 
@@ -7,14 +7,16 @@ from tensorway.core.tensors.dtypes import DType
 
 
 class Region(NamedTuple):
-    """Part of one shard.
+    """A box within one shard.
 
-    Its checksum is the sum, modulo 2**64, of a hash of (row-major index in the global tensor, bits
-    of the value once cast to `dtype`) over its elements, so disjoint regions' checksums add up.
+    Each element is hashed from its row-major index in the global tensor, and from the bits of its
+    value after a cast to `dtype`. The checksum is the sum of those hashes modulo 2**64. So the
+    checksums of disjoint regions add up, however the two sides shard the tensor.
     """
 
     tensor: str
-    shard: int  # among the rank's boxes of this tensor
+    shard: int  # an index into the rank's boxes of this tensor
     box: Box  # in the global tensor, in the rank's own order of dimensions
     dtype: DType
-    dims: tuple[str, ...] = ()  # the order of dimensions that defines the index; () for its own
+    # The order of dimensions in which the index is counted. Empty means the rank's own order.
+    dims: tuple[str, ...] = ()

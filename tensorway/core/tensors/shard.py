@@ -1,4 +1,4 @@
-"""How a user describes a piece of a tensor."""
+"""`Shard`, with which a user says where a local array lies in a global tensor."""
 
 import operator
 from collections.abc import Iterable, Sequence, Set
@@ -11,10 +11,12 @@ from tensorway.core.limits import is_text
 
 @dataclass(frozen=True, eq=False, init=False)
 class Shard:
-    """`data`, any strided array, placed at `offset` of a global tensor of `shape`.
+    """A local array `data`, which is the part at `offset` of a global tensor of `shape`.
 
-    `shape` defaults to the data's own, and `offset` to zeros. `dims` names the dimensions, for
-    `select` and for two sides that order them differently.
+    For example, `Shard(rows, shape=(8, 4), offset=(6, 0))` says that a 2 x 4 array is the last two
+    rows of an 8 x 4 tensor. `data` may have any strides. `shape` defaults to its shape, and
+    `offset` to zeros. `dims` names the dimensions, which lets you `select` along them, and lets the
+    two sides of a copy order them differently.
     """
 
     data: Any

@@ -1,0 +1,180 @@
+"""Makes a rank's arrays reachable by its worker, and describes them for the agent.
+
+`Attachment` makes a `MappedMemory` at attach, and another whenever the tensors move. An array that
+is already in shareable memory is mapped where it is. torch's host tensors are first moved into
+shared memory. Any other array is staged: the worker maps a shared copy, and the client copies
+between the two.
+"""
+
+import os
+import secrets
+import warnings
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+from tensorway.client.memory.collect import RankShards
+from tensorway.client.memory.segments import Segments, in_this_process
+from tensorway.client.memory.staging import Staging
+from tensorway.client.view import is_torch
+from tensorway.core.cluster.topology import Device
+from tensorway.core.errors import InputError
+from tensorway.core.tensors.dtypes import DType
+from tensorway.memory.arena import owners_of
+from tensorway.memory.memfd import SharedBuffer
+from tensorway.protos import local_pb2 as pb
+from tensorway.protos.convert.runs import encode_memory_map
+
+# With the pid, this identifies the process, even among containers whose pids overlap.
+_THIS_IMPORT = secrets.token_bytes(12)
+
+
+@dataclass(frozen=True)
+class AttachOptions:
+    """The checked arguments of `Client.attach`."""
+
+    label: str  # names the rank in messages, as in "rank 0 of policy"
+    device: Device
+    versioned: bool
+    share: bool
+    snapshots: int
+    snapshot_dtype: DType | None
+
+
+class MappedMemory:
+    """The memory that the worker maps for one rank. This object keeps all of it alive.
+
+    `message` describes it to the agent as a list of banks. A bank is one complete copy of the
+    rank's shards: a set with snapshots has one for each snapshot, and any other set has one.
+    """
+
+    def __init__(
+        self, shards: RankShards, options: AttachOptions, previous: "MappedMemory | None" = None
+    ) -> None:
+        self._policy = options
+        self.shards = shards
+        self._stagings: list[Staging] = []
+        try:
+            # Move them even for snapshots: tensors that lie side by side are copied faster.
+            self._move_torch_tensors()
+            if options.snapshots:
+                self._stagings = previous._stagings if previous else self._make_snapshots()
+            else:
+                self._share_or_stage(previous)
+        except InputError as error:
+            raise InputError(f"{options.label}: {error}") from None
+        self._reservation, self._gathered = None, None
+        if tensors := self.shards.torch_tensors:
+            from tensorway.client.pytorch.modules import GatheredCopies
+            from tensorway.client.pytorch.sharing import BlockReservation
+
+            self._gathered = GatheredCopies(tensors)
+            self._reservation = (
+                None if options.snapshots else BlockReservation(self._host_tensors())
+            )
+        self._buffers: list[SharedBuffer] = []
+        # Hold the memory's owners, because a torch tensor can drop its storage while the worker is
+        # still serving a version from it.
+        self._owners = owners_of(view.address for view in self.shards.views)
+        self.message = pb.Memory()
+        segments, views = Segments(options.device), self.shards.views
+        for staged in [staging.staged for staging in self._stagings] or [{}]:
+            memory, buffers = segments.describe(
+                [staged.get(n, view) for n, view in enumerate(views)]
+            )
+            self.message.banks.append(encode_memory_map(memory))
+            self._buffers += buffers
+        self.was_reallocated = segments.were_replaced if options.device.is_gpu else lambda: False
+        # `originals` tells the agent that this client has a last step to do after each copy into
+        # the rank: filling staged arrays, or dropping FSDP2's gathered copies.
+        if (self._stagings or self._gathered) and not options.snapshots:
+            self.message.originals.CopyFrom(encode_memory_map(in_this_process(views)))
+            self.message.process = _THIS_IMPORT + os.getpid().to_bytes(4, "little")
+
+    @property
+    def fds(self) -> list[int]:
+        return [buffer.fd for buffer in self._buffers]
+
+    @property
+    def is_staged(self) -> bool:
+        return bool(self._stagings)
+
+    def stage_in(self, bank: int = 0) -> None:
+        """Copy the user's arrays into their staged copies in `bank`."""
+        if self._stagings:
+            self._stagings[bank].fill(self.shards)
+
+    def stage_out(self, names: Container[str] | None) -> None:
+        """Copy the staged tensors `names`, or all of them, back into the user's arrays."""
+        if self._stagings:
+            self._stagings[0].deliver(self.shards, names)
+
+    def drop_gathered_copies(self) -> None:
+        if self._gathered is not None:
+            self._gathered.drop()
+
+    def release(self, offloading: bool = False) -> None:
+        """Let go of the memory, once the worker has unmapped it.
+
+        With `offloading`, torch's storages also move back to private memory, where the user can
+        resize and free them.
+        """
+        if self._reservation is not None:
+            self._reservation.release()
+        if offloading and (tensors := self._host_tensors()):
+            from tensorway.client.pytorch.sharing import move_to_private
+
+            move_to_private(tensors)
+
+    def _host_tensors(self) -> list[Any]:
+        return [v.data for v in self.shards.views if is_torch(v.data) and v.size and not v.on_gpu]
+
+    def _make_snapshots(self) -> list[Staging]:
+        options, layout = self._policy, self.shards.narrowed(self._policy.snapshot_dtype)
+        every = [holding.dtype for _, holding in layout.items() for _ in holding.boxes]
+        dtypes = {n: dtype for n, dtype in enumerate(every) if self.shards.views[n].size}
+        return [Staging(self.shards, dtypes, options.device) for _ in range(options.snapshots)]
+
+    def _move_torch_tensors(self) -> None:
+        options = self._policy
+        if options.device.is_gpu or not options.share or not self.shards.can_move:
+            return
+        views = [self.shards.views[number] for number in self._unmappable()]
+        if movable := [view.data for view in views if is_torch(view.data) and not view.on_gpu]:
+            from tensorway.client.pytorch.sharing import move_to_shared
+
+            move_to_shared(movable, force=not options.versioned)
+            self.shards = self.shards.reread()
+
+    def _share_or_stage(self, previous: "MappedMemory | None") -> None:
+        options, unmappable = self._policy, self._unmappable()
+        if not unmappable:
+            return
+        number, reason = next(iter(unmappable.items()))
+        name = self.shards.name_of(number)
+        if not options.versioned:
+            raise InputError(
+                f"versioned=False needs memory that can be shared, "
+                f"and tensor {name!r} cannot be: {reason}"
+            )
+        if previous and previous._stagings and previous._stagings[0].fits(self.shards, unmappable):
+            self._stagings = previous._stagings
+            return
+        dtypes = {number: self.shards.views[number].dtype for number in unmappable}
+        self._stagings = [Staging(self.shards, dtypes, options.device)]
+        if options.device.is_gpu and options.share:
+            warnings.warn(
+                f"{len(unmappable)} shards of {options.label}, such as {name!r}, are staged, "
+                f"at the cost of one more copy in GPU memory: {reason}",
+                stacklevel=2,
+            )
+
+    def _unmappable(self) -> dict[int, str]:
+        """Return the number of each shard that the worker cannot map in place, with the reason."""
+        if self._policy.device.is_gpu and not self._policy.share:
+            return {n: "share=False" for n, view in enumerate(self.shards.views) if view.size}
+        segments = Segments(self._policy.device)
+        found = enumerate(map(segments.unmappable_reason, self.shards.views))
+        # A read-only array is never mapped, because any process could then request a copy into it.
+        read_only = dict.fromkeys(self.shards.read_only(), "it is read-only")
+        return read_only | {number: reason for number, reason in found if reason is not None}
