@@ -110,7 +110,9 @@ def stacked(tensor: Any, names: Iterable[str]) -> dict[str, list[Shard]]:
         raise InputError(f"a stack needs at least two dimensions, and this is {buffer.shape}")
     if isinstance(names, str) or not len(all_names) == len(set(all_names)) == buffer.length:
         raise InputError(f"a stack of shape {buffer.shape} needs {buffer.length} different names")
-    return {name: [_drop_first_dim(shard) for shard in buffer.take(range(1), 1)] for name in all_names}
+    return {
+        name: [_drop_first_dim(shard) for shard in buffer.take(range(1), 1)] for name in all_names
+    }
 
 
 def _drop_first_dim(shard: Shard) -> Shard:

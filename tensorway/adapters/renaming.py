@@ -41,7 +41,9 @@ def _compile(rules: Mapping[str, str | None], names: list[str]) -> Callable[[str
             try:
                 name, count = re.subn(pattern, replacement or "", name)
             except (re.error, TypeError, IndexError) as error:
-                raise InputError(f"the rule {pattern!r}: {replacement!r} is bad: {error}") from None
+                raise InputError(
+                    f"cannot replace {pattern!r} with {replacement!r}: {error}"
+                ) from None
             if count:
                 unused.pop(pattern, None)
                 if replacement is None:

@@ -110,7 +110,9 @@ class TensorSet:
         attachment, timeout = self._versioned_attachment("read"), seconds(timeout)
         if attachment.options.snapshots:
             if self._last_written is None or not self._holds_last_written:
-                raise TensorwayError(f"{self._label} holds no version: its last write did not finish")
+                raise TensorwayError(
+                    f"{self._label} holds no version: its last write did not finish"
+                )
             yield self._last_written
             return
         until = time.monotonic() + timeout

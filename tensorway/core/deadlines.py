@@ -39,7 +39,8 @@ class Deadlines:
     def silence(self) -> float:
         """How long an agent waits for a silent coordinator, worker or client.
 
-        A worker that has not heard from its agent for this long stops writing.
+        It is also the length of a worker's lease: the worker stops writing this long after the
+        coordinator was last heard from.
         """
         return self.total * 0.5
 
@@ -61,7 +62,7 @@ class Deadlines:
 
     @property
     def give_up(self) -> float:
-        """How long a client waits for a silent agent.
+        """How long a client waits for a silent agent, and an agent for a lost coordinator.
 
         By then every other node has noticed the fault and stopped, so no more bytes move.
         """

@@ -55,8 +55,7 @@ class _Arena:
                 slab = SharedBuffer.allocate(_SLAB_BYTES, sparse=True)
                 self._slab, self._used = weakref.ref(slab), 0
             start, self._used = self._used, self._used + aligned(size)
-        within_page = start % os.sysconf("SC_PAGE_SIZE")
-        populate(slab.address + start - within_page, size + within_page)
+        populate(slab.address + start, size)
         # Every view of the result keeps this object alive, so its lifetime is the array's.
         whole = slab.array()
         if size >= mmap.PAGESIZE:

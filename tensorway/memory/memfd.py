@@ -74,6 +74,8 @@ def shared_buffers() -> list[SharedBuffer]:
 
 def populate(address: int, size: int) -> None:
     """Fault pages in, without holding the GIL. Before Linux 5.14 this does nothing."""
+    within_page = address % mmap.PAGESIZE  # madvise needs the address of a page's start
+    address, size = address - within_page, size + within_page
     _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), linux.MADV_POPULATE_WRITE)
 
 

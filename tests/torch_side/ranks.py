@@ -20,7 +20,7 @@ import tensorway as tw
 from tensorway.adapters import fused, stacked
 
 CHECKS = []
-# One that does not also upsets autograd when it gathers again for the backward pass.
+# An older FSDP2, which assumes CUDA, also upsets autograd when it gathers for the backward pass.
 FSDP_KNOWS_CPUS = hasattr(torch.cpu.Stream, "record_event")
 NO_SCATTER = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
 BEFORE_2_10 = torch.__version__ < "2.10"
@@ -46,7 +46,7 @@ class Job:
             return handle
 
     def gather(self, source, like, version):
-        """All that `source` holds, through a set of this process's own."""
+        """Copy all of `source` into a set that only this process holds, and return it."""
         wholes = {name: torch.zeros(t.shape, dtype=t.dtype) for name, t in like.items()}
         with self.attach(f"gathered{self.rank}", wholes) as replica:
             replica.pull(source.name, version).wait(60)
@@ -233,7 +233,8 @@ def an_old_torchs_pitfalls_are_named(job):
         with warnings.catch_warnings(record=True, action="always") as heard:
             job.attach(f"early{given is model}", given).close()
         warned = any("first forward" in str(each.message) for each in heard)
-        assert warned == (BEFORE_2_10 and given is not model and job.rank == 2)  # its rows: 1 of 2
+        # Rank 2 holds one row where the others hold two, so only its shard is padded and moves.
+        assert warned == (BEFORE_2_10 and given is not model and job.rank == 2)
     if BEFORE_2_10:
         placed = [_StridedShard(0, split_factor=2)]
         uneven = DTensor.from_local(torch.ones(2), job.line, placed, shape=(7,), stride=(1,))

@@ -274,7 +274,8 @@ def test_replaced_storage_is_followed_and_freed(attach):
 def test_a_forked_child_cannot_free_its_parents_tensors(attach):
     tensors = {"w": torch.ones(1 << 14)}
     attach("a", tensors).close()
-    with warnings.catch_warnings(action="ignore"):  # of forking with threads
+    # Python warns about forking a process that has threads.
+    with warnings.catch_warnings(action="ignore"):
         child = os.fork()
     if not child:
         tensors.clear()
@@ -316,7 +317,7 @@ def test_a_destination_that_overlaps_its_source_is_refused(attach):
 
 
 def awkward_values(dtype):
-    """Every 16-bit value; or each of them, and the values at and around the ties between them."""
+    """Every 16-bit value. For float32, also the values at and next to each rounding tie."""
     every = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32)
     if dtype.itemsize == 2:
         return every.to(torch.int16).view(dtype)

@@ -13,12 +13,13 @@ import torch
 from tensorway.client import TensorSet, connect
 from tensorway.client.rpc.calls import seconds
 from tensorway.core.errors import InputError, WaitTimeoutError
+from tensorway.core.tensors.dtypes import CASTABLE
 from tensorway.core.tensors.layout import Holding
 from tensorway.core.tensors.shard import Shard
 from tensorway.protos.convert.layouts import decode_set_layout
 from tensorway.protos.requests_pb2 import Request
 
-_CASTABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_CASTABLE = {getattr(torch, dtype.name) for dtype in CASTABLE}
 _POLL_SECONDS = 0.05
 
 Bounds = Sequence[tuple[int, int]]  # start and stop in each dimension

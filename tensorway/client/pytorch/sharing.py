@@ -51,8 +51,7 @@ class SharedBlock:
         ).atexit = False
 
     def move_in(self, storage: Any, used_by_numpy: bool) -> None:
-        within_page = self.address % mmap.PAGESIZE
-        populate(self.address - within_page, self.size + within_page)
+        populate(self.address, self.size)
         former = _swap(storage, torch.from_numpy(self._memory).untyped_storage())
         if used_by_numpy:
             self.former_memory = former

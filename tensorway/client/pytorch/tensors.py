@@ -22,7 +22,7 @@ def unwrapped(tensor: Any) -> Any:
     """Return the plain tensor inside a wrapper subclass, such as a weight in float8 training."""
     while hasattr(tensor, "__tensor_flatten__"):
         if is_dtensor(tensor):
-            raise InputError("a DTensor knows its own place: give it as it is, not in a Shard")
+            raise InputError("a DTensor has its own placement: attach it directly, not in a Shard")
         # This wrapper is the result of a collective, which may still be running.
         if hasattr(tensor, "trigger_wait"):
             tensor.trigger_wait()
@@ -46,7 +46,7 @@ def view_of_tensor(tensor: Any) -> View:
         last = sum([(n - 1) * stride for n, stride in zip(view.extent, strides, strict=True)])
         if (tensor.storage_offset() + 1) * itemsize + last > tensor.untyped_storage().nbytes():
             raise InputError(
-                "its storage has been freed: offload between suspend() and resume() only"
+                "its storage has been freed: free it only between suspend() and resume()"
             )
     return view
 

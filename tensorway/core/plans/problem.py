@@ -13,10 +13,10 @@ from tensorway.core.tensors.layout import SetLayout
 class Hints:
     """Overrides choices of the planner, for one pull or copy.
 
-    - `force_relays` names nodes that the bytes must pass through.
-    - `forbid_relays` names nodes that must not relay.
-    - `max_paths` limits how many routes the same data is spread over.
-    - `chunk_size` sets how many bytes move at a time.
+    - `force_relays` names nodes. Every byte that leaves its source's node passes through one.
+    - `forbid_relays` names nodes that must pass nothing on.
+    - `max_paths` limits how many routes the bytes between the same nodes are spread over.
+    - `chunk_size` sets the size of each message, in bytes.
     - `only_networks` names the only networks that may be used.
     """
 

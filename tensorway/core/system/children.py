@@ -1,4 +1,4 @@
-"""Starts a daemon's child processes: an agent's workers, and the coordinator's planner.
+"""Starts a daemon's child processes, such as an agent's workers and the coordinator's planner.
 
 The parent calls `start_child`, and the child calls `this_child`. They then share a socket pair, and
 the kernel kills the child if the parent dies.
