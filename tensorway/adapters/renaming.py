@@ -42,7 +42,7 @@ def _compile(rules: Mapping[str, str | None], names: list[str]) -> Callable[[str
                 name, count = re.subn(pattern, replacement or "", name)
             except (re.error, TypeError, IndexError) as error:
                 raise InputError(
-                    f"cannot replace {pattern!r} with {replacement!r}: {error}"
+                    f"cannot apply the rule {pattern!r}: {replacement!r}: {error}"
                 ) from None
             if count:
                 unused.pop(pattern, None)

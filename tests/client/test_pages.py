@@ -200,7 +200,7 @@ def test_an_event_that_fails_is_logged_and_starts_no_copy(client, caches, caplog
     copy = client.copy(prefill.select(page=[3]), decode.select(page=[5]), tag="t", when_ready=True)
     prefill.handles[0].ready("t")
     prefill.handles[1].ready("t", BrokenEvent())
-    prefill.handles[1]._events.submit(int).result(WAIT)
+    prefill.handles[1]._ready_executor.submit(int).result(WAIT)
     assert "cannot say that 't' is ready: an illegal memory access" in caplog.text
     waits_for(copy, f"rank 1 of {prefill.name} has not said")
     decode.check()
