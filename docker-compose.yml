@@ -70,7 +70,8 @@ services:
       gateway: {condition: service_healthy}
       serve: {condition: service_healthy}
 
-  # On the machines' own network: this on one of them, and one `gpu-agent` on each.
+  # The `gpu` profile uses the machines' own network. Run `gpu-coordinator` on one machine, and
+  # `gpu-agent` on each.
   gpu-coordinator:
     <<: *tensorway
     profiles: [gpu]
@@ -82,7 +83,7 @@ services:
       test:
         [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:7452/healthz')"]
 
-  # It takes the machine's host name, and finds all its GPUs.
+  # This agent is named after the machine's host name, and finds all of its GPUs.
   gpu-agent:
     <<: *tensorway
     profiles: [gpu]
@@ -96,7 +97,7 @@ services:
     restart: unless-stopped
     healthcheck: *health
     network_mode: host
-    # CUDA IPC needs the agent and its clients to share both.
+    # CUDA IPC needs the agent and its clients to share the IPC and PID namespaces.
     ipc: host
     pid: host
     ulimits: {memlock: -1}

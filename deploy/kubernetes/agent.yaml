@@ -11,13 +11,13 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # Tensor bytes use the node's own NICs, not the overlay.
+      # Tensor bytes should use the node's own NICs, not the overlay network.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
-      # CUDA IPC needs the agent and its clients to share both.
+      # CUDA IPC needs the agent and its clients to share the IPC and PID namespaces.
       hostIPC: true
       hostPID: true
-      # runtimeClassName: nvidia  # unless NVIDIA's runtime is the nodes' default
+      # runtimeClassName: nvidia  # Uncomment this unless NVIDIA's runtime is the default.
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       securityContext:
@@ -27,7 +27,8 @@ spec:
         fsGroup: 10001
         seccompProfile: {type: RuntimeDefault}
       initContainers:
-        # The kubelet makes a hostPath as root. Drop this where nodes come with the folder.
+        # The kubelet creates a hostPath folder as root, so this gives it to the agent's user.
+        # Remove it if your nodes already have the folder, with that owner.
         - name: own-socket-folder
           image: tensorway
           command: [chown, "10001:10001", /run/tensorway]
@@ -56,12 +57,12 @@ spec:
             - {name: TENSORWAY_AGENT, value: /run/tensorway/agent.sock}
             - {name: TENSORWAY_TOKEN_FILE, value: /etc/tensorway/token}
             - {name: HF_HOME, value: /data/.huggingface}
-            # It sees every GPU and requests none, so all stay free for workloads.
+            # The agent sees every GPU but requests none, so all of them stay free for workloads.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
             - {name: HOME, value: /tmp}
-          # An agent serves no gRPC. It lives while it waits for the coordinator, and is ready
-          # once it admits clients.
+          # An agent has no gRPC health service. It is live even while it waits for the coordinator,
+          # and ready once clients can connect.
           livenessProbe:
             httpGet: {host: 127.0.0.1, port: 7451, path: /healthz}
             initialDelaySeconds: 15
@@ -85,5 +86,6 @@ spec:
       volumes:
         - {name: socket, hostPath: {path: /run/tensorway, type: DirectoryOrCreate}}
         - {name: token, secret: {secretName: tensorway-token, defaultMode: 0440}}
-        - {name: data, emptyDir: {}}  # jobs load and save here: mount your checkpoints instead
+        # Jobs load and save here. Replace it with the volume that holds your checkpoints.
+        - {name: data, emptyDir: {}}
         - {name: tmp, emptyDir: {}}

@@ -3,7 +3,8 @@ kind: Deployment
 metadata:
   name: coordinator
 spec:
-  # Never two at once, which would split the agents between them. It keeps no state of its own.
+  # Two coordinators must never run at once, because they would split the agents between them. It
+  # needs no storage, because the agents report their sets again after a restart.
   replicas: 1
   strategy: {type: Recreate}
   selector:

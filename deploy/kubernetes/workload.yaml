@@ -1,4 +1,4 @@
-# What a pod needs to reach its node's agent. It needs no token.
+# An example pod, with the settings that it needs to reach its node's agent. It needs no token.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -6,7 +6,7 @@ metadata:
   namespace: tensorway
 spec:
   restartPolicy: Never
-  # For CUDA IPC. Host tensors need neither.
+  # CUDA IPC needs these two. A pod with only host tensors needs neither.
   hostIPC: true
   hostPID: true
   securityContext:
@@ -35,7 +35,7 @@ spec:
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
       volumeMounts:
-        # The folder, not the socket: a restarted agent makes a new one.
+        # Mount the folder rather than the socket, because a restarted agent creates a new socket.
         - {name: socket, mountPath: /run/tensorway, readOnly: true}
   volumes:
     - {name: socket, hostPath: {path: /run/tensorway, type: Directory}}

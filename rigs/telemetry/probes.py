@@ -1,23 +1,14 @@
-"""Asks a daemon's ports the way an operator's tools do."""
+"""Clients for a daemon's HTTP and trace ports, and helpers that read a Chrome trace."""
 
 import http.client
 import json
 import socket
-import time
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from tensorway.core.system.address import LOOPBACK, Address
 
 ANY_PORT = Address(LOOPBACK, 0)
-
-
-def eventually(look, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (found := look()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return found
 
 
 def fetch(address, path, method="GET", token=None, body=None):
@@ -38,7 +29,7 @@ def wait_counters(address, token=None):
 
 
 def scrape(address, token=None):
-    """{(name, label values in the order of the labels' names...): value}"""
+    """Returns /metrics as {(metric's name, *label values): value}, with labels sorted by name."""
     status, body = fetch(address, "/metrics", token=token)
     assert status == 200
     return {
@@ -71,7 +62,10 @@ def track_names(trace):
 
 
 def arrows(trace):
-    """The outermost slices that each leaves and reaches. Checks that Perfetto would agree."""
+    """Returns, for each arrow, the outermost slices in which it starts and ends.
+
+    It also checks that Perfetto would draw the arrow in that direction.
+    """
     rows = {}
     for event in events(trace, "X"):
         rows.setdefault((event["pid"], event["tid"]), []).append(event)
@@ -86,7 +80,8 @@ def arrows(trace):
     joined = []
     for start in events(trace, "s"):
         origins, targets = enclosing(start), enclosing(finishes[start["id"]])
-        # It binds the innermost slices, and turns an arrow round if its target starts first.
+        # Perfetto attaches an arrow to the innermost slices, and reverses it if the target slice
+        # starts first.
         assert start["ts"] < finishes[start["id"]]["ts"]
         assert origins[-1]["ts"] < targets[-1]["ts"]
         joined.append((origins[0], targets[0]))

@@ -1,7 +1,7 @@
-"""Picks a subcommand, and turns its errors into an exit status.
+"""Runs the subcommand that the user chose, and turns its errors into a message and an exit status.
 
-Each subcommand is a module of `commands` with `add_arguments(parser)` and `run(args) -> int`.
-Only the chosen one is imported, so daemons start quickly.
+`main` is the only caller. Only the chosen module of `commands` is imported, so that daemons start
+quickly.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from typing import NoReturn
 from tensorway.cli.interrupts import Interrupts
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.release import RELEASE
+from tensorway.telemetry.text import printable
 
 COMMANDS = {
     "coordinator": "run the coordinator of a cluster",
@@ -45,7 +46,7 @@ class _Version(argparse.Action):
 def dispatch(words: list[str], interrupts: Interrupts) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Filled in by a command that has more to say in JSON when it fails.
+    # A command puts its results so far in `args.report`, and --json prints them if it then fails.
     args = argparse.Namespace(report={})
     try:
         parser = _parser(words[0] if words else None)
@@ -61,7 +62,8 @@ def dispatch(words: list[str], interrupts: Interrupts) -> int:
         _report_failure("interrupted", args, words)
         return 128 + (interrupts.received or signal.SIGINT)
     except BrokenPipeError:
-        # The reader of our output has gone, as with `| head`; keep the final flush quiet.
+        # The reader of our output has gone, as with `| head`. Point stdout at /dev/null, so that
+        # Python's last flush does not print an error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
 
@@ -83,7 +85,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def _report_failure(message: str, args: argparse.Namespace, words: list[str]) -> None:
-    shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+    shown = "\n".join(map(printable, message.split("\n")))
     print(f"tensorway: error: {shown}", file=sys.stderr, flush=True)
     if "--json" in words:
         print(json.dumps(args.report | {"state": "failed", "error": message}), flush=True)

@@ -1,4 +1,4 @@
-"""SIGTERM and SIGHUP unwind a command as Ctrl-C does."""
+"""Makes SIGTERM and SIGHUP raise KeyboardInterrupt, so that a command cleans up as after Ctrl-C."""
 
 import signal
 from collections.abc import Iterator
@@ -9,28 +9,35 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupts:
-    """Outside `allowed`, a signal is only noted: an import would garble or swallow an exception."""
+    """Handles the three signals while it is entered.
+
+    Outside `allowed`, a signal is only noted in `received`. That protects imports, which can
+    swallow an exception or turn it into another.
+    """
 
     def __init__(self) -> None:
         self.received: int | None = None
         self._allowed = False
-        self._before: dict[int, Any] = {}
+        self._previous_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        with suppress(ValueError):  # only the main thread has handlers
+        with suppress(ValueError):  # Only the main thread may set handlers.
             for number in _SIGNALS:
-                # Under nohup a hang-up stays ignored.
+                # nohup makes the process ignore SIGHUP, and it must go on ignoring it.
                 if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
-                    self._before[number] = signal.signal(number, self._handle)
+                    self._previous_handlers[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._before.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
-        """Inside, a signal raises KeyboardInterrupt. So does one that came before."""
+        """Lets a signal raise KeyboardInterrupt inside the block.
+
+        An earlier one raises on entry.
+        """
         try:
             self._allowed = True
             if self.received:

@@ -1,4 +1,8 @@
-"""The `tensorway` command. It takes over Ctrl-C before it imports anything slow."""
+"""The entry point of the `tensorway` command.
+
+It installs the signal handlers before it imports anything slow, so that an early Ctrl-C exits
+cleanly too.
+"""
 
 import sys
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The options that several commands share, and the functions that read their values."""
 
 import argparse
 import math
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """Makes an argparse `type` of a parser that raises InputError."""
+    """Wraps a parser that raises InputError, so that argparse can use it as a `type`."""
 
     def convert(text: str) -> T:
         try:
@@ -47,6 +47,11 @@ def seconds(text: str) -> float:
     return value
 
 
+def add_seconds(parser: argparse.ArgumentParser, flag: str, default: float, about: str) -> None:
+    text = f"{about} (default: %(default)g)"
+    parser.add_argument(flag, type=seconds, default=default, metavar="SECONDS", help=text)
+
+
 def add_coordinator(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--coordinator",
@@ -57,6 +62,10 @@ def add_coordinator(parser: argparse._ActionsContainer) -> None:
 
 
 def coordinator_of(args: argparse.Namespace, alternative: str = "") -> Address:
+    """Returns the coordinator's address, from the flag or the environment.
+
+    `alternative` is another flag that the error should suggest if there is no address.
+    """
     if args.coordinator is not None:
         return args.coordinator
     if text := os.environ.get("TENSORWAY_COORDINATOR", "").strip():
@@ -71,14 +80,14 @@ def coordinator_of(args: argparse.Namespace, alternative: str = "") -> Address:
 def add_access(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("access")
     group.add_argument(
-        "--token-file", metavar="FILE", help="holds the shared secret (default: $TENSORWAY_TOKEN)"
+        "--token-file", metavar="FILE", help="a file with the token (default: $TENSORWAY_TOKEN)"
     )
     group.add_argument(
-        "--insecure", action="store_true", help="allow listening beyond loopback with no secret"
+        "--insecure", action="store_true", help="allow listening beyond loopback with no token"
     )
-    group.add_argument("--tls-cert", metavar="FILE", help="this side's certificate, as PEM")
-    group.add_argument("--tls-key", metavar="FILE", help="its private key, as PEM")
-    group.add_argument("--tls-ca", metavar="FILE", help="the authority that signed the other side")
+    group.add_argument("--tls-cert", metavar="FILE", help="this process's certificate, as PEM")
+    group.add_argument("--tls-key", metavar="FILE", help="that certificate's private key, as PEM")
+    group.add_argument("--tls-ca", metavar="FILE", help="the CA certificate to check peers against")
 
 
 def access_of(args: argparse.Namespace) -> Access:
@@ -92,11 +101,11 @@ def access_of(args: argparse.Namespace) -> Access:
 
 
 def add_json(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON object and no more")
+    parser.add_argument("--json", action="store_true", help="print only one JSON object")
 
 
 def connect(args: argparse.Namespace) -> "Control":
-    """A session with the coordinator, for a parser given `add_coordinator` and `add_access`."""
+    """Connects to the coordinator. The parser needs `add_coordinator` and `add_access`."""
     from tensorway.client.control import Control
 
     return Control(coordinator_of(args), access_of(args))

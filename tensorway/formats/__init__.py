@@ -1,4 +1,4 @@
-"""The files that users write and keep: cluster files, job files and checkpoints.
+"""Reads and writes the files that users keep: cluster files, job files and checkpoints.
 
-It may import only `core`.
+The command line, `launch` and the agents' jobs use it. It imports only `core`.
 """

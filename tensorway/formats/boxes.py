@@ -1,4 +1,4 @@
-"""Box arithmetic for reading and writing shards."""
+"""Box arithmetic for code that reads or writes a shard one part at a time."""
 
 from collections.abc import Iterable, Iterator
 from itertools import product
@@ -15,13 +15,13 @@ def overlap(first: Box, second: Box) -> Box | None:
 
 
 def within(inner: Box, outer: Box) -> tuple[slice, ...]:
-    """Where `inner` lies in an array that holds `outer`."""
+    """Returns the slices that select `inner` from an array that holds `outer`."""
     start = tuple(at - base for at, base in zip(inner.offset, outer.offset, strict=True))
     return Box(start, inner.extent).slices
 
 
 def uncovered(box: Box, covers: Iterable[Box]) -> Box | None:
-    """Some part of `box` that none of `covers` holds."""
+    """Returns some part of `box` that none of `covers` holds, or None if they cover it all."""
     left = [box] if box.size else []
     for cover in covers:
         left = [rest for part in left for rest in subtract(part, cover)]
@@ -29,7 +29,10 @@ def uncovered(box: Box, covers: Iterable[Box]) -> Box | None:
 
 
 def blocks(box: Box, most: int) -> Iterator[Box]:
-    """Boxes of at most `most` elements which, end to end, are `box` in row-major order."""
+    """Cuts `box` into boxes of at most `most` elements.
+
+    Their elements, one box after another, are those of `box` in row-major order.
+    """
     if box.size <= most:
         if box.size:
             yield box
@@ -44,6 +47,7 @@ def blocks(box: Box, most: int) -> Iterator[Box]:
 
 
 def subtract(box: Box, cover: Box) -> Iterator[Box]:
+    """Yields disjoint boxes that together are the part of `box` outside `cover`."""
     common = overlap(box, cover)
     if common is None:
         yield box

@@ -1,4 +1,5 @@
-"""Starts a coordinator and its agents: on this machine, under torchrun, or on Ray.
+"""Starts a coordinator and its agents on this machine, under torchrun, or on Ray.
 
-Daemons run as child processes, so it imports neither of them.
+The daemons run as child processes, so this package imports neither `coordinator` nor `nodeagent`.
+Only `parent_watch` runs inside a daemon.
 """

@@ -1,4 +1,8 @@
-"""A coordinator or an agent, run as a child of this process."""
+"""Runs a coordinator or an agent as a child of this process.
+
+LocalCluster, RayCluster and TorchrunCluster all start their daemons here. A daemon never outlives
+the process that started it: see `parent_watch`.
+"""
 
 import contextlib
 import json
@@ -12,13 +16,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tensorway.core.errors import InputError, TensorwayError
-from tensorway.launch import lifeline
+from tensorway.launch import parent_watch
 
 _ERROR_PREFIX = "tensorway: error: "
 
 
 def label_of(node: str | None) -> str:
-    """For a node's agent, or with no node the coordinator."""
+    """Returns what messages call this node's agent, or the coordinator if `node` is None."""
     return "the coordinator" if node is None else f"the agent of {node!r}"
 
 
@@ -30,10 +34,10 @@ def log_name(node: str | None) -> str:
 
 
 class Daemon:
-    """Runs `tensorway ARGUMENTS` in a process group of its own, out of reach of Ctrl-C.
+    """Runs `tensorway ARGUMENTS` in a process group of its own, so that Ctrl-C does not reach it.
 
-    Should this process die, the daemon removes `scratch` and stops. `prefix` is a command that
-    execs the rest, such as `ip netns exec NAME`.
+    If this process dies, the daemon removes the folder `scratch` and stops. `prefix` is a command
+    that execs the rest of the command line, such as `ip netns exec NAME`.
     """
 
     def __init__(
@@ -48,19 +52,19 @@ class Daemon:
     ) -> None:
         self.label = label
         self.log = log
-        self._where: str | None = None
-        self._lifeline, theirs = socket.socketpair()
-        with theirs, log.open("ab") as output:
+        self._address: str | None = None
+        self._child_socket, child_end = socket.socketpair()
+        with child_end, log.open("ab") as output:
             self._log_start = output.tell()
-            terms = {"fd": theirs.fileno(), "parent": os.getpid()}
-            told = json.dumps(terms | {"scratch": scratch and str(scratch)})
+            settings = {"fd": child_end.fileno(), "parent": os.getpid()}
+            encoded = json.dumps(settings | {"scratch": scratch and str(scratch)})
             self._process = subprocess.Popen(
                 [*prefix, sys.executable, "-P", "-m", "tensorway", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=_environment(env or {}) | {lifeline.VARIABLE: told},
-                pass_fds=[theirs.fileno()],
+                env=_environment(env or {}) | {parent_watch.VARIABLE: encoded},
+                pass_fds=[child_end.fileno()],
                 process_group=0,
             )
 
@@ -73,36 +77,39 @@ class Daemon:
         return self._process.poll()
 
     def wait_ready(self, timeout: float) -> str:
-        """The coordinator's address, or the agent's socket once it is onboarded."""
+        """Waits until the daemon is ready, which for an agent means that it has onboarded.
+
+        Returns the coordinator's address, or the path of the agent's socket.
+        """
         wait_ready([self], timeout)
-        assert self._where is not None
-        return self._where
+        assert self._address is not None
+        return self._address
 
     def send_signal(self, number: int) -> None:
-        """To the daemon alone, not its workers."""
+        """Signals the daemon, but not its workers."""
         self._process.send_signal(number)
 
     def stop(self, grace: float = 10.0) -> None:
         stop([self], grace)
 
     def kill(self) -> None:
-        """SIGKILL to the daemon and its workers, as when the machine is lost."""
-        if self._lifeline.fileno() < 0:
+        """Sends SIGKILL to the daemon and its workers, as if the machine were lost."""
+        if self._child_socket.fileno() < 0:
             return
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self._process.wait()
-        self._lifeline.close()
+        self._child_socket.close()
 
     def _poll_ready(self) -> bool:
-        if self._where is None:
-            self._lifeline.settimeout(0.02)
+        if self._address is None:
+            self._child_socket.settimeout(0.02)
             with contextlib.suppress(TimeoutError):
-                line = self._lifeline.recv(8192)
+                line = self._child_socket.recv(8192)
                 if not line:
                     raise self._failure()
-                self._where = os.fsdecode(line).rstrip("\n")
-        return self._where is not None
+                self._address = os.fsdecode(line).rstrip("\n")
+        return self._address is not None
 
     def _failure(self) -> TensorwayError:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -121,16 +128,16 @@ class Daemon:
 
 
 def wait_ready(daemons: Sequence[Daemon], timeout: float) -> None:
-    """Raises as soon as any of them fails, with its own message."""
+    """Waits for all the daemons. As soon as one fails, raises that daemon's own error message."""
     deadline = time.monotonic() + timeout
-    while late := [daemon for daemon in daemons if not daemon._poll_ready()]:
+    while unready := [daemon for daemon in daemons if not daemon._poll_ready()]:
         if time.monotonic() > deadline:
-            message = f"{late[0].label} was not ready in {timeout:g} s\n{late[0]._output()}"
+            message = f"{unready[0].label} was not ready in {timeout:g} s\n{unready[0]._output()}"
             raise TensorwayError(message.strip())
 
 
 def stop(daemons: Iterable[Daemon], grace: float = 10.0) -> None:
-    """SIGTERM to them all at once, and SIGKILL to whatever is left after `grace` seconds."""
+    """Sends SIGTERM to all the daemons, and SIGKILL to whatever is left after `grace` seconds."""
     stopping = list(daemons)
     deadline = time.monotonic() + grace
     try:
@@ -150,6 +157,7 @@ def stop(daemons: Iterable[Daemon], grace: float = 10.0) -> None:
 def _environment(extra: Mapping[str, str]) -> dict[str, str]:
     # Daemons multiply no matrices, and a BLAS thread pool slows their start.
     env = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **extra}
+    # If Tensorway runs from a checkout, the daemon must import that same checkout.
     root = Path(__file__).parents[2]
     if root.name not in ("site-packages", "dist-packages"):
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), str(root))))

@@ -1,4 +1,4 @@
-"""What RayCluster and TorchrunCluster share: their options, and their daemons' command lines."""
+"""The base class of RayCluster and TorchrunCluster, with their options and command lines."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class JobCluster(ABC):
 
     @abstractmethod
     def _open(self) -> None:
-        """Returns once the daemons are ready. If it raises, none is left."""
+        """Starts the daemons and waits until they are ready. If it raises, none is left running."""
 
     def _coordinator_command(self, listen: str) -> list[str]:
         return ["coordinator", f"--listen={listen}", *self._coordinator_args]

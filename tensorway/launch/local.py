@@ -1,4 +1,7 @@
-"""A whole cluster as real processes on this machine."""
+"""LocalCluster, which runs a whole cluster as real processes on this machine.
+
+Users' scripts, tests, `submit --local` and `doctor` use it.
+"""
 
 import os
 import shutil
@@ -25,10 +28,13 @@ from tensorway.launch.places import StrPath, make_scratch, reserve_port
 class LocalCluster:
     """Starts a coordinator, and an agent for each node of the file, and waits until all are ready.
 
-    Everything is on loopback, whatever addresses the file declares. Nothing outlives `close`, or
-    this process. Jobs' paths stay inside `data_dir`; None lets them go anywhere. Logs go to
-    `log_dir`, or to a folder that `close` removes. `env` is added to the daemons' environment,
-    and `coordinator_args` and `agent_args` (by node) to their command lines.
+    Everything listens on loopback, whatever addresses the file declares. The daemons stop at
+    `close`, or when this process ends.
+
+    Jobs may load and save only inside `data_dir`, or anywhere if it is None. Logs go to `log_dir`,
+    or else to a folder that `close` removes. `env` is added to the daemons' environment.
+    `coordinator_args` is added to the coordinator's command line, and `agent_args[node]` to that
+    agent's.
     """
 
     def __init__(
@@ -47,18 +53,20 @@ class LocalCluster:
         self._topology = cluster.topology
         self._coordinator_args = [
             f"--deadline={Deadlines(deadline).total}",
-            *_words(coordinator_args, "coordinator_args"),
+            *_checked_arguments(coordinator_args, "coordinator_args"),
         ]
         self._agent_args = {
-            node: _words(words, f"agent_args[{node!r}]")
+            node: _checked_arguments(words, f"agent_args[{node!r}]")
             for node, words in as_mapping(agent_args, "agent_args").items()
         }
-        self._paths = "--any-path"
+        self._data_dir_flag = "--any-path"
         if data_dir is not None:
-            self._paths = f"--data-dir={os.path.realpath(system_text(data_dir, 'data_dir'))}"
-        self._env = _variables(env)
+            self._data_dir_flag = (
+                f"--data-dir={os.path.realpath(system_text(data_dir, 'data_dir'))}"
+            )
+        self._env = _checked_environment(env)
         self._timeout = seconds(timeout)
-        logs = _made_folder(system_text(log_dir, "log_dir")) if log_dir else None
+        logs = _make_log_folder(system_text(log_dir, "log_dir")) if log_dir else None
         self._daemons: dict[str | None, Daemon] = {}
         self._port = reserve_port(LOOPBACK)
         self._scratch = make_scratch()
@@ -68,7 +76,7 @@ class LocalCluster:
         )
         self.coordinator = f"{LOOPBACK}:{self._port.getsockname()[1]}"
         try:
-            self._file = self._write(cluster, "cluster.yaml")
+            self._file = self._write_cluster_file(cluster, "cluster.yaml")
             self._spawn_coordinator()
             for node in self.nodes:
                 self._spawn_agent(node, self._file)
@@ -82,11 +90,14 @@ class LocalCluster:
         return tuple(self._topology.by_name)
 
     def socket(self, node: str) -> str:
-        """What `tensorway.connect` takes to reach this node's agent."""
-        return str(self._scratch / f"{self._number(node)}.sock")
+        """Returns the path to pass to `tensorway.connect` to reach this node's agent."""
+        return str(self._scratch / f"{self._node_index(node)}.sock")
 
     def process(self, node: str | None = None) -> Daemon:
-        """A node's agent, or with no node the coordinator: `.pid`, `.log`, `.stop()`, `.kill()`."""
+        """Returns a node's agent, or the coordinator if no node is given.
+
+        The result has `.pid`, `.log`, `.stop()` and `.kill()`.
+        """
         return self._daemons[None if node is None else self._topology.node(node).name]
 
     def restart(
@@ -104,7 +115,9 @@ class LocalCluster:
         elif cluster_file is None:
             self._spawn_agent(node, self._file)
         else:
-            changed = self._write(load_cluster(cluster_file), f"{self._number(node)}.yaml")
+            changed = self._write_cluster_file(
+                load_cluster(cluster_file), f"{self._node_index(node)}.yaml"
+            )
             self._spawn_agent(node, changed)
         if wait:
             self.process(node).wait_ready(self._timeout)
@@ -118,10 +131,10 @@ class LocalCluster:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _number(self, node: str) -> int:
+    def _node_index(self, node: str) -> int:
         return self.nodes.index(self._topology.node(node).name)
 
-    def _write(self, cluster: Cluster, name: str) -> Path:
+    def _write_cluster_file(self, cluster: Cluster, name: str) -> Path:
         nodes = tuple(map(_on_loopback, cluster.topology.nodes))
         local = replace(cluster, topology=replace(cluster.topology, nodes=nodes))
         path = self._scratch / name
@@ -133,7 +146,12 @@ class LocalCluster:
         self._spawn(None, arguments + self._coordinator_args)
 
     def _spawn_agent(self, node: str, file: Path) -> None:
-        arguments = ["agent", f"--coordinator={self.coordinator}", f"--name={node}", self._paths]
+        arguments = [
+            "agent",
+            f"--coordinator={self.coordinator}",
+            f"--name={node}",
+            self._data_dir_flag,
+        ]
         arguments += [f"--cluster={file}", f"--socket={self.socket(node)}"]
         arguments += self._agent_args.get(node, ())
         self._spawn(node, arguments)
@@ -143,11 +161,11 @@ class LocalCluster:
         self._daemons[node] = Daemon(label, arguments, path, env=self._env, scratch=self._scratch)
 
 
-def _words(words: object, what: str) -> list[str]:
+def _checked_arguments(words: object, what: str) -> list[str]:
     return [system_text(word, f"each of {what}") for word in as_list(words, what)]
 
 
-def _variables(env: object) -> dict[str, str]:
+def _checked_environment(env: object) -> dict[str, str]:
     variables = {
         system_text(name, "a name in env"): system_text(value, f"env[{name!r}]")
         for name, value in as_mapping(env, "env").items()
@@ -157,7 +175,7 @@ def _variables(env: object) -> dict[str, str]:
     return variables
 
 
-def _made_folder(path: str) -> Path:
+def _make_log_folder(path: str) -> Path:
     try:
         os.makedirs(path, exist_ok=True)
     except OSError as error:
@@ -174,9 +192,10 @@ def _on_loopback(node: Node) -> Node:
 
 
 def _shut_down(
-    owner: int, daemons: dict[str | None, Daemon], port: socket.socket, scratch: Path
+    owner_pid: int, daemons: dict[str | None, Daemon], port: socket.socket, scratch: Path
 ) -> None:
-    if os.getpid() != owner:
+    # A forked child inherits this finalizer, and must not stop its parent's daemons.
+    if os.getpid() != owner_pid:
         return
     try:
         daemon.stop(process for node, process in daemons.items() if node is not None)

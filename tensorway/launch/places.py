@@ -1,4 +1,4 @@
-"""A port and a folder for daemons that are about to start."""
+"""Reserves a TCP port and makes a temporary folder for daemons that are about to start."""
 
 import os
 import socket
@@ -9,9 +9,11 @@ StrPath = str | os.PathLike[str]
 
 
 def reserve_port(host: str) -> socket.socket:
-    """Bound but not listening: nobody else is given the port, yet the coordinator may take it.
+    """Returns a socket that holds a free port by being bound to it, without listening.
 
-    So agents can start beside the coordinator, and it can come back on the same address.
+    The kernel gives that port to nobody else, but the coordinator can still listen on it. Its
+    address is therefore known before it starts, so agents can start at the same time, and it stays
+    the same across a restart.
     """
     holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -20,6 +22,6 @@ def reserve_port(host: str) -> socket.socket:
 
 
 def make_scratch() -> Path:
-    # A socket's whole path must fit in 108 bytes.
+    # The folder will hold Unix sockets, and the whole path of one must fit in 108 bytes.
     short = len(os.fsencode(tempfile.gettempdir())) <= 70
     return Path(tempfile.mkdtemp(prefix="tensorway-", dir=None if short else "/tmp"))

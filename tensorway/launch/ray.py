@@ -1,4 +1,8 @@
-"""A coordinator, and an agent on each node of a Ray cluster."""
+"""RayCluster, which runs a coordinator, and an agent on each node of a Ray cluster.
+
+Each daemon is the child of a `DaemonActor`, which Ray restarts. Clients find their agent by the
+actor's name: see `client.rpc.ray_lookup`.
+"""
 
 import atexit
 import logging
@@ -13,7 +17,7 @@ from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.extras import import_extra
 from tensorway.core.system.access import Access
 from tensorway.core.system.address import Address
-from tensorway.launch import ray_keeper
+from tensorway.launch import ray_actor
 from tensorway.launch.daemon import label_of, log_name
 from tensorway.launch.job_cluster import JobCluster
 from tensorway.launch.places import reserve_port
@@ -32,11 +36,12 @@ class _Agent(NamedTuple):
 
 
 class RayCluster(JobCluster):
-    """Call it once, after `ray.init`. Then `tensorway.connect()` works in every actor and task.
+    """Starts the daemons on a Ray cluster. Call it once, after `ray.init`.
 
-    It returns when every node's agent is ready. Nodes that join later get one too, and Ray
-    restarts a daemon that dies. All end at `close`, or with this process. A node is named by its
-    Ray label `tensorway-node`, or else by its host. `log_dir` is a folder on each node.
+    It returns when every node's agent is ready, and `tensorway.connect()` then works in every actor
+    and task. Nodes that join later get an agent too, and Ray restarts a daemon that dies. The
+    daemons stop at `close`, or when this process ends. A node is named by its Ray label
+    `tensorway-node`, or else by its host name. `log_dir` is a folder on each node.
     """
 
     _DEFAULT_TIMEOUT = 120.0
@@ -45,13 +50,13 @@ class RayCluster(JobCluster):
         self._ray = ray = import_extra("ray", "ray", "RayCluster")
         _check_can_start(ray)
         self._access = Access(Access.load().token or new_token())
-        self._keeper = ray.remote(ray_keeper.Keeper)
+        self._actor_class = ray.remote(ray_actor.DaemonActor)
         self._owner = self._identity()
         self._coordinator: Any = None
-        self._agents: dict[str, _Agent] = {}  # by Ray's node id
+        self._agents: dict[str, _Agent] = {}  # The key is Ray's node id.
         self._started = False
         self._closed = threading.Event()
-        self._changing = threading.Lock()
+        self._lock = threading.Lock()
         host = ray.util.get_node_ip_address()
         self._port = reserve_port(host)
         self.coordinator = str(Address(host, self._port.getsockname()[1]))
@@ -62,17 +67,17 @@ class RayCluster(JobCluster):
             self.close()
             raise
         self._started = True
-        threading.Thread(target=self._follow_nodes, name="tensorway-ray", daemon=True).start()
+        threading.Thread(target=self._watch_nodes, name="tensorway-ray", daemon=True).start()
 
     @property
     def nodes(self) -> dict[str, str]:
-        """Each agent's name, with the id of its Ray node."""
-        with self._changing:
+        """Maps each agent's name to the id of its Ray node."""
+        with self._lock:
             return {agent.name: node_id for node_id, agent in self._agents.items()}
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        with self._changing:
+        with self._lock:
             if not self._closed.is_set() and self._is_connected():
                 self._stop([agent.actor for agent in self._agents.values()])
                 self._stop([self._coordinator] if self._coordinator else [])
@@ -88,15 +93,19 @@ class RayCluster(JobCluster):
         return os.getpid(), context.get_job_id(), context.get_node_id()
 
     def _is_connected(self) -> bool:
-        """False after `ray.shutdown`, which has ended the actors, and in a forked child."""
+        """Whether this process is still connected to the Ray job that owns the actors.
+
+        It is not after `ray.shutdown`, which has already ended them, nor in a forked child.
+        """
         return self._ray.is_initialized() and self._identity() == self._owner
 
     def _start(self) -> None:
-        # Beside its owner, whose loss ends the actors anyway; so its address never changes.
+        # The coordinator runs on this process's node, so its address never changes. That adds no
+        # risk, because losing this node would end all the actors anyway.
         here = self._ray.get_runtime_context().get_node_id()
         arguments = self._coordinator_command(self.coordinator)
-        self._coordinator = self._keep(COORDINATOR_ACTOR, here, None, arguments)
-        self._match_nodes()
+        self._coordinator = self._start_actor(COORDINATOR_ACTOR, here, None, arguments)
+        self._update_agents()
         actors = {label_of(None): self._coordinator}
         actors |= {label_of(agent.name): agent.actor for agent in self._agents.values()}
         for label, actor in actors.items():
@@ -109,17 +118,17 @@ class RayCluster(JobCluster):
             if isinstance(answer, TensorwayError):
                 raise answer
 
-    def _follow_nodes(self) -> None:
+    def _watch_nodes(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):
-            with self._changing:
+            with self._lock:
                 if self._closed.is_set() or not self._is_connected():
                     return
                 try:
-                    self._match_nodes()
+                    self._update_agents()
                 except Exception as error:
                     log.warning("cannot follow Ray's nodes: %s", error)
 
-    def _match_nodes(self) -> None:
+    def _update_agents(self) -> None:
         alive = {node["NodeID"]: node for node in self._ray.nodes() if node["Alive"]}
         for node_id in self._agents.keys() - alive.keys():
             self._ray.kill(self._agents.pop(node_id).actor)
@@ -128,19 +137,19 @@ class RayCluster(JobCluster):
                 name = _name_of(node, {agent.name for agent in self._agents.values()})
                 address = f"--address={node['NodeManagerAddress']}"
                 arguments = self._agent_command(self.coordinator, name, address)
-                actor = self._keep(agent_actor(node_id), node_id, name, arguments)
+                actor = self._start_actor(agent_actor(node_id), node_id, name, arguments)
                 self._agents[node_id] = _Agent(name, actor)
 
-    def _keep(self, actor: str, node_id: str, node: str | None, arguments: list[str]) -> Any:
+    def _start_actor(self, actor: str, node_id: str, node: str | None, arguments: list[str]) -> Any:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         socket_name = None if node is None else f"ray-{secrets.token_hex(6)}"
-        return self._keeper.options(
+        return self._actor_class.options(
             name=actor,
             num_cpus=0,
             max_restarts=-1,
             max_task_retries=-1,
-            runtime_env={"env_vars": ray_keeper.ENVIRONMENT},
+            runtime_env={"env_vars": ray_actor.ENVIRONMENT},
             scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
         ).remote(
             label_of(node),
@@ -152,7 +161,8 @@ class RayCluster(JobCluster):
         )
 
     def _stop(self, actors: list[Any]) -> None:
-        # One that is still starting answers nothing; its daemon ends when it is killed.
+        # An actor that is still starting answers no call, so it is only killed. Its daemon then
+        # stops by itself.
         if self._started and actors:
             stops = [actor.stop.options(max_task_retries=0).remote() for actor in actors]
             self._ray.wait(stops, num_returns=len(stops), timeout=_STOP_SECONDS)

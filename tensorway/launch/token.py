@@ -1,4 +1,4 @@
-"""The shared secret of daemons that a job starts for itself."""
+"""Makes the token for daemons that a job starts for itself, and passes it to them."""
 
 import secrets
 
@@ -8,5 +8,9 @@ def new_token() -> str:
 
 
 def token_environment(token: str | None) -> dict[str, str]:
-    """For a daemon. Any user can read a command line, but only the owner an environment."""
+    """Returns the environment variables that give a daemon this token.
+
+    A flag would not do: any user can read a command line, but only its owner can read a process's
+    environment.
+    """
     return {"TENSORWAY_TOKEN": token or "", "TENSORWAY_TOKEN_FILE": ""}

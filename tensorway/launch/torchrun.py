@@ -1,4 +1,8 @@
-"""A coordinator, and an agent on each node, as children of a torchrun job's own ranks."""
+"""TorchrunCluster, which runs a coordinator and agents as children of a torchrun job's ranks.
+
+The ranks exchange addresses and the token through torchrun's key-value store. On a normal exit, no
+daemon stops while another rank may still need it.
+"""
 
 import atexit
 import contextlib
@@ -17,30 +21,32 @@ from tensorway.launch.places import make_scratch
 from tensorway.launch.token import new_token, token_environment
 from tensorway.launch.torchrun_meeting import Meeting
 
-_SOCKET = "TENSORWAY_AGENT"
-_STORE_ERRORS = (RuntimeError, OSError)  # what torch raises once the store's host has gone
+_SOCKET_VARIABLE = "TENSORWAY_AGENT"
+# torch raises these once the process that hosts the store has gone.
+_STORE_ERRORS = (RuntimeError, OSError)
 
 
 class TorchrunCluster(JobCluster):
-    """Every rank calls it, before or after `init_process_group`. Then `connect()` needs no path.
+    """Starts the daemons inside a torchrun job, after which `connect()` needs no path.
 
-    Rank 0 starts the coordinator, and each node's first rank an agent, named `node0`, `node1` and
-    so on. They stop at `close` or at exit, once every rank has got there or `timeout` has passed.
-    A rank that fails or is killed takes its daemons with it at once.
+    Every rank must call it, before or after `init_process_group`. Rank 0 starts the coordinator,
+    and each node's first rank starts an agent, named `node0`, `node1` and so on. The daemons stop
+    once every rank has called `close` or exited, or after `timeout` seconds of waiting for that. If
+    a rank fails or is killed, the daemons that it started stop at once.
     """
 
     _DEFAULT_TIMEOUT = 300.0
 
     def _open(self) -> None:
-        self._owner: int | None = os.getpid()
-        self._outer_socket = os.environ.get(_SOCKET)
+        self._owner_pid: int | None = os.getpid()
+        self._previous_socket = os.environ.get(_SOCKET_VARIABLE)
         self._scratch: Path | None = None
         self._coordinator: Daemon | None = None
         self._agent: Daemon | None = None
         try:
-            self._meeting = Meeting(self._timeout)
-            self._place = self._meeting.place
-            self.node = f"node{self._place.node}"
+            self._store = Meeting(self._timeout)
+            self._position = self._store.place
+            self.node = f"node{self._position.node}"
             self._start()
         except BaseException as error:
             self._stop()
@@ -50,54 +56,59 @@ class TorchrunCluster(JobCluster):
         atexit.register(self._at_exit)
 
     def close(self) -> None:
-        """On a node's first rank, it waits for all the job's ranks to close."""
+        """Stops this rank's daemons. A node's first rank waits until all ranks have called it."""
         self._close(wait=True)
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._close(wait=error is None or (isinstance(error, SystemExit) and not error.code))
 
     def _at_exit(self) -> None:
+        # Python sets `sys.last_value` when the program ends with an uncaught exception.
         self._close(wait=not hasattr(sys, "last_value"))
 
     def _start(self) -> None:
-        meeting = self._meeting
-        if self._place.local_rank == 0:
+        store = self._store
+        if self._position.local_rank == 0:
             try:
                 self._start_daemons()
             except TensorwayError as error:
-                meeting.fail(error)
+                store.fail(error)
                 raise
-        meeting.await_arrivals("ready", self._place.nodes, "every node's agent")
-        if self._place.rank == 0:
-            meeting.forget("token")
-        self.coordinator = meeting.get("coordinator's address")
-        os.environ[_SOCKET] = meeting.get(f"socket of {self.node}")
+        store.await_arrivals("ready", self._position.nodes, "every node's agent")
+        if self._position.rank == 0:
+            store.forget("token")
+        self.coordinator = store.get("coordinator's address")
+        os.environ[_SOCKET_VARIABLE] = store.get(f"socket of {self.node}")
 
     def _start_daemons(self) -> None:
-        meeting, place = self._meeting, self._place
+        store, position = self._store, self._position
         self._scratch = make_scratch()
-        if place.node == 1:
-            # On its own machine, the master's name often stands for loopback.
-            meeting.put("master's address", _resolve(place.master))
+        if position.node == 1:
+            # The second node looks up the master's address, because on the master itself that name
+            # often resolves to loopback.
+            store.put("master's address", _resolve(position.master))
         token = self._agree_on_token()
-        if place.rank == 0:
-            host = LOOPBACK if place.nodes == 1 else meeting.get("master's address")
+        if position.rank == 0:
+            host = LOOPBACK if position.nodes == 1 else store.get("master's address")
             arguments = self._coordinator_command(str(Address(host, 0)))
             self._coordinator = self._spawn(None, arguments, token)
-            meeting.put("coordinator's address", self._coordinator.wait_ready(self._timeout))
-        address = meeting.get("coordinator's address")
+            store.put("coordinator's address", self._coordinator.wait_ready(self._timeout))
+        address = store.get("coordinator's address")
         path = self._scratch / "agent.sock"
         arguments = self._agent_command(address, self.node, f"--socket={path}")
         self._agent = self._spawn(self.node, arguments, token)
-        meeting.put(f"socket of {self.node}", self._agent.wait_ready(self._timeout))
-        meeting.arrive("ready")
+        store.put(f"socket of {self.node}", self._agent.wait_ready(self._timeout))
+        store.arrive("ready")
 
     def _agree_on_token(self) -> str | None:
-        """Anyone who reaches the store can read it, so the user's own token never goes there."""
+        """Returns the user's token, or else a new one that rank 0 shares through the store.
+
+        Anyone who can reach the store can read it, so the user's own token is never put there.
+        """
         own = Access.load().token
-        if self._place.rank == 0:
-            self._meeting.put("token", "" if own else new_token())
-        token = self._meeting.get("token") or own
+        if self._position.rank == 0:
+            self._store.put("token", "" if own else new_token())
+        token = self._store.get("token") or own
         if token is None:
             raise InputError(f"TENSORWAY_TOKEN is set on node0 but not on {self.node}")
         return token
@@ -110,31 +121,31 @@ class TorchrunCluster(JobCluster):
         return Daemon(label_of(node), arguments, log, env=env, scratch=self._scratch)
 
     def _close(self, wait: bool) -> None:
-        if self._owner != os.getpid():
+        if self._owner_pid != os.getpid():
             return
-        self._owner = None
+        self._owner_pid = None
         atexit.unregister(self._at_exit)
-        os.environ.pop(_SOCKET, None)
-        if self._outer_socket is not None:
-            os.environ[_SOCKET] = self._outer_socket
+        os.environ.pop(_SOCKET_VARIABLE, None)
+        if self._previous_socket is not None:
+            os.environ[_SOCKET_VARIABLE] = self._previous_socket
         try:
             with contextlib.suppress(TensorwayError, *_STORE_ERRORS):
                 if wait:
-                    self._leave_together()
+                    self._wait_for_other_ranks()
                 else:
-                    self._meeting.fail(TensorwayError(f"rank {self._place.rank} has failed"))
+                    self._store.fail(TensorwayError(f"rank {self._position.rank} has failed"))
         finally:
             self._stop()
 
-    def _leave_together(self) -> None:
-        meeting, place = self._meeting, self._place
-        meeting.arrive("closed")
+    def _wait_for_other_ranks(self) -> None:
+        store, position = self._store, self._position
+        store.arrive("closed")
         if self._agent is not None:
-            meeting.await_arrivals("closed", place.world_size, "every rank to close")
+            store.await_arrivals("closed", position.world_size, "every rank to close")
             self._agent.stop()
-            meeting.arrive("stopped")
+            store.arrive("stopped")
         if self._coordinator is not None:
-            meeting.await_arrivals("stopped", place.nodes, "every agent to stop")
+            store.await_arrivals("stopped", position.nodes, "every agent to stop")
 
     def _stop(self) -> None:
         for daemon in (self._agent, self._coordinator):

@@ -1,4 +1,8 @@
-"""How the ranks of a torchrun job tell each other things, through the job's own store."""
+"""Lets the ranks of a torchrun job exchange values and wait for each other.
+
+`TorchrunCluster` is the only caller. Everything goes through the key-value store that torchrun
+already runs, and every wait has a deadline.
+"""
 
 import os
 import secrets
@@ -14,6 +18,8 @@ from tensorway.core.extras import import_extra
 
 @dataclass(frozen=True)
 class Place:
+    """This process's position in the job, from the variables that torchrun sets."""
+
     rank: int
     world_size: int
     local_rank: int
@@ -32,7 +38,10 @@ class Place:
 
 
 class Meeting:
-    """Every rank makes one. It needs no process group, and disturbs none."""
+    """One rank's view of the store. Every rank must create one.
+
+    It needs no process group, and does not disturb one that exists.
+    """
 
     def __init__(self, timeout: float) -> None:
         dist = import_extra("torch.distributed", "torch", "TorchrunCluster")
@@ -47,6 +56,7 @@ class Meeting:
         self._store.set(f"{self._id}/{key}", value)
 
     def get(self, key: str) -> str:
+        """Waits until some rank has put `key`, and returns its value."""
         self._wait(lambda: self._store.check([f"{self._id}/{key}"]), f"the {key}")
         return self._store.get(f"{self._id}/{key}").decode()
 
@@ -54,30 +64,35 @@ class Meeting:
         self._store.delete_key(f"{self._id}/{key}")
 
     def arrive(self, point: str) -> None:
+        """Counts this rank as having reached the named point."""
         self._store.add(f"{self._id}/{point}", 1)
 
     def await_arrivals(self, point: str, count: int, what: str) -> None:
+        """Waits until `count` ranks have reached the point. `what` is for the timeout's message."""
         self._wait(lambda: self._store.add(f"{self._id}/{point}", 0) >= count, what)
 
     def fail(self, error: TensorwayError) -> None:
-        """Makes the other ranks' waits raise it too."""
+        """Makes the other ranks' waits raise this error too."""
         kind = "input" if isinstance(error, InputError) else "other"
         self.put("failure", f"{kind} {error}")
 
-    # torchrun keeps its store across restarts, and its restart count can differ between nodes.
-    # So keys go under a fresh id, which each rank gets by a ticket that was never used before.
+    # torchrun keeps its store when it restarts the ranks, so keys from an earlier start may still
+    # be there. Its restart count cannot tell them apart, because it can differ between nodes.
+    # Instead, rank 0 invents an id that prefixes all keys. Every other rank draws a ticket number
+    # from a counter that only rises, and rank 0 writes the id under that number, so no rank can
+    # read an old id.
     def _hand_out_id(self) -> str:
-        fresh, answered = secrets.token_hex(8), 0
+        new_id, answered = secrets.token_hex(8), 0
 
         def all_have_it() -> bool:
             nonlocal answered
             for ticket in range(answered + 1, self._store.add("tickets", 0) + 1):
-                self._store.set(f"answer/{ticket}", fresh)
+                self._store.set(f"answer/{ticket}", new_id)
                 answered = ticket
-            return self._store.add(f"{fresh}/joined", 0) >= self.place.world_size - 1
+            return self._store.add(f"{new_id}/joined", 0) >= self.place.world_size - 1
 
         self._wait(all_have_it, "every rank to call TorchrunCluster")
-        return fresh
+        return new_id
 
     def _ask_for_id(self) -> str:
         key = f"answer/{self._store.add('tickets', 1)}"

@@ -1,4 +1,5 @@
 """What operators watch: metrics, wait counters, traces, samples and logs.
 
-Every package above may record here. It may import only `core`, and never changes a transfer.
+Daemons, workers, backends and the command line all use this package. It imports only `core`, and
+nothing in it changes what a transfer does.
 """

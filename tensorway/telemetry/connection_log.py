@@ -1,4 +1,8 @@
-"""One record for each failed attempt to connect, passed to sinks off the connecting thread."""
+"""Records each failed attempt to connect, and passes the record to sinks such as the log.
+
+Agents and backends call `record_failure`. A sink is any function that takes a record. Each sink
+runs on its own thread, so a slow or broken one never delays a connection.
+"""
 
 import atexit
 import contextlib
@@ -27,10 +31,10 @@ class ConnectionFailure:
     local: str
     remote: str
     error: str
-    retry_count: int = 0  # attempts that failed before this one
-    retry_limit: int | None = None  # None where a deadline ends the retries, or nothing does
+    retry_count: int = 0  # The number of attempts that failed before this one.
+    retry_limit: int | None = None  # None if retries end at a deadline, or never end.
     will_retry: bool = False
-    rank: int | None = None  # in a communicator, with its size
+    rank: int | None = None  # `rank` and `size` are set only for an NCCL communicator.
     size: int | None = None
     time: float = field(default_factory=time.time)
 
@@ -56,7 +60,7 @@ def log_sink(record: ConnectionFailure) -> None:
 
 
 class JsonLinesSink:
-    """Appends to a file, which several processes may share."""
+    """Appends each record to a file in one write, so several processes may share the file."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path)
@@ -66,8 +70,8 @@ class JsonLinesSink:
             file.write(json.dumps(asdict(record)).encode() + b"\n")
 
 
-class _Outlet:
-    """A sink with its own queue and thread, so that it holds up no connection and no other sink."""
+class _QueuedSink:
+    """Runs one sink on its own thread. Records are dropped while its queue is full."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
@@ -82,7 +86,7 @@ class _Outlet:
             self._dropped += 1
 
     def mark(self) -> threading.Event:
-        """Set once all that was offered so far has been delivered."""
+        """Returns an event that is set once the sink has been given every record queued so far."""
         self._queue.put(reached := threading.Event())
         return reached
 
@@ -107,8 +111,8 @@ class _Outlet:
                 log.warning("a slow sink of the connection log missed %d records", dropped)
 
 
-_changing = threading.Lock()
-_outlets: list[_Outlet] | None = None
+_sinks_lock = threading.Lock()
+_queued_sinks: list[_QueuedSink] | None = None
 
 
 def record_failure(
@@ -122,52 +126,57 @@ def record_failure(
     rank: int | None = None,
     size: int | None = None,
 ) -> ConnectionFailure:
-    """Never blocks or raises. Put the last record's `str` into the error that the user sees."""
+    """Queues a record for every sink and returns it. It never blocks or raises.
+
+    A caller that gives up should put the last record's `str` into the error that the user sees.
+    """
     cause = str(error) or type(error).__name__
     record = ConnectionFailure(
         str(local), str(remote), cause, retry_count, retry_limit, will_retry, rank, size
     )
     if not is_off(SWITCH):
-        with contextlib.suppress(RuntimeError):  # no thread can be started
-            for outlet in _current_outlets():
-                outlet.offer(record)
+        # RuntimeError means that a sink's thread could not be started.
+        with contextlib.suppress(RuntimeError):
+            for queued in _current_sinks():
+                queued.offer(record)
     return record
 
 
 def add_sink(sink: Sink) -> Callable[[], None]:
-    """Send this process's records to `sink` too. The result takes it away again."""
-    outlets, outlet = _current_outlets(), _Outlet(sink)
-    outlets.append(outlet)
+    """Sends this process's records to `sink` too. Returns a function that removes the sink."""
+    queued_sinks, queued = _current_sinks(), _QueuedSink(sink)
+    queued_sinks.append(queued)
 
     def remove() -> None:
-        outlets.remove(outlet)
-        outlet.close()
+        queued_sinks.remove(queued)
+        queued.close()
 
     return remove
 
 
 def flush(timeout: float = 1.0) -> bool:
-    """Whether every sink caught up in time."""
+    """Waits for every sink to take its queued records, and returns whether all did in time."""
     deadline = time.monotonic() + timeout
-    marks = [outlet.mark() for outlet in _outlets or ()]
+    marks = [queued.mark() for queued in _queued_sinks or ()]
     return all(mark.wait(max(0.0, deadline - time.monotonic())) for mark in marks)
 
 
-def _current_outlets() -> list[_Outlet]:
-    global _outlets
-    with _changing:
-        if _outlets is None:
-            _outlets = [_Outlet(sink) for sink in _configured_sinks()]
+def _current_sinks() -> list[_QueuedSink]:
+    global _queued_sinks
+    with _sinks_lock:
+        if _queued_sinks is None:
+            _queued_sinks = [_QueuedSink(sink) for sink in _configured_sinks()]
             atexit.register(flush)
-        return _outlets
+        return _queued_sinks
 
 
 def _configured_sinks() -> list[Sink]:
-    """From the environment, which reaches an agent's workers too."""
+    """Returns the sinks that the environment asks for. An agent's workers inherit the same ones."""
     sinks: list[Sink] = [log_sink]
     if path := os.environ.get(f"{SWITCH}_FILE"):
         sinks.append(JsonLinesSink(path))
     if name := os.environ.get(f"{SWITCH}_SINK"):
-        # Imported on the sink's own thread, where a failure or a delay does no harm.
+        # The function is imported on the sink's own thread, where a failure or a delay does no
+        # harm.
         sinks.append(lambda record: pkgutil.resolve_name(name)(record))
     return sinks

@@ -1,4 +1,8 @@
-"""Named counters around everything that blocks."""
+"""Wait counters, which count and time each kind of wait so that operators see what blocks.
+
+Daemons and backends put a named counter around everything that waits, and the HTTP port shows the
+values. Counters are used on hot paths, so an update must stay cheap.
+"""
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -8,15 +12,15 @@ from tensorway.telemetry.switches import is_off
 
 SWITCH = "TENSORWAY_WAIT_COUNTERS"
 
-# name -> {active_count, total_calls, total_time_us, max_time_us}
+# Each counter's name, with its active_count, total_calls, total_time_us and max_time_us.
 Snapshot = dict[str, dict[str, int]]
 
 
 class WaitCounter:
-    """A wait counts as a call when it begins, and adds its time when it ends.
+    """Counts a wait when it begins, and adds its duration when it ends.
 
-    There is no lock, which would double the cost. The GIL changes hands only at calls and loops,
-    and there is none in the middle of an update.
+    There is no lock, because one would double the cost. None is needed: Python switches threads
+    only at calls and loops, and no update has either in the middle.
     """
 
     __slots__ = ("_begun", "_ended", "_longest_ns", "_total_ns")
@@ -28,7 +32,7 @@ class WaitCounter:
         return _Wait(self)
 
     def begin(self) -> int:
-        """Pass the result to `end` exactly once, from any thread."""
+        """Returns the start time. Pass it to `end` exactly once, from any thread."""
         self._begun += 1
         return monotonic_ns()
 
@@ -40,7 +44,8 @@ class WaitCounter:
             self._longest_ns = waited
 
     def values(self) -> dict[str, int]:
-        # Both of a pair only rise, so reading the smaller first keeps it the smaller.
+        # Other threads may update the counter between these reads. All four values only rise, so
+        # reading in this order keeps ended <= begun and longest_ns <= total_ns.
         ended, longest_ns = self._ended, self._longest_ns
         begun, total_ns = self._begun, self._total_ns
         return {
@@ -81,7 +86,7 @@ _counters: dict[str, WaitCounter] = {}
 
 
 def wait_counter(name: str) -> WaitCounter:
-    """This process's counter of that name. Keep it in a module constant."""
+    """Returns this process's counter of that name. Call it once and keep it in a constant."""
     return _Disabled() if is_off(SWITCH) else _counters.setdefault(name, WaitCounter())
 
 
@@ -90,7 +95,7 @@ def snapshot() -> Snapshot:
 
 
 def merge(snapshots: Iterable[Mapping[str, Mapping[str, int]]]) -> Snapshot:
-    """Several processes' counters as one."""
+    """Combines several processes' counters, by taking the largest maximum and summing the rest."""
     merged: Snapshot = {}
     for counters in snapshots:
         for name, values in counters.items():

@@ -1,4 +1,8 @@
-"""The instruments of one daemon, started and stopped together."""
+"""Starts and stops a daemon's HTTP port, trace port and sampling daemon, and records its traces.
+
+The coordinator and each agent keep one `Instruments` open while they run. A daemon records only one
+trace at a time.
+"""
 
 import contextlib
 import logging
@@ -11,10 +15,10 @@ from tensorway.core.errors import TensorwayError
 from tensorway.core.system.access import Access
 from tensorway.core.system.address import Address
 from tensorway.telemetry import counters, metrics, tracing
-from tensorway.telemetry.chrome import Source, encode_trace
+from tensorway.telemetry.chrome import DaemonRecording, encode_trace
 from tensorway.telemetry.ports.exposition import render_metrics
-from tensorway.telemetry.ports.http import Site
-from tensorway.telemetry.ports.server import Port, SocketConnection
+from tensorway.telemetry.ports.http import HttpRoutes
+from tensorway.telemetry.ports.server import BoundedServer, CallerConnection
 from tensorway.telemetry.ports.trace import serve_traces
 from tensorway.telemetry.recording import Recording, check_duration
 from tensorway.telemetry.sampling.process import SamplingProcess
@@ -24,22 +28,26 @@ log = logging.getLogger(__name__)
 
 
 class Children(Protocol):
-    """An agent's workers. Called from any thread; none may wait long for a frozen worker."""
+    """How `Instruments` reaches an agent's workers.
+
+    Any thread may call these methods, and none of them may wait long for a frozen worker.
+    """
 
     def counters(self) -> Sequence[Mapping[str, Mapping[str, int]]]:
-        """Each worker's latest snapshot."""
+        """Returns the latest wait counters that each worker has reported."""
 
     def start_recording(self) -> None: ...
 
     def stop_recording(self) -> Sequence[bytes]:
-        """What `tracing.stop_recording` gave in each worker; empty if it did not answer."""
+        """Returns each worker's result of `tracing.stop_recording`, or b"" if it did not answer."""
 
 
 class Instruments:
-    """The HTTP port, the trace port and the sampling daemon, each if it was asked for.
+    """A context manager that opens each port that has an address, and starts the sampling daemon.
 
-    Samplers are for agents: unless `sample` says otherwise, they run where there are `children`.
-    Once entered, `http` and `trace` are the addresses that were really bound.
+    By default only an agent samples, which is a daemon that has `children`. Pass `sample` to
+    override that. After entry, `http` and `trace` are the addresses that were bound, so a port of 0
+    has been replaced by the real one.
     """
 
     def __init__(
@@ -58,16 +66,17 @@ class Instruments:
         self._children = children
         self._sample = children is not None if sample is None else sample
         self._sampling: SamplingProcess | None = None
-        self._one_trace = threading.Lock()
+        self._trace_lock = threading.Lock()
         self._closing = threading.Event()
         self._running = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        metrics.registry()  # made now, and not in the middle of the first transfer
+        # Load prometheus-client now, so that the first transfer does not pay for it.
+        metrics.registry()
         with contextlib.ExitStack() as stack:
             if self.http is not None:
-                site = Site(self._access, self.wait_counters, self._metrics)
-                self.http = self._listen(stack, self.http, "the HTTP port", site.serve)
+                routes = HttpRoutes(self._access, self.wait_counters, self._metrics)
+                self.http = self._listen(stack, self.http, "the HTTP port", routes.serve)
             if self.trace is not None:
                 self.trace = self._listen(stack, self.trace, "the trace port", self._serve_traces)
             if self._sample:
@@ -84,14 +93,14 @@ class Instruments:
         return counters.merge([counters.snapshot(), *workers])
 
     def record(self, duration_ms: float) -> bytes:
-        """Blocks for that long. The result is for `Recording.unpack`."""
+        """Records a trace, blocking for its duration, and returns the encoded `Recording`."""
         seconds = check_duration(duration_ms) / 1000
-        if not self._one_trace.acquire(blocking=False):
+        if not self._trace_lock.acquire(blocking=False):
             raise TensorwayError(f"{self.label} is already recording a trace")
         try:
             return self._record(seconds)
         finally:
-            self._one_trace.release()
+            self._trace_lock.release()
 
     def _record(self, seconds: float) -> bytes:
         recording = Recording(time.monotonic_ns(), 0)
@@ -110,8 +119,8 @@ class Instruments:
             for name, values in self.wait_counters().items():
                 if values["active_count"]:
                     recording.active_waits[name] = values["active_count"]
-        if silent := processes.count(b""):
-            recording.notes.append(f"{silent} of its workers did not answer")
+        if unanswered := processes.count(b""):
+            recording.notes.append(f"{unanswered} of its workers did not answer")
         return recording.pack(filter(None, processes))
 
     def _listen(
@@ -119,13 +128,13 @@ class Instruments:
         stack: contextlib.ExitStack,
         address: Address,
         what: str,
-        serve: Callable[[SocketConnection], object],
+        serve: Callable[[CallerConnection], object],
     ) -> Address:
         self._access.check_listen(address.host, what)
-        port = Port(address, what, serve)
-        stack.callback(port.close)
-        log.info("%s is open", what, extra={"address": str(port.address)})
-        return port.address
+        server = BoundedServer(address, what, serve)
+        stack.callback(server.close)
+        log.info("%s is open", what, extra={"address": str(server.address)})
+        return server.address
 
     def _start_sampling(self, stack: contextlib.ExitStack) -> None:
         if not (samplers := chosen_samplers()):
@@ -140,9 +149,9 @@ class Instruments:
     def _metrics(self) -> bytes:
         return render_metrics(self.wait_counters(), self._sampling)
 
-    def _serve_traces(self, connection: SocketConnection) -> None:
+    def _serve_traces(self, connection: CallerConnection) -> None:
         serve_traces(connection, self._access, self._chrome_trace)
 
     def _chrome_trace(self, duration_ms: float) -> str:
         recording = Recording.unpack(self.record(duration_ms))
-        return "".join(encode_trace([Source(self.label, recording)]))
+        return "".join(encode_trace([DaemonRecording(self.label, recording)]))

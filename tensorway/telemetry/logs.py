@@ -1,4 +1,8 @@
-"""A daemon's log: one line a record, on stderr, with whatever `extra` holds as fields."""
+"""Sets up the log of a daemon or a worker, which writes one line for each record to stderr.
+
+Each process calls `set_up_logging` as it starts. Whatever a call passes as `extra` becomes named
+fields. Control characters are escaped, so a user's text can never look like a record of its own.
+"""
 
 import json
 import logging
@@ -17,7 +21,7 @@ _BARE_VALUE = re.compile(r"[\w./:@+-]+")
 
 
 def set_up_logging(process_label: str) -> None:
-    """Reads TENSORWAY_LOG_LEVEL and TENSORWAY_LOG_JSON. A second call replaces the first."""
+    """Applies TENSORWAY_LOG_LEVEL and TENSORWAY_LOG_JSON. A second call replaces the first."""
     level = os.environ.get("TENSORWAY_LOG_LEVEL", "").strip().lower() or "info"
     if level not in _LEVELS:
         raise InputError(f"TENSORWAY_LOG_LEVEL is {level!r}: write one of {', '.join(_LEVELS)}")
@@ -35,7 +39,7 @@ class _Formatter(logging.Formatter):
         super().__init__()
         self._label = process_label
 
-    def _head(self, record: logging.LogRecord) -> dict[str, str]:
+    def _standard_fields(self, record: logging.LogRecord) -> dict[str, str]:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         return {
             "time": time.replace("+00:00", "Z"),
@@ -44,7 +48,7 @@ class _Formatter(logging.Formatter):
             "message": record.getMessage(),
         }
 
-    def _fields(self, record: logging.LogRecord) -> dict[str, object]:
+    def _extra_fields(self, record: logging.LogRecord) -> dict[str, object]:
         return {key: value for key, value in vars(record).items() if key not in _NOT_FIELDS}
 
     def _traceback(self, record: logging.LogRecord) -> str:
@@ -53,23 +57,28 @@ class _Formatter(logging.Formatter):
 
 class TextFormatter(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        line = "{time} {level:<7} [{process}] {message}".format_map(self._head(record))
-        line += "".join(f" {key}={_text(value)}" for key, value in self._fields(record).items())
-        # Indented, so that a name in an exception's message cannot pass for a record.
+        line = "{time} {level:<7} [{process}] {message}".format_map(self._standard_fields(record))
+        line += "".join(
+            f" {key}={_field_text(value)}" for key, value in self._extra_fields(record).items()
+        )
+        # The traceback is indented, so that a user's text in an exception's message cannot look
+        # like a new record.
         traceback = [f"    {part}" for part in self._traceback(record).splitlines()]
         return "\n".join(map(printable, [line, *traceback]))
 
 
 class JsonFormatter(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        entry: dict[str, object] = {**self._head(record), "logger": record.name}
-        entry |= {key: value for key, value in self._fields(record).items() if key not in entry}
+        entry: dict[str, object] = {**self._standard_fields(record), "logger": record.name}
+        entry |= {
+            key: value for key, value in self._extra_fields(record).items() if key not in entry
+        }
         if traceback := self._traceback(record):
             entry["traceback"] = traceback
         return json.dumps(entry, default=str)
 
 
-def _text(value: object) -> str:
+def _field_text(value: object) -> str:
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     text = str(value)

@@ -1,4 +1,7 @@
-"""What a daemon counts for /metrics. The first call loads prometheus-client."""
+"""The Prometheus metrics that the coordinator and the agents update, and /metrics shows.
+
+prometheus-client is slow to import, so it is loaded at the first call.
+"""
 
 import threading
 from typing import TYPE_CHECKING

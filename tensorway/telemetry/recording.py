@@ -1,4 +1,8 @@
-"""What one daemon and its workers recorded, as it travels to whoever asked."""
+"""The spans and samples that one daemon and its workers recorded, and their encoding.
+
+`Instruments` encodes a recording. `tensorway trace` and the trace port decode it, and pass it to
+`chrome`.
+"""
 
 import json
 import zlib
@@ -30,7 +34,7 @@ class Span(NamedTuple):
 
 
 class Point(NamedTuple):
-    """One sample."""
+    """One sampled value of one series, such as a GPU's power."""
 
     series: str
     time_ns: int
@@ -44,18 +48,22 @@ class Recording:
     spans: list[Span] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
     dropped: int = 0
-    notes: list[str] = field(default_factory=list)  # what is missing from it, and why
-    # Waits that were still going at the end. One that began before the start has no span.
+    notes: list[str] = field(default_factory=list)  # Each note says what is missing, and why.
+    # For each wait counter, the number of waits still in progress at the end. This is the only sign
+    # of a wait that began before the recording, because such a wait has no span.
     active_waits: dict[str, int] = field(default_factory=dict)
 
     def pack(self, processes: Iterable[bytes]) -> bytes:
-        """With what `stop_recording` gave in each process, which a daemon is spared parsing."""
+        """Encodes the recording together with each process's result of `tracing.stop_recording`.
+
+        Those results are appended as they are, so that the daemon spends no time parsing them.
+        """
         return zlib.compress(b"\n".join([json.dumps(vars(self)).encode(), *processes]), 1)
 
     @classmethod
     def unpack(cls, data: bytes) -> "Recording":
-        head, *processes = zlib.decompress(data).split(b"\n")
-        recording = cls(**json.loads(head))
+        own, *processes = zlib.decompress(data).split(b"\n")
+        recording = cls(**json.loads(own))
         recording.spans = list(map(Span._make, recording.spans))
         recording.points = list(map(Point._make, recording.points))
         for process in map(json.loads, processes):

@@ -1,4 +1,4 @@
-"""Environment variables that turn an instrument on or off."""
+"""Reads the environment variables that turn an instrument on or off."""
 
 import os
 
@@ -9,7 +9,7 @@ _OFF = ("0", "false", "no", "off")
 
 
 def is_on(variable: str, default: bool = False) -> bool:
-    """For start-up, where a misspelt value can still be refused."""
+    """Raises InputError for a misspelt value, so call it only while a daemon starts."""
     value = _value(variable)
     if value and value not in _ON + _OFF:
         raise InputError(f"{variable} is {os.environ[variable]!r}: write 1 or 0")
@@ -17,7 +17,7 @@ def is_on(variable: str, default: bool = False) -> bool:
 
 
 def is_off(variable: str) -> bool:
-    """For what is on by default, and is asked where nothing may raise."""
+    """For an instrument that is on by default. It never raises: a misspelt value counts as on."""
     return _value(variable) in _OFF
 
 

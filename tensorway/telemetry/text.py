@@ -1,8 +1,8 @@
-"""Keeps names as text in a terminal or a log."""
+"""Makes a user's text safe to show in a terminal or a log."""
 
 
 def printable(value: object) -> str:
-    """`value` as one line, with control and direction characters written as escapes."""
+    """Returns `value` as one line, with control and text-direction characters escaped."""
     text = str(value)
     if text.isprintable():
         return text

@@ -1,10 +1,12 @@
-"""Spans of this process, kept only while a trace is being recorded.
+"""Collects this process's spans while a trace is being recorded.
 
-The clock is `time.monotonic_ns`. A track is a device's name, such as "cuda:0", or the name of a
-part of a daemon, such as "executor". Spans on a track may overlap.
+A span is a named period of time, measured by `time.monotonic_ns`. Daemons and backends call `span`
+or `add_span` on hot paths, so both must cost almost nothing when no trace is being recorded. Each
+span belongs to a track, which is a device such as "cuda:0" or a part of a daemon such as
+"executor". Spans on a track may overlap.
 
-The two ends of a hop give the same key, as `hop_out` on the sender's span and `hop_in` on the
-receiver's: a tuple of numbers and strings that no other hop has. The trace joins them by an arrow.
+To get an arrow from a send to its receive, give the same key as `hop_out` on the sender's span and
+as `hop_in` on the receiver's. The key is a tuple of numbers and strings that no other hop uses.
 """
 
 import json
@@ -18,11 +20,11 @@ from tensorway.core.errors import TensorwayError
 
 MAX_SPANS = 100_000
 _MAX_TEXT = 200
-# The encoder holds the interpreter's lock, so it is given a little at a time.
+# The JSON encoder holds the GIL, so spans are encoded in small batches to let other threads run.
 _SPANS_PER_ENCODE = 500
 
 
-class _Span:
+class _TimedSpan:
     __slots__ = ("args", "end_ns", "hop_in", "hop_out", "name", "start_ns", "track")
 
     def __init__(
@@ -50,21 +52,28 @@ class _Span:
         self.end_ns = monotonic_ns()
 
     def row(self, now_ns: int) -> list[Any]:
-        args = {key: _plain(value) for key, value in self.args.items()}
+        args = {key: _json_value(value) for key, value in self.args.items()}
         end_ns, hop_in = self.end_ns, self.hop_in
         if end_ns is None:
             end_ns, hop_in, args["unfinished"] = now_ns, None, True
         hops = [None if hop is None else _hop_key(hop) for hop in (self.hop_out, hop_in)]
-        return [_plain(self.name), _plain(self.track), int(self.start_ns), int(end_ns), *hops, args]
+        return [
+            _json_value(self.name),
+            _json_value(self.track),
+            int(self.start_ns),
+            int(end_ns),
+            *hops,
+            args,
+        ]
 
 
-class _Recording:
+class _SpanBuffer:
     def __init__(self, max_spans: int) -> None:
-        self.spans: list[_Span] = []
+        self.spans: list[_TimedSpan] = []
         self.max_spans = max_spans
         self.dropped = 0
 
-    def add(self, span: _Span) -> _Span:
+    def add(self, span: _TimedSpan) -> _TimedSpan:
         if len(self.spans) < self.max_spans:
             self.spans.append(span)
         else:
@@ -73,8 +82,8 @@ class _Recording:
 
 
 _NOTHING = nullcontext()
-_switching = threading.Lock()
-_recording: _Recording | None = None
+_recording_lock = threading.Lock()
+_recording: _SpanBuffer | None = None
 
 
 def is_tracing() -> bool:
@@ -88,7 +97,7 @@ def span(
     recording = _recording
     if recording is None:
         return _NOTHING
-    return recording.add(_Span(name, track, monotonic_ns(), None, hop_out, hop_in, args))
+    return recording.add(_TimedSpan(name, track, monotonic_ns(), None, hop_out, hop_in, args))
 
 
 def add_span(
@@ -101,28 +110,30 @@ def add_span(
     hop_in: object = None,
     **args: object,
 ) -> None:
-    """A span that was timed elsewhere, such as by CUDA events."""
+    """Adds a span that was timed elsewhere, for example by CUDA events."""
     recording = _recording
     if recording is not None:
-        recording.add(_Span(name, track, start_ns, end_ns, hop_out, hop_in, args))
+        recording.add(_TimedSpan(name, track, start_ns, end_ns, hop_out, hop_in, args))
 
 
 def start_recording(max_spans: int = MAX_SPANS) -> None:
     global _recording
-    with _switching:
+    with _recording_lock:
         if _recording is not None:
             raise TensorwayError("a trace is already being recorded")
-        _recording = _Recording(max_spans)
+        _recording = _SpanBuffer(max_spans)
 
 
 def stop_recording() -> bytes:
-    """JSON: `dropped`, and `spans` as rows of [name, track, start, end, hop out, hop in, args].
+    """Ends the recording, and returns it as a JSON object with `dropped` and `spans`.
 
-    With no recording under way it has no spans: a worker may have started in the middle of one.
+    Each span is a row of [name, track, start, end, hop out, hop in, args]. If nothing was being
+    recorded, there are no spans. That is not an error, because a worker may have started in the
+    middle of a trace.
     """
     global _recording
-    with _switching:
-        recording, _recording = _recording or _Recording(0), None
+    with _recording_lock:
+        recording, _recording = _recording or _SpanBuffer(0), None
     spans, now_ns = recording.spans[:], monotonic_ns()
     batches = (spans[at : at + _SPANS_PER_ENCODE] for at in range(0, len(spans), _SPANS_PER_ENCODE))
     rows = ",".join(
@@ -132,12 +143,13 @@ def stop_recording() -> bytes:
     return f'{{"dropped":{recording.dropped},"spans":[{rows}]}}'.encode()
 
 
-def _plain(value: object) -> object:
-    # A viewer reads numbers as doubles, which would round an attempt's id.
+def _json_value(value: object) -> object:
+    # A trace viewer reads numbers as doubles, so a large one such as an attempt's id is sent as
+    # text.
     if isinstance(value, int | float):
         return value if abs(value) < 2**53 else str(value)
     if not isinstance(value, str) and isinstance(value, Integral):
-        return _plain(int(value))
+        return _json_value(int(value))
     return str(value)[:_MAX_TEXT]
 
 

@@ -1,4 +1,4 @@
-"""No container engine runs here, so the file's own commands run as processes on loopback."""
+"""Runs the commands of docker-compose.yml as processes on loopback, with no container engine."""
 
 import os
 import re

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-# As NumPy's C code does, it turns whatever ends an import into an ImportError.
+# This script turns any exception during an import into an ImportError, as NumPy's C code does.
 CTRL_C_INSIDE_AN_IMPORT = """
 import runpy, signal, sys
 module = sys.argv.pop(1)

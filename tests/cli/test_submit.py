@@ -35,11 +35,11 @@ def every_dtype():
     return tensors
 
 
-def test_every_dtype_is_resharded_saved_and_loaded_back(site):
+def test_every_dtype_is_resharded_saved_and_loaded_back(runner):
     tensors = every_dtype()
-    save_file(tensors, site.data / "all.safetensors")
+    save_file(tensors, runner.data / "all.safetensors")
     source = {"name": "src", "devices": TRAINER, "load": "all.safetensors", "layout": {"*": 0}}
-    ran = site.submit(source, DESTINATION | {"save": "all"}, flags=["--verify", "--repeat=2"])
+    ran = runner.submit(source, DESTINATION | {"save": "all"}, flags=["--verify", "--repeat=2"])
     assert ran.status == 0, ran.err
     report, size = ran.json, sum(t.nbytes for t in tensors.values())
     assert (report["state"], report["error"], report["verified"]) == ("done", None, True)
@@ -52,57 +52,59 @@ def test_every_dtype_is_resharded_saved_and_loaded_back(site):
         ("trainer", "serve-0", "east"),
     ]
     assert all(hop["bytes"] >= size for hop in report["traffic"])
-    assert site.sets() == []
+    assert runner.sets() == []
 
     for rank, columns in enumerate((slice(0, 2), slice(2, 3))):
-        saved = load_file(site.data / f"all/rank-{rank}.safetensors")
+        saved = load_file(runner.data / f"all/rank-{rank}.safetensors")
         expected = {name: t[:, columns] if t.dim() else t for name, t in tensors.items()}
         expected["one"] = tensors["one"][:, rank:]
         assert {n: bits(t) for n, t in saved.items()} == {
             n: bits(t.clone(memory_format=torch.contiguous_format)) for n, t in expected.items()
         }
-    with safe_open(site.data / "all/rank-1.safetensors", "pt") as file:
+    with safe_open(runner.data / "all/rank-1.safetensors", "pt") as file:
         shards = json.loads(file.metadata()["tensorway.shards"])
     assert shards["int8"] == {"shape": [5, 3], "offset": [0, 2]}
 
     mesh = {"devices": [TRAINER[:2], TRAINER[2:]], "layout": {"*": [0, 1]}, "load": "all"}
-    ran = site.submit(source | mesh, {"name": "dst", "devices": NEAR[:1], "save": "all"})
+    ran = runner.submit(source | mesh, {"name": "dst", "devices": NEAR[:1], "save": "all"})
     assert ran.status == 0, ran.err
-    assert os.listdir(site.data / "all") == ["rank-0.safetensors"]
-    whole = load_file(site.data / "all/rank-0.safetensors")
+    assert os.listdir(runner.data / "all") == ["rank-0.safetensors"]
+    whole = load_file(runner.data / "all/rank-0.safetensors")
     assert {n: bits(t) for n, t in whole.items()} == {n: bits(t) for n, t in tensors.items()}
 
 
-def test_a_kept_set_serves_later_jobs_and_live_clients(site):
+def test_a_kept_set_serves_later_jobs_and_live_clients(runner):
     spread = {"name": "copy", "nodes": "serve-*", "layout": {"*": 1}, "keep": True}
     source = SOURCE | {"devices": TRAINER[:1], "save": "pattern", "keep": True}
-    assert site.submit(source, spread).status == 0
-    assert site.sets() == ["copy-serve-0", "copy-serve-1", "src"]
-    expected = load_file(site.data / "pattern/rank-0.safetensors")["w"]
+    assert runner.submit(source, spread).status == 0
+    assert runner.sets() == ["copy-serve-0", "copy-serve-1", "src"]
+    expected = load_file(runner.data / "pattern/rank-0.safetensors")["w"]
 
-    again = site.submit(SOURCE, DESTINATION)
+    again = runner.submit(SOURCE, DESTINATION)
     assert (again.status, "already attached" in again.err) == (2, True)
 
-    with tw.connect(site.cluster.socket("serve-1")) as client:
+    with tw.connect(runner.cluster.socket("serve-1")) as client:
         live = np.zeros((64, 48), np.float32)
         with client.attach("live", {"w": live}) as handle:
             cast = {"name": "half", "devices": NEAR[:1], "dtype": "bfloat16", "save": "half"}
-            ran = site.submit({"name": "copy-serve-0"}, {"name": "live"}, cast, flags=["--verify"])
+            ran = runner.submit(
+                {"name": "copy-serve-0"}, {"name": "live"}, cast, flags=["--verify"]
+            )
             assert ran.status == 0, ran.err
             with handle.read(timeout=10):
                 assert np.array_equal(live, expected.numpy())
-            assert site.run("release", "live").status == 2
-    assert torch.equal(load_file(site.data / "half/rank-0.safetensors")["w"], expected.bfloat16())
+            assert runner.run("release", "live").status == 2
+    assert torch.equal(load_file(runner.data / "half/rank-0.safetensors")["w"], expected.bfloat16())
 
-    assert site.run("release", "copy-*", "--json").json == {
+    assert runner.run("release", "copy-*", "--json").json == {
         "released": ["copy-serve-0", "copy-serve-1"]
     }
-    assert site.sets() == ["src"]
-    assert site.run("release", "src").status == 0
-    assert site.run("release", "src").status == 2
+    assert runner.sets() == ["src"]
+    assert runner.run("release", "src").status == 0
+    assert runner.run("release", "src").status == 2
 
 
-def test_a_saved_model_opens_in_transformers(site):
+def test_a_saved_model_opens_in_transformers(runner):
     from tokenizers import Tokenizer, models
     from transformers import (
         AutoModelForCausalLM,
@@ -119,18 +121,18 @@ def test_a_saved_model_opens_in_transformers(site):
         num_attention_heads=2,
     )
     model = AutoModelForCausalLM.from_config(config)
-    model.save_pretrained(site.data / "llama", max_shard_size="8KB")
-    assert (site.data / "llama/model.safetensors.index.json").exists()
+    model.save_pretrained(runner.data / "llama", max_shard_size="8KB")
+    assert (runner.data / "llama/model.safetensors.index.json").exists()
     words = Tokenizer(models.WordLevel({"?": 0, "hello": 1}, unk_token="?"))
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(site.data / "llama")
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(runner.data / "llama")
 
     source = {"name": "src", "devices": TRAINER, "load": "llama", "layout": {"*": 0}}
-    ran = site.submit(source, DESTINATION | {"dtype": "float16", "save_model": "served"})
+    ran = runner.submit(source, DESTINATION | {"dtype": "float16", "save_model": "served"})
     assert ran.status == 0, ran.err
-    served = AutoModelForCausalLM.from_pretrained(site.data / "served", dtype="auto")
+    served = AutoModelForCausalLM.from_pretrained(runner.data / "served", dtype="auto")
     assert served.dtype == torch.float16
     torch.testing.assert_close(served.state_dict(), model.half().state_dict(), rtol=0, atol=0)
-    assert AutoTokenizer.from_pretrained(site.data / "served").encode("hello") == [1]
+    assert AutoTokenizer.from_pretrained(runner.data / "served").encode("hello") == [1]
 
 
 @pytest.mark.parametrize(
@@ -149,61 +151,61 @@ def test_a_saved_model_opens_in_transformers(site):
         ({"tensors": {"w": {"shape": [1 << 22] * 2, "dtype": "int8"}}}, {}, "of memory"),
     ],
 )
-def test_refusals_come_before_any_byte(site, source, destination, message):
-    before = site.run("status", "--json").json["transfers"]
-    ran = site.submit(SOURCE | source, DESTINATION | destination)
+def test_refusals_come_before_any_byte(runner, source, destination, message):
+    before = runner.run("status", "--json").json["transfers"]
+    ran = runner.submit(SOURCE | source, DESTINATION | destination)
     assert ran.status == 2
     assert message in ran.err
     assert message in ran.json["error"]
     assert (ran.json["state"], ran.json["runs"], ran.json["traffic"]) == ("failed", [], [])
     assert ran.json["destinations"] == [{"name": "dst", "state": "failed"}]
-    after = site.run("status", "--json").json
+    after = runner.run("status", "--json").json
     assert (after["sets"], len(after["transfers"])) == ([], len(before))
 
 
-def test_incomplete_and_mixed_rank_folders_are_refused(site):
+def test_incomplete_and_mixed_rank_folders_are_refused(runner):
     first, second = (DESTINATION | {"name": name, "save": name} for name in ("first", "second"))
-    assert site.submit(SOURCE, first, second).status == 0
+    assert runner.submit(SOURCE, first, second).status == 0
     source = SOURCE | {"tensors": None, "load": "first"}
-    os.replace(site.data / "second/rank-1.safetensors", site.data / "first/rank-1.safetensors")
-    assert "different saves" in site.submit(source, DESTINATION).err
-    ran = site.submit(source | {"load": "second"}, DESTINATION)
+    os.replace(runner.data / "second/rank-1.safetensors", runner.data / "first/rank-1.safetensors")
+    assert "different saves" in runner.submit(source, DESTINATION).err
+    ran = runner.submit(source | {"load": "second"}, DESTINATION)
     assert (ran.status, "[0:16, 24:48] of tensor 'w'" in ran.err) == (2, True)
 
 
-def test_one_failed_save_leaves_its_files_and_the_other_replica(site):
+def test_one_failed_save_leaves_its_files_and_the_other_replica(runner):
     replicas = {"name": "r", "nodes": "serve-*", "devices": ["cpu:0"], "save": "r/{node}"}
-    assert site.submit(SOURCE, replicas).status == 0
-    earlier = (site.data / "r/serve-1/rank-0.safetensors").read_bytes()
-    agent = psutil.Process(site.cluster.process("serve-1").pid)
-    job = site.job({"name": "live"}, replicas)
-    with tw.connect(site.cluster.socket("trainer")) as client:
+    assert runner.submit(SOURCE, replicas).status == 0
+    earlier = (runner.data / "r/serve-1/rank-0.safetensors").read_bytes()
+    agent = psutil.Process(runner.cluster.process("serve-1").pid)
+    job = runner.job({"name": "live"}, replicas)
+    with tw.connect(runner.cluster.socket("trainer")) as client:
         live = client.attach("live", {"w": np.ones((64, 48), np.float32)})
-        submit = spawn("submit", job, "--json", "--coordinator", site.cluster.coordinator)
+        submit = spawn("submit", job, "--json", "--coordinator", runner.cluster.coordinator)
         # While the copy waits for a version, this node's disk comes to have room for 4 KiB.
-        eventually(lambda: "r-serve-1" in site.sets())
+        eventually(lambda: "r-serve-1" in runner.sets())
         (loader,) = (child for child in agent.children() if "loader" in " ".join(child.cmdline()))
         loader.rlimit(psutil.RLIMIT_FSIZE, (4096, 4096))
         with live.write(version=1):
             pass
         report = json.loads(submit.communicate(timeout=120)[0])
-    assert load_file(site.data / "r/serve-0/rank-0.safetensors")["w"].eq(1).all()
+    assert load_file(runner.data / "r/serve-0/rank-0.safetensors")["w"].eq(1).all()
     assert submit.returncode == 1
     assert [each["state"] for each in report["destinations"]] == ["done", "failed"]
     assert "r/serve-1/rank-0.safetensors" in report["error"]
-    assert os.listdir(site.data / "r/serve-1") == ["rank-0.safetensors"]
-    assert (site.data / "r/serve-1/rank-0.safetensors").read_bytes() == earlier
+    assert os.listdir(runner.data / "r/serve-1") == ["rank-0.safetensors"]
+    assert (runner.data / "r/serve-1/rank-0.safetensors").read_bytes() == earlier
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_job_leaves_no_set_or_loader(site, number):
-    agents = [psutil.Process(site.cluster.process(node).pid) for node in site.cluster.nodes]
+def test_an_interrupted_job_leaves_no_set_or_loader(runner, number):
+    agents = [psutil.Process(runner.cluster.process(node).pid) for node in runner.cluster.nodes]
     before = {child for agent in agents for child in agent.children()}
-    job = site.job(SOURCE | {"keep": True}, DESTINATION | {"save": "never"})
+    job = runner.job(SOURCE | {"keep": True}, DESTINATION | {"save": "never"})
     submit = spawn(
-        "submit", job, "--json", "--repeat=999999", "--coordinator", site.cluster.coordinator
+        "submit", job, "--json", "--repeat=999999", "--coordinator", runner.cluster.coordinator
     )
-    eventually(lambda: site.sets() == ["dst", "src"])
+    eventually(lambda: runner.sets() == ["dst", "src"])
     loaders = {child for agent in agents for child in agent.children()} - before
     assert len(loaders) == 2
     submit.send_signal(number)
@@ -211,19 +213,19 @@ def test_an_interrupted_job_leaves_no_set_or_loader(site, number):
     if number == signal.SIGINT:
         assert (submit.returncode, json.loads(out)["state"]) == (130, "failed")
         assert "Traceback" not in err
-    eventually(lambda: site.sets() == [] and not running(loaders))
-    assert not (site.data / "never").exists()
+    eventually(lambda: runner.sets() == [] and not running(loaders))
+    assert not (runner.data / "never").exists()
 
 
-def test_plan_asks_the_cluster_and_moves_nothing(site):
-    job = site.job(SOURCE, DESTINATION)
-    ran = site.run("plan", job, "--json")
+def test_plan_asks_the_cluster_and_moves_nothing(runner):
+    job = runner.job(SOURCE, DESTINATION)
+    ran = runner.run("plan", job, "--json")
     assert [hop["bytes"] for hop in ran.json["traffic"]] == [64 * 48 * 4] * 2
-    assert site.sets() == []
+    assert runner.sets() == []
 
 
-def test_probe_measures_each_link(site):
-    ran = site.run("probe", "--size=1MiB", "--json")
+def test_probe_measures_each_link(runner):
+    ran = runner.run("probe", "--size=1MiB", "--json")
     assert ran.status == 0, ran.err
     links = ran.json["links"]
     assert [(x["from"], x["to"], x["networks"], x["declared"]) for x in links] == [
@@ -233,35 +235,35 @@ def test_probe_measures_each_link(site):
         ("serve-1", "serve-0", ["west"], None),
     ]
     assert all(1e5 < link["measured"] < 1e11 for link in links)
-    assert site.sets() == []
+    assert runner.sets() == []
 
 
-def test_two_sets_saved_to_one_shared_folder_do_not_both_pass(site):
+def test_two_sets_saved_to_one_shared_folder_do_not_both_pass(runner):
     near, far = ({"name": d[0][:7], "devices": d, "save": "shared"} for d in (NEAR, FAR))
-    ran = site.submit(SOURCE, near, far)
+    ran = runner.submit(SOURCE, near, far)
     assert (ran.status, "saved over shared/rank-" in ran.err) == (1, True)
 
 
-def test_a_lost_node_fails_only_its_own_replica(site):
+def test_a_lost_node_fails_only_its_own_replica(runner):
     replicas = {"name": "r", "nodes": "serve-*", "save": "lost/{node}"}
-    job = site.job({"name": "live"}, replicas)
+    job = runner.job({"name": "live"}, replicas)
     try:
-        with tw.connect(site.cluster.socket("trainer")) as client:
+        with tw.connect(runner.cluster.socket("trainer")) as client:
             live = client.attach("live", {"w": np.ones(5, np.float32)})
-            submit = spawn("submit", job, "--json", "--coordinator", site.cluster.coordinator)
-            eventually(lambda: waiting(site))
-            site.cluster.process("serve-1").kill()
+            submit = spawn("submit", job, "--json", "--coordinator", runner.cluster.coordinator)
+            eventually(lambda: waiting(runner))
+            runner.cluster.process("serve-1").kill()
             with live.write(version=1):
                 pass
             report = json.loads(submit.communicate(timeout=120)[0])
         assert [each["state"] for each in report["destinations"]] == ["done", "failed"]
-        assert (submit.returncode, os.listdir(site.data / "lost")) == (1, ["serve-0"])
-        assert "'serve-1', whose agent is lost" in site.submit(SOURCE, DESTINATION).err
-        ran = site.submit(SOURCE, replicas)
+        assert (submit.returncode, os.listdir(runner.data / "lost")) == (1, ["serve-0"])
+        assert "'serve-1', whose agent is lost" in runner.submit(SOURCE, DESTINATION).err
+        ran = runner.submit(SOURCE, replicas)
         assert (ran.status, "no replica on lost nodes 'serve-1'" in ran.err) == (0, True)
     finally:
-        site.cluster.restart("serve-1")
+        runner.cluster.restart("serve-1")
 
 
-def waiting(site):
-    return any(x["state"] == "waiting" for x in site.run("status", "--json").json["transfers"])
+def waiting(runner):
+    return any(x["state"] == "waiting" for x in runner.run("status", "--json").json["transfers"])

@@ -3,9 +3,9 @@
 import torch
 from safetensors.torch import load_file, save_file
 
+from rigs.commands import JobRunner
 from rigs.gpu.machines import best_machine
 from tensorway.launch.local import LocalCluster
-from tests.cli.conftest import Site
 
 
 def test_a_job_loads_and_saves_gpu_memory(tmp_path):
@@ -19,7 +19,7 @@ def test_a_job_loads_and_saves_gpu_memory(tmp_path):
     del destination["load"]
     with LocalCluster(tmp_path / "cluster.yaml", data_dir=tmp_path, env=env) as cluster:
         saved = destination | {"save": "ranks", "save_model": "whole"}
-        ran = Site(cluster, tmp_path).submit(source, saved, flags=["--verify"])
+        ran = JobRunner(cluster, tmp_path).submit(source, saved, flags=["--verify"])
     assert ran.status == 0, ran.err
     expected = {n: t.bfloat16() if t.is_floating_point() else t for n, t in tensors.items()}
     assert torch.equal(load_file(tmp_path / "ranks/rank-0.safetensors")["w"], expected["w"][:, :3])

@@ -7,8 +7,8 @@ import threading
 
 import psutil
 
+from rigs.commands import JobRunner
 from tensorway.launch.local import LocalCluster
-from tests.cli.conftest import Site
 
 REAL, PROXY = "127.0.0.77", "127.0.0.78"
 CLUSTER = f"""
@@ -16,7 +16,7 @@ nodes:
   a: {{devices: [cpu:0], networks: {{net: {{address: {REAL}}}}}}}
   b: {{devices: [cpu:0], networks: {{net: {{address: {REAL}}}}}}}
 """
-# Workers choose their own ports, so their lookups are bent toward the proxy.
+# Workers choose their own ports, so we patch their address lookup to lead to the proxy.
 DETOUR = f"""
 import socket
 look_up = socket.getaddrinfo
@@ -65,10 +65,10 @@ def test_a_flipped_bit_fails_verify_and_saves_nothing(tmp_path):
                     proxy = stack.enter_context(Proxy((PROXY, port), Forward))
                     threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
                     stack.callback(proxy.shutdown)
-        site = Site(cluster, tmp_path)
-        assert site.submit(source, destination, flags=["--verify"]).json["verified"] is True
+        runner = JobRunner(cluster, tmp_path)
+        assert runner.submit(source, destination, flags=["--verify"]).json["verified"] is True
         Proxy.flip_after = 1000
-        ran = site.submit(source, destination | {"save": "out"}, flags=["--verify"])
+        ran = runner.submit(source, destination | {"save": "out"}, flags=["--verify"])
     assert Proxy.flip_after is None
     assert (ran.status, ran.json["state"], ran.json["verified"]) == (1, "failed", False)
     assert "'w'" in ran.json["error"] or " w " in ran.json["error"]

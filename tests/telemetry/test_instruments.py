@@ -1,4 +1,4 @@
-"""Both ports, on real sockets."""
+"""Tests the HTTP port and the trace port over real sockets."""
 
 import contextlib
 import json
@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from rigs.commands import eventually
 from rigs.telemetry.probes import (
     ANY_PORT,
     ask,
     events,
-    eventually,
     exchange,
     fetch,
     scrape,
@@ -32,7 +32,7 @@ from tensorway.telemetry.recording import Recording
 
 
 class Workers:
-    """One that answers, and one that is frozen."""
+    """Stands in for two workers, of which one answers and one is frozen."""
 
     def counters(self):
         values = {"active_count": 2, "total_calls": 5, "total_time_us": 70, "max_time_us": 40}
@@ -174,6 +174,26 @@ def test_half_sent_requests_hold_up_nobody_and_are_bounded(node):
         assert_serving(node)
         eventually(lambda: threading.active_count() <= before + 2 * ports.MAX_CONNECTIONS, 5)
     eventually(lambda: threading.active_count() <= before)
+
+
+def test_a_full_port_turns_a_caller_away_rather_than_drop_a_request_that_it_is_serving(monkeypatch):
+    monkeypatch.setattr(ports, "MAX_CONNECTIONS", 1)
+    serving, may_answer = threading.Event(), threading.Event()
+
+    def echo(connection):
+        line = connection.read_line()
+        serving.set()
+        may_answer.wait(30)
+        connection.write(line)
+
+    server = ports.BoundedServer(ANY_PORT, "a port", echo)
+    with contextlib.closing(server), ThreadPoolExecutor(1) as pool:
+        first = pool.submit(exchange, server.address, b"first\n")
+        assert serving.wait(30)
+        with socket.create_connection(server.address, timeout=20) as second:
+            assert second.recv(1) == b""
+        may_answer.set()
+        assert first.result(30) == b"first\n"
 
 
 @pytest.mark.parametrize("port", ["http", "trace"])

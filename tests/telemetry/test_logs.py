@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from rigs.telemetry.probes import eventually
+from rigs.commands import eventually
 from tensorway.core.errors import InputError
 from tensorway.telemetry import connection_log
 from tensorway.telemetry.connection_log import add_sink, record_failure

@@ -8,7 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rigs.telemetry.probes import ANY_PORT, ask, events, eventually, fetch, scrape
+from rigs.commands import eventually
+from rigs.telemetry.probes import ANY_PORT, ask, events, fetch, scrape
 from tensorway.core.errors import InputError
 from tensorway.core.system.access import Access
 from tensorway.telemetry.instruments import Instruments

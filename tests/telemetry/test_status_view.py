@@ -2,7 +2,7 @@ import io
 
 from rich.console import Console
 
-from rigs.telemetry.stage import row_of
+from rigs.telemetry.cluster import row_of
 from tensorway.cli.views.status import render
 
 NAME = "[bold]a[/bold] :smile: \x1b[2J\n\u202e"

@@ -11,7 +11,7 @@ from tensorway.core.system.access import Access
 from tensorway.telemetry.ports.trace import serve_traces
 
 
-class Script:
+class FakeConnection:
     def __init__(self, data):
         self.read_line = io.BytesIO(data).readline
         self.written = []
@@ -23,10 +23,10 @@ def echo_duration(duration_ms):
 
 
 def answers(data, token=None, tracer=echo_duration):
-    script = Script(data)
-    serve_traces(script, Access(token), tracer)
-    assert all(line.index(b"\n") == len(line) - 1 for line in script.written)
-    return [json.loads(line) for line in script.written]
+    connection = FakeConnection(data)
+    serve_traces(connection, Access(token), tracer)
+    assert all(line.index(b"\n") == len(line) - 1 for line in connection.written)
+    return [json.loads(line) for line in connection.written]
 
 
 def test_each_line_gets_one_answer():

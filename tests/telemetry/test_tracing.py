@@ -10,7 +10,7 @@ import pytest
 from rigs.telemetry.probes import arrows, events, track_names
 from tensorway.core.errors import TensorwayError
 from tensorway.telemetry import tracing
-from tensorway.telemetry.chrome import Source, encode_trace
+from tensorway.telemetry.chrome import DaemonRecording, encode_trace
 from tensorway.telemetry.recording import Point, Recording, Span
 
 
@@ -79,7 +79,7 @@ def test_memory_is_bounded_and_the_trace_says_what_it_dropped():
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < 1 << 20
-    trace = draw(Source("serve", stop()))
+    trace = draw(DaemonRecording("serve", stop()))
     assert sum(event["name"] == "copy" for event in events(trace, "X")) == 1200
     assert trace["otherData"]["dropped_events"] == 28_800
     assert "dropped 28,800 events" in events(trace, "i")[0]["name"]
@@ -90,8 +90,8 @@ def test_clocks_are_aligned_and_an_arrow_joins_the_ends_of_a_hop():
     receive = Span("receive", "cpu:1", 51_000, 58_000, None, "hop", {})
     orphan = Span("receive", "cpu:1", 60_000, 61_000, None, "sent too early", {})
     trace = draw(
-        Source("trainer", Recording(1_000_000, 1_020_000, [send])),
-        Source("serve", Recording(50_000, 70_000, [receive, orphan]), 950_000),
+        DaemonRecording("trainer", Recording(1_000_000, 1_020_000, [send])),
+        DaemonRecording("serve", Recording(50_000, 70_000, [receive, orphan]), 950_000),
     )
     ((origin, target),) = arrows(trace)
     tracks = track_names(trace)
@@ -103,7 +103,7 @@ def test_spans_that_overlap_never_share_a_row():
     rng = random.Random(0)
     starts = [rng.randrange(100_000) for _ in range(500)]
     spans = [Span("send", "d", at, at + rng.randrange(900), None, None, {}) for at in starts]
-    drawn = events(draw(Source("n", Recording(0, 1, spans))), "X")[1:]
+    drawn = events(draw(DaemonRecording("n", Recording(0, 1, spans))), "X")[1:]
     assert len(drawn) == 500
     assert len({event["tid"] for event in drawn}) < 15
     for a, b in itertools.pairwise(sorted(drawn, key=lambda event: (event["tid"], event["ts"]))):
@@ -114,7 +114,7 @@ def test_names_stay_text_and_samples_become_counters():
     name = '"},{"ph":"X" </script> é'
     recording = Recording(0, 9000, [Span("copy", name, 1, 9, None, None, {"set": name})])
     recording.points.append(Point("net eth0", 3000, 1.5))
-    trace = draw(Source("a\x1b[2J", recording))
+    trace = draw(DaemonRecording("a\x1b[2J", recording))
     assert set(track_names(trace).values()) == {"a\\x1b[2J", f"a\\x1b[2J/{name}"}
     assert events(trace, "X")[1]["args"] == {"set": name}
     ((series, at, args),) = ((e["name"], e["ts"], e["args"]) for e in events(trace, "C"))
@@ -123,8 +123,8 @@ def test_names_stay_text_and_samples_become_counters():
 
 def test_a_daemon_that_did_not_answer_leaves_a_note_and_does_not_shift_the_rest():
     trace = draw(
-        Source("up", Recording(5_000_000, 5_002_000)),
-        Source("down", Recording(0, 0, notes=["it did not answer"])),
+        DaemonRecording("up", Recording(5_000_000, 5_002_000)),
+        DaemonRecording("down", Recording(0, 0, notes=["it did not answer"])),
     )
     assert [(event["ts"], event["dur"]) for event in events(trace, "X")] == [(0, 2), (0, 0)]
     assert trace["otherData"]["notes"] == ["down: it did not answer"]

@@ -1,4 +1,4 @@
-"""What `tensorway doctor` checks: the driver, the libraries, and small real copies.
+"""The checks of `tensorway doctor`: the driver, the libraries, and small real copies.
 
-It may start a local cluster, and imports no other folder of the command line.
+This package may start a local cluster. It imports no other folder of the command line.
 """

@@ -1,4 +1,4 @@
-"""`doctor`'s small real copies, each a verified job on a cluster of this machine."""
+"""Runs small verified copies on a temporary local cluster, for `tensorway doctor`."""
 
 import json
 import subprocess
@@ -18,7 +18,7 @@ _NCCL_ADVICE = "check the NCCL_* variables, and that /dev/shm has room"
 _WARNINGS_SHOWN = 3
 
 
-class _Trial(NamedTuple):
+class _CopyCheck(NamedTuple):
     name: str
     source: str
     destination: str
@@ -26,20 +26,22 @@ class _Trial(NamedTuple):
 
 
 def check_copies(gpus: Sequence[str]) -> Iterator[Finding]:
-    """On the first two of these GPUs; with none, on the host."""
+    """Copies between the host and the first two of these GPUs, or else within the host."""
     nodes = {"one": [*gpus[:2], "cpu:0"], "two": [*gpus[:1]] or ["cpu:0"]}
     with tempfile.TemporaryDirectory() as folder:
         described = {"nodes": {name: {"devices": devices} for name, devices in nodes.items()}}
         Path(folder, "cluster.yaml").write_text(json.dumps(described))
-        # NCCL's errors are bare codes. Only its log says why, and the workers' logs do not last.
+        # NCCL returns only an error code, and gives the reason in its log. The workers' logs are
+        # removed with the cluster, so NCCL is told to log here.
         env = {"NCCL_DEBUG": "WARN", "NCCL_DEBUG_FILE": str(Path(folder, "nccl.%p"))}
         try:
             with LocalCluster(Path(folder, "cluster.yaml"), data_dir=folder, env=env) as cluster:
-                for trial in _trials(gpus):
-                    finding = _try(trial, cluster.coordinator, Path(folder, "job.yaml"))
+                for check in _copy_checks(gpus):
+                    finding = _run_copy(check, cluster.coordinator, Path(folder, "job.yaml"))
                     if finding.state is State.FAILED:
                         yield _with_nccl_warnings(finding, Path(folder))
-                        break  # each needs what the ones before it showed
+                        # Each later check depends on what this one tested, so it would fail too.
+                        break
                     yield finding
         except TensorwayError as error:
             yield Finding("agents", State.FAILED, str(error))
@@ -47,30 +49,30 @@ def check_copies(gpus: Sequence[str]) -> Iterator[Finding]:
 
 def _with_nccl_warnings(finding: Finding, folder: Path) -> Finding:
     logs = (path.read_text(errors="replace") for path in sorted(folder.glob("nccl.*")))
-    said = (line.partition("NCCL WARN")[2].strip() for log in logs for line in log.splitlines())
-    if warnings := list(dict.fromkeys(filter(None, said)))[:_WARNINGS_SHOWN]:
+    messages = (line.partition("NCCL WARN")[2].strip() for log in logs for line in log.splitlines())
+    if warnings := list(dict.fromkeys(filter(None, messages)))[:_WARNINGS_SHOWN]:
         return finding._replace(detail=f"{finding.detail}. NCCL says: {'; '.join(warnings)}")
     return finding
 
 
-def _trials(gpus: Sequence[str]) -> Iterator[_Trial]:
+def _copy_checks(gpus: Sequence[str]) -> Iterator[_CopyCheck]:
     if not gpus:
-        yield _Trial("host copy", "one/cpu:0", "two/cpu:0", "allow connections on loopback")
+        yield _CopyCheck("host copy", "one/cpu:0", "two/cpu:0", "allow connections on loopback")
         return
     first = f"one/{gpus[0]}"
     advice = "run clients and the agent in one PID and one IPC namespace (--pid=host --ipc=host)"
-    yield _Trial("CUDA IPC", first, first, advice)
-    yield _Trial("host to GPU", "one/cpu:0", first, advice)
-    yield _Trial("NCCL between agents", first, f"two/{gpus[0]}", _NCCL_ADVICE)
+    yield _CopyCheck("CUDA IPC", first, first, advice)
+    yield _CopyCheck("host to GPU", "one/cpu:0", first, advice)
+    yield _CopyCheck("NCCL between agents", first, f"two/{gpus[0]}", _NCCL_ADVICE)
     if len(gpus) > 1:
-        yield _Trial("NCCL between GPUs", first, f"one/{gpus[1]}", _NCCL_ADVICE)
+        yield _CopyCheck("NCCL between GPUs", first, f"one/{gpus[1]}", _NCCL_ADVICE)
 
 
-def _try(trial: _Trial, coordinator: str, path: Path) -> Finding:
+def _run_copy(check: _CopyCheck, coordinator: str, path: Path) -> Finding:
     tensors = {"w": {"shape": [512, 1024], "dtype": "float32"}}
     job = {
-        "source": {"name": "from", "devices": [trial.source], "tensors": tensors},
-        "destinations": [{"name": "to", "devices": [trial.destination], "dtype": "bfloat16"}],
+        "source": {"name": "from", "devices": [check.source], "tensors": tensors},
+        "destinations": [{"name": "to", "devices": [check.destination], "dtype": "bfloat16"}],
     }
     path.write_text(json.dumps(job))
     words = ["submit", str(path), "--coordinator", coordinator, "--verify", "--json"]
@@ -84,7 +86,7 @@ def _try(trial: _Trial, coordinator: str, path: Path) -> Finding:
     except ValueError:
         report = {"error": ran.stderr.decode(errors="replace").strip()[-500:]}
     if not report.get("verified"):
-        return Finding(trial.name, State.FAILED, str(report["error"]), trial.advice)
+        return Finding(check.name, State.FAILED, str(report["error"]), check.advice)
     return Finding(
-        trial.name, State.OK, f"{format_size(report['bytes'])} copied, cast and verified"
+        check.name, State.OK, f"{format_size(report['bytes'])} copied, cast and verified"
     )

@@ -1,4 +1,7 @@
-"""What `doctor` asks of the driver and the libraries."""
+"""Checks the GPU driver, the CUDA libraries and each GPU, for `tensorway doctor`.
+
+Each check gives a `Finding`: what it saw, and what the user should change if that is a problem.
+"""
 
 import os
 import shutil
@@ -18,9 +21,9 @@ from tensorway.core.units import format_size, format_speed
 from tensorway.memory.cuda_driver import call, driver, on_device, ordinal_of
 from tensorway.nodeagent.hardware.gpus import Gpu, find_fabrics
 
-# Room to leave for communicators: an estimate, for a few peers.
+# The GPU memory to leave free for NCCL communicators. It is an estimate for a few peers.
 _HEADROOM = 1 << 30
-# NCCL reserves about this much for each end of a communicator that crosses a network.
+# NCCL takes about this much of /dev/shm for each end of a communicator that crosses a network.
 _SHARED_BYTES_PER_END = 34 << 20
 _SHARED_FOLDER = "/dev/shm"
 
@@ -49,26 +52,26 @@ def explain_no_gpu(state: State, obstacles: Sequence[str]) -> Finding:
 
 
 def check_machine(gpus: Sequence[Gpu], registers: Mapping[str, RegisterSet]) -> Iterator[Finding]:
-    yield (found := _attempt("driver", _check_driver))
-    yield _attempt("CuPy and NCCL", _check_nccl)
+    yield (found := _run_check("driver", _check_driver))
+    yield _run_check("CuPy and NCCL", _check_nccl)
     if found.state is State.FAILED:
         return
     by_name = {gpu.name: gpu for gpu in gpus}
     for name, own in registers.items():
         if name in by_name:
-            yield _attempt(name, partial(_check_gpu, by_name[name], own))
+            yield _run_check(name, partial(_check_gpu, by_name[name], own))
         else:
             detail = f"the cluster file lists it, but this machine has {listed(by_name)}"
             yield Finding(name, State.FAILED, detail, "correct the node's devices")
     if used := [gpu for gpu in gpus if gpu.name in registers]:
-        yield _attempt("copy kernel", partial(_check_kernel, used))
+        yield _run_check("copy kernel", partial(_check_kernel, used))
         yield _check_shared_memory(len(used))
     if len(used) > 1:
-        yield _attempt("peer access", partial(_check_peer_access, used))
+        yield _run_check("peer access", partial(_check_peer_access, used))
     yield from _check_allocator()
 
 
-def _attempt(name: str, check: Callable[[], tuple[State, str, str]]) -> Finding:
+def _run_check(name: str, check: Callable[[], tuple[State, str, str]]) -> Finding:
     try:
         return Finding(name, *check())
     except TensorwayError as error:
@@ -94,7 +97,7 @@ def _check_nccl() -> tuple[State, str, str]:
     if int(cupy.__version__.partition(".")[0]) < 14:
         return State.FAILED, detail, "upgrade CuPy to 14 or later"
     if code < RECOMMENDED_NCCL:
-        advice = "upgrade NCCL to 2.27.3 or later, or a lost peer may take this GPU's worker along"
+        advice = "upgrade NCCL to 2.27.3 or later, or losing a peer may also end this GPU's worker"
         return State.WARNING, detail, advice
     return State.OK, detail, ""
 
@@ -138,13 +141,13 @@ def _check_shared_memory(gpus: int) -> Finding:
 
 def _check_peer_access(gpus: Sequence[Gpu]) -> tuple[State, str, str]:
     devices = {gpu.name: call("cuDeviceGet", ordinal_of(gpu.uuid)) for gpu in gpus}
-    apart = [
+    unconnected = [
         f"{one} and {other}"
         for one, other in combinations(devices, 2)
         if not call("cuDeviceCanAccessPeer", devices[one], devices[other])
     ]
-    if apart:
-        detail = f"none between {listed(apart)}, so NCCL goes through host memory"
+    if unconnected:
+        detail = f"none between {listed(unconnected)}, so NCCL goes through host memory"
         return State.WARNING, detail, "see nvidia-smi topo -p2p w; give containers a large /dev/shm"
     links = (f"{fabric.name} at {format_speed(fabric.bandwidth)}" for fabric in find_fabrics(gpus))
     return State.OK, f"between all {len(gpus)} GPUs: {', '.join(links)}", ""

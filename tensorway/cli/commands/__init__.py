@@ -1,4 +1,5 @@
 """One module for each subcommand, with `add_arguments(parser)` and `run(args)`.
 
-Only the chosen one is imported, so that daemons start quickly.
+`run` returns the exit status or raises TensorwayError. `dispatch` imports only the chosen module,
+so that daemons start quickly.
 """

@@ -1,4 +1,4 @@
-"""`tensorway agent`."""
+"""`tensorway agent` builds an agent's configuration from the flags, and runs it until it stops."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ from tensorway.cli import options
 from tensorway.core.cluster.declared import Cluster
 from tensorway.core.errors import InputError
 from tensorway.formats.config.cluster import load_cluster
-from tensorway.launch.lifeline import Lifeline
+from tensorway.launch.parent_watch import ParentWatch
 from tensorway.nodeagent.config import AgentConfig
 from tensorway.telemetry.logs import set_up_logging
 
@@ -20,14 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--socket", metavar="PATH", help="where local clients connect (default: $TENSORWAY_AGENT)"
     )
-    parser.add_argument("--socket-group", metavar="GROUP", help="admit this group to the socket")
+    parser.add_argument("--socket-group", metavar="GROUP", help="let this group use the socket too")
     parser.add_argument(
         "--data-dir",
         default=".",
         metavar="DIR",
         help="jobs load and save only inside this folder (default: the current one)",
     )
-    # For `submit --local`, whose paths are the user's own.
+    # This hidden flag is for `submit --local`, where a job may use any path that the user can.
     parser.add_argument("--any-path", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument(
         "--address",
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    lifeline = Lifeline()
+    parent_watch = ParentWatch()
     name = socket.gethostname() if args.name is None else args.name
     socket_path = args.socket or os.environ.get("TENSORWAY_AGENT")
     config = AgentConfig(
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     set_up_logging(name)
     from tensorway.nodeagent.server import run_agent
 
-    run_agent(config, lifeline.ready)
+    run_agent(config, parent_watch.ready)
     return 0
 
 

@@ -1,4 +1,4 @@
-"""`tensorway coordinator`."""
+"""`tensorway coordinator` builds the configuration from the flags, and runs the coordinator."""
 
 import argparse
 
@@ -6,7 +6,7 @@ from tensorway.cli import options
 from tensorway.coordinator.config import DEFAULT_LISTEN, CoordinatorConfig
 from tensorway.core.deadlines import DEFAULT_DEADLINE, Deadlines
 from tensorway.formats.config.cluster import load_cluster
-from tensorway.launch.lifeline import Lifeline
+from tensorway.launch.parent_watch import ParentWatch
 from tensorway.telemetry.logs import set_up_logging
 
 
@@ -18,18 +18,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="HOST:PORT",
         help="where agents and commands reach it; port 0 picks one (default: %(default)s)",
     )
-    parser.add_argument(
+    options.add_seconds(
+        parser,
         "--deadline",
-        type=options.seconds,
-        default=DEFAULT_DEADLINE,
-        metavar="SECONDS",
-        help="a fault ends the transfers that it touches within this time (default: %(default)g)",
+        DEFAULT_DEADLINE,
+        "the transfers that a fault affects end within this time",
     )
     options.add_daemon_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    lifeline = Lifeline()
+    parent_watch = ParentWatch()
     config = CoordinatorConfig(
         listen=args.listen,
         cluster=load_cluster(args.cluster) if args.cluster else None,
@@ -41,5 +40,5 @@ def run(args: argparse.Namespace) -> int:
     set_up_logging("coordinator")
     from tensorway.coordinator.server import run_coordinator
 
-    run_coordinator(config, lifeline.ready)
+    run_coordinator(config, parent_watch.ready)
     return 0

@@ -1,4 +1,4 @@
-"""`tensorway doctor`: whether this machine can serve its GPUs, and what to change if not."""
+"""`tensorway doctor` checks whether this machine can serve its GPUs, and says what to change."""
 
 import argparse
 import json
@@ -20,7 +20,7 @@ _STYLES = {State.OK: "green", State.ABSENT: "dim", State.WARNING: "yellow", Stat
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cluster", metavar="FILE", help="check the registers that it declares")
+    parser.add_argument("--cluster", metavar="FILE", help="check this cluster file's registers")
     parser.add_argument("--name", metavar="NODE", help="this machine's node in that file")
     parser.add_argument("--require-gpu", action="store_true", help="fail if there is no GPU")
     options.add_json(parser)
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     console = Console(stderr=args.json, highlight=False, soft_wrap=True)
     checks = args.report["checks"] = []
     args.report["gpus"] = len(survey.gpus)
-    for finding in _examine(survey, registers, args.require_gpu):
+    for finding in _run_checks(survey, registers, args.require_gpu):
         checks.append(finding._asdict())
         _show(console, finding)
     if failed := [check["name"] for check in checks if check["state"] is State.FAILED]:
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _declared_registers(args: argparse.Namespace, gpus: list[Gpu]) -> dict[str, RegisterSet]:
-    """By the name of each GPU that an agent would serve."""
+    """Maps the name of each GPU that an agent would serve to its registers."""
     if (args.cluster is None) != (args.name is None):
         raise InputError("--cluster and --name go together")
     if args.cluster is None:
@@ -54,7 +54,7 @@ def _declared_registers(args: argparse.Namespace, gpus: list[Gpu]) -> dict[str, 
     return {gpu.name: cluster.registers_of(args.name, gpu.name) for gpu in gpus}
 
 
-def _examine(
+def _run_checks(
     survey: Survey, registers: dict[str, RegisterSet], is_required: bool
 ) -> Iterator[Finding]:
     gpus, obstacles = survey
@@ -65,11 +65,11 @@ def _examine(
         return
     if obstacles:
         yield Finding("GPUs", State.WARNING, f"some are left out: {'; '.join(obstacles)}")
-    is_fit = True
+    all_passed = True
     for finding in check_machine(gpus, registers):
-        is_fit &= finding.state is not State.FAILED
+        all_passed &= finding.state is not State.FAILED
         yield finding
-    if is_fit:
+    if all_passed:
         yield from check_copies(list(registers))
     else:
         yield Finding("copies", State.ABSENT, "not tried, because of what failed above")

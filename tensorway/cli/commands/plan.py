@@ -1,4 +1,4 @@
-"""`tensorway plan`: how a job would be routed. No tensor is loaded or moved."""
+"""`tensorway plan` shows how a job would be routed. It loads and moves no tensor."""
 
 import argparse
 import json
@@ -7,7 +7,7 @@ import os
 from tensorway.cli import options
 from tensorway.cli.jobs import options as job_options
 from tensorway.cli.jobs.agent_calls import NodeCalls
-from tensorway.cli.jobs.problem import plan_on_cluster, plan_on_paper
+from tensorway.cli.jobs.problem import plan_offline, plan_on_cluster
 from tensorway.cli.views.job import JobView
 from tensorway.cli.views.plan_report import print_report
 from tensorway.formats.checkpoints.data_dir import DataDir
@@ -18,7 +18,9 @@ from tensorway.formats.config.cluster import load_cluster
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
     options.add_coordinator(where)
-    where.add_argument("--cluster", metavar="CLUSTER", help="plan for this file, with no daemon")
+    where.add_argument(
+        "--cluster", metavar="CLUSTER", help="plan for this cluster file, with no daemons"
+    )
     parser.add_argument("--html", metavar="FILE", help="also write the plan as one web page")
     job_options.add_job(parser)
 
@@ -31,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         check_output(folder, DataDir(), [name], 0)
     with view.busy("Planning"):
         if args.cluster is not None:
-            _, report = plan_on_paper(job, load_cluster(args.cluster))
+            _, report = plan_offline(job, load_cluster(args.cluster))
         else:
             options.coordinator_of(args, "--cluster CLUSTER")
             with options.connect(args) as control, NodeCalls(control, args.timeout) as calls:

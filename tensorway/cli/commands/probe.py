@@ -1,4 +1,7 @@
-"""`tensorway probe`: each link's real bandwidth, beside what was declared."""
+"""`tensorway probe` measures the bandwidth between nodes, and shows it beside the declared one.
+
+It times real copies of a temporary set, between one pair of nodes at a time and with no relay.
+"""
 
 import argparse
 import json
@@ -26,15 +29,16 @@ from tensorway.protos import jobs_pb2 as pb
 from tensorway.telemetry.text import printable
 
 _COPIES = 4
-# A slow link is measured well enough by fewer copies.
-_SECONDS_PER_LINK = 2.0
+# After this long, no further copy is started, because a slow link is measured well enough by fewer.
+_SECONDS_PER_PAIR = 2.0
 
 
-class _Link(NamedTuple):
+class _NodePair(NamedTuple):
     sender: str
     receiver: str
-    networks: tuple[str, ...]  # two across an uplink
-    declared: float | None  # the narrowest on the way; None if a part declares none
+    networks: tuple[str, ...]  # One network, or the two that an uplink joins.
+    # The lowest declared bandwidth on the way, or None if some part of the way declares none.
+    declared: float | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,15 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--all-pairs",
         action="store_true",
-        help="every pair of a network's nodes, and not just each node to the next",
+        help="measure every pair of a network's nodes, not just each node to the next",
     )
-    parser.add_argument(
-        "--timeout",
-        type=options.seconds,
-        default=120.0,
-        metavar="SECONDS",
-        help="the most that one copy may take (default: %(default)g)",
-    )
+    options.add_seconds(parser, "--timeout", 120.0, "the most that one copy may take")
     options.add_json(parser)
     options.add_access(parser)
 
@@ -68,15 +66,15 @@ def run(args: argparse.Namespace) -> int:
     rows = args.report["links"] = []
     with options.connect(args) as control, NodeCalls(control, args.timeout) as calls:
         topology = control.topology()
-        links = [*_network_links(topology, args.all_pairs), *_uplinks(topology)]
+        links = [*_network_pairs(topology, args.all_pairs), *_uplink_pairs(topology)]
         if not links:
             raise InputError("there is nothing to probe: no two ready nodes share a link")
         prefix = f"probe-{secrets.token_hex(4)}"
-        nodes = {node for link in links for node in link[:2]}
+        nodes = {node for pair in links for node in pair[:2]}
         calls.ask({node: _temporary_sets(prefix, node, topology, args.size) for node in nodes})
-        for link in links:
-            with view.busy(f"Measuring {link.sender} to {link.receiver}"):
-                rows.append(_row(link, control, topology, prefix, args))
+        for pair in links:
+            with view.busy(f"Measuring {pair.sender} to {pair.receiver}"):
+                rows.append(_measure(pair, control, topology, prefix, args))
     view.console.print(_table(rows))
     if failed := [row for row in rows if row["error"]]:
         raise TensorwayError("\n".join(f"{x['from']} to {x['to']}: {x['error']}" for x in failed))
@@ -86,6 +84,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _members(topology: Topology) -> dict[str, dict[str, float | None]]:
+    """Maps each network to its nodes, and each of those to its declared bandwidth there."""
     members: dict[str, dict[str, float | None]] = {}
     for node in sorted(topology.nodes, key=lambda node: node.name):
         for member in node.networks:
@@ -93,30 +92,34 @@ def _members(topology: Topology) -> dict[str, dict[str, float | None]]:
     return dict(sorted(members.items()))
 
 
-def _network_links(topology: Topology, all_pairs: bool) -> Iterator[_Link]:
-    """A ring measures every NIC in both directions."""
+def _network_pairs(topology: Topology, all_pairs: bool) -> Iterator[_NodePair]:
+    """By default, pairs each node with the next in a ring, so every NIC both sends and receives."""
     for network, members in _members(topology).items():
         nodes = list(members)
         ring = zip(nodes, nodes[1:] + nodes[:1], strict=True)
         for sender, receiver in permutations(nodes, 2) if all_pairs else ring:
             if sender != receiver:
                 declared = _narrowest(members[sender], members[receiver])
-                yield _Link(sender, receiver, (network,), declared)
+                yield _NodePair(sender, receiver, (network,), declared)
 
 
-def _uplinks(topology: Topology) -> Iterator[_Link]:
-    """Between the fastest node of each side that has no other way across."""
+def _uplink_pairs(topology: Topology) -> Iterator[_NodePair]:
+    """Yields a pair for each direction of each uplink.
+
+    It takes the fastest pair among the nodes that are on only one of the two networks, because a
+    node on both would not use the uplink.
+    """
     members = _members(topology)
     for uplink in topology.uplinks:
         for near, far in (uplink.between, uplink.between[::-1]):
             here, there = members.get(near, {}), members.get(far, {})
             pairs = product(sorted(here.keys() - there.keys()), sorted(there.keys() - here.keys()))
             links = [
-                _Link(a, b, (near, far), _narrowest(here[a], uplink.bandwidth, there[b]))
+                _NodePair(a, b, (near, far), _narrowest(here[a], uplink.bandwidth, there[b]))
                 for a, b in pairs
             ]
             if links:
-                yield max(links, key=lambda link: link.declared or 0)
+                yield max(links, key=lambda pair: pair.declared or 0)
 
 
 def _narrowest(*bandwidths: float | None) -> float | None:
@@ -134,29 +137,32 @@ def _temporary_sets(prefix: str, name: str, topology: Topology, size: int) -> pb
     return pb.Request(create=pb.Sets(sets=[part[name] for part in parts]))
 
 
-def _row(
-    link: _Link, control: Control, topology: Topology, prefix: str, args: argparse.Namespace
+def _measure(
+    pair: _NodePair, control: Control, topology: Topology, prefix: str, args: argparse.Namespace
 ) -> dict[str, Any]:
-    row: dict[str, Any] = {"from": link.sender, "to": link.receiver, "networks": link.networks}
-    row["declared"] = link.declared
+    row: dict[str, Any] = {"from": pair.sender, "to": pair.receiver, "networks": pair.networks}
+    row["declared"] = pair.declared
     try:
-        seconds = _fastest_copy(link, control, topology, prefix, args.timeout)
+        seconds = _fastest_copy(pair, control, topology, prefix, args.timeout)
     except TensorwayError as error:
         return row | {"measured": None, "error": str(error)}
     return row | {"measured": args.size / seconds, "error": None}
 
 
 def _fastest_copy(
-    link: _Link, control: Control, topology: Topology, prefix: str, timeout: float
+    pair: _NodePair, control: Control, topology: Topology, prefix: str, timeout: float
 ) -> float:
-    """The first copy also plans and connects, so there are always at least two."""
-    others = tuple(topology.by_name.keys() - {link.sender, link.receiver})
-    hints = Hints(forbid_relays=others, only_networks=link.networks)
+    """Returns the seconds of the fastest copy.
+
+    There are always at least two copies, because the first also pays for planning and connecting.
+    """
+    others = tuple(topology.by_name.keys() - {pair.sender, pair.receiver})
+    hints = Hints(forbid_relays=others, only_networks=pair.networks)
     times: list[float] = []
-    while len(times) < 2 or (len(times) < _COPIES and sum(times) < _SECONDS_PER_LINK):
+    while len(times) < 2 or (len(times) < _COPIES and sum(times) < _SECONDS_PER_PAIR):
         started = time.perf_counter()
         transfer = control.copy(
-            f"{prefix}-from-{link.sender}", [f"{prefix}-to-{link.receiver}"], hints=hints
+            f"{prefix}-from-{pair.sender}", [f"{prefix}-to-{pair.receiver}"], hints=hints
         )
         try:
             transfer.wait(timeout)
@@ -165,7 +171,7 @@ def _fastest_copy(
                 transfer.cancel()
         times.append(time.perf_counter() - started)
         hops = {(hop.sender, hop.receiver) for hop in transfer.result.traffic}
-        if hops != {(link.sender, link.receiver)}:
+        if hops != {(pair.sender, pair.receiver)}:
             raise TensorwayError(f"the bytes took another way: {sorted(hops)}")
     return min(times)
 

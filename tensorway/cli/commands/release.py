@@ -1,4 +1,4 @@
-"""`tensorway release`: free sets that a job kept."""
+"""`tensorway release` frees the sets that a job left attached with `keep: true`."""
 
 import argparse
 import json

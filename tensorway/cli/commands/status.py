@@ -1,4 +1,4 @@
-"""`tensorway status`: nodes, tensor sets and transfers, once or live."""
+"""`tensorway status` shows the nodes, sets and transfers, once or continuously."""
 
 import argparse
 import contextlib
@@ -18,7 +18,8 @@ from tensorway.core.errors import InputError, TensorwayError
 if TYPE_CHECKING:
     from tensorway.client.control import Control
 
-_SPEED_SECONDS = 1.0  # progress comes with heartbeats, four a second
+# Speed is measured over this long. Progress arrives with heartbeats, four times a second.
+_SPEED_SECONDS = 1.0
 _SHORTEST_INTERVAL = 0.1
 
 
@@ -27,13 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     options.add_json(form)
     form.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
-    parser.add_argument(
-        "--interval",
-        type=options.seconds,
-        default=1.0,
-        metavar="SECONDS",
-        help="between updates of --watch (default: 1)",
-    )
+    options.add_seconds(parser, "--interval", 1.0, "the pause between updates of --watch")
     options.add_access(parser)
 
 
@@ -56,13 +51,17 @@ def _one_view(control: "Control") -> RenderableType:
     status = control.status()
     if not any(transfer["state"] == "running" for transfer in status["transfers"]):
         return render(status, None)
-    # An average since the request would count the wait for a version, and hide a stall.
+    # Take a second reading to get the current speed. An average since the request would include the
+    # wait for a version, and would hide a stall.
     time.sleep(_SPEED_SECONDS)
     return render(control.status(), status)
 
 
 def _watch(args: argparse.Namespace) -> None:
-    """Outlives a restart of the coordinator, but fails if it cannot be reached at first."""
+    """Shows the status until Ctrl-C, and reconnects if the coordinator restarts.
+
+    It fails only if the coordinator cannot be reached the first time.
+    """
     reached = False
     with _screen(stdout_console()) as show:
         while True:
@@ -83,7 +82,10 @@ def _watch(args: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def _screen(console: Console) -> Iterator[Callable[[RenderableType], None]]:
-    """Redraws a terminal; a file or a pipe gets one view after another."""
+    """Yields a function that shows a view.
+
+    In a terminal each view replaces the last. In a file or a pipe they follow one another.
+    """
     if console.is_interactive:
         with Live(console=console, auto_refresh=False) as live:
             yield lambda view: live.update(view, refresh=True)

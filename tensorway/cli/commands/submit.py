@@ -1,8 +1,10 @@
-"""`tensorway submit`: plan, load, copy, verify and save."""
+"""`tensorway submit` plans a job, then loads, copies, verifies and saves it.
+
+`JobExecution` does the work. This module shows the progress and builds the JSON report.
+"""
 
 import argparse
 import json
-import secrets
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,8 +13,8 @@ from typing import Any
 from tensorway.cli import options
 from tensorway.cli.jobs import options as job_options
 from tensorway.cli.jobs.agent_calls import NodeCalls
+from tensorway.cli.jobs.execution import JobExecution
 from tensorway.cli.jobs.problem import JobProblem, plan_on_cluster
-from tensorway.cli.jobs.run import JobRun
 from tensorway.cli.views.job import JobView
 from tensorway.cli.views.plan_report import PlanReport, describe_route
 from tensorway.client.control import Control
@@ -23,9 +25,10 @@ from tensorway.core.units import format_seconds, format_size, format_speed
 from tensorway.formats.config.job import Job
 from tensorway.formats.config.job_sets import check_saves_apart
 from tensorway.launch.local import LocalCluster
+from tensorway.launch.token import new_token, token_environment
 
 _ROUTES_SHOWN = 4
-_FROM_THE_PLAN = ("predicted_seconds", "lower_bound_seconds", "planning_seconds")
+_KEYS_FROM_PLAN = ("predicted_seconds", "lower_bound_seconds", "planning_seconds")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,14 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # Filled in as the job goes, so that a failure reports what is known by then.
+    # The report is filled in as the job goes, so that a failure shows what is known by then.
     report: dict[str, Any] = args.report
-    report |= dict.fromkeys(_FROM_THE_PLAN)
+    report |= dict.fromkeys(_KEYS_FROM_PLAN)
     report |= {"bytes": 0, "traffic": [], "destinations": [], "runs": [], "verified": None}
     job = job_options.job_of(args)
-    _note_destinations(report, [stanza.name for stanza in job.destinations], done=())
+    _note_destinations(report, [spec.name for spec in job.destinations], done=())
     view = JobView(args.json)
-    with _session(args, view) as control, NodeCalls(control, args.timeout) as calls:
+    with _connect(args, view) as control, NodeCalls(control, args.timeout) as calls:
         _run_job(job, args, control, calls, view)
     if args.json:
         print(json.dumps(report | {"state": "done", "error": None}))
@@ -59,16 +62,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 @contextmanager
-def _session(args: argparse.Namespace, view: JobView) -> Iterator[Control]:
+def _connect(args: argparse.Namespace, view: JobView) -> Iterator[Control]:
+    """Connects to the coordinator. With --local, it first starts a cluster for this job."""
     if args.local is None:
         options.coordinator_of(args, "--local CLUSTER")
         with options.connect(args) as control:
             yield control
         return
-    # These agents write wherever this user can, so other users of the machine are kept out.
-    token = secrets.token_hex(16)
-    unset = ("TOKEN_FILE", "TLS_CERT", "TLS_KEY", "TLS_CA")
-    env = {"TENSORWAY_TOKEN": token} | {f"TENSORWAY_{name}": "" for name in unset}
+    # These agents can write wherever this user can, so a token keeps the machine's other users out.
+    token = new_token()
+    env = token_environment(token) | {f"TENSORWAY_TLS_{name}": "" for name in ("CERT", "KEY", "CA")}
     with view.busy("Starting the cluster"):
         cluster = LocalCluster(args.local, data_dir=None, env=env)
     with cluster, Control(Address.parse(cluster.coordinator), Access(token)) as control:
@@ -84,28 +87,28 @@ def _run_job(
         problem, plan = plan_on_cluster(job, control, calls, 0 if args.local else args.wait)
         names = [each.name for each in problem.destinations]
         _note_destinations(report, names, done=())
-        check_saves_apart(problem.made, one_disk=bool(args.local))
-        steps = JobRun(problem, control, calls)
-        steps.check()
+        check_saves_apart(problem.new_sets, one_disk=bool(args.local))
+        execution = JobExecution(problem, control, calls)
+        execution.check()
     planned = plan.json()
-    report |= {key: planned[key] for key in _FROM_THE_PLAN}
+    report |= {key: planned[key] for key in _KEYS_FROM_PLAN}
     _show_routes(plan, view)
-    _load(problem, steps, view)
+    _load(problem, execution, view)
     for number in range(args.repeat):
-        if steps.standing:
-            _copy(steps, args, view, f"Copy {number + 1}", planned["bytes"])
+        if execution.remaining:
+            _copy(execution, args, view, f"Copy {number + 1}", planned["bytes"])
     if report["verified"]:
         view.line("Verified", "every byte matches the source", "green")
-    if steps.standing:
+    if execution.remaining:
         with view.busy("Saving"):
-            saved = steps.save()
+            saved = execution.save()
         for each in saved:
             view.line("Saved", f"{each.name} to {' and '.join(each.folders)}")
-    if (kept := steps.finish()) and not args.local:
+    if (kept := execution.finish()) and not args.local:
         view.line("Kept", ", ".join(kept))
-    _note_destinations(report, names, done=[each.name for each in steps.standing])
-    if steps.errors:
-        raise _failure(steps.errors, moved=bool(report["runs"] or report["bytes"]))
+    _note_destinations(report, names, done=[each.name for each in execution.remaining])
+    if execution.errors:
+        raise _failure(execution.errors, moved=bool(report["runs"] or report["bytes"]))
 
 
 def _show_routes(plan: PlanReport, view: JobView) -> None:
@@ -120,12 +123,12 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _load(problem: JobProblem, steps: JobRun, view: JobView) -> None:
+def _load(problem: JobProblem, execution: JobExecution, view: JobView) -> None:
     source = problem.source
-    what = source.stanza.load or source.name
+    what = source.spec.load or source.name
     started = time.perf_counter()
     with view.busy(f"Loading {what}"):
-        steps.load()
+        execution.load()
     if source.devices:
         tensors = _counted(len(problem.layouts[source.name].tensors), "tensor")
         took = format_seconds(time.perf_counter() - started)
@@ -134,7 +137,9 @@ def _load(problem: JobProblem, steps: JobRun, view: JobView) -> None:
         )
 
 
-def _copy(steps: JobRun, args: argparse.Namespace, view: JobView, label: str, total: int) -> None:
+def _copy(
+    execution: JobExecution, args: argparse.Namespace, view: JobView, label: str, total: int
+) -> None:
     report = args.report
     with view.bar(label, total) as show:
         started = time.perf_counter()
@@ -142,12 +147,12 @@ def _copy(steps: JobRun, args: argparse.Namespace, view: JobView, label: str, to
         def show_progress(written: int, _total: int) -> None:
             show(written, format_speed(written / (time.perf_counter() - started)))
 
-        seconds, result = steps.copy(args.verify, args.timeout, show_progress)
+        seconds, result = execution.copy(args.verify, args.timeout, show_progress)
         speed = f"in {format_seconds(seconds)}, {format_speed(result.bytes / seconds)}"
-        show(result.bytes, speed if steps.standing else "failed")
+        show(result.bytes, speed if execution.remaining else "failed")
     if not report["runs"]:
         report["planning_seconds"] = result.planning_seconds
-    if steps.standing:
+    if execution.remaining:
         report["runs"].append(seconds)
     report["bytes"] = result.bytes
     report["traffic"] = [
@@ -164,6 +169,10 @@ def _note_destinations(report: dict[str, Any], names: list[str], done: Iterable[
 
 
 def _failure(errors: dict[str, TensorwayError], moved: bool) -> TensorwayError:
+    """Combines the destinations' errors into one.
+
+    It is an InputError, for exit status 2, only if they all are and no byte has moved.
+    """
     by_cause: dict[str, list[str]] = {}
     for name, error in errors.items():
         by_cause.setdefault(str(error), []).append(name)

@@ -1,4 +1,4 @@
-"""`tensorway trace`: records every daemon and worker at once, into one file."""
+"""`tensorway trace` records every daemon and worker at the same time, into one file."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ from typing import TextIO
 
 from tensorway.cli import options
 from tensorway.core.errors import InputError, TensorwayError
-from tensorway.telemetry.chrome import Source, encode_trace, notes
+from tensorway.telemetry.chrome import DaemonRecording, encode_trace, notes
 from tensorway.telemetry.recording import Recording, check_duration
 from tensorway.telemetry.text import printable
 
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     with _replacing(args.output) as file:
         with options.connect(args) as control:
             sources = [
-                Source(trace.label, Recording.unpack(trace.data), trace.clock_offset_ns)
+                DaemonRecording(trace.label, Recording.unpack(trace.data), trace.clock_offset_ns)
                 for trace in control.trace(args.duration_ms)
             ]
         file.writelines(encode_trace(sources))
@@ -55,7 +55,10 @@ def run(args: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[TextIO]:
-    """Refuses a bad path before anything is recorded, and keeps an earlier file on a failure."""
+    """Yields a temporary file, which replaces `path` only if the block succeeds.
+
+    A bad path is refused on entry, before anything is recorded.
+    """
     target = Path(os.path.realpath(path))
     try:
         if target.exists() and not target.is_file():
@@ -69,7 +72,7 @@ def _replacing(path: Path) -> Iterator[TextIO]:
             yield file
         partial.replace(target)
     except TensorwayError:
-        raise  # a timeout is an OSError too
+        raise  # WaitTimeoutError is also an OSError, and must not be reported as a failed write.
     except OSError as error:
         raise TensorwayError(f"cannot write {path}: {error.strerror}") from None
     finally:

@@ -1,4 +1,5 @@
-"""The steps of a job file that commands share: plan it, then load, copy and save.
+"""Plans a job file and carries it out, for `submit` and `plan`.
 
-It talks to the coordinator and, through it, to agents. It may import `views`.
+This package talks to the coordinator, and through it to the agents. `probe` and `release` use its
+`agent_calls` too. It may import `views`.
 """

@@ -11,21 +11,13 @@ from tensorway.formats.config.job import Job, chunk_size, load_job
 def add_job(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", metavar="JOB", help="the job file")
     options.add_json(parser)
-    parser.add_argument(
-        "--wait",
-        type=options.seconds,
-        default=10.0,
-        metavar="SECONDS",
-        help="how long to wait for the job's nodes to onboard (default: %(default)g)",
+    options.add_seconds(parser, "--wait", 10.0, "how long to wait for the job's nodes to onboard")
+    options.add_seconds(
+        parser, "--timeout", 3600.0, "the most that a load, a copy or a save may take"
     )
-    parser.add_argument(
-        "--timeout",
-        type=options.seconds,
-        default=3600.0,
-        metavar="SECONDS",
-        help="the most that a load, a copy or a save may take (default: %(default)g)",
+    hints = parser.add_argument_group(
+        "hints", "each replaces its key under `hints:` in the job file"
     )
-    hints = parser.add_argument_group("hints", "each replaces the same key under `hints:`")
     for flag, key, value, text in (
         ("--force-relay", "force_relays", "NODE", "route through this node"),
         ("--forbid-relay", "forbid_relays", "NODE", "never relay through this node"),
@@ -34,14 +26,20 @@ def add_job(parser: argparse.ArgumentParser) -> None:
         hints.add_argument(
             flag, dest=key, action="append", metavar=value, help=f"{text}; repeatable"
         )
-    hints.add_argument("--max-paths", type=options.count, metavar="N", help="cap parallel paths")
     hints.add_argument(
-        "--chunk-size", type=options.checked(chunk_size), metavar="SIZE", help="such as 1MiB"
+        "--max-paths", type=options.count, metavar="N", help="use at most N parallel paths"
+    )
+    hints.add_argument(
+        "--chunk-size",
+        type=options.checked(chunk_size),
+        metavar="SIZE",
+        help="the size of each message, such as 1MiB",
     )
     options.add_access(parser)
 
 
 def job_of(args: argparse.Namespace) -> Job:
+    """Loads the job file, and replaces its hints with any that were given as flags."""
     job = load_job(args.job)
     given = {field.name: getattr(args, field.name, None) for field in fields(Hints)}
     flags = {key: tuple(x) if isinstance(x, list) else x for key, x in given.items() if x}

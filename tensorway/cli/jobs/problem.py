@@ -1,4 +1,7 @@
-"""From a job file to its plan. Nothing is loaded or changed."""
+"""Turns a job into the planner's input, and plans it, for `submit` and `plan`.
+
+It reads only the headers of a checkpoint, and changes nothing in the cluster.
+"""
 
 import sys
 import time
@@ -24,11 +27,13 @@ from tensorway.protos.convert.layouts import decode_rank_layout
 if TYPE_CHECKING:
     from tensorway.client.control import Control
 
-_RELAY_SECONDS = 3.0
+_RELAY_WAIT_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
 class JobProblem:
+    """A job with its sets and their layouts worked out for one topology."""
+
     topology: Topology
     source: JobSet
     destinations: list[JobSet]
@@ -36,7 +41,8 @@ class JobProblem:
     hints: Hints
 
     @property
-    def made(self) -> list[JobSet]:
+    def new_sets(self) -> list[JobSet]:
+        """The sets that the job creates, as opposed to those that are already attached."""
         return [each for each in (self.source, *self.destinations) if each.devices]
 
     @property
@@ -45,11 +51,11 @@ class JobProblem:
         return CopyProblem((self.layouts[self.source.name],), destinations, hints=self.hints)
 
 
-def plan_on_paper(job: Job, cluster: Cluster) -> tuple[JobProblem, PlanReport]:
-    """With no daemon: paths are the user's own, and only files' headers are read."""
+def plan_offline(job: Job, cluster: Cluster) -> tuple[JobProblem, PlanReport]:
+    """Plans for a cluster file, with no daemon. The checkpoint is read from this machine."""
 
     def inspect(source: JobSet) -> dict[str, RankLayout]:
-        return dict.fromkeys(source.nodes, Checkpoint(source.stanza.load, DataDir()).stored())
+        return dict.fromkeys(source.nodes, Checkpoint(source.spec.load, DataDir()).stored())
 
     def describe(name: str) -> SetLayout:
         raise InputError(f"{name!r} has only a name, so only --coordinator knows its layout")
@@ -61,8 +67,10 @@ def plan_on_paper(job: Job, cluster: Cluster) -> tuple[JobProblem, PlanReport]:
 def plan_on_cluster(
     job: Job, control: "Control", calls: NodeCalls, wait: float
 ) -> tuple[JobProblem, PlanReport]:
+    """Plans for a running cluster, after waiting up to `wait` seconds for the job's nodes."""
+
     def inspect(source: JobSet) -> dict[str, RankLayout]:
-        request = pb.Request(inspect=pb.Inspect(path=source.stanza.load, tensors=True))
+        request = pb.Request(inspect=pb.Inspect(path=source.spec.load, tensors=True))
         replies = calls.ask(dict.fromkeys(source.nodes, request))
         if len({reply.save_id for reply in replies.values()}) > 1:
             raise InputError("its nodes hold rank files of different saves")
@@ -70,16 +78,17 @@ def plan_on_cluster(
 
     deadline = time.monotonic() + wait
     topology = _wait_until(control, deadline, lambda ready: _has_nodes_of(job, ready))
-    _mind_lost_nodes(job, control)
+    _check_lost_nodes(job, control)
     problem = _problem(job, topology, inspect, control.describe)
     while True:
         try:
             return problem, build_report(problem.topology, problem.copy)
         except InputError:
-            # The job does not name its relays, and one of them may still be starting.
+            # The plan may need a relay whose agent is still starting. A job does not name its
+            # relays, so wait briefly for any new node, and plan again if one comes.
             known = problem.topology.by_name.keys()
-            patience = min(deadline, time.monotonic() + _RELAY_SECONDS)
-            topology = _wait_until(control, patience, known.__lt__)
+            relay_deadline = min(deadline, time.monotonic() + _RELAY_WAIT_SECONDS)
+            topology = _wait_until(control, relay_deadline, known.__lt__)
             if not known < topology.by_name.keys():
                 raise
             problem = replace(problem, topology=topology)
@@ -91,25 +100,30 @@ def _problem(
     inspect: Callable[[JobSet], dict[str, RankLayout]],
     describe: Callable[[str], SetLayout],
 ) -> JobProblem:
+    """Works out the layout of every set.
+
+    `inspect` returns what the source's files hold on each node, and `describe` returns the layout
+    of a set that is already attached.
+    """
     sets = expand(job, topology)
     _check_hints(job.hints, topology)
     source, *destinations = sets
     attached = {}
     for each in sets:
         if not each.devices:
-            with each.stanza.where.blamed():
+            with each.spec.location.locating_errors():
                 attached[each.name] = describe(each.name)
     stored: dict[str, RankLayout] = {}
-    tensors: Mapping[str, Holding] = source.stanza.tensors
-    if source.stanza.load:
-        with source.stanza.fields["load"].blamed():
+    tensors: Mapping[str, Holding] = source.spec.tensors
+    if source.spec.load:
+        with source.spec.fields["load"].locating_errors():
             stored = inspect(source)
         tensors = {name: held for files in stored.values() for name, held in files.items()}
     elif not source.devices:
         tensors = attached[source.name].tensors
     layouts = attached | lay_out(sets, tensors)
     if stored:
-        with source.stanza.fields["load"].blamed():
+        with source.spec.fields["load"].locating_errors():
             check_stored(layouts[source.name], stored)
     return JobProblem(topology, source, destinations, layouts, job.hints)
 
@@ -131,7 +145,7 @@ def _check_known(hint: str, names: Iterable[str], known: list[str], what: str) -
 def _wait_until(
     control: "Control", deadline: float, enough: Callable[[Set[str]], bool]
 ) -> Topology:
-    """The topology once `enough` nodes are ready, or as it is at the deadline."""
+    """Returns the topology once `enough` accepts the ready nodes' names, or at the deadline."""
     while True:
         topology = control.topology()
         if enough(topology.by_name.keys()) or time.monotonic() >= deadline:
@@ -144,7 +158,8 @@ def _has_nodes_of(job: Job, ready: Set[str]) -> bool:
     return matched and job.named_nodes <= ready
 
 
-def _mind_lost_nodes(job: Job, control: "Control") -> None:
+def _check_lost_nodes(job: Job, control: "Control") -> None:
+    """Refuses a job that names a lost node, and warns of lost nodes that a glob matches."""
     lost = [node["name"] for node in control.status()["nodes"] if node["state"] == "lost"]
     if needed := [node for node in lost if node in job.named_nodes]:
         raise InputError(f"the job needs {listed(needed)}, whose agent is lost")
@@ -153,11 +168,14 @@ def _mind_lost_nodes(job: Job, control: "Control") -> None:
 
 
 def _assume_devices(cluster: Cluster, job: Job) -> Topology:
-    """A node that lists none finds its own. Without its agent, take the job's word for them."""
+    """Gives each node that lists no devices those that the job names for it, or else cpu:0.
+
+    Its agent would discover them, but an offline plan has no agent to ask.
+    """
     named: dict[str, dict[str, None]] = {}
-    for stanza in (job.source, *job.destinations):
-        for node, device in stanza.devices:
-            matching = (n for n in cluster.topology.by_name for g in stanza.nodes if matches(n, g))
+    for spec in (job.source, *job.destinations):
+        for node, device in spec.devices:
+            matching = (n for n in cluster.topology.by_name for g in spec.nodes if matches(n, g))
             for each in [node] if node else matching:
                 named.setdefault(each, {})[device] = None
     nodes = []

@@ -1,4 +1,4 @@
-"""What commands show, in a terminal or as a page.
+"""Draws what the commands show, in a terminal or as a web page.
 
-It is given its data, and calls no daemon. Users' names are always shown as text, never as markup.
+This package calls no daemon. Users' names are always shown as text, and never read as markup.
 """

@@ -1,4 +1,4 @@
-"""Where commands draw."""
+"""The console on which commands print."""
 
 import sys
 
@@ -6,5 +6,5 @@ from rich.console import Console
 
 
 def stdout_console(silent: bool = False) -> Console:
-    # A pipe has no width, and a sentence that is wrapped cannot be searched for.
+    # Lines are not wrapped in a pipe or a file, so that grep can find a whole sentence.
     return Console(quiet=silent, width=None if sys.stdout.isatty() else 10_000, highlight=False)

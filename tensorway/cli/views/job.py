@@ -1,4 +1,4 @@
-"""What `submit` and `probe` show while they work. Names are never read as markup."""
+"""The status lines, spinners and progress bars of `submit`, `plan` and `probe`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,11 +9,11 @@ from rich.text import Text
 from tensorway.cli.views.console import stdout_console
 from tensorway.telemetry.text import printable
 
-Bar = Callable[[int, str], None]
+UpdateBar = Callable[[int, str], None]
 
 
 class JobView:
-    """Silent when stdout is for JSON."""
+    """Prints nothing if `silent`, which commands set when stdout is reserved for JSON."""
 
     def __init__(self, silent: bool) -> None:
         self.console = stdout_console(silent)
@@ -30,7 +30,8 @@ class JobView:
             yield
 
     @contextmanager
-    def bar(self, label: str, total: int) -> Iterator[Bar]:
+    def bar(self, label: str, total: int) -> Iterator[UpdateBar]:
+        """Shows a progress bar, and yields a function that takes the bytes written and a note."""
         progress = Progress(
             TextColumn("{task.description:<9}", style="bold"),
             BarColumn(30),

@@ -1,4 +1,7 @@
-"""The topology with its flows, as SVG: nodes in columns, from the sources to the destinations."""
+"""Draws the nodes and the traffic between them as SVG, for the page of `plan --html`.
+
+Nodes stand in columns, with sources on the left, then relays, then destinations.
+"""
 
 from dataclasses import dataclass
 from html import escape
@@ -11,7 +14,8 @@ from tensorway.planner import Traffic
 from tensorway.telemetry.text import printable
 
 MAX_ARROWS = 600
-_MAX_LABELLED = 12  # with more arrows, only those of the picked route are labelled
+# With more arrows than this, only those of the route that the user picks are labelled.
+_MAX_LABELLED = 12
 _ROLES = ("source", "source and destination", "relay", "destination", "idle")
 _COLOURS = 6
 _WIDTH, _HEIGHT = 168, 54
@@ -25,11 +29,12 @@ def text(value: object) -> str:
 @dataclass(frozen=True)
 class Diagram:
     svg: str
-    arrow_of: dict[tuple[str, str, str], int]  # (sender, receiver, network) -> its element's number
-    colour_of: dict[str, int]  # by network
+    # Maps (sender, receiver, network) to the number in the id of its arrow's element.
+    arrow_of: dict[tuple[str, str, str], int]
+    colour_of: dict[str, int]  # Maps each network to the number of its colour.
 
 
-class _Spot(NamedTuple):
+class _Position(NamedTuple):
     column: int
     x: float
     y: float
@@ -38,8 +43,8 @@ class _Spot(NamedTuple):
 def draw(report: PlanReport) -> Diagram:
     columns = _columns(report)
     tallest = max((len(nodes) for _, nodes in columns), default=1)
-    spots = {
-        node.name: _Spot(
+    positions = {
+        node.name: _Position(
             column,
             _MARGIN + column * _COLUMN,
             _HEADING + (row + min((tallest - len(nodes)) / 2, 3)) * _ROW,
@@ -52,15 +57,17 @@ def draw(report: PlanReport) -> Diagram:
     traffic = sorted(report.analysis.plan.traffic, key=lambda row: -row.bytes)[:MAX_ARROWS]
     crowded = "crowded" if len(traffic) > _MAX_LABELLED else ""
     parts = [
-        _arrow(number, row, spots, traffic[0].bytes, colour_of[row.network])
+        _arrow(number, row, positions, traffic[0].bytes, colour_of[row.network])
         for number, row in enumerate(traffic)
     ]
     busiest = report.loads[0].resource if report.loads else None
-    limit = busiest.owner.partition("/")[0] if busiest and busiest.kind != "uplink" else None
+    bottleneck = busiest.owner.partition("/")[0] if busiest and busiest.kind != "uplink" else None
     for column, (role, nodes) in enumerate(columns):
         centre = _MARGIN + column * _COLUMN + _WIDTH / 2
         parts.append(f'<text class="role" x="{centre}" y="18">{role}</text>')
-        parts += [_box(node, role, spots[node.name], node.name == limit) for node in nodes]
+        parts += [
+            _node_shape(node, role, positions[node.name], node.name == bottleneck) for node in nodes
+        ]
     width, height = len(columns) * _COLUMN, _HEADING + tallest * _ROW
     svg = (
         f'<svg id="topology" class="{crowded}" role="img" aria-label="Nodes and their flows" '
@@ -71,7 +78,7 @@ def draw(report: PlanReport) -> Diagram:
 
 
 def _columns(report: PlanReport) -> list[tuple[str, list[Node]]]:
-    """A column for each role, and for each rank of relays, in the order that bytes reach them."""
+    """Returns a column for each role. Relays get one for each number of hops from the source."""
     depth: dict[str, int] = {}
     for route in report.analysis.routes:
         own = {route.source: 0}
@@ -96,7 +103,7 @@ def _role(report: PlanReport, name: str) -> str:
     return "relay" if not sides else "destination" if sides.pop() else "source"
 
 
-def _box(node: Node, role: str, spot: _Spot, is_bottleneck: bool) -> str:
+def _node_shape(node: Node, role: str, position: _Position, is_bottleneck: bool) -> str:
     nics = [
         f"{member.network} {format_bandwidth(member.bandwidth or DEFAULT_BANDWIDTH)}"
         for member in node.networks
@@ -110,35 +117,39 @@ def _box(node: Node, role: str, spot: _Spot, is_bottleneck: bool) -> str:
     )
     tip = "; ".join([node.name, *nics, ", ".join(device.name for device in node.devices)])
     return (
-        f'<g class="{kinds}" transform="translate({spot.x},{spot.y})"><title>{text(tip)}</title>'
+        f'<g class="{kinds}" transform="translate({position.x},{position.y})">'
+        f"<title>{text(tip)}</title>"
         f'<rect width="{_WIDTH}" height="{_HEIGHT}" rx="7"/>'
         f'<text class="name" x="10" y="{top}">{text(_clipped(node.name, 19))}</text>{details}</g>'
     )
 
 
-def _arrow(number: int, row: Traffic, spots: dict[str, _Spot], largest: int, colour: int) -> str:
-    start, end = spots[row.sender], spots[row.receiver]
+def _arrow(
+    number: int, row: Traffic, positions: dict[str, _Position], largest: int, colour: int
+) -> str:
+    start, end = positions[row.sender], positions[row.receiver]
     span = end.column - start.column
     x0, y0 = start.x + _WIDTH * (span >= 0), start.y + _HEIGHT / 2 + 9 * (span <= 0)
     tip, y3 = end.x + _WIDTH * (span <= 0), end.y + _HEIGHT / 2 - 9 * (span <= 0)
-    heading = 1 if span > 0 else -1
-    x3 = tip - 9 * heading
+    direction = 1 if span > 0 else -1
+    x3 = tip - 9 * direction
     if span == 0:
         x1 = x2 = x0 + min(30 + abs(y3 - y0) / 4, 110)
     else:
-        x1, x2 = x0 + 60 * heading, x3 - 60 * heading
-    # An arrow that passes a column bends, so as not to hide behind its nodes.
+        x1, x2 = x0 + 60 * direction, x3 - 60 * direction
+    # An arrow that skips a column bends, so that it is not hidden behind that column's nodes.
     bend = _ROW * 0.7 * (abs(span) > 1)
     y1, y2 = y0 + bend, y3 + bend
     x, y = (x0 + 3 * x1 + 3 * x2 + x3) / 8, (y0 + 3 * y1 + 3 * y2 + y3) / 8
-    place = f'class="beside" x="{x + 8}" y="{y + 4}"' if span == 0 else f'x="{x}" y="{y - 8}"'
-    label = f"<text {place}>{format_size(row.bytes)}</text>"
+    attributes = f'class="beside" x="{x + 8}" y="{y + 4}"' if span == 0 else f'x="{x}" y="{y - 8}"'
+    label = f"<text {attributes}>{format_size(row.bytes)}</text>"
     title = f"{row.sender} to {row.receiver} on {row.network}: {format_size(row.bytes)}"
     return (
         f'<g class="flow net{colour}" id="flow{number}"><title>{text(title)}</title>'
         f'<path d="M{x0},{y0} C{x1},{y1} {x2},{y2} {x3},{y3}" '
         f'stroke-width="{1 + 5 * row.bytes / largest:.1f}"/>'
-        f'<polygon points="{tip},{y3} {x3 - heading},{y3 - 6} {x3 - heading},{y3 + 6}"/>{label}</g>'
+        f'<polygon points="{tip},{y3} {x3 - direction},{y3 - 6} {x3 - direction},{y3 + 6}"/>'
+        f"{label}</g>"
     )
 
 

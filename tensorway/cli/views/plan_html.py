@@ -1,4 +1,8 @@
-"""A plan as one page that needs no network: its flows, loads and a timeline for each device."""
+"""Renders the page of `plan --html`: the routes, the loads, and a timeline for each device.
+
+The page is one file that loads nothing from the network. Every name in it must go through `text`,
+which escapes it.
+"""
 
 from collections.abc import Iterable, Sequence
 from importlib import resources
@@ -11,7 +15,8 @@ from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.units import format_bandwidth, format_seconds, format_size
 
 _MAX_ROWS = 1000
-_MAX_BARS = 4  # of one kind on one device; more become one
+# If a device has more peers than this for one kind of work, their bars are merged into one.
+_MAX_BARS = 4
 _TICKS = 4
 _PREPOSITIONS = {"receive": "from", "copy": "from", "send": "to"}
 
@@ -116,9 +121,9 @@ def _device_bars(kinds: dict[str, dict[DeviceId, list[_Bar]]], seconds: float) -
             start, stop = min(bar.start for bar in own), max(bar.stop for bar in own)
             label = text(f"{kind} {format_size(sum(bar.size for bar in own))} {preposition} {peer}")
             when = f"{format_seconds(start)} to {format_seconds(stop)}"
-            place = f"left:{start / seconds:.2%};width:{(stop - start) / seconds:.2%}"
+            style = f"left:{start / seconds:.2%};width:{(stop - start) / seconds:.2%}"
             parts.append(
-                f'<p title="{label}: {when}"><i class="{kind}" style="{place}"></i>'
+                f'<p title="{label}: {when}"><i class="{kind}" style="{style}"></i>'
                 f"<span>{label}</span></p>"
             )
     return "".join(parts)

@@ -1,4 +1,7 @@
-"""What `tensorway plan` says of a plan: as JSON, and in a terminal."""
+"""Summarises a plan for `tensorway plan`, as JSON or as tables in a terminal.
+
+`submit` and the HTML page use the same report.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +24,9 @@ _ROWS_SHOWN = 12
 _LONGEST_CHAIN = 8
 
 
-class Load(NamedTuple):
+class ResourceLoad(NamedTuple):
+    """The number of bytes that the plan sends through one resource, such as a NIC."""
+
     resource: Resource
     size: int
 
@@ -36,9 +41,9 @@ class PlanReport:
     analysis: Analysis
 
     @cached_property
-    def loads(self) -> list[Load]:
-        """The busiest first."""
-        loads = (Load(*pair) for pair in self.analysis.simulation.loads.items())
+    def loads(self) -> list[ResourceLoad]:
+        """The load on each resource, with the busiest first."""
+        loads = (ResourceLoad(*pair) for pair in self.analysis.simulation.loads.items())
         return sorted(loads, key=lambda load: (-load.seconds, load.resource))
 
     @cached_property
@@ -53,7 +58,7 @@ class PlanReport:
 
     @property
     def summary(self) -> list[tuple[str, str, str]]:
-        """Rows of (what, its value, a note)."""
+        """The headline figures, as rows of (name, value, note)."""
         analysis = self.analysis
         predicted, bound = analysis.simulation.seconds, analysis.bound
         rows = [("Written", format_size(analysis.plan.bytes), "")]
@@ -131,13 +136,14 @@ def print_report(report: PlanReport, console: Console) -> None:
 
 
 def describe_route(route: NodeRoute) -> str:
-    """Such as `a -> b -> c`, or `a -> b, c; c -> d` for a tree."""
+    """Returns text such as `a -> b -> c` for a chain, or `a -> b, c; c -> d` for a tree."""
     if not route.hops:
         return f"inside {route.source}"
     receivers: dict[str, list[NodeHop]] = {}
     for hop in route.hops:
         receivers.setdefault(hop.sender, []).append(hop)
-    chains: dict[str, list[str]] = {}  # by the node that each ends in, or fans out from
+    # The key is the node in which a chain ends, or from which it branches.
+    chains: dict[str, list[str]] = {}
     for sender, hops in receivers.items():
         chain = chains.pop(sender, [sender])
         names = [hop.receiver for hop in hops]

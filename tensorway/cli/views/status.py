@@ -1,4 +1,4 @@
-"""What `tensorway status` draws. Every cell is a `Text`, so no name is ever read as markup."""
+"""Draws the tables of `tensorway status`. Every cell is a `Text`, so no name is read as markup."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -31,9 +31,10 @@ _STYLES = {
 
 
 def render(status: Status, before: Status | None, live: bool = False) -> RenderableType:
-    """`before` is an earlier status, from which the speed of running transfers is worked out.
+    """Draws one status. `before` is an earlier one, which gives the speed of running transfers.
 
-    Transfers stand where a full screen keeps them: last in text that scrolls, first if `live`.
+    The transfers must stay visible when the tables are taller than the screen. So they come last in
+    text that scrolls, and first if the view is `live`, which cuts off the bottom.
     """
     transfers = _shown_transfers(status["transfers"])[:: -1 if live else 1]
     earlier = {transfer["id"]: transfer for transfer in before["transfers"]} if before else {}
@@ -49,7 +50,7 @@ def render(status: Status, before: Status | None, live: bool = False) -> Rendera
         ("Transfer", "State", "From", "To", "Version", "Progress", "Speed", "Time"),
         [_transfer_row(transfer, earlier.get(transfer["id"])) for transfer in transfers],
     )
-    sections = [nodes, sets, Group(progress, *_causes(transfers))][:: -1 if live else 1]
+    sections = [nodes, sets, Group(progress, *_explanations(transfers))][:: -1 if live else 1]
     cache = "Plan cache: {hits:,} hits, {misses:,} misses".format_map(status["plan_cache"])
     # A coordinator of the first release reports no releases: neither its own nor its agents'.
     release = status.get("coordinator", {}).get("release", FIRST_RELEASE.number)
@@ -100,10 +101,10 @@ def _set_row(tensor_set: Status) -> list[object]:
 
 
 def _shown_transfers(transfers: list[Status]) -> list[Status]:
-    """The latest that ended, and all that are under way."""
+    """Returns the last few transfers that ended, and all that are still in progress."""
     ended = [transfer for transfer in transfers if transfer["state"] in _ENDED]
-    going = [transfer for transfer in transfers if transfer["state"] not in _ENDED]
-    return ended[-_ENDED_SHOWN:] + going
+    active = [transfer for transfer in transfers if transfer["state"] not in _ENDED]
+    return ended[-_ENDED_SHOWN:] + active
 
 
 def _transfer_row(transfer: Status, earlier: Status | None) -> list[object]:
@@ -126,11 +127,11 @@ def _speed(transfer: Status, earlier: Status | None) -> str | None:
         written, seconds = written - earlier["written"], seconds - earlier["seconds"]
     elif transfer["state"] != "done":
         return None
-    # A fresh attempt counts from zero again.
+    # A new attempt counts its bytes from zero again, so the difference can be negative.
     return format_speed(max(written, 0) / seconds) if seconds > 0 else None
 
 
-def _causes(transfers: list[Status]) -> Iterator[Text]:
+def _explanations(transfers: list[Status]) -> Iterator[Text]:
     for transfer in transfers:
         if transfer["waiting_for"]:
             yield Text(printable(f"Transfer {transfer['id']}: {transfer['waiting_for']}"), "yellow")

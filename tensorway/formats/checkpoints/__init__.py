@@ -1,5 +1,5 @@
 """Reads and writes tensors on disk, and fetches them from a model hub.
 
-A job's local paths are opened through `data_dir`, which keeps them inside the agent's folder. It
-knows nothing of job files.
+A job's local paths are all opened through `data_dir`, which keeps them inside the agent's data
+folder. Nothing here knows about job files.
 """

@@ -1,4 +1,8 @@
-"""Tensors on disk: one file, a model folder with or without an index, or a folder of ranks."""
+"""Reads tensors from a safetensors file, a model folder, or a folder of rank files.
+
+Agents use it to load a job's source, and `plan --cluster` to learn the tensors' shapes. Files that
+contradict each other are refused when the checkpoint is opened.
+"""
 
 import json
 import mmap
@@ -23,48 +27,55 @@ MODEL_FILE = "model.safetensors"
 _INDEX = ".safetensors.index.json"
 
 
-class _File(NamedTuple):
+class _MappedFile(NamedTuple):
     header: Header
     memory: mmap.mmap
 
 
 class Checkpoint:
-    """Opening reads only headers. A file is fetched and mapped when `read` first needs it."""
+    """Reads only headers at first. A file is fetched and mapped when `read` first needs it."""
 
     def __init__(self, path: str, data_dir: DataDir) -> None:
         self.save_id = ""
         self._folder, name = locate(path, data_dir)
         self._tensors: dict[str, Holding] = {}
-        self._pieces: dict[str, dict[Box, str]] = {}
+        self._file_of_box: dict[str, dict[Box, str]] = {}
         self._headers: dict[str, Header] = {}
-        self._files: dict[str, _File] = {}
-        self._mapping = threading.Lock()
-        for file in [name] if name else _choose(self._folder.names(), path):
+        self._files: dict[str, _MappedFile] = {}
+        self._mapping_lock = threading.Lock()
+        for file in [name] if name else _choose_files(self._folder.names(), path):
             if file.endswith(".json"):
                 for part, names in _read_index(self._folder, file).items():
-                    self._add(part, names)
+                    self._add_file(part, names)
             else:
-                self._add(file)
+                self._add_file(file)
         if not self._tensors:
             raise InputError(f"{path} holds no tensors")
 
     def stored(self) -> RankLayout:
-        """Each tensor, with the boxes of it that are in these files."""
+        """Returns every tensor, with the boxes of it that these files hold."""
         return RankLayout.of(
-            {name: replace(x, boxes=tuple(self._pieces[name])) for name, x in self._tensors.items()}
+            {
+                name: replace(x, boxes=tuple(self._file_of_box[name]))
+                for name, x in self._tensors.items()
+            }
         )
 
     def read(self, name: str, box: Box, out: NDArray[Any]) -> None:
-        """`out` has the box's extent, and any dtype of the right width. Threads may overlap."""
-        for piece, file_name in self._pieces[name].items():
-            if common := overlap(piece, box):
-                with self._mapping:
+        """Copies one box of a tensor into `out`. Several threads may call it at once.
+
+        `out` must have the box's extent. Its dtype may be any that has the tensor's element size.
+        """
+        for stored_box, file_name in self._file_of_box[name].items():
+            if common := overlap(stored_box, box):
+                with self._mapping_lock:
                     file = self._mapped(file_name)
                 start = file.header.entries[name].start
-                stored = np.ndarray(piece.extent, out.dtype, file.memory, start)
-                out[within(common, box)] = stored[within(common, piece)]
+                stored = np.ndarray(stored_box.extent, out.dtype, file.memory, start)
+                out[within(common, box)] = stored[within(common, stored_box)]
 
-    def _add(self, file: str, only: Collection[str] | None = None) -> None:
+    def _add_file(self, file: str, only: Collection[str] | None = None) -> None:
+        """Notes the tensors of one file: all of them, or `only` those that an index lists."""
         label = self._folder.label(file)
         header = self._folder.header(file)
         saved = parse_rank(header, label)
@@ -87,22 +98,25 @@ class Checkpoint:
                 raise InputError(f"tensor {name!r} is in {label} and in another file too")
             if (known.dtype, known.shape) != (holding.dtype, holding.shape):
                 raise InputError(f"{label} gives {name!r} another shape or dtype than other ranks")
-            self._pieces.setdefault(name, {}).setdefault(holding.boxes[0], file)
+            self._file_of_box.setdefault(name, {}).setdefault(holding.boxes[0], file)
 
-    def _mapped(self, name: str) -> _File:
+    def _mapped(self, name: str) -> _MappedFile:
         if name not in self._files:
             label = self._folder.label(name)
             with self._folder.open(name) as file:
                 header = read_header(file, label)
-                if _described(header) != _described(self._headers[name]):
+                if _without_offsets(header) != _without_offsets(self._headers[name]):
                     raise TensorwayError(f"{label} changed while the job ran: submit it again")
                 memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            self._files[name] = _File(header, memory)
+            self._files[name] = _MappedFile(header, memory)
         return self._files[name]
 
 
-def _choose(names: list[str], path: str) -> list[str]:
-    """The model comes before stray files, as in transformers."""
+def _choose_files(names: list[str], path: str) -> list[str]:
+    """Picks the files to load from a folder.
+
+    As in transformers, the model's file or index wins over any other safetensors files beside it.
+    """
     files = [name for name in names if name.endswith(".safetensors") and name[0] != "."]
     ranks = [name for name in files if RANK_FILE.fullmatch(name)]
     indexes = [name for name in names if name.endswith(_INDEX) and name[0] != "."]
@@ -123,6 +137,7 @@ def _choose(names: list[str], path: str) -> list[str]:
 
 
 def _read_index(folder: Folder, name: str) -> dict[str, list[str]]:
+    """Maps each file that the index names to the tensors in that file."""
     files: dict[str, list[str]] = {}
     try:
         weight_map = json.loads(read_small(folder, name, MAX_HEADER_BYTES))["weight_map"]
@@ -135,5 +150,5 @@ def _read_index(folder: Folder, name: str) -> dict[str, list[str]]:
     return files
 
 
-def _described(header: Header) -> object:
+def _without_offsets(header: Header) -> object:
     return header.metadata, {name: (x.dtype, x.shape) for name, x in header.entries.items()}

@@ -1,4 +1,7 @@
-"""The files that make a folder of weights a model: its config and tokenizer."""
+"""Reads a model's companion files, which are its config and its tokenizer.
+
+`save_model` writes them beside the weights, so that transformers can open the folder.
+"""
 
 import json
 import re
@@ -12,7 +15,7 @@ from tensorway.formats.checkpoints.folders import locate, read_small
 
 MAX_COMPANION_BYTES = 128 << 20
 _CONFIG = "config.json"
-# Data only. A model's Python files are code, and are not spread to other nodes.
+# Only data files match. A model's Python files are code, so they are never copied to other nodes.
 COMPANION = re.compile(
     r"(\w+_)?config\.json|(tokenizer|vocab|special_tokens_map|added_tokens|normalizer)\.json"
     r"|chat_template\.(jinja|json)|(merges|vocab)\.txt|\w[\w.-]*\.(model|tiktoken|spm)"
@@ -20,7 +23,7 @@ COMPANION = re.compile(
 
 
 def read_companions(path: str, data_dir: DataDir) -> dict[str, bytes]:
-    """From the folder `path`, or from beside the file `path`."""
+    """Reads them from the folder `path`, or from the folder that holds the file `path`."""
     folder, _ = locate(path, data_dir)
     names = [name for name in folder.names() if COMPANION.fullmatch(name)]
     if _CONFIG not in names:
@@ -36,7 +39,7 @@ def read_companions(path: str, data_dir: DataDir) -> dict[str, bytes]:
 
 
 def with_dtype(files: Mapping[str, bytes], dtype: DType) -> dict[str, bytes]:
-    """transformers loads a model in the dtype that its config states."""
+    """Sets the dtype in config.json, which is the dtype that transformers loads the model in."""
     config = json.loads(files[_CONFIG])
     for key in [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]:
         config[key] = dtype.name

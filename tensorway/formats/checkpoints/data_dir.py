@@ -1,4 +1,7 @@
-"""Every path in a job is opened here, so that none leaves the agent's --data-dir."""
+"""Opens the paths that a job names, and refuses any that leads outside the agent's --data-dir.
+
+All code that loads or saves for a job must open its paths here.
+"""
 
 import os
 import re
@@ -12,7 +15,11 @@ from tensorway.core.errors import InputError
 
 @dataclass(frozen=True)
 class DataDir:
-    """With no `root`, paths are the user's own. `root` has no links in it."""
+    """The folder that a job's paths are relative to and must stay inside.
+
+    `root` must have its symbolic links resolved. If it is None, any path is allowed, as it is for
+    commands that work on the user's own files.
+    """
 
     root: Path | None = None
 
@@ -23,12 +30,12 @@ class DataDir:
             raise InputError(f"{path} is not relative to the agent's --data-dir, {self.root}")
         start = os.path.expanduser(path) if self.root is None else self.root / path
         try:
-            return self._confined(Path(os.path.realpath(start)), path)
+            return self._check_inside(Path(os.path.realpath(start)), path)
         except UnicodeError:
             raise InputError(f"{path!r} cannot be spelled in the node's locale") from None
 
     def open_file(self, path: str) -> BinaryIO:
-        # Not blocking, or a named pipe would hang the open.
+        # Without O_NONBLOCK, opening a named pipe would hang.
         fd = self._open(path, os.O_RDONLY | os.O_NONBLOCK)
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             os.close(fd)
@@ -52,14 +59,15 @@ class DataDir:
             inside = f" (in --data-dir {self.root})" if self.root else ""
             raise InputError(f"cannot open {path}{inside}: {error.strerror}") from None
         try:
-            # A link may have been swapped in since `resolve`: ask where the descriptor really is.
-            self._confined(Path(os.readlink(f"/proc/self/fd/{fd}")), path)
+            # Someone may have put a symbolic link in the path since `resolve` checked it, so check
+            # which file was really opened.
+            self._check_inside(Path(os.readlink(f"/proc/self/fd/{fd}")), path)
         except BaseException:
             os.close(fd)
             raise
         return fd
 
-    def _confined(self, real: Path, path: str) -> Path:
+    def _check_inside(self, real: Path, path: str) -> Path:
         if self.root is not None and not real.is_relative_to(self.root):
             raise InputError(f"{path} leads outside the agent's --data-dir, {self.root}")
         return real

@@ -1,4 +1,4 @@
-"""Where a checkpoint's files are: a folder on this node, or a repository on a model hub."""
+"""One interface to a checkpoint's folder, whether it is on this node or on a model hub."""
 
 import os
 from typing import BinaryIO, Protocol
@@ -10,14 +10,15 @@ from tensorway.formats.checkpoints.safetensors import Header, read_header
 
 
 class Folder(Protocol):
-    def label(self, name: str) -> str: ...
+    def label(self, name: str) -> str:
+        """Returns what error messages call this file."""
 
     def names(self) -> list[str]: ...
 
     def open(self, name: str) -> BinaryIO: ...
 
     def header(self, name: str) -> Header:
-        """Without fetching the rest of the file."""
+        """Reads a safetensors file's header, without fetching the rest of the file."""
 
 
 class LocalFolder:
@@ -40,7 +41,7 @@ class LocalFolder:
 
 
 def locate(path: str, data_dir: DataDir) -> tuple[Folder, str | None]:
-    """The folder, and the file in it if `path` names one."""
+    """Returns the folder, with the file's name if `path` names a file and otherwise None."""
     if path.startswith(SCHEME):
         return HubFolder.locate(path)
     if os.path.isdir(data_dir.resolve(path)):
@@ -51,6 +52,7 @@ def locate(path: str, data_dir: DataDir) -> tuple[Folder, str | None]:
 
 
 def read_small(folder: Folder, name: str, most: int) -> bytes:
+    """Reads a whole file, and refuses one of more than `most` bytes."""
     with folder.open(name) as file:
         content = file.read(most + 1)
     if len(content) > most:

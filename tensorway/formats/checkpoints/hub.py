@@ -1,4 +1,7 @@
-"""hf://OWNER/MODEL[@REVISION][/PATH], through huggingface_hub and its cache."""
+"""Reads hf://OWNER/MODEL[@REVISION][/PATH] through huggingface_hub and its cache.
+
+`folders.locate` creates a `HubFolder` for such a path. Only `open` downloads a whole file.
+"""
 
 import posixpath
 import re
@@ -39,7 +42,7 @@ class HubFolder:
 
     def names(self) -> list[str]:
         try:
-            with self._explained(""):
+            with self._translating_errors(""):
                 info = self._hub.model_info(self._repository, revision=self._revision, timeout=30)
             paths = [file.rfilename for file in info.siblings or ()]
         except TensorwayError:
@@ -49,15 +52,15 @@ class HubFolder:
         return sorted(name for folder, name in split if folder == self._folder)
 
     def open(self, name: str) -> BinaryIO:
-        with self._explained(name):
+        with self._translating_errors(name):
             path = self._hub.hf_hub_download(
-                self._repository, self._inside(name), revision=self._revision
+                self._repository, self._path_in_repository(name), revision=self._revision
             )
             return open(path, "rb")
 
     def header(self, name: str) -> Header:
-        where = (self._repository, self._inside(name))
-        with self._explained(name):
+        where = (self._repository, self._path_in_repository(name))
+        with self._translating_errors(name):
             cached = self._hub.try_to_load_from_cache(*where, revision=self._revision)
             if isinstance(cached, str):
                 with open(cached, "rb") as file:
@@ -66,27 +69,30 @@ class HubFolder:
             entries = {key: parse_entry(key, asdict(x), 0) for key, x in remote.tensors.items()}
             return Header(entries, dict(remote.metadata))
 
-    def _inside(self, name: str) -> str:
+    def _path_in_repository(self, name: str) -> str:
         return posixpath.join(self._folder, name)
 
     def _cached_paths(self) -> list[str]:
-        """With the hub out of reach, an earlier download still serves."""
+        """Lists the files of an earlier download, for use when the hub cannot be reached."""
         for name in ("model.safetensors", "model.safetensors.index.json", "config.json"):
-            with self._explained(name):
+            with self._translating_errors(name):
                 cached = self._hub.try_to_load_from_cache(
-                    self._repository, self._inside(name), revision=self._revision
+                    self._repository, self._path_in_repository(name), revision=self._revision
                 )
             if isinstance(cached, str):
-                return [self._inside(file.name) for file in Path(cached).parent.iterdir()]
+                return [
+                    self._path_in_repository(file.name) for file in Path(cached).parent.iterdir()
+                ]
         return []
 
     @contextmanager
-    def _explained(self, name: str) -> Iterator[None]:
+    def _translating_errors(self, name: str) -> Iterator[None]:
         try:
             yield
         except TensorwayError:
             raise
-        except Exception as error:  # The hub's errors and its HTTP client's share no base.
+        # The errors of huggingface_hub and of its HTTP client have no common base class.
+        except Exception as error:
             status = getattr(getattr(error, "response", None), "status_code", None)
             label = self.label(name).rstrip("/")
             if status in (401, 403, 404):

@@ -1,4 +1,7 @@
-"""Writing a folder's files whole or not at all."""
+"""Writes files into a folder so that a failure leaves the earlier files whole.
+
+Agents save jobs through it, and `plan --html` writes its page through it.
+"""
 
 import contextlib
 import errno
@@ -16,7 +19,7 @@ from tensorway.formats.checkpoints.data_dir import DataDir
 
 
 def check_output(path: str, data_dir: DataDir, names: Iterable[str], size: int) -> None:
-    """Refuses now what `Output` would refuse later, and creates nothing."""
+    """Raises now if writing `size` bytes to these files would fail later. It creates nothing."""
     real = data_dir.resolve(path)
     nearest = next(folder for folder in (real, *real.parents) if os.path.lexists(folder))
     if not os.path.isdir(nearest):
@@ -29,7 +32,7 @@ def check_output(path: str, data_dir: DataDir, names: Iterable[str], size: int) 
         if os.path.isdir(real / name) and not os.path.islink(real / name):
             raise InputError(f"cannot save to {path}: {name} there is a folder")
     usage = shutil.disk_usage(nearest)
-    # File systems that keep no count report a total of zero.
+    # A file system that does not track its free space reports a total of zero.
     if usage.total and usage.free < size:
         raise TensorwayError(
             f"cannot save to {path}: no space left on its disk, which has "
@@ -38,24 +41,28 @@ def check_output(path: str, data_dir: DataDir, names: Iterable[str], size: int) 
 
 
 class Output:
-    """Files are written with no name, and replace earlier ones only at `commit`.
+    """A folder's new files, which replace the earlier ones only at `commit`.
 
-    Where the file system has no nameless files they have hidden names, which `close` removes.
+    Until then they have no names (O_TMPFILE), so even a killed process leaves nothing behind. On a
+    file system without that feature they have hidden names. Always call `close`, which removes
+    whatever was not committed.
     """
 
     def __init__(self, path: str, data_dir: DataDir) -> None:
         self._path = path
-        self._nameless: dict[str, int] = {}
-        self._hidden: dict[str, str] = {}
+        self._unnamed_fds: dict[str, int] = {}
+        self._hidden_names: dict[str, str] = {}
         real = data_dir.resolve(path)
-        self._made = list(takewhile(lambda f: not os.path.lexists(f), (real, *real.parents)))
-        with self._explained(""):
+        self._created_folders = list(
+            takewhile(lambda f: not os.path.lexists(f), (real, *real.parents))
+        )
+        with self._translating_errors(""):
             real.mkdir(parents=True, exist_ok=True)
         self._folder = data_dir.open_folder(path)
 
     def write(self, name: str, parts: Iterable[Any]) -> None:
-        """`parts` are buffers of bytes."""
-        with self._explained(name), open(self._create(name), "wb") as file:
+        """Writes a file from `parts`, which are buffers of bytes, and syncs it to disk."""
+        with self._translating_errors(name), open(self._create(name), "wb") as file:
             for part in parts:
                 file.write(part)
             file.flush()
@@ -63,28 +70,29 @@ class Output:
 
     def commit(self) -> None:
         folder = self._folder
-        # Linking can still find the disk full, so all are linked before any is renamed.
-        for name, fd in self._nameless.items():
-            with self._explained(name):
-                os.link(f"/proc/self/fd/{fd}", self._hide(name), dst_dir_fd=folder)
-        for name, hidden in self._hidden.items():
-            with self._explained(name):
+        # Giving a file a name can fail on a full disk, so every file gets a hidden name before any
+        # earlier file is replaced.
+        for name, fd in self._unnamed_fds.items():
+            with self._translating_errors(name):
+                os.link(f"/proc/self/fd/{fd}", self._new_hidden_name(name), dst_dir_fd=folder)
+        for name, hidden in self._hidden_names.items():
+            with self._translating_errors(name):
                 os.replace(hidden, name, src_dir_fd=folder, dst_dir_fd=folder)
-        self._hidden.clear()
+        self._hidden_names.clear()
         with contextlib.suppress(OSError):
             os.fsync(folder)
 
     def remove(self, name: str) -> None:
-        with self._explained(name), contextlib.suppress(FileNotFoundError):
+        with self._translating_errors(name), contextlib.suppress(FileNotFoundError):
             os.unlink(name, dir_fd=self._folder)
 
     def close(self) -> None:
-        for hidden in self._hidden.values():
+        for hidden in self._hidden_names.values():
             with contextlib.suppress(OSError):
                 os.unlink(hidden, dir_fd=self._folder)
-        for fd in (*self._nameless.values(), self._folder):
+        for fd in (*self._unnamed_fds.values(), self._folder):
             os.close(fd)
-        for folder in self._made:
+        for folder in self._created_folders:
             with contextlib.suppress(OSError):
                 folder.rmdir()
 
@@ -95,16 +103,16 @@ class Output:
             if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL):
                 raise
             flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY
-            return os.open(self._hide(name), flags, 0o666, dir_fd=self._folder)
-        self._nameless[name] = fd
+            return os.open(self._new_hidden_name(name), flags, 0o666, dir_fd=self._folder)
+        self._unnamed_fds[name] = fd
         return os.dup(fd)
 
-    def _hide(self, name: str) -> str:
-        self._hidden[name] = f".{name}.{secrets.token_hex(6)}.partial"
-        return self._hidden[name]
+    def _new_hidden_name(self, name: str) -> str:
+        self._hidden_names[name] = f".{name}.{secrets.token_hex(6)}.partial"
+        return self._hidden_names[name]
 
     @contextlib.contextmanager
-    def _explained(self, name: str) -> Iterator[None]:
+    def _translating_errors(self, name: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -1,4 +1,8 @@
-"""`rank-<i>.safetensors`: one rank's shards, with their place in the whole in the metadata."""
+"""The header of `rank-<i>.safetensors`, the file in which `save` stores one rank's shards.
+
+Its metadata says where each shard lies in the whole tensor, so the files can be loaded into any
+layout. Files that one release saves must open in every later release.
+"""
 
 import json
 import re
@@ -14,7 +18,7 @@ RANK_FILE = re.compile(r"rank-[0-9]+\.safetensors")
 
 
 class SavedRank(NamedTuple):
-    save_id: str  # the same in all files of one save
+    save_id: str  # All the files of one save have the same id.
     holdings: dict[str, Holding]
 
 
@@ -25,6 +29,7 @@ def rank_file_name(rank: int) -> str:
 def rank_header(
     layout: RankLayout, rank: int, world_size: int, save_id: str
 ) -> tuple[bytes, list[str]]:
+    """Returns the file's first bytes, and the order in which the tensors must follow."""
     holdings = dict(layout.items())
     shards = {name: {"shape": h.shape, "offset": h.boxes[0].offset} for name, h in holdings.items()}
     metadata = {
@@ -40,11 +45,12 @@ def rank_header(
 
 
 def save_id_of(header: Header) -> str:
-    """Empty for a file that Tensorway did not save."""
+    """Returns the id of the file's save, or "" if Tensorway did not save the file."""
     return header.metadata.get("tensorway.save_id", "")
 
 
 def parse_rank(header: Header, label: str) -> SavedRank | None:
+    """Returns the shards that a rank file holds, or None for any other safetensors file."""
     version = header.metadata.get("tensorway.format")
     if version is None:
         return None

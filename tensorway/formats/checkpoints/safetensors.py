@@ -1,4 +1,4 @@
-"""The header of a safetensors file.
+"""Reads, checks and encodes the header of a safetensors file.
 
 The safetensors library is not used here: without torch it has no bfloat16 or fp8, it cannot read
 into memory that we own, and it writes only from whole tensors on the host.
@@ -44,9 +44,11 @@ _METADATA = "__metadata__"
 
 
 class Entry(NamedTuple):
+    """One tensor in a header."""
+
     dtype: DType
     shape: tuple[int, ...]
-    start: int = 0  # in the file
+    start: int = 0  # The offset of the tensor's first byte from the start of the file.
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +62,7 @@ class Header:
 
 
 def read_header(file: BinaryIO, label: str) -> Header:
-    """Refuses a file unless its tensors exactly fill it."""
+    """Reads and checks the header. The file is refused unless its tensors fill it exactly."""
     size = os.fstat(file.fileno()).st_size
     first = file.read(8)
     if first.startswith(b"version "):
@@ -110,8 +112,8 @@ def check_tensor(name: str, dtype: DType, shape: tuple[int, ...]) -> None:
 def encode_header(
     entries: Mapping[str, Entry], metadata: Mapping[str, str]
 ) -> tuple[bytes, list[str]]:
-    """The file's first bytes, and the order in which the tensors must follow."""
-    # Widest first, so that every tensor is aligned.
+    """Returns the file's first bytes, and the order in which the tensors must follow."""
+    # The widest dtypes come first, so that every tensor is aligned.
     order = sorted(entries, key=lambda name: (-entries[name].dtype.itemsize, name))
     described: dict[str, Any] = {_METADATA: dict(metadata)}
     end = 0

@@ -1,4 +1,4 @@
-"""Cluster files and job files, from YAML to checked values.
+"""Turns cluster files and job files from YAML into checked values.
 
-Every error names the file and the line. It may import `checkpoints`.
+An error in a value names its file and line. This package may import `checkpoints`.
 """

@@ -1,4 +1,8 @@
-"""The cluster file: nodes, their devices and registers, and the networks between them."""
+"""Reads and writes the cluster file, which declares nodes, devices, registers and networks.
+
+Daemons and commands call `load_cluster`. LocalCluster calls `dump_cluster` to give its daemons a
+changed copy.
+"""
 
 import ipaddress
 import os
@@ -20,7 +24,7 @@ from tensorway.core.cluster.topology import (
     Uplink,
 )
 from tensorway.core.units import parse_bandwidth, parse_size
-from tensorway.formats.config.value import Value, suggestion
+from tensorway.formats.config.value import YamlValue, suggestion
 from tensorway.formats.config.yaml_file import read_yaml
 
 _HOST_NAME = re.compile(r"(?![0-9.]+$)[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
@@ -28,10 +32,10 @@ _HOST_NAME = re.compile(r"(?![0-9.]+$)[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 
 def load_cluster(path: str | os.PathLike[str]) -> Cluster:
     fields = read_yaml(path).fields("registers", "uplinks", required=["nodes"])
-    shared = _registers(fields.get("registers"), None)
+    file_registers = _registers(fields.get("registers"), None)
     nodes, registers = [], {}
     for name, value in fields["nodes"].mapping().items():
-        node, declared = _node(name, value, shared)
+        node, declared = _node(name, value, file_registers)
         nodes.append(node)
         if declared is not None:
             registers[name] = declared
@@ -43,7 +47,7 @@ def load_cluster(path: str | os.PathLike[str]) -> Cluster:
 
 
 def dump_cluster(cluster: Cluster) -> str:
-    """The text of a file that loads as `cluster`."""
+    """Returns the text of a file that `load_cluster` would read as `cluster`."""
     declared = {name: list(registers.sizes) for name, registers in cluster.registers.items()}
     nodes = {
         node.name: {
@@ -51,51 +55,57 @@ def dump_cluster(cluster: Cluster) -> str:
             "registers": declared.get(node.name),
             "networks": {member.network: _dump_membership(member) for member in node.networks},
             "fabrics": {
-                fabric.name: {"devices": list(fabric.devices), "bandwidth": _rate(fabric.bandwidth)}
+                fabric.name: {
+                    "devices": list(fabric.devices),
+                    "bandwidth": _dump_bandwidth(fabric.bandwidth),
+                }
                 for fabric in node.fabrics
             },
         }
         for node in cluster.topology.nodes
     }
     uplinks = [
-        {"between": list(uplink.between), "bandwidth": _rate(uplink.bandwidth)}
+        {"between": list(uplink.between), "bandwidth": _dump_bandwidth(uplink.bandwidth)}
         for uplink in cluster.topology.uplinks
     ]
     return yaml.safe_dump({"nodes": nodes, "uplinks": uplinks}, sort_keys=False)
 
 
-def _node(name: str, value: Value, shared: RegisterSet | None) -> tuple[Node, RegisterSet | None]:
+def _node(
+    name: str, value: YamlValue, file_registers: RegisterSet | None
+) -> tuple[Node, RegisterSet | None]:
+    """Returns the node, and the registers that it or the file declares for it, if any."""
     fields = value.fields("devices", "networks", "registers", "fabrics")
     _check_name(name, value, "node")
-    registers = _registers(fields.get("registers"), shared)
+    registers = _registers(fields.get("registers"), file_registers)
     entries = fields["devices"].entries() if "devices" in fields else []
     devices = tuple(
         entry.parsed(lambda text: Device(text, registers_for(text, registers))) for entry in entries
     )
     networks = _memberships(fields["networks"]) if "networks" in fields else ()
     fabrics = _fabrics(fields["fabrics"], devices) if "fabrics" in fields else ()
-    with value.blamed():
+    with value.locating_errors():
         return Node(name, devices, networks or (Membership(DEFAULT_NETWORK),), fabrics), registers
 
 
-def _registers(value: Value | None, inherited: RegisterSet | None) -> RegisterSet | None:
+def _registers(value: YamlValue | None, inherited: RegisterSet | None) -> RegisterSet | None:
     if value is None:
         return inherited
     if value.is_list:
         sizes = tuple(entry.parsed(parse_size) for entry in value.entries())
-        with value.blamed():
+        with value.locating_errors():
             return RegisterSet(sizes)
     fields, inherited = value.fields("count", "size"), inherited or DEFAULT_REGISTERS
     count = fields["count"].integer(least=0) if "count" in fields else len(inherited.sizes)
     size = max(inherited.sizes or DEFAULT_REGISTERS.sizes)
     if "size" in fields:
         size = fields["size"].parsed(parse_size)
-    with value.blamed():
+    with value.locating_errors():
         return RegisterSet.uniform(count, size)
 
 
-def _memberships(value: Value) -> tuple[Membership, ...]:
-    """A mapping, or a list whose entries are names or mappings."""
+def _memberships(value: YamlValue) -> tuple[Membership, ...]:
+    """Reads a node's `networks`, which is a mapping, or a list of names and mappings."""
     members: dict[str, Membership] = {}
     for entry in value.entries():
         if entry.is_mapping:
@@ -111,7 +121,7 @@ def _memberships(value: Value) -> tuple[Membership, ...]:
     return tuple(members.values())
 
 
-def _membership(network: str, value: Value) -> Membership:
+def _membership(network: str, value: YamlValue) -> Membership:
     if value.is_null:
         if ":" in network:
             raise value.error("put a space after the colon")
@@ -127,7 +137,7 @@ def _membership(network: str, value: Value) -> Membership:
     )
 
 
-def _address(value: Value) -> str:
+def _address(value: YamlValue) -> str:
     text = value.text()
     try:
         if not ipaddress.ip_address(text).is_unspecified:
@@ -138,13 +148,13 @@ def _address(value: Value) -> str:
     raise value.error(f"{text!r} is not an IP address or host name that peers can reach (no port)")
 
 
-def _transport(value: Value) -> Transport:
+def _transport(value: YamlValue) -> Transport:
     if value.text().upper() not in Transport.__members__:
         raise value.error(f"unknown transport {value.text()!r}: write nccl or tcp")
     return Transport[value.text().upper()]
 
 
-def _fabrics(value: Value, devices: tuple[Device, ...]) -> tuple[Fabric, ...]:
+def _fabrics(value: YamlValue, devices: tuple[Device, ...]) -> tuple[Fabric, ...]:
     fabrics = []
     for name, details in value.mapping().items():
         fields = details.fields(required=["devices", "bandwidth"])
@@ -155,7 +165,7 @@ def _fabrics(value: Value, devices: tuple[Device, ...]) -> tuple[Fabric, ...]:
     return tuple(fabrics)
 
 
-def _uplinks(value: Value, networks: set[str]) -> tuple[Uplink, ...]:
+def _uplinks(value: YamlValue, networks: set[str]) -> tuple[Uplink, ...]:
     uplinks: dict[frozenset[str], Uplink] = {}
     for entry in value.entries():
         fields = entry.fields(required=["between", "bandwidth"])
@@ -174,18 +184,18 @@ def _uplinks(value: Value, networks: set[str]) -> tuple[Uplink, ...]:
     return tuple(uplinks.values())
 
 
-def _check_name(name: str, value: Value, what: str) -> None:
+def _check_name(name: str, value: YamlValue, what: str) -> None:
     if not name or name != name.strip() or not name.isprintable() or len(name) > 253:
         raise value.error(f"{name[:80]!r} is not a {what} name: use 1 to 253 printable characters")
 
 
 def _dump_membership(member: Membership) -> dict[str, Any]:
     return {
-        "bandwidth": member.bandwidth and _rate(member.bandwidth),
+        "bandwidth": member.bandwidth and _dump_bandwidth(member.bandwidth),
         "address": member.address,
         "transport": member.transport and member.transport.name.lower(),
     }
 
 
-def _rate(bandwidth: float) -> str:
+def _dump_bandwidth(bandwidth: float) -> str:
     return f"{bandwidth!r}B/s"

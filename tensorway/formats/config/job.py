@@ -1,4 +1,8 @@
-"""The job file: a source, its destinations, and hints for the planner."""
+"""Reads the job file, which gives a source, its destinations, and hints for the planner.
+
+`submit` and `plan` call `load_job`. It checks all that can be checked without a cluster or a
+checkpoint, and `job_sets` checks the rest.
+"""
 
 import os
 from collections.abc import Mapping
@@ -14,8 +18,8 @@ from tensorway.core.tensors.dtypes import CASTABLE, DType
 from tensorway.core.tensors.layout import Holding
 from tensorway.core.units import parse_size
 from tensorway.formats.checkpoints.safetensors import DTYPES, check_tensor
-from tensorway.formats.config.layout_rules import Placement, Rule
-from tensorway.formats.config.value import Value
+from tensorway.formats.config.layout_rules import LayoutRule, MeshPlacement
+from tensorway.formats.config.value import YamlValue
 from tensorway.formats.config.yaml_file import read_yaml
 
 _SOURCE_KEYS = ("devices", "layout", "load", "tensors", "save", "keep")
@@ -32,20 +36,21 @@ _DTYPE_SPELLINGS = {code.lower(): dtype for code, dtype in DTYPES.items()} | {
 
 
 @dataclass(frozen=True, eq=False)
-class Stanza:
-    """A source or a destination, as written.
+class SetSpec:
+    """A source or a destination, as the job file describes it.
 
-    With `nodes`, a list of globs, it stands for one set on each node that matches, and its
-    devices have no node yet.
+    If `nodes` holds globs, it stands for one set on each node that matches, and its `devices` have
+    an empty node name. `location` is its whole YAML mapping and `fields` are that mapping's values.
+    They are kept so that later errors can name the right line.
     """
 
     name: str
-    where: Value
-    fields: Mapping[str, Value]
+    location: YamlValue
+    fields: Mapping[str, YamlValue]
     devices: tuple[DeviceId, ...] = ()
     mesh: tuple[int, ...] = ()
     nodes: tuple[str, ...] = ()
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[LayoutRule, ...] = ()
     tensors: Mapping[str, Holding] = field(default_factory=dict)
     dtype: DType | None = None
     load: str = ""
@@ -56,24 +61,24 @@ class Stanza:
 
     @property
     def is_attached(self) -> bool:
-        """Only a name: a set that exists already."""
+        """Whether the file gives only a name, which refers to a set that is already attached."""
         return not (self.devices or self.nodes)
 
 
 @dataclass(frozen=True)
 class Job:
-    source: Stanza
-    destinations: tuple[Stanza, ...]
+    source: SetSpec
+    destinations: tuple[SetSpec, ...]
     hints: Hints
 
     @property
     def named_nodes(self) -> set[str]:
-        devices = (x for stanza in (self.source, *self.destinations) for x in stanza.devices)
+        devices = (x for spec in (self.source, *self.destinations) for x in spec.devices)
         return {*(device.node for device in devices if device.node), *self.hints.force_relays}
 
     @property
     def node_globs(self) -> set[str]:
-        return {glob for stanza in self.destinations for glob in stanza.nodes}
+        return {glob for spec in self.destinations for glob in spec.nodes}
 
 
 def matches(node: str, glob: str) -> bool:
@@ -82,30 +87,32 @@ def matches(node: str, glob: str) -> bool:
 
 def load_job(path: str | os.PathLike[str]) -> Job:
     fields = read_yaml(path).fields("hints", required=["source", "destinations"])
-    source = _stanza(fields["source"], _SOURCE_KEYS)
+    source = _set_spec(fields["source"], _SOURCE_KEYS)
     if not source.is_attached and bool(source.load) == bool(source.tensors):
-        raise source.where.error("a source with devices needs either 'load' or 'tensors'")
-    destinations = [_stanza(entry, _DESTINATION_KEYS) for entry in fields["destinations"].entries()]
+        raise source.location.error("a source with devices needs either 'load' or 'tensors'")
+    destinations = [
+        _set_spec(entry, _DESTINATION_KEYS) for entry in fields["destinations"].entries()
+    ]
     if not destinations:
         raise fields["destinations"].error("a job needs at least one destination")
-    for stanza in destinations:
-        if stanza.config_from and not stanza.save_model:
-            raise stanza.fields["config_from"].error("it goes with 'save_model'")
-        if stanza.save_model and not (stanza.config_from or source.load):
-            raise stanza.fields["save_model"].error(
+    for spec in destinations:
+        if spec.config_from and not spec.save_model:
+            raise spec.fields["config_from"].error("it goes with 'save_model', which is missing")
+        if spec.save_model and not (spec.config_from or source.load):
+            raise spec.fields["save_model"].error(
                 "the source loads no model: say with 'config_from' where its config.json is"
             )
     hints = _hints(fields["hints"]) if "hints" in fields else Hints()
     return Job(source, tuple(destinations), hints)
 
 
-def _stanza(value: Value, keys: tuple[str, ...]) -> Stanza:
+def _set_spec(value: YamlValue, keys: tuple[str, ...]) -> SetSpec:
     fields = value.fields(*keys, required=["name"])
     name = fields["name"].text()
     if min(name) < " " or len(name) > 200:
         raise fields["name"].error("a name is one line of at most 200 characters")
     if len(fields) == 1:
-        return Stanza(name, value, fields)
+        return SetSpec(name, value, fields)
     nodes = _texts(fields.get("nodes"))
     if not nodes and "devices" not in fields:
         raise value.error(
@@ -115,7 +122,7 @@ def _stanza(value: Value, keys: tuple[str, ...]) -> Stanza:
     mesh: tuple[int, ...] = ()
     if "devices" in fields:
         devices, mesh = _mesh(fields["devices"], bool(nodes))
-    return Stanza(
+    return SetSpec(
         name,
         value,
         fields,
@@ -124,7 +131,7 @@ def _stanza(value: Value, keys: tuple[str, ...]) -> Stanza:
         nodes,
         rules=_rules(fields["layout"], len(mesh) or 1) if "layout" in fields else (),
         tensors=_tensors(fields["tensors"]) if "tensors" in fields else {},
-        dtype=_cast(fields["dtype"]) if "dtype" in fields else None,
+        dtype=_cast_dtype(fields["dtype"]) if "dtype" in fields else None,
         load=_path(fields.get("load")),
         save=_path(fields.get("save")),
         save_model=_path(fields.get("save_model")),
@@ -133,7 +140,8 @@ def _stanza(value: Value, keys: tuple[str, ...]) -> Stanza:
     )
 
 
-def _mesh(value: Value, per_node: bool) -> tuple[tuple[DeviceId, ...], tuple[int, ...]]:
+def _mesh(value: YamlValue, per_node: bool) -> tuple[tuple[DeviceId, ...], tuple[int, ...]]:
+    """Reads nested lists of devices. Returns them in row-major order, with the mesh's shape."""
     level = [value]
     mesh: list[int] = []
     while not mesh or level[0].is_list:
@@ -144,7 +152,7 @@ def _mesh(value: Value, per_node: bool) -> tuple[tuple[DeviceId, ...], tuple[int
             raise value.error("every row of a mesh must be a list of the same length")
         mesh.append(len(rows[0]))
         level = [entry for row in rows for entry in row]
-    with value.blamed():
+    with value.locating_errors():
         check_limit("MAX_RANKS", MAX_RANKS, prod(mesh), "devices")
     devices = tuple(entry.parsed(lambda text: _device(text, per_node)) for entry in level)
     return devices, tuple(mesh)
@@ -159,11 +167,11 @@ def _device(text: str, per_node: bool) -> DeviceId:
     return DeviceId(node, Device(name).name)
 
 
-def _rules(value: Value, axes: int) -> tuple[Rule, ...]:
-    return tuple(Rule(glob, _placement(x, axes), x) for glob, x in value.mapping().items())
+def _rules(value: YamlValue, axes: int) -> tuple[LayoutRule, ...]:
+    return tuple(LayoutRule(glob, _placement(x, axes), x) for glob, x in value.mapping().items())
 
 
-def _placement(value: Value, axes: int) -> Placement:
+def _placement(value: YamlValue, axes: int) -> MeshPlacement:
     placement = tuple(map(_dimension, value.entries()))
     if placement == (None,) and not value.is_list:
         return (None,) * axes
@@ -173,7 +181,7 @@ def _placement(value: Value, axes: int) -> Placement:
     return placement
 
 
-def _dimension(value: Value) -> int | None:
+def _dimension(value: YamlValue) -> int | None:
     text = value.text()
     if text.lower() in ("replicate", "replicated"):
         return None
@@ -182,13 +190,13 @@ def _dimension(value: Value) -> int | None:
     return value.integer()
 
 
-def _tensors(value: Value) -> dict[str, Holding]:
+def _tensors(value: YamlValue) -> dict[str, Holding]:
     tensors = {}
     for name, details in value.mapping().items():
         fields = details.fields(required=["shape", "dtype"])
         shape = tuple(extent.integer(least=0) for extent in fields["shape"].entries())
         dtype = fields["dtype"].parsed(_dtype)
-        with details.blamed():
+        with details.locating_errors():
             check_tensor(name, dtype, shape)
         tensors[name] = Holding(dtype, shape, ())
     return tensors
@@ -198,7 +206,7 @@ def _dtype(text: str) -> DType:
     return _DTYPE_SPELLINGS.get(text.lower()) or DType.named(text.lower())
 
 
-def _cast(value: Value) -> DType:
+def _cast_dtype(value: YamlValue) -> DType:
     dtype = value.parsed(_dtype)
     if dtype not in CASTABLE:
         raise value.error(
@@ -207,15 +215,15 @@ def _cast(value: Value) -> DType:
     return dtype
 
 
-def _path(value: Value | None) -> str:
+def _path(value: YamlValue | None) -> str:
     return "" if value is None else value.text()
 
 
-def _texts(value: Value | None) -> tuple[str, ...]:
+def _texts(value: YamlValue | None) -> tuple[str, ...]:
     return () if value is None else tuple(entry.text() for entry in value.entries())
 
 
-def _hints(value: Value) -> Hints:
+def _hints(value: YamlValue) -> Hints:
     fields = value.fields(
         "force_relays", "forbid_relays", "max_paths", "chunk_size", "only_networks"
     )

@@ -1,4 +1,7 @@
-"""A job's stanzas made concrete for one topology: which sets, on which devices, holding what."""
+"""Works out a job's sets on a given cluster: their names, their devices and their layouts.
+
+`submit` and `plan` call it once they know the topology. It reads no file and calls no daemon.
+"""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,17 +13,17 @@ from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import CASTABLE
 from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.formats.boxes import uncovered
-from tensorway.formats.config.job import Job, Stanza, matches
-from tensorway.formats.config.layout_rules import place
+from tensorway.formats.config.job import Job, SetSpec, matches
+from tensorway.formats.config.layout_rules import rank_layouts
 
 _NODE = "{node}"
 
 
 @dataclass(frozen=True, eq=False)
 class JobSet:
-    """`devices` is empty for a set that is already attached."""
+    """One set of a job. `devices` is empty if the set is already attached."""
 
-    stanza: Stanza
+    spec: SetSpec
     name: str
     devices: tuple[DeviceId, ...]
     mesh: tuple[int, ...]
@@ -37,37 +40,42 @@ class JobSet:
 
 
 def expand(job: Job, topology: Topology) -> list[JobSet]:
-    """The source, then each destination."""
+    """Returns the source, then the destinations, with a set for each node that a glob matches."""
     sets: dict[str, JobSet] = {}
-    for stanza in (job.source, *job.destinations):
-        for made in _fan_out(stanza, topology) if stanza.nodes else [_single(stanza)]:
-            if sets.setdefault(made.name, made) is not made:
-                raise stanza.fields["name"].error(f"the job has two sets named {made.name!r}")
-            with stanza.fields.get("devices", stanza.where).blamed():
-                for device in made.devices:
+    for spec in (job.source, *job.destinations):
+        for job_set in _one_per_node(spec, topology) if spec.nodes else [_single_set(spec)]:
+            if sets.setdefault(job_set.name, job_set) is not job_set:
+                raise spec.fields["name"].error(f"the job has two sets named {job_set.name!r}")
+            with spec.fields.get("devices", spec.location).locating_errors():
+                for device in job_set.devices:
                     topology.device(device)
-            if made.save_model and len(made.nodes) > 1:
-                raise stanza.fields["save_model"].error(
-                    f"a model is saved from one node, and this set is on {listed(made.nodes)}"
+            if job_set.save_model and len(job_set.nodes) > 1:
+                raise spec.fields["save_model"].error(
+                    f"a model is saved from one node, and this set is on {listed(job_set.nodes)}"
                 )
     return list(sets.values())
 
 
 def lay_out(sets: Sequence[JobSet], tensors: Mapping[str, Holding]) -> dict[str, SetLayout]:
-    """The layout of each set that the job makes. Replicas share their ranks' layouts."""
-    shared: dict[tuple[Stanza, tuple[int, ...]], tuple[RankLayout, ...]] = {}
+    """Returns the layout of each set that the job creates.
+
+    Equal replicas share the same rank layouts, so those are computed once.
+    """
+    shared: dict[tuple[SetSpec, tuple[int, ...]], tuple[RankLayout, ...]] = {}
     layouts = {}
-    for made in sets:
-        if made.devices:
-            key = (made.stanza, made.mesh)
+    for job_set in sets:
+        if job_set.devices:
+            key = (job_set.spec, job_set.mesh)
             if key not in shared:
-                shared[key] = place(_cast(tensors, made.stanza), made.stanza.rules, made.mesh)
-            layouts[made.name] = SetLayout(made.name, shared[key], made.devices)
+                shared[key] = rank_layouts(
+                    _cast(tensors, job_set.spec), job_set.spec.rules, job_set.mesh
+                )
+            layouts[job_set.name] = SetLayout(job_set.name, shared[key], job_set.devices)
     return layouts
 
 
 def check_stored(source: SetLayout, stored: Mapping[str, RankLayout]) -> None:
-    """Each node's files must hold all that its ranks will."""
+    """Checks that the files on each source node hold every box that its ranks must load."""
     covered: set[tuple[Holding, Holding]] = set()
     for device, rank in zip(source.devices, source.ranks, strict=True):
         files = stored[device.node]
@@ -91,48 +99,56 @@ def check_stored(source: SetLayout, stored: Mapping[str, RankLayout]) -> None:
 
 
 def check_saves_apart(sets: Sequence[JobSet], one_disk: bool) -> None:
-    """Two sets in one folder would overwrite each other. Equal replicas write equal files."""
+    """Refuses two sets that save to the same folder, where they would overwrite each other.
+
+    Equal replicas may share a folder, because they write equal files. `one_disk` says that all
+    nodes see the same file system.
+    """
     taken: dict[tuple[str, str], tuple[JobSet, str]] = {}
-    for made in sets:
-        for key, path in (("save", made.save), ("save_model", made.save_model)):
-            for node in made.nodes if path else ():
-                spot = ("", os.path.realpath(path)) if one_disk else (node, os.path.normpath(path))
-                other, its_key = taken.setdefault(spot, (made, key))
-                if (other.stanza, other.mesh, its_key) != (made.stanza, made.mesh, key):
-                    message = f"{path} is also the {its_key!r} folder of {other.name!r}"
-                    raise made.stanza.fields[key].error(message)
+    for job_set in sets:
+        for key, path in (("save", job_set.save), ("save_model", job_set.save_model)):
+            for node in job_set.nodes if path else ():
+                folder = (
+                    ("", os.path.realpath(path)) if one_disk else (node, os.path.normpath(path))
+                )
+                other, other_key = taken.setdefault(folder, (job_set, key))
+                if (other.spec, other.mesh, other_key) != (job_set.spec, job_set.mesh, key):
+                    message = f"{path} is also the {other_key!r} folder of {other.name!r}"
+                    raise job_set.spec.fields[key].error(message)
 
 
-def _single(stanza: Stanza) -> JobSet:
+def _single_set(spec: SetSpec) -> JobSet:
     for key in ("name", "save", "save_model"):
-        if _NODE in getattr(stanza, key):
-            raise stanza.fields[key].error(f"{_NODE} has a meaning only with 'nodes'")
-    return JobSet(stanza, stanza.name, stanza.devices, stanza.mesh, stanza.save, stanza.save_model)
+        if _NODE in getattr(spec, key):
+            raise spec.fields[key].error(f"{_NODE} has a meaning only with 'nodes'")
+    return JobSet(spec, spec.name, spec.devices, spec.mesh, spec.save, spec.save_model)
 
 
-def _fan_out(stanza: Stanza, topology: Topology) -> Iterator[JobSet]:
+def _one_per_node(spec: SetSpec, topology: Topology) -> Iterator[JobSet]:
     matched: set[str] = set()
-    for glob in stanza.nodes:
+    for glob in spec.nodes:
         found = {node for node in topology.by_name if matches(node, glob)}
         if not found:
             known = listed(topology.by_name) or "none"
-            raise stanza.fields["nodes"].error(f"{glob!r} matches no node: the nodes are {known}")
+            raise spec.fields["nodes"].error(f"{glob!r} matches no node: the nodes are {known}")
         matched |= found
-    name = stanza.name if _NODE in stanza.name else f"{stanza.name}-{_NODE}"
+    name = spec.name if _NODE in spec.name else f"{spec.name}-{_NODE}"
     for node in map(topology.node, sorted(matched)):
-        usual = [device for device in node.devices if device.is_gpu] or node.devices
-        devices = tuple(DeviceId(node.name, device.name) for device in stanza.devices or usual)
+        default_devices = [device for device in node.devices if device.is_gpu] or node.devices
+        devices = tuple(
+            DeviceId(node.name, device.name) for device in spec.devices or default_devices
+        )
         if not devices:
-            raise stanza.where.error(f"node {node.name!r} lists no devices: give 'devices' here")
-        named = (x.replace(_NODE, node.name) for x in (name, stanza.save, stanza.save_model))
+            raise spec.location.error(f"node {node.name!r} lists no devices: give 'devices' here")
+        named = (x.replace(_NODE, node.name) for x in (name, spec.save, spec.save_model))
         set_name, save, save_model = named
-        yield JobSet(stanza, set_name, devices, stanza.mesh or (len(devices),), save, save_model)
+        yield JobSet(spec, set_name, devices, spec.mesh or (len(devices),), save, save_model)
 
 
-def _cast(tensors: Mapping[str, Holding], stanza: Stanza) -> dict[str, Holding]:
-    """Whole tensors, in the dtypes that the stanza wants."""
+def _cast(tensors: Mapping[str, Holding], spec: SetSpec) -> dict[str, Holding]:
+    """Returns each tensor as one whole box, in the dtype that this set will hold."""
     whole = {}
     for holding in set(tensors.values()):
-        dtype = stanza.dtype if stanza.dtype and holding.dtype in CASTABLE else holding.dtype
+        dtype = spec.dtype if spec.dtype and holding.dtype in CASTABLE else holding.dtype
         whole[holding] = replace(holding, dtype=dtype, boxes=(Box.whole(holding.shape),))
     return {name: whole[holding] for name, holding in tensors.items()}

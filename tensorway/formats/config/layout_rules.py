@@ -1,4 +1,4 @@
-"""From a job's `layout` rules and mesh to the box that each rank holds."""
+"""Applies a job's `layout` rules to its tensors, which gives the box that each rank holds."""
 
 import fnmatch
 import re
@@ -10,37 +10,40 @@ import numpy as np
 
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.layout import Catalog, Holding, RankLayout
-from tensorway.formats.config.value import Value, suggestion
+from tensorway.formats.config.value import YamlValue, suggestion
 
-# For each mesh axis, the dimension that it splits; None replicates.
-Placement = tuple[int | None, ...]
+# For each mesh axis, the tensor dimension that it splits, or None if it replicates the tensor.
+MeshPlacement = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
-class Rule:
+class LayoutRule:
     glob: str
-    placement: Placement
-    where: Value
+    placement: MeshPlacement
+    location: YamlValue
 
 
-def place(
-    tensors: Mapping[str, Holding], rules: Sequence[Rule], mesh: tuple[int, ...]
+def rank_layouts(
+    tensors: Mapping[str, Holding], rules: Sequence[LayoutRule], mesh: tuple[int, ...]
 ) -> tuple[RankLayout, ...]:
-    """Each rank's layout, with ranks in row-major order of the mesh."""
+    """Returns each rank's layout, with ranks in row-major order of the mesh.
+
+    A tensor follows the first rule that applies to it, and is replicated if none does.
+    """
     names = tuple(sorted(tensors))
-    chosen: dict[str, Placement] = {}
+    chosen: dict[str, MeshPlacement] = {}
     for rule in rules:
         for name in _matches(rule, names):
             if name not in chosen and _applies(rule.placement, len(tensors[name].shape)):
                 chosen[name] = rule.placement
-    kinds: dict[tuple[Holding, Placement], int] = {}
+    kinds: dict[tuple[Holding, MeshPlacement], int] = {}
     numbers = [kinds.setdefault((tensors[n], chosen.get(n, ())), len(kinds)) for n in names]
     catalog = Catalog(names, np.array(numbers, np.int32))
     return tuple(
         RankLayout(
             catalog,
             tuple(
-                replace(tensor, boxes=(_chunk(tensor.shape, placement, mesh, position),))
+                replace(tensor, boxes=(_shard_box(tensor.shape, placement, mesh, position),))
                 for tensor, placement in kinds
             ),
         )
@@ -48,28 +51,31 @@ def place(
     )
 
 
-def _matches(rule: Rule, names: Sequence[str]) -> list[str]:
+def _matches(rule: LayoutRule, names: Sequence[str]) -> list[str]:
     pattern = re.compile(fnmatch.translate(rule.glob))
     found = [name for name in names if name == rule.glob or pattern.match(name)]
     if not found:
         advice = suggestion(rule.glob, names[:5000], "tensors")
-        raise rule.where.error(f"the glob {rule.glob!r} matches no tensor: {advice}")
+        raise rule.location.error(f"the glob {rule.glob!r} matches no tensor: {advice}")
     return found
 
 
-def _applies(placement: Placement, ndim: int) -> bool:
+def _applies(placement: MeshPlacement, ndim: int) -> bool:
     return all(dim is None or -ndim <= dim < ndim for dim in placement)
 
 
-def _chunk(
-    shape: tuple[int, ...], placement: Placement, mesh: tuple[int, ...], position: tuple[int, ...]
+def _shard_box(
+    shape: tuple[int, ...],
+    placement: MeshPlacement,
+    mesh: tuple[int, ...],
+    position: tuple[int, ...],
 ) -> Box:
-    """As `torch.chunk` cuts, one mesh axis after another."""
+    """Returns the box at one position of the mesh. Each axis in turn cuts as `torch.chunk` does."""
     offset, extent = [0] * len(shape), list(shape)
     for axis, dim in enumerate(placement):
         if dim is not None:
-            piece = -(-extent[dim] // mesh[axis])
-            start = min(piece * position[axis], extent[dim])
+            length = -(-extent[dim] // mesh[axis])
+            start = min(length * position[axis], extent[dim])
             offset[dim] += start
-            extent[dim] = min(piece, extent[dim] - start)
+            extent[dim] = min(length, extent[dim] - start)
     return Box(tuple(offset), tuple(extent))

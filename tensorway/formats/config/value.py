@@ -1,4 +1,7 @@
-"""A value in a user's file, which knows where it stands and says so in its errors."""
+"""Typed access to the values of a YAML file, with errors that name the file, line and key.
+
+`read_yaml` returns the root value, and the readers of cluster and job files work down from it.
+"""
 
 import difflib
 import re
@@ -15,15 +18,19 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _INTEGER = re.compile(r"[+-]?[0-9][0-9_]{0,23}")
 
 
-class Item(NamedTuple):
-    content: "str | list[Item] | dict[str, Item]"
+class YamlItem(NamedTuple):
+    """A parsed scalar, list or mapping, with its line. A scalar is still text."""
+
+    content: "str | list[YamlItem] | dict[str, YamlItem]"
     line: int
     null: bool = False
 
 
 @dataclass(frozen=True)
-class Value:
-    item: Item
+class YamlValue:
+    """An item with its file and its path of keys, such as `nodes.trainer.devices[0]`."""
+
+    item: YamlItem
     file: str
     key: str = ""
 
@@ -44,8 +51,8 @@ class Value:
         return InputError(f"{self.file}:{self.item.line}:{key} {message}")
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Gives this value's place to an InputError raised inside."""
+    def locating_errors(self) -> Iterator[None]:
+        """Adds this value's file, line and key to any InputError that the block raises."""
         try:
             yield
         except InputError as error:
@@ -61,7 +68,7 @@ class Value:
 
     def parsed(self, parse: Callable[[str], T]) -> T:
         text = self.text()
-        with self.blamed():
+        with self.locating_errors():
             return parse(text)
 
     def integer(self, least: int | None = None) -> int:
@@ -79,33 +86,36 @@ class Value:
             raise self._expected("true or false")
         return _TRUTH[content.lower()]
 
-    def entries(self) -> list["Value"]:
-        """A list's entries. One value without its brackets is a list of one."""
+    def entries(self) -> list["YamlValue"]:
+        """Returns a list's entries. A single value without brackets counts as a list of one."""
         if not isinstance(self.item.content, list):
             return [] if self.is_null else [self]
         return [
-            Value(item, self.file, f"{self.key}[{number}]")
+            YamlValue(item, self.file, f"{self.key}[{number}]")
             for number, item in enumerate(self.item.content)
         ]
 
-    def mapping(self) -> dict[str, "Value"]:
+    def mapping(self) -> dict[str, "YamlValue"]:
         if self.is_null:
             return {}
         if not isinstance(self.item.content, dict):
             raise self._expected("a mapping of `key: value`")
         return {
-            key: Value(item, self.file, ".".join(filter(None, (self.key, _shown(key)))))
+            key: YamlValue(item, self.file, ".".join(filter(None, (self.key, _shown(key)))))
             for key, item in self.item.content.items()
         }
 
-    def fields(self, *known: str, required: Sequence[str] = ()) -> dict[str, "Value"]:
-        """A mapping with fixed keys. A key with no value counts as absent."""
+    def fields(self, *known: str, required: Sequence[str] = ()) -> dict[str, "YamlValue"]:
+        """Returns a mapping's values, and refuses keys that are neither `known` nor `required`.
+
+        A key with no value counts as absent.
+        """
         keys = (*required, *known)
         found = self.mapping()
         for key, value in found.items():
             if key not in keys:
-                place = Value(value.item, self.file, self.key)
-                raise place.error(f"unknown key {key[:80]!r}: {suggestion(key, keys, 'keys')}")
+                at_key = YamlValue(value.item, self.file, self.key)
+                raise at_key.error(f"unknown key {key[:80]!r}: {suggestion(key, keys, 'keys')}")
         present = {key: value for key, value in found.items() if not value.is_null}
         for key in required:
             if key not in present:
@@ -122,6 +132,7 @@ class Value:
 
 
 def suggestion(word: str, known: Iterable[str], what: str) -> str:
+    """Returns the end of an error message: the closest known word, or else a list of them all."""
     choices = list(known)
     close = difflib.get_close_matches(word[:200].lower(), choices, 1)
     return f"did you mean {close[0]!r}?" if close else f"the {what} are {listed(choices, 12)}"

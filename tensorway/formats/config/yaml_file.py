@@ -1,4 +1,8 @@
-"""The one place where YAML is read. Scalars stay text until a `Value` is asked for a type."""
+"""Reads a user's YAML file, within limits on its size and depth. No other module parses YAML.
+
+Scalars stay text until a `YamlValue` is asked for a type, so a name such as `no` or `1.10` is not
+turned into a boolean or a number.
+"""
 
 import codecs
 import os
@@ -11,11 +15,11 @@ import yaml
 from tensorway.core.arguments import system_text
 from tensorway.core.errors import InputError
 from tensorway.core.limits import check_limit
-from tensorway.formats.config.value import Item, Value
+from tensorway.formats.config.value import YamlItem, YamlValue
 
 MAX_YAML_BYTES = 8 << 20
 MAX_YAML_DEPTH = 32
-# Counted with every alias expanded.
+# Values are counted as if every alias were expanded.
 MAX_YAML_VALUES = 1_000_000
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -24,7 +28,7 @@ _INDENT = re.compile(r"^[ \t]+(?=[^\s#])", re.MULTILINE)
 _QUOTE_GLOBS = 'a glob that starts with * needs quotes, as in "*.weight"'
 
 
-def read_yaml(path: str | os.PathLike[str]) -> Value:
+def read_yaml(path: str | os.PathLike[str]) -> YamlValue:
     file = system_text(path, "a file's name")
     try:
         with open(file, "rb") as stream:
@@ -34,14 +38,14 @@ def read_yaml(path: str | os.PathLike[str]) -> Value:
     check_limit("MAX_YAML_BYTES", MAX_YAML_BYTES, len(raw), f"{file}: bytes")
     text = _indent_with_spaces(_decode(raw, file), file)
     try:
-        root = _Builder(yaml.parse(text, _LOADER), file).document()
+        root = _ItemBuilder(yaml.parse(text, _LOADER), file).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         reason = _QUOTE_GLOBS if "alias" in (error.context or "") else error.problem
         raise InputError(f"{file}:{line}: not valid YAML: {reason}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{file}: not valid YAML: {str(error).splitlines()[0]}") from None
-    return Value(root, file)
+    return YamlValue(root, file)
 
 
 def _decode(raw: bytes, file: str) -> str:
@@ -55,13 +59,16 @@ def _decode(raw: bytes, file: str) -> str:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{file}:{line}: this is not UTF-8 text: save it as UTF-8") from None
-    # Text pasted from a page brings its no-break spaces and its code fence.
+    # Text pasted from a web page may have no-break spaces and a Markdown code fence.
     text = re.sub("\r\n?", "\n", text).replace("\xa0", " ")
     return re.sub(r"(?m)^```(ya?ml)? *$", "", text)
 
 
 def _indent_with_spaces(text: str, file: str) -> str:
-    """YAML forbids tabs. They are taken when every indented line starts with one."""
+    """Replaces indenting tabs, which YAML forbids, with spaces.
+
+    A file that has any must start every indented line with one, or its nesting would be ambiguous.
+    """
     text = re.sub(r"(?m)^[ \t]+(?=#|$)", "", text)
     indents = list(_INDENT.finditer(text))
     tabbed = next((indent for indent in indents if "\t" in indent[0]), None)
@@ -73,12 +80,18 @@ def _indent_with_spaces(text: str, file: str) -> str:
 
 @dataclass(frozen=True)
 class _Anchored:
-    item: Item
+    """An item that has an anchor, with the number of values that each alias of it adds."""
+
+    item: YamlItem
     values: int
 
 
-class _Builder:
-    """Builds from the parser's events, so limits hold before anything large or deep exists."""
+class _ItemBuilder:
+    """Builds items from the parser's events.
+
+    It checks the limits as it goes, so a file is refused before anything too large or too deep is
+    built.
+    """
 
     def __init__(self, events: Iterator[yaml.Event], file: str) -> None:
         self._events = events
@@ -86,7 +99,7 @@ class _Builder:
         self._anchors: dict[str, _Anchored] = {}
         self._values = 0
 
-    def document(self) -> Item:
+    def document(self) -> YamlItem:
         documents = []
         for event in self._events:
             if isinstance(event, yaml.NodeEvent):
@@ -98,7 +111,7 @@ class _Builder:
             raise self._error(filled[1].line, "a second document starts here; a file holds one")
         return filled[0]
 
-    def _item(self, event: yaml.Event, depth: int) -> Item:
+    def _item(self, event: yaml.Event, depth: int) -> YamlItem:
         assert isinstance(event, yaml.NodeEvent) and event.start_mark is not None
         line, before = event.start_mark.line + 1, self._values
         check_limit("MAX_YAML_DEPTH", MAX_YAML_DEPTH, depth, f"{self._file}:{line}: nesting")
@@ -109,24 +122,24 @@ class _Builder:
             return self._anchors[event.anchor].item
         self._count(1)
         if isinstance(event, yaml.ScalarEvent):
-            item = Item(event.value, line, null=not event.style and event.value in _NULLS)
+            item = YamlItem(event.value, line, null=not event.style and event.value in _NULLS)
         elif isinstance(event, yaml.SequenceStartEvent):
-            item = Item(self._children(depth), line)
+            item = YamlItem(self._children(depth), line)
         else:
-            item = Item(self._mapping(self._children(depth)), line)
+            item = YamlItem(self._mapping(self._children(depth)), line)
         if event.anchor:
             self._anchors[event.anchor] = _Anchored(item, self._values - before)
         return item
 
-    def _children(self, depth: int) -> list[Item]:
+    def _children(self, depth: int) -> list[YamlItem]:
         children = []
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             children.append(self._item(event, depth + 1))
         return children
 
-    def _mapping(self, children: list[Item]) -> dict[str, Item]:
-        own: dict[str, Item] = {}
-        merged: dict[str, Item] = {}
+    def _mapping(self, children: list[YamlItem]) -> dict[str, YamlItem]:
+        own: dict[str, YamlItem] = {}
+        merged: dict[str, YamlItem] = {}
         for key, item in zip(children[::2], children[1::2], strict=True):
             if not isinstance(key.content, str):
                 raise self._error(key.line, "a key must be text")

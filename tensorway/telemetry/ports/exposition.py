@@ -1,4 +1,7 @@
-"""The text of /metrics: the daemon's own metrics, with its wait counters and samples."""
+"""Renders the text of /metrics from the daemon's metrics, wait counters and latest samples.
+
+`Instruments` calls it for each scrape.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -18,6 +21,8 @@ def render_metrics(waits: Snapshot, sampling: SamplingProcess | None) -> bytes:
 
 @dataclass(frozen=True)
 class _Scrape:
+    """A prometheus-client collector for one scrape."""
+
     waits: Snapshot
     sampling: SamplingProcess | None
 
@@ -31,9 +36,13 @@ class _Scrape:
 
 
 def _wait_families(waits: Snapshot) -> list[Metric]:
-    active = GaugeMetricFamily("tensorway_waits_active", "Waits under way.", labels=["name"])
-    calls = CounterMetricFamily("tensorway_waits", "Waits begun.", labels=["name"])
-    seconds = CounterMetricFamily("tensorway_wait_seconds", "Time of ended waits.", labels=["name"])
+    active = GaugeMetricFamily(
+        "tensorway_waits_active", "Waits that are in progress.", labels=["name"]
+    )
+    calls = CounterMetricFamily("tensorway_waits", "Waits that have begun.", labels=["name"])
+    seconds = CounterMetricFamily(
+        "tensorway_wait_seconds", "Total time of the waits that have ended.", labels=["name"]
+    )
     for name, values in waits.items():
         active.add_metric([name], values["active_count"])
         calls.add_metric([name], values["total_calls"])
@@ -44,6 +53,6 @@ def _wait_families(waits: Snapshot) -> list[Metric]:
 def _sample_families(samples: Iterable[Sample]) -> Iterable[Metric]:
     families: dict[str, Metric] = {}
     for name, labels, value in samples:
-        family = Metric(f"tensorway_{name}", "From the sampling daemon.", "gauge")
+        family = Metric(f"tensorway_{name}", "Measured by the sampling daemon.", "gauge")
         families.setdefault(name, family).add_sample(family.name, labels, value)
     return families.values()

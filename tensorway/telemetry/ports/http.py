@@ -1,4 +1,8 @@
-"""The HTTP port: wait counters, metrics and health."""
+"""The routes of a daemon's HTTP port: health, metrics and wait counters.
+
+`Instruments` gives `HttpRoutes.serve` to the port's server. If the daemon has a token, every route
+but /healthz requires it.
+"""
 
 import io
 import json
@@ -9,24 +13,27 @@ from http.server import BaseHTTPRequestHandler
 
 from tensorway.core.system.access import Access
 from tensorway.telemetry.counters import Snapshot
-from tensorway.telemetry.ports.server import RequestTooLargeError, SocketConnection
+from tensorway.telemetry.ports.server import CallerConnection, RequestTooLargeError
 
 _TEXT = "text/plain; charset=utf-8"
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 
 @dataclass(frozen=True)
-class Site:
+class HttpRoutes:
     access: Access
     counters: Callable[[], Snapshot]
     metrics: Callable[[], bytes]
 
-    def serve(self, connection: SocketConnection) -> None:
-        """One request; then the connection is closed. No route reads a body."""
-        connection.write(_Exchange(self, connection.reader).answer())
+    def serve(self, connection: CallerConnection) -> None:
+        """Answers one request, after which the server closes the connection.
+
+        No route reads a body.
+        """
+        connection.write(_RequestHandler(self, connection.reader).answer())
 
     def route(self, path: str) -> tuple[str, bytes] | None:
-        """The content's type, and the content."""
+        """Returns the content type and the content for `path`, or None if it is no route."""
         match path:
             case "/healthz":
                 return _TEXT, b"ok\n"
@@ -39,16 +46,21 @@ class Site:
         return None
 
 
-class _Exchange(BaseHTTPRequestHandler):
-    """The standard library's parser, on our own bounded reader."""
+class _RequestHandler(BaseHTTPRequestHandler):
+    """Parses one request with http.server, and collects the answer in memory.
 
-    default_request_version = "HTTP/1.0"  # so that even garbage is answered with a status line
+    It skips the base class's constructor, which would read the socket directly and so bypass the
+    limits of `CallerConnection`.
+    """
+
+    # With the default, HTTP/0.9, a malformed request would get an answer with no status line.
+    default_request_version = "HTTP/1.0"
     error_content_type = _TEXT
     error_message_format = "%(code)d %(message)s\n"
     requestline = request_version = command = ""
 
-    def __init__(self, site: Site, reader: io.BufferedIOBase) -> None:
-        self._site = site
+    def __init__(self, routes: HttpRoutes, reader: io.BufferedIOBase) -> None:
+        self._routes = routes
         self.rfile = reader
         self.wfile = self._written = io.BytesIO()
 
@@ -61,13 +73,13 @@ class _Exchange(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
-        if path != "/healthz" and not self._site.access.admits(self._token()):
+        if path != "/healthz" and not self._routes.access.admits(self._token()):
             self._send(HTTPStatus.UNAUTHORIZED, _TEXT, b"send Authorization: Bearer TOKEN\n")
-        elif found := self._site.route(path):
+        elif found := self._routes.route(path):
             self._send(HTTPStatus.OK, *found)
         else:
-            routes = b"/healthz, /metrics, /handler/ping and /handler/wait_counter_values"
-            self._send(HTTPStatus.NOT_FOUND, _TEXT, b"the routes are %s\n" % routes)
+            paths = b"/healthz, /metrics, /handler/ping and /handler/wait_counter_values"
+            self._send(HTTPStatus.NOT_FOUND, _TEXT, b"the routes are %s\n" % paths)
 
     do_POST = do_HEAD = do_GET
 
@@ -75,7 +87,7 @@ class _Exchange(BaseHTTPRequestHandler):
         return "tensorway"
 
     def log_message(self, format: str, *args: object) -> None:
-        pass  # scrapes and probes would drown the log
+        pass  # Scrapes and health probes would flood the log.
 
     def _token(self) -> str | None:
         scheme, _, token = str(self.headers.get("Authorization", "")).partition(" ")

@@ -1,4 +1,8 @@
-"""The trace port's protocol: one JSON object a line, each way."""
+"""The trace port's protocol, in which each request and each answer is one line of JSON.
+
+`Instruments` calls `serve_traces` for each connection. The token is checked before anything is
+recorded.
+"""
 
 import json
 from collections.abc import Callable
@@ -6,15 +10,16 @@ from typing import Any
 
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.system.access import Access
-from tensorway.telemetry.ports.server import Connection, RequestTooLargeError
+from tensorway.telemetry.ports.server import LineConnection, RequestTooLargeError
 from tensorway.telemetry.recording import check_duration
 
-# Records for that many milliseconds, and returns a Chrome trace-event object as one line of JSON.
+# A function that records for the given number of milliseconds, and returns a Chrome trace as one
+# line of JSON.
 Tracer = Callable[[float], str]
 
 
-def serve_traces(connection: Connection, access: Access, tracer: Tracer) -> None:
-    """Answers requests until the caller ends, or one cannot be read to its end."""
+def serve_traces(connection: LineConnection, access: Access, tracer: Tracer) -> None:
+    """Answers requests until the caller disconnects, or a request is too large or too slow."""
     while True:
         try:
             line = connection.read_line()
@@ -49,16 +54,16 @@ def _answer(request: dict[str, Any], access: Access, tracer: Tracer) -> bytes:
         raise InputError('"token" is missing or wrong')
     command = request.pop("cmd", None)
     if command == "PING":
-        _check_nothing_left(request)
+        _refuse_extra_keys(request)
         return b'{"status": "ok"}\n'
     if command == "TRACE":
         duration_ms = check_duration(request.pop("duration_ms", None))
-        _check_nothing_left(request)
+        _refuse_extra_keys(request)
         return f'{{"status": "ok", "trace": {tracer(duration_ms)}}}\n'.encode()
     raise InputError('"cmd" is "PING" or "TRACE"')
 
 
-def _check_nothing_left(request: dict[str, Any]) -> None:
+def _refuse_extra_keys(request: dict[str, Any]) -> None:
     if request:
         raise InputError(f"this command has no key {next(iter(request))[:40]!r}")
 

@@ -1,4 +1,5 @@
-"""The sampling daemon: a process beside the agent that measures GPUs, networks and CPUs.
+"""The sampling daemon, a child process of the agent that measures GPUs, networks and CPUs.
 
-It touches none of the agent's state, so the agent goes on if it fails.
+`process` runs in the agent, `daemon` and the samplers run in the child, and both use `sampler`. The
+child touches none of the agent's state, so the agent keeps running if it fails.
 """

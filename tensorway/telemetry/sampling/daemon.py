@@ -1,11 +1,13 @@
-"""The daemon's own side. It writes one JSON array a line:
+"""The sampling daemon's main program, which `SamplingProcess` starts.
 
-    ["ready"]                            once every sampler has started, or failed to
+It runs each sampler on its own thread, and writes these messages to stdout, one on each line:
+
+    ["ready"]                            every sampler has started, or has failed to start
     ["samples", sampler, time, samples]
-    ["failed", sampler, error]           it is tried again, unless it could not even be made
-    ["finished"]                         in answer to any line on its input
+    ["failed", sampler, error]           it will be called again, unless its constructor failed
+    ["finished"]                         the answer to any line on stdin, sent before exiting
 
-The end of its input means that the agent has gone, and it exits.
+It also exits when stdin ends, because that means that the agent has gone.
 """
 
 import json
@@ -24,56 +26,58 @@ from tensorway.telemetry.sampling.sampler import Sample, Sampler
 _NAME = re.compile(r"[a-zA-Z][a-zA-Z0-9_]*")
 
 
-class _Daemon:
+class _SamplingDaemon:
     def __init__(self, interval: float) -> None:
         self._interval = interval
-        self._agent = os.getppid()
-        self._saying = threading.Lock()
-        # What a sampler or a driver prints must not be taken for a message.
+        self._agent_pid = os.getppid()
+        self._output_lock = threading.Lock()
+        # Keep the real stdout for messages, and send anything that a sampler or a driver prints to
+        # stderr.
         self._output = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
 
     def run(self, names: list[str]) -> NoReturn:
         threading.Thread(target=self._start, args=(names,), daemon=True).start()
-        # A process that the agent forked may keep the pipe open after the agent has died.
-        while os.getppid() == self._agent:
+        # A process that the agent forked may keep stdin open after the agent has died, so the
+        # parent's pid is watched too.
+        while os.getppid() == self._agent_pid:
             if select.select([0], [], [], 0.5)[0]:
                 if os.read(0, 64):
-                    self._say("finished")
+                    self._send("finished")
                 break
-        os._exit(0)  # a sampler may be stuck in a driver
+        os._exit(0)  # Exit without cleaning up, because a sampler may be stuck in a driver.
 
     def _start(self, names: list[str]) -> None:
-        made = [threading.Event() for _ in names]
-        for name, event in zip(names, made, strict=True):
+        created = [threading.Event() for _ in names]
+        for name, event in zip(names, created, strict=True):
             threading.Thread(target=self._sample, args=(name, event), daemon=True).start()
-        for event in made:
-            event.wait()  # the agent holds the deadline
-        self._say("ready")
+        for event in created:
+            event.wait()  # The agent kills this process if it is not ready in time.
+        self._send("ready")
 
-    def _sample(self, name: str, made: threading.Event) -> None:
+    def _sample(self, name: str, created: threading.Event) -> None:
         try:
             sampler: Sampler = pkgutil.resolve_name(name)()
         except Exception as error:
-            self._say("failed", name, f"{type(error).__name__}: {error}")
+            self._send("failed", name, f"{type(error).__name__}: {error}")
             return
         finally:
-            made.set()
+            created.set()
         failing = False
         while True:
             try:
                 samples = [_checked(*sample) for sample in sampler.sample()]
-                self._say("samples", name, time.monotonic_ns(), samples)
+                self._send("samples", name, time.monotonic_ns(), samples)
                 failing = False
             except Exception as error:
                 if not failing:
-                    self._say("failed", name, f"{type(error).__name__}: {error}")
+                    self._send("failed", name, f"{type(error).__name__}: {error}")
                 failing = True
             time.sleep(self._interval)
 
-    def _say(self, *message: object) -> None:
+    def _send(self, *message: object) -> None:
         line = json.dumps(message)
-        with self._saying:
+        with self._output_lock:
             try:
                 print(line, file=self._output, flush=True)
             except BrokenPipeError:
@@ -81,7 +85,7 @@ class _Daemon:
 
 
 def _checked(name: str, labels: dict[str, str], value: float) -> Sample:
-    """One bad sample would make the whole of /metrics, or a trace, unreadable."""
+    """Refuses a bad sample, which would otherwise make all of /metrics or a trace unreadable."""
     for word in (name, *labels):
         if not _NAME.fullmatch(word):
             raise ValueError(f"{word!r} is not a name that Prometheus accepts")
@@ -92,4 +96,4 @@ def _checked(name: str, labels: dict[str, str], value: float) -> Sample:
 
 
 if __name__ == "__main__":
-    _Daemon(float(sys.argv[1])).run(sys.argv[2:])
+    _SamplingDaemon(float(sys.argv[1])).run(sys.argv[2:])

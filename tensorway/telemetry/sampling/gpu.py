@@ -1,4 +1,4 @@
-"""The sampler of NVIDIA GPUs. It uses NVML alone, so it makes no CUDA context."""
+"""The sampler of NVIDIA GPUs. It uses only NVML, so it creates no CUDA context."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -18,7 +18,11 @@ def _pcie(direction: int) -> Callable[[Any], float]:
 
 
 def _memory_used(gpu: Any) -> float:
-    """As nvidia-smi shows it. The call's first version adds what the driver reserves."""
+    """Returns the figure that nvidia-smi shows.
+
+    It uses version 2 of the call, because version 1 also counts the memory that the driver
+    reserves.
+    """
     return float(pynvml.nvmlDeviceGetMemoryInfo(gpu, pynvml.nvmlMemory_v2).used)
 
 
@@ -36,13 +40,14 @@ _NVLINK_FIELDS = {
 
 
 class GpuSampler:
-    """GPUs are numbered as nvidia-smi does. What a GPU does not support is left out."""
+    """Numbers GPUs as nvidia-smi does, and leaves out the readings that a GPU does not support."""
 
     def __init__(self) -> None:
         pynvml.nvmlInit()
         self._gpus = {}
         for index in range(pynvml.nvmlDeviceGetCount()):
-            with contextlib.suppress(pynvml.NVMLError):  # a container may be denied some
+            # A container may be denied access to some of the GPUs.
+            with contextlib.suppress(pynvml.NVMLError):
                 self._gpus[str(index)] = pynvml.nvmlDeviceGetHandleByIndex(index)
         self._rates = Rates()
 

@@ -1,4 +1,4 @@
-"""Samplers of the machine itself."""
+"""The samplers of the machine's network interfaces, CPUs and memory."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ import psutil
 
 from tensorway.telemetry.sampling.sampler import Rates, Sample
 
-# Finding a process's children reads all of /proc.
+# Finding the agent's children reads all of /proc, so it is done at most this often.
 _SEARCH_SECONDS = 2.0
 
 
@@ -29,14 +29,15 @@ class NetSampler:
 
 
 class CpuSampler:
-    """The whole machine, and the agent and its workers one by one."""
+    """Measures CPU and memory use of the whole machine, of the agent, and of each worker."""
 
     def __init__(self) -> None:
         self._agent = psutil.Process(os.getppid())
         self._workers: list[psutil.Process] = []
         self._search_at = 0.0
         self._rates = Rates()
-        psutil.cpu_percent()  # each call measures since the last
+        # Each call measures the time since the previous one, so this one sets the start.
+        psutil.cpu_percent()
 
     def sample(self) -> Iterator[Sample]:
         yield Sample("cpu_busy_ratio", {}, psutil.cpu_percent() / 100)

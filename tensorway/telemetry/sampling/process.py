@@ -1,4 +1,8 @@
-"""The agent's side of the sampling daemon. Whatever the daemon does, the agent goes on."""
+"""Starts the sampling daemon from the agent, and collects its samples.
+
+`Instruments` reads them for /metrics and for traces. If the daemon hangs or dies, the agent logs it
+and keeps running.
+"""
 
 import contextlib
 import json
@@ -24,7 +28,7 @@ log = logging.getLogger(__name__)
 class SamplingProcess:
     def __init__(self, samplers: Sequence[str], interval: float) -> None:
         self.ready = False
-        self._fresh_ns = int((3 * interval + 5) * 1e9)
+        self._max_age_ns = int((3 * interval + 5) * 1e9)
         self._latest: dict[str, tuple[int, list[Sample]]] = {}
         self._lock = threading.Lock()
         self._recording: Recording | None = None
@@ -35,22 +39,24 @@ class SamplingProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={name: value for name, value in os.environ.items() if name != "TENSORWAY_TOKEN"},
-            start_new_session=True,  # Ctrl-C is for the agent, which then ends the daemon
+            # Ctrl-C must reach only the agent, which then stops the daemon.
+            start_new_session=True,
         )
-        self._patience = threading.Timer(READY_SECONDS, self._give_up)
-        self._patience.daemon = True
-        self._patience.start()
+        self._ready_timer = threading.Timer(READY_SECONDS, self._kill_unready)
+        self._ready_timer.daemon = True
+        self._ready_timer.start()
         self._reader = threading.Thread(target=self._read, name="samples", daemon=True)
         self._reader.start()
 
     def latest(self) -> list[Sample]:
-        """Nothing from a sampler that has fallen silent: an old value would pass for a new one."""
-        oldest = time.monotonic_ns() - self._fresh_ns
+        """Returns each sampler's latest samples, unless they are too old to count as current."""
+        oldest = time.monotonic_ns() - self._max_age_ns
         batches = self._latest.copy().values()
         return [sample for time_ns, batch in batches if time_ns >= oldest for sample in batch]
 
     @contextlib.contextmanager
     def recording_into(self, recording: Recording) -> Iterator[None]:
+        """Adds the latest samples, and all that arrive during the block, to `recording`."""
         with self._lock:
             self._recording = recording
         self._record(recording.start_ns, self.latest())
@@ -71,7 +77,7 @@ class SamplingProcess:
             self._process.kill()
             self._reader.join(FINISH_SECONDS)
 
-    def _give_up(self) -> None:
+    def _kill_unready(self) -> None:
         log.warning("the sampling daemon was not ready within %g s", READY_SECONDS)
         self._process.kill()
 
@@ -79,9 +85,10 @@ class SamplingProcess:
         assert self._process.stdout is not None
         with self._process.stdout as lines:
             for line in lines:
-                with contextlib.suppress(ValueError):  # it died in the middle of a line
-                    self._hear(json.loads(line))
-        self._patience.cancel()
+                # The daemon may have died in the middle of a line.
+                with contextlib.suppress(ValueError):
+                    self._handle_message(json.loads(line))
+        self._ready_timer.cancel()
         was_ready, self.ready = self.ready, False
         self._latest.clear()
         fields = {"exit_status": self._process.wait()}
@@ -91,14 +98,14 @@ class SamplingProcess:
             when = "" if was_ready else " before it was ready"
             log.warning("the sampling daemon died%s; going on without it", when, extra=fields)
 
-    def _hear(self, message: list[Any]) -> None:
+    def _handle_message(self, message: list[Any]) -> None:
         match message:
             case ["samples", sampler, time_ns, rows]:
                 samples = list(map(Sample._make, rows))
                 self._latest[sampler] = time_ns, samples
                 self._record(time_ns, samples)
             case ["ready"]:
-                self._patience.cancel()
+                self._ready_timer.cancel()
                 self.ready = True
                 log.info("the sampling daemon is ready", extra={"pid": self._process.pid})
             case ["failed", sampler, error]:

@@ -1,4 +1,7 @@
-"""What a sampler is, and which are switched on."""
+"""The interface of a sampler, and the environment variables that choose which ones run.
+
+Users' own samplers import `Sample` from here, so this module's name is public.
+"""
 
 import os
 from collections.abc import Hashable, Iterable
@@ -16,13 +19,13 @@ BUILT_IN = {
 
 
 class Sample(NamedTuple):
-    name: str  # a gauge's, with its unit; /metrics puts "tensorway_" before it
+    name: str  # The gauge's name, ending in its unit. /metrics adds the prefix "tensorway_".
     labels: dict[str, str]
     value: float
 
 
 class Sampler(Protocol):
-    """Made with no arguments in the daemon, and called again and again on a thread of its own."""
+    """The sampling daemon creates it with no arguments, and calls it repeatedly on one thread."""
 
     def sample(self) -> Iterable[Sample]: ...
 
@@ -35,7 +38,10 @@ class Rates:
         self._time = 0.0
 
     def per_second(self, totals: Iterable[Sample]) -> list[Sample]:
-        """Since the last call. A total that is new, or has started again, has no rate yet."""
+        """Returns each total's rate since the last call.
+
+        A total that is new, or has been reset, is left out until the next call.
+        """
         keyed = {(total.name, *total.labels.values()): total for total in totals}
         before, self._totals = self._totals, {key: total.value for key, total in keyed.items()}
         then, self._time = self._time, monotonic()
@@ -47,13 +53,13 @@ class Rates:
 
 
 def chosen_samplers() -> list[str]:
-    """Each as `module:Class`."""
+    """Returns the samplers that the environment turns on, each as `module:Class`."""
     own = os.environ.get("TENSORWAY_SAMPLERS", "").replace(",", " ").split()
     return list(dict.fromkeys([name for switch, name in BUILT_IN.items() if is_on(switch)] + own))
 
 
 def chosen_interval() -> float:
-    """In seconds."""
+    """Returns the pause between samples, in seconds."""
     text = os.environ.get("TENSORWAY_SAMPLE_INTERVAL_MS", "").strip() or "200"
     if not (text.isascii() and text.isdigit() and len(text) < 6 and 10 <= int(text) <= 60_000):
         raise InputError(f"TENSORWAY_SAMPLE_INTERVAL_MS is {text!r}: write 10 to 60000")

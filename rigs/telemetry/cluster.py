@@ -1,4 +1,7 @@
-"""A real cluster with every instrument on: nodes `trainer` and `serve`, two devices each."""
+"""A real cluster with every instrument turned on, for the telemetry tests.
+
+By default it has the nodes `trainer` and `serve`, with two devices each.
+"""
 
 import contextlib
 import functools
@@ -12,10 +15,11 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from rigs.telemetry.probes import eventually, wait_counters
+from rigs.commands import eventually, spawn
+from rigs.telemetry.probes import wait_counters
 from tensorway.core.system.address import Address
 
-TOKEN = "hunter2-of-the-stage"
+TOKEN = "hunter2-of-the-tests"
 SERVE_ADDRESS = "127.0.0.3"
 CLUSTER = f"""
 registers: {{count: 4, size: 256KiB}}
@@ -30,7 +34,12 @@ nodes:
 _INSIDE = "TESTS_OWN_NETWORK"
 
 
-class Stage:
+class InstrumentedCluster:
+    """Attaches sets to a running cluster, reads its logs, and runs commands against it.
+
+    Where a method takes `node`, None means the coordinator.
+    """
+
     def __init__(self, cluster):
         self.cluster = cluster
         self.attached = contextlib.ExitStack()
@@ -39,8 +48,11 @@ class Stage:
         return self.attached.enter_context(tw.connect(self.cluster.socket(node)))
 
     def attach(self, node, name, elements, ranks=1, **options):
-        """Each rank's (set, array): an equal part of one float32 tensor."""
-        client, made = self.connect(node), []
+        """Attaches a set whose ranks hold equal parts of one float32 tensor.
+
+        Returns a (tensor set, array) pair for each rank.
+        """
+        client, attached = self.connect(node), []
         for rank in range(ranks):
             device, size = f"cpu:{rank % 2}", elements // ranks
             array = client.empty((size,), np.float32, device=device)
@@ -48,14 +60,16 @@ class Stage:
             tensors = client.attach(
                 name, shards, rank=rank, world_size=ranks, device=device, **options
             )
-            made.append((tensors, array))
-        return made
+            attached.append((tensors, array))
+        return attached
 
     def log(self, node=None):
         lines = self.cluster.process(node).log.read_text().split("\n")[:-1]
         return [json.loads(line) for line in lines if line.startswith("{")]
 
     def logged(self, node, message, **fields):
+        """Waits for log records that start with `message` and have these fields."""
+
         def found():
             wanted = (entry for entry in self.log(node) if entry["message"].startswith(message))
             return [entry for entry in wanted if fields.items() <= entry.items()]
@@ -69,16 +83,17 @@ class Stage:
         return Address.parse(self.logged(node, "the trace port is open")[-1]["address"])
 
     def counted(self, node, counter, key):
-        """Waits for it to be above zero: a worker's counters come with its next heartbeat."""
+        """Waits until one value of a wait counter is above zero.
+
+        It has to wait because a worker's counters reach the agent only with the next heartbeat.
+        """
         address = self.http(node)
         eventually(lambda: wait_counters(address, TOKEN).get(counter, {}).get(key))
 
     def start(self, *words, **options):
-        command = [sys.executable, "-m", "tensorway", *map(str, words)]
         variables = {"TENSORWAY_TOKEN": TOKEN, "TENSORWAY_COORDINATOR": self.cluster.coordinator}
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
         environment = os.environ | variables | options.pop("env", {})
-        return subprocess.Popen(command, env=environment, text=True, **options)
+        return spawn(*words, env=environment, **options)
 
     def run(self, *words, status=0):
         with self.start(*words) as process:
@@ -91,20 +106,21 @@ class Stage:
 
 
 @contextlib.contextmanager
-def staged(folder, nodes=CLUSTER):
+def instrumented_cluster(folder, nodes=CLUSTER):
     (folder / "cluster.yaml").write_text(nodes)
     ports = ["--http=127.0.0.1:0", "--trace-port=0"]
     with tw.LocalCluster(
         folder / "cluster.yaml",
-        deadline=60,  # a worker that a test freezes is not given up
+        # This is long so that the cluster does not give up on a worker that a test freezes.
+        deadline=60,
         log_dir=folder,
         env={"TENSORWAY_TOKEN": TOKEN, "TENSORWAY_LOG_JSON": "1", "TENSORWAY_SAMPLE_NET": "1"},
         coordinator_args=ports,
         agent_args=dict.fromkeys(("trainer", "gateway", "serve"), ports),
     ) as cluster:
-        stage = Stage(cluster)
-        with stage.attached:
-            yield stage
+        rig = InstrumentedCluster(cluster)
+        with rig.attached:
+            yield rig
 
 
 def write(ranks, version):
@@ -114,12 +130,12 @@ def write(ranks, version):
 
 
 def row_of(text, word):
-    """The first line of a table that starts with `word`, with single spaces."""
+    """Returns the table's first line that starts with `word`, with its padding removed."""
     return next(" ".join(line.split()) for line in text.splitlines() if line.startswith(f"{word} "))
 
 
 def in_own_network(test):
-    """Runs the test again in a network namespace of its own, where it may spoil the loopback."""
+    """Makes a test run in a new network namespace, where it may slow or break loopback."""
 
     @functools.wraps(test)
     def run(**fixtures):
@@ -129,7 +145,7 @@ def in_own_network(test):
         unshare = ["unshare", "--map-root-user", "--net"]
         tools = all(map(shutil.which, ("unshare", "ip", "tc")))
         if not tools or subprocess.run([*unshare, "true"], capture_output=True).returncode:
-            pytest.skip("needs iproute2, and leave to make a network namespace")
+            pytest.skip("needs iproute2, and permission to make a network namespace")
         this_test = f"{test.__code__.co_filename}::{test.__name__}"
         done = subprocess.run(
             [*unshare, sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", this_test],

@@ -1,4 +1,7 @@
-"""The steps of a submitted job, after its plan: check, load, copy, save, finish."""
+"""Carries out a planned job, by sending requests to the agents and the coordinator.
+
+`submit` calls `check`, `load`, `copy`, `save` and `finish`, in that order.
+"""
 
 import secrets
 import time
@@ -18,8 +21,8 @@ from tensorway.protos.values_pb2 import Names
 _PROGRESS_SECONDS = 0.1
 
 
-class JobRun:
-    """A destination that fails is noted in `errors`, and the others go on."""
+class JobExecution:
+    """One job in progress. A destination that fails is noted in `errors`, and the others go on."""
 
     def __init__(self, problem: JobProblem, control: Control, calls: NodeCalls) -> None:
         self.errors: dict[str, TensorwayError] = {}
@@ -27,35 +30,37 @@ class JobRun:
         self._control = control
         self._calls = calls
         self._companions: dict[str, dict[str, bytes]] = {}
-        # Equal replicas may share a folder, so they share the id too.
-        save_ids = {(each.stanza, each.mesh): secrets.token_hex(8) for each in problem.made}
+        # Equal replicas may save to the same folder, so they must have the same save id.
+        save_ids = {(each.spec, each.mesh): secrets.token_hex(8) for each in problem.new_sets}
         self._parts = {
-            each.name: self._describe(each, save_ids[each.stanza, each.mesh])
-            for each in problem.made
+            each.name: self._describe(each, save_ids[each.spec, each.mesh])
+            for each in problem.new_sets
         }
 
     @property
-    def standing(self) -> list[JobSet]:
+    def remaining(self) -> list[JobSet]:
+        """The destinations that have not failed."""
         return [each for each in self._problem.destinations if each.name not in self.errors]
 
     def check(self) -> None:
-        """Everything that a node would refuse later."""
+        """Raises now, before anything is loaded, for whatever a node would refuse later."""
         attached = {each["name"] for each in self._control.status()["sets"]}
-        for each in self._problem.made:
+        for each in self._problem.new_sets:
             if each.name in attached:
-                raise each.stanza.fields["name"].error(
+                raise each.spec.fields["name"].error(
                     f"a set named {each.name!r} is already attached: use it by its name alone, "
                     "or free it with `tensorway release`"
                 )
-        requests = self._by_node(self._problem.made)
+        requests = self._by_node(self._problem.new_sets)
         replies = self._calls.ask({node: pb.Request(check=sets) for node, sets in requests.items()})
         self._check_memory(replies)
-        for each in self._problem.made:
+        for each in self._problem.new_sets:
             if each.save_model:
                 self._companions[each.name] = self._read_companions(each)
 
     def load(self) -> None:
-        requests = self._by_node(self._problem.made)
+        """Creates the job's sets and fills the source. It raises only if a source node fails."""
+        requests = self._by_node(self._problem.new_sets)
         replies = self._calls.ask_each({node: pb.Request(create=x) for node, x in requests.items()})
         for node in self._problem.source.nodes:
             if isinstance(reply := replies[node], TensorwayError):
@@ -65,14 +70,14 @@ class JobRun:
     def copy(
         self, verify: bool, timeout: float, show: Callable[[int, int], None]
     ) -> tuple[float, CopyResult]:
-        """The seconds from the request to the last byte, and what happened."""
-        names = [each.name for each in self.standing]
+        """Copies once. Returns the seconds from the request to the last byte, and the result."""
+        names = [each.name for each in self.remaining]
         started = time.perf_counter()
         transfer = self._control.copy(
             self._problem.source.name, names, hints=self._problem.hints, verify=verify
         )
         try:
-            _follow(transfer, timeout, show)
+            _wait_with_progress(transfer, timeout, show)
         finally:
             if not transfer.done():
                 transfer.cancel()
@@ -82,41 +87,50 @@ class JobRun:
         return seconds - result.verify_seconds, result
 
     def save(self) -> list[JobSet]:
-        """No file is replaced until every file of its set is written, on every node."""
-        candidates = (self._problem.source, *self.standing)
+        """Saves the sets that ask for it, and returns those that succeeded.
+
+        No file is replaced until all the files of its set are written on every node. Files left
+        from an earlier save are removed last.
+        """
+        candidates = (self._problem.source, *self.remaining)
         saving = [each for each in candidates if each.folders]
-        for config_from in {each.stanza.config_from for each in saving}:
-            group = [each for each in saving if each.stanza.config_from == config_from]
+        for config_from in {each.spec.config_from for each in saving}:
+            group = [each for each in saving if each.spec.config_from == config_from]
             requests = self._by_node(group)
             for each in group:
                 requests[each.nodes[0]].companions.update(self._companions.get(each.name, {}))
-            self._step(group, {node: pb.Request(stage=sets) for node, sets in requests.items()})
-        for step in ("commit", "prune"):
+            self._ask_nodes(
+                group, {node: pb.Request(stage=sets) for node, sets in requests.items()}
+            )
+        for action in ("commit", "prune"):
             saving = [each for each in saving if each.name not in self.errors]
             names = {
                 node: Names(names=[part.name for part in sets.sets])
                 for node, sets in self._by_node(saving).items()
             }
-            self._step(saving, {node: pb.Request(**{step: x}) for node, x in names.items()})  # type: ignore[arg-type]
+            self._ask_nodes(saving, {node: pb.Request(**{action: x}) for node, x in names.items()})  # type: ignore[arg-type]
         return [each for each in saving if each.name not in self.errors]
 
     def finish(self) -> list[str]:
-        """The names of the sets that stay. A job that reached no destination keeps nothing."""
-        standing = self.standing
-        keep = [each for each in (self._problem.source, *standing) if standing and each.stanza.keep]
+        """Frees the job's sets except those with `keep`, and returns the names of those.
+
+        If every destination has failed, nothing is kept.
+        """
+        remaining = self.remaining
+        keep = [each for each in (self._problem.source, *remaining) if remaining and each.spec.keep]
         self._note_failures(keep, self._calls.finish([each.name for each in keep]))
         return [each.name for each in keep if each.name not in self.errors]
 
-    def _describe(self, made: JobSet, save_id: str) -> dict[str, pb.Set]:
-        stanza = made.stanza
+    def _describe(self, job_set: JobSet, save_id: str) -> dict[str, pb.Set]:
+        spec = job_set.spec
         template = pb.Set(
-            save=made.save, save_model=made.save_model, save_id=save_id, cast=stanza.dtype
+            save=job_set.save, save_model=job_set.save_model, save_id=save_id, cast=spec.dtype
         )
-        if stanza.load:
-            template.load = stanza.load
-        elif stanza.tensors:
+        if spec.load:
+            template.load = spec.load
+        elif spec.tensors:
             template.pattern = True
-        return parts_by_node(self._problem.layouts[made.name], self._problem.topology, template)
+        return parts_by_node(self._problem.layouts[job_set.name], self._problem.topology, template)
 
     def _by_node(self, sets: Iterable[JobSet]) -> dict[str, pb.Sets]:
         requests: dict[str, pb.Sets] = {}
@@ -125,7 +139,7 @@ class JobRun:
                 requests.setdefault(node, pb.Sets()).sets.append(part)
         return requests
 
-    def _step(self, sets: list[JobSet], requests: dict[str, pb.Request]) -> None:
+    def _ask_nodes(self, sets: list[JobSet], requests: dict[str, pb.Request]) -> None:
         self._note_failures(sets, self._calls.ask_each(requests))
 
     def _note_failures(
@@ -138,7 +152,7 @@ class JobRun:
 
     def _check_memory(self, replies: dict[str, pb.Reply]) -> None:
         needed: Counter[str] = Counter()
-        for each in self._problem.made:
+        for each in self._problem.new_sets:
             layout = self._problem.layouts[each.name]
             for device, rank in zip(layout.devices, layout.ranks, strict=True):
                 needed[replies[device.node].machine] += 0 if device.is_gpu else rank.nbytes
@@ -149,18 +163,20 @@ class JobRun:
                     f"of node {node!r}, which has {format_size(reply.available_memory)} available"
                 )
 
-    def _read_companions(self, made: JobSet) -> dict[str, bytes]:
-        for other in self._problem.made:
-            if other.stanza is made.stanza and other.name in self._companions:
+    def _read_companions(self, job_set: JobSet) -> dict[str, bytes]:
+        for other in self._problem.new_sets:
+            if other.spec is job_set.spec and other.name in self._companions:
                 return self._companions[other.name]
-        source, stanza = self._problem.source, made.stanza
-        node = (made if stanza.config_from else source).nodes[0]
-        asked = pb.Inspect(path=stanza.config_from or source.stanza.load, companions=True)
-        with stanza.fields.get("config_from", stanza.fields["save_model"]).blamed():
+        source, spec = self._problem.source, job_set.spec
+        node = (job_set if spec.config_from else source).nodes[0]
+        asked = pb.Inspect(path=spec.config_from or source.spec.load, companions=True)
+        with spec.fields.get("config_from", spec.fields["save_model"]).locating_errors():
             return dict(self._calls.ask({node: pb.Request(inspect=asked)})[node].companions)
 
 
-def _follow(transfer: Transfer, timeout: float, show: Callable[[int, int], None]) -> None:
+def _wait_with_progress(
+    transfer: Transfer, timeout: float, show: Callable[[int, int], None]
+) -> None:
     deadline = time.monotonic() + timeout
     while not transfer.done():
         try:

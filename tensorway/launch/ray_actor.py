@@ -1,4 +1,7 @@
-"""The Ray actor that runs one daemon, and ends with it so that Ray starts both again."""
+"""The Ray actor that runs one daemon for `RayCluster`.
+
+When the daemon dies, the actor exits too, so that Ray restarts the actor and with it the daemon.
+"""
 
 import os
 import shutil
@@ -16,16 +19,21 @@ from tensorway.launch.places import make_scratch
 from tensorway.launch.token import token_environment
 
 ENVIRONMENT = {
-    # The actor asks for no GPU, yet its agent serves them all.
+    # The actor reserves no GPU, so Ray would hide them all. Its agent must see every one.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-    # Ray's SIGKILL would leave the daemon's files behind. It stops by itself when the actor ends.
+    # Ray would kill the daemon with SIGKILL, which leaves its files behind. Left alone, the daemon
+    # cleans up and stops when the actor ends.
     "RAY_kill_child_processes_on_worker_exit": "0",
 }
 _RETRY_SECONDS = 2.0
 
 
-class Keeper:
-    """The token comes as an argument: Ray logs a runtime_env, and puts it on command lines."""
+class DaemonActor:
+    """Starts the daemon, and waits in its constructor until the daemon is ready.
+
+    The token is an argument rather than part of the runtime_env, because Ray logs a runtime_env and
+    puts it on command lines.
+    """
 
     def __init__(
         self,
@@ -39,8 +47,9 @@ class Keeper:
         self._scratch = make_scratch()
         self._daemon: Daemon | None = None
         self._closing = threading.Event()
-        self._answer: str | TensorwayError
-        # Ray never restarts an actor whose constructor raises.
+        self._address_or_error: str | TensorwayError
+        # Ray never restarts an actor whose constructor raises, so an error is kept for `where` to
+        # return.
         try:
             if socket_name is not None:
                 arguments = [*arguments, f"--socket={default_socket(socket_name)}"]
@@ -48,20 +57,23 @@ class Keeper:
             log.parent.mkdir(parents=True, exist_ok=True)
             env = token_environment(access.token)
             self._daemon = Daemon(label, arguments, log, env=env, scratch=self._scratch)
-            self._answer = self._daemon.wait_ready(timeout)
+            self._address_or_error = self._daemon.wait_ready(timeout)
         except TensorwayError as error:
-            self._answer = error
+            self._address_or_error = error
         except OSError as error:
-            self._answer = TensorwayError(f"{label} did not start: {error}")
-        if isinstance(self._answer, TensorwayError):
+            self._address_or_error = TensorwayError(f"{label} did not start: {error}")
+        if isinstance(self._address_or_error, TensorwayError):
             self._clean_up()
         threading.Thread(target=self._end_with_daemon, daemon=True).start()
 
     def where(self) -> str | TensorwayError:
-        """The daemon's address or socket, or why it did not start."""
-        if isinstance(self._answer, str) and not self._is_running():
-            self._exit()  # Ray asks the next incarnation
-        return self._answer
+        """Returns the daemon's address or socket path, or the error that kept it from starting.
+
+        Clients call this by name, including those of earlier releases.
+        """
+        if isinstance(self._address_or_error, str) and not self._is_running():
+            self._exit()  # Ray restarts the actor and repeats this call.
+        return self._address_or_error
 
     def stop(self) -> None:
         self._closing.set()
@@ -71,7 +83,7 @@ class Keeper:
         return self._daemon is not None and self._daemon.returncode is None
 
     def _end_with_daemon(self) -> None:
-        if isinstance(self._answer, TensorwayError):
+        if isinstance(self._address_or_error, TensorwayError):
             self._closing.wait(_RETRY_SECONDS)
         else:
             while self._is_running():
@@ -81,16 +93,16 @@ class Keeper:
 
     def _exit(self) -> None:
         try:
-            print(f"tensorway: {self._last_words()}", file=sys.stderr, flush=True)
+            print(f"tensorway: {self._exit_message()}", file=sys.stderr, flush=True)
             self._clean_up()
         finally:
             os._exit(1)
 
-    def _last_words(self) -> str:
-        if self._daemon is None or isinstance(self._answer, TensorwayError):
-            return str(self._answer)
-        ending = self._daemon.log.read_bytes()[-2000:].decode(errors="replace")
-        return f"{self._daemon.label} ended with status {self._daemon.returncode}\n{ending}"
+    def _exit_message(self) -> str:
+        if self._daemon is None or isinstance(self._address_or_error, TensorwayError):
+            return str(self._address_or_error)
+        log_tail = self._daemon.log.read_bytes()[-2000:].decode(errors="replace")
+        return f"{self._daemon.label} ended with status {self._daemon.returncode}\n{log_tail}"
 
     def _clean_up(self) -> None:
         if self._daemon is not None:
