@@ -75,10 +75,9 @@ class Install:
     def check_runs(self, *pids):
         lines = (self._site / "origins").read_text().splitlines()
         origins = dict(line.split(" ", 1) for line in lines)
-        assert {str(pid) for pid in pids} <= origins.keys()
-        assert [
-            each for each in origins.values() if not Path(each).is_relative_to(self._home)
-        ] == []
+        assert {str(pid) for pid in pids} <= origins.keys(), "a process did not say what it runs"
+        strays = {each for each in origins.values() if not Path(each).is_relative_to(self._home)}
+        assert not strays, f"a process of release {self.release} ran {strays}"
 
     def check_runs_with_children(self, process):
         children = psutil.Process(process.pid).children(recursive=True)
