@@ -30,6 +30,16 @@ def modules_by_folder():
     return folders
 
 
+def imports_of_tests():
+    """Yields each file of the tests with each dotted name that it imports."""
+    for file in (ROOT / "tests").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for alias in node.names:
+                    yield file.relative_to(ROOT).as_posix(), prefix + alias.name
+
+
 def test_every_folder_says_what_lives_there():
     files = [ROOT / folder / "__init__.py" for folder in modules_by_folder()]
     assert [
@@ -45,6 +55,16 @@ def test_no_folder_has_many_more_than_a_dozen_modules():
         for folder, names in modules_by_folder().items()
     }
     assert {folder: count for folder, count in counts.items() if count > MOST_MODULES} == {}
+
+
+def test_no_test_imports_another_test_or_a_conftest():
+    imports = list(imports_of_tests())
+    assert ("tests/test_layout.py", "rigs.sets") in imports
+    assert [
+        (file, name)
+        for file, name in imports
+        if any(part == "conftest" or part.startswith("test_") for part in name.split("."))
+    ] == []
 
 
 def test_pytest_explains_failed_assertions_in_the_rigs():
