@@ -6,7 +6,7 @@ STUB_TOOLS := grpcio-tools==1.62.3
 RELEASED := 6c798fc9055293e93bddbeeabc5d51e09e63d0ef
 KERNEL := $(wildcard setup.py backends/kernel/*.c backends/kernel/*.h)
 # These depend on deadlines or link speeds, and load the machine, so they get it to themselves.
-TIMED_TESTS := tests/faults/test_chaos.py tests/faults/test_crowds.py \
+TIMED_TESTS := tests/faults/test_chaos.py tests/faults/test_many_clients.py \
 	tests/telemetry/test_diagnosis.py tests/planner/test_execution.py
 PYTEST_IN_PAIRS := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(TIMED_TESTS:%=--ignore=%)
 # Only what is imported gets compiled, and once: tests start hundreds of processes.

@@ -16,7 +16,7 @@ from tensorway.backends.threads import ThreadPool
 from tensorway.backends.transport import DataTransport
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.plans.program import NodePlan
-from tensorway.core.plans.run import Outcome, Progress
+from tensorway.core.plans.run import Progress, RunResult
 from tensorway.core.tensors.region import Region
 
 CLOSE_SECONDS = 5.0  # how long `close` waits for runs to end
@@ -122,7 +122,7 @@ class BaseBackend(ABC, Generic[Memory, Prepared]):
             raise TensorwayError("the worker has not loaded the plan")
         return loaded
 
-    def _end(self, attempt: int, done: Callable[[Outcome], None], outcome: Outcome) -> None:
+    def _end(self, attempt: int, done: Callable[[RunResult], None], outcome: RunResult) -> None:
         with self._run_ended:
             del self._runs[attempt]
             self._run_ended.notify()

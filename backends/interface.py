@@ -12,7 +12,7 @@ from typing import Protocol
 from tensorway.core.cluster.topology import Node
 from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.program import NodePlan
-from tensorway.core.plans.run import Outcome, Progress, Run
+from tensorway.core.plans.run import Progress, Run, RunResult
 from tensorway.core.tensors.layout import RankLayout
 from tensorway.core.tensors.memory_map import MemoryMap
 from tensorway.core.tensors.region import Region
@@ -70,7 +70,7 @@ class Backend(Protocol):
     def unload(self, plan_id: bytes) -> None:
         """Forgets a plan. Runs of it that have already started continue."""
 
-    def start(self, run: Run, done: Callable[[Outcome], None]) -> None:
+    def start(self, run: Run, done: Callable[[RunResult], None]) -> None:
         """Starts a run beside any others. `done` is called exactly once, from any thread.
 
         A peer may start its own run sooner or later. A run that waits for a peer ends when their

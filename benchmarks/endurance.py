@@ -28,8 +28,8 @@ from rigs.many_clients import (
     local_cluster,
     require,
 )
-from tensorway.client.control import Control
-from tensorway.core.system.access import Access
+from tensorway.client.control import CoordinatorSession
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address
 from tensorway.launch import daemon
 
@@ -102,7 +102,7 @@ def many_clients(cluster: tw.LocalCluster, rounds: int = 10) -> list[Result]:
 
 
 @contextlib.contextmanager
-def planning(cluster: tw.LocalCluster, control: Control) -> Iterator[list[bool]]:
+def planning(cluster: tw.LocalCluster, control: CoordinatorSession) -> Iterator[list[bool]]:
     """Keeps the planner busy. Yields a list of samples, each true if a plan was being made."""
 
     def ask() -> None:
@@ -137,7 +137,9 @@ def onboard_many_nodes(cluster: tw.LocalCluster) -> list[Result]:
     env = {"TENSORWAY_TOKEN": TOKEN}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        control = stack.enter_context(Control(Address.parse(cluster.coordinator), Access(TOKEN)))
+        control = stack.enter_context(
+            CoordinatorSession(Address.parse(cluster.coordinator), Credentials(TOKEN))
+        )
         samples = stack.enter_context(planning(cluster, control))
         started, agents, fakes = time.monotonic(), [], []
         stack.callback(daemon.stop, agents)

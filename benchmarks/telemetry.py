@@ -20,8 +20,8 @@ import numpy as np
 
 import tensorway as tw
 from benchmarks.report import Result, show
-from tensorway.client.control import Control
-from tensorway.core.system.access import Access
+from tensorway.client.control import CoordinatorSession
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address
 
 BYTES = 32 << 20
@@ -57,7 +57,7 @@ class _ModeSwitch:
 
 
 @contextlib.contextmanager
-def _cluster(register: str) -> Iterator[tuple[Control, _ModeSwitch]]:
+def _cluster(register: str) -> Iterator[tuple[CoordinatorSession, _ModeSwitch]]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         path = str(folder / "switch")
@@ -77,7 +77,9 @@ def _cluster(register: str) -> Iterator[tuple[Control, _ModeSwitch]]:
             array = client.empty((BYTES,), np.uint8, device="cpu:0")
             with client.attach(node, {"w": array}).write(version=1):
                 array[:] = 1
-        control = stack.enter_context(Control(Address.parse(cluster.coordinator), Access.load()))
+        control = stack.enter_context(
+            CoordinatorSession(Address.parse(cluster.coordinator), Credentials.load())
+        )
         yield control, _ModeSwitch(listener, stack)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tensorway.core.cluster.declared import Cluster
 from tensorway.core.deadlines import DEFAULT_DEADLINE
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import LOOPBACK, Address
 
 DEFAULT_LISTEN = Address(LOOPBACK, 7450)
@@ -17,4 +17,4 @@ class CoordinatorConfig:
     http: Address | None = None
     trace: Address | None = None
     deadline: float = DEFAULT_DEADLINE  # agents are told it at onboarding
-    access: Access = field(default_factory=Access)
+    access: Credentials = field(default_factory=Credentials)

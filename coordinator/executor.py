@@ -12,7 +12,7 @@ import threading
 import time
 from concurrent.futures import Future
 
-from tensorway.coordinator.peer import Asker, Peer
+from tensorway.coordinator.peer import Peer, Requester
 from tensorway.coordinator.planning.planning import Planning
 from tensorway.coordinator.registry.nodes import NodeRecord, Nodes
 from tensorway.coordinator.registry.sets import RankRecord, Sets
@@ -54,7 +54,7 @@ class Executor:
         self._started_at = time.monotonic()
         self._paused_until = 0.0
         self._draining: Future[None] | None = None
-        self._acknowledge: list[Asker] = []
+        self._acknowledge: list[Requester] = []
 
     @property
     def backlog(self) -> int:
@@ -179,7 +179,7 @@ class Executor:
             self._scheduler.tags.forget(rank.owner.name)
 
     def _report(self, peer: Peer, report: pb.Report) -> None:
-        asker = Asker(peer, report.id or report.request.id)
+        requester = Requester(peer, report.id or report.request.id)
         try:
             record = self._nodes.of(peer)
             if report.HasField("request") and (record is not None or not peer.node):
@@ -187,11 +187,11 @@ class Executor:
             elif record is not None:
                 self._node_report(record, report)
                 if report.id:
-                    self._acknowledge.append(asker)
+                    self._acknowledge.append(requester)
         except Exception as error:
             if not isinstance(error, TensorwayError):
                 log.exception("a report could not be handled", extra={"node": peer.node})
-            asker.fail(error)
+            requester.fail(error)
 
     def _node_report(self, record: NodeRecord, report: pb.Report) -> None:
         node, attempts = record.node.name, self._scheduler.attempts

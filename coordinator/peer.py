@@ -31,7 +31,7 @@ class Peer:
             self.outbox.put(command)
 
 
-class Asker(NamedTuple):
+class Requester(NamedTuple):
     """One request of one peer: where its reply goes."""
 
     peer: Peer

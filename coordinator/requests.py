@@ -6,7 +6,7 @@ The Executor passes each request here. A copy is only recorded: the scheduler st
 import json
 from dataclasses import dataclass
 
-from tensorway.coordinator.peer import Asker, Peer
+from tensorway.coordinator.peer import Peer, Requester
 from tensorway.coordinator.planning.planning import Planning
 from tensorway.coordinator.registry.nodes import Nodes
 from tensorway.coordinator.registry.sets import Sets
@@ -26,37 +26,37 @@ class Requests:
     scheduler: Scheduler
 
     def handle(self, peer: Peer, request: pb.Request) -> None:
-        asker = Asker(peer, request.id)
+        requester = Requester(peer, request.id)
         match request.WhichOneof("kind"):
             case "copy":
-                self._copy(asker, request.copy)
+                self._copy(requester, request.copy)
             case "cancel":
-                self.cancel(Asker(peer, request.cancel), CancelledError("it was cancelled"))
+                self.cancel(Requester(peer, request.cancel), CancelledError("it was cancelled"))
             case "inspect":
-                asker.reply(pb.Reply(progress=self._inspect(Asker(peer, request.inspect))))
+                requester.reply(pb.Reply(progress=self._inspect(Requester(peer, request.inspect))))
             case "ready":
                 self.scheduler.tags.mark_ready(request.ready)
             case "await_tag":
-                self.scheduler.tags.wait(asker, request.await_tag)
+                self.scheduler.tags.wait(requester, request.await_tag)
             case "describe":
-                asker.reply(self._describe(request.describe))
+                requester.reply(self._describe(request.describe))
             case "topology":
-                asker.reply(pb.Reply(topology=encode_topology(self.planning.planner.topology)))
+                requester.reply(pb.Reply(topology=encode_topology(self.planning.planner.topology)))
             case "status":
                 parts = self.nodes, self.sets, self.scheduler.transfers, self.planning
-                asker.reply(pb.Reply(payload=json.dumps(describe_cluster(*parts)).encode()))
+                requester.reply(pb.Reply(payload=json.dumps(describe_cluster(*parts)).encode()))
             case _:
                 raise InputError("this coordinator does not know that request: upgrade it")
 
-    def cancel(self, asker: Asker, error: TensorwayError) -> None:
+    def cancel(self, requester: Requester, error: TensorwayError) -> None:
         scheduler = self.scheduler
-        scheduler.tags.stop_waiting(asker, error)
-        if (transfer := scheduler.transfers.by_asker.get(asker)) is None:
+        scheduler.tags.stop_waiting(requester, error)
+        if (transfer := scheduler.transfers.by_requester.get(requester)) is None:
             return
         destination = self.sets.attached.get(transfer.deliveries[0].destination)
-        if destination is not None and 1 < len(transfer.askers) < destination.world_size:
+        if destination is not None and 1 < len(transfer.requesters) < destination.world_size:
             # Some ranks have not called pull yet, so only this rank's call is withdrawn.
-            rank = next(rank for rank, each in transfer.askers.items() if each == asker)
+            rank = next(rank for rank, each in transfer.requesters.items() if each == requester)
             scheduler.transfers.dismiss(transfer, rank, pb.Reply(error=encode_error(error)))
             return
         for delivery in transfer.deliveries:
@@ -64,13 +64,16 @@ class Requests:
 
     def drop(self, peer: Peer, error: TensorwayError) -> None:
         """Cancels the requests of a peer that has gone, since nobody would hear the replies."""
-        for asker in [*self.scheduler.transfers.by_asker, *self.scheduler.tags.askers()]:
-            if asker.peer is peer:
-                self.cancel(asker, error)
+        for requester in [
+            *self.scheduler.transfers.by_requester,
+            *self.scheduler.tags.requesters(),
+        ]:
+            if requester.peer is peer:
+                self.cancel(requester, error)
 
-    def _copy(self, asker: Asker, request: pb.Copy) -> None:
+    def _copy(self, requester: Requester, request: pb.Copy) -> None:
         scheduler = self.scheduler
-        if scheduler.transfers.is_repeat(asker):
+        if scheduler.transfers.is_repeat(requester):
             return
         names = [destination.set for destination in request.destinations]
         if not names or len(set(names)) < len(names):
@@ -78,19 +81,19 @@ class Requests:
         if request.HasField("pulling_rank"):
             if (destination := self.sets.attached.get(names[0])) is None or request.tag:
                 raise InputError(f"{names[0]} is not attached")
-            scheduler.pulls.add(asker, request, destination)
+            scheduler.pulls.add(requester, request, destination)
             return
         if request.tag:
             scheduler.tags.check_free(request)
         transfer = scheduler.transfers.open(request)
-        scheduler.transfers.join(transfer, asker, 0)
+        scheduler.transfers.join(transfer, requester, 0)
         for delivery in transfer.deliveries if request.tag else ():
             scheduler.tags.add_delivery(delivery)
 
-    def _inspect(self, asker: Asker) -> pb.Progress:
-        if (transfer := self.scheduler.transfers.by_asker.get(asker)) is not None:
+    def _inspect(self, requester: Requester) -> pb.Progress:
+        if (transfer := self.scheduler.transfers.by_requester.get(requester)) is not None:
             return transfer.progress()
-        return self.scheduler.tags.explain(asker) or pb.Progress()
+        return self.scheduler.tags.explain(requester) or pb.Progress()
 
     def _describe(self, name: str) -> pb.Reply:
         if (record := self.sets.attached.get(name)) is None:

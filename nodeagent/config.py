@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tensorway.core.cluster.declared import Cluster
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address
 
 
@@ -25,4 +25,4 @@ class AgentConfig:
     address: str | None = None
     http: Address | None = None
     trace: Address | None = None
-    access: Access = field(default_factory=Access)
+    access: Credentials = field(default_factory=Credentials)

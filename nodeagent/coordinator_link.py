@@ -168,7 +168,7 @@ class CoordinatorLink:
                 response.incarnation == self._coordinator,
                 response.incarnation,
             )
-            self.deadlines.follow(response.deadline)
+            self.deadlines.update(response.deadline)
             self._renew(time.monotonic())
             self._failures = 0
             self.up.set()

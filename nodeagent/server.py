@@ -19,7 +19,7 @@ from tensorway.nodeagent.coordinator_link import CoordinatorLink
 from tensorway.nodeagent.hardware.discovery import declared_node, with_addresses, with_devices
 from tensorway.nodeagent.jobs.host import JobHost
 from tensorway.protos.coordinator_pb2 import DescribeNodeResponse
-from tensorway.telemetry.instruments import Children, Instruments
+from tensorway.telemetry.instruments import Instruments, WorkerTelemetry
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ class _DeferredWorkers:
     for its coordinator.
     """
 
-    workers: Children | None = None
+    workers: WorkerTelemetry | None = None
 
     def counters(self) -> Sequence[Mapping[str, Mapping[str, int]]]:
         return self.workers.counters() if self.workers else []

@@ -8,7 +8,7 @@ the pieces that they use.
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.cluster.topology import Transport
+from tensorway.core.cluster.topology import TransportKind
 from tensorway.core.plans.program import (
     STAGE,
     STEP,
@@ -191,7 +191,7 @@ class _Writer:
         rest = (table.transport, table.out_port, table.in_port, table.stripe)
         columns = (peers, outgoing, *(column[channel] for column in rest))
         ids, network_of = self._devices.ids, self._network_of
-        kinds = {int(transport): transport for transport in Transport}
+        kinds = {int(transport): transport for transport in TransportKind}
         return tuple(
             Channel(ids[peer], out, kinds[kind], network_of[first], network_of[last], stripe)
             for peer, out, kind, first, last, stripe in zip(

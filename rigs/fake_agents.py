@@ -14,7 +14,7 @@ import grpc
 from tensorway.core.cluster.registers import DEFAULT_REGISTERS
 from tensorway.core.cluster.topology import Device, Node
 from tensorway.core.deadlines import Deadlines
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.values import encode_node
@@ -25,7 +25,7 @@ _DEVICES = tuple(Device(f"cpu:{number}", DEFAULT_REGISTERS) for number in range(
 
 
 async def fake_agent(coordinator: Address, name: str, onboarded: asyncio.Future[None]) -> None:
-    access = Access.load()
+    access = Credentials.load()
     async with open_channel(coordinator, access, grpc.aio) as channel:
         stub, metadata = CoordinatorStub(channel), call_metadata(access)
         request = pb.OnboardNodeAgentRequest(

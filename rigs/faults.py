@@ -14,12 +14,12 @@ import pytest
 
 import tensorway as tw
 from rigs.chaos import checked_rank
+from rigs.chaos.processes import workers_of
 from rigs.chaos.remote_rank import RemoteRank
-from rigs.chaos.stage import workers_of
 from rigs.commands import eventually
-from rigs.sets import WAIT, Group
-from tensorway.client.control import Control
-from tensorway.core.system.access import Access
+from rigs.sets import WAIT, AttachedSet
+from tensorway.client.control import CoordinatorSession
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import LOOPBACK, Address
 
 DEADLINE = 2.0
@@ -55,11 +55,11 @@ class TcpProxy:
     def cut(self):
         self._is_open.clear()
 
-    def mend(self):
+    def restore(self):
         self._is_open.set()
 
     def close(self):
-        self.mend()
+        self.restore()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
@@ -89,18 +89,18 @@ class TcpProxy:
             sink.shutdown(socket.SHUT_RDWR)
 
 
-class Rig(tw.LocalCluster):
-    """The agents of the `wired` nodes reach the coordinator through a `TcpProxy`."""
+class FaultyCluster(tw.LocalCluster):
+    """The agents of the `proxied` nodes reach the coordinator through a `TcpProxy`."""
 
-    def __init__(self, folder, text, wired=(), access=None, agent_args=(), **options):
-        self.wires = {node: TcpProxy(lambda: Address.parse(self.coordinator)) for node in wired}
-        self.access = access or Access()
+    def __init__(self, folder, text, proxied=(), access=None, agent_args=(), **options):
+        self.proxies = {node: TcpProxy(lambda: Address.parse(self.coordinator)) for node in proxied}
+        self.access = access or Credentials()
         self._test = contextlib.ExitStack()
         self._undo = contextlib.ExitStack()
         self.file = folder / "cluster.yaml"
         self.file.write_text(text)
         arguments = {node: list(each) for node, each in dict(agent_args).items()}
-        for node, wire in self.wires.items():
+        for node, wire in self.proxies.items():
             arguments.setdefault(node, []).append(f"--coordinator={wire.address}")
         options = {"deadline": DEADLINE, "log_dir": folder} | options
         super().__init__(self.file, agent_args=arguments, **options)
@@ -110,11 +110,11 @@ class Rig(tw.LocalCluster):
         self._undo.close()
         self._test.close()
         super().close()
-        while self.wires:
-            self.wires.popitem()[1].close()
+        while self.proxies:
+            self.proxies.popitem()[1].close()
 
     def control(self):
-        return Control(Address.parse(self.coordinator), self.access, WAIT)
+        return CoordinatorSession(Address.parse(self.coordinator), self.access, WAIT)
 
     def status(self):
         with self.control() as control:
@@ -128,7 +128,7 @@ class Rig(tw.LocalCluster):
 
     def group(self, node, name, version=None, **options):
         """Attaches a uniquely named set on a new client, and writes `version` if given one."""
-        group = Group(self.client(node), unique(name), weights(0), **options)
+        group = AttachedSet(self.client(node), unique(name), weights(0), **options)
         if version is not None:
             group.write(version, weights(version))
         return group
@@ -139,14 +139,14 @@ class Rig(tw.LocalCluster):
         self._test.enter_context(remote).call("attach")
         return remote
 
-    def strike(self, act, part, node=None):
+    def inject(self, act, part, node=None):
         """Injects a fault on `node`, or on the coordinator if there is none.
 
         The part "node" means both the agent and its worker.
         """
         if act == "cut":
-            self.wires[node].cut()
-            self._undo.callback(self.wires[node].mend)
+            self.proxies[node].cut()
+            self._undo.callback(self.proxies[node].mend)
             return
         pid = self.process(node).pid
         workers = self._workers[node] if part in ("worker", "node") else []
@@ -161,12 +161,12 @@ class Rig(tw.LocalCluster):
         if act == "freeze":
             self._undo.callback(_resume, process)
 
-    def heal(self):
+    def undo_faults(self):
         self._undo.close()
         eventually(lambda: self.ready_nodes() >= set(self.nodes), WAIT)
 
     def end_test(self):
-        self.heal()
+        self.undo_faults()
         self._test.close()
         self._find_workers()
 
@@ -186,7 +186,7 @@ def unique(name):
     return f"{name}-{secrets.token_hex(3)}"
 
 
-def under_way(transfer, *arrays):
+def wait_until_copying(transfer, *arrays):
     """Returns once the first bytes have changed each of these arrays of zeros."""
     until = time.monotonic() + WAIT
     while not all(np.any(array[:, 1]) for array in arrays):

@@ -15,7 +15,7 @@ def chunk(size, parts, index):
     return slice(min(index * step, size), min((index + 1) * step, size))
 
 
-class Group:
+class AttachedSet:
     """`ranks` ranks that split each of `wholes` along `dim`. They start as zeros."""
 
     def __init__(self, client, name, wholes, ranks=1, dim=0, dtype=None, shared=True, **options):

@@ -17,7 +17,7 @@ from tensorway.backends.gpu.steps.slice_size import SliceSizer
 from tensorway.backends.gpu.steps.slots import GpuSlot, SlotRing
 from tensorway.backends.gpu.steps.tcp import TcpReceive, TcpSend
 from tensorway.backends.kernel.table import checked_pages
-from tensorway.core.cluster.topology import Transport
+from tensorway.core.cluster.topology import TransportKind
 from tensorway.core.errors import InputError
 from tensorway.core.plans.program import Op, Program, Role, chunk_order
 from tensorway.memory.cuda_driver import call
@@ -25,10 +25,10 @@ from tensorway.memory.cuda_driver import call
 # With two streams, one can pack or unpack while the other is sending or receiving.
 _STREAMS_PER_LANE = 2
 _STEP_TYPES: dict[tuple[int, int], Callable[[StepSpec], GpuStep]] = {
-    (Op.SEND, Transport.NCCL): NcclSend,
-    (Op.RECEIVE, Transport.NCCL): NcclReceive,
-    (Op.SEND, Transport.TCP): TcpSend,
-    (Op.RECEIVE, Transport.TCP): TcpReceive,
+    (Op.SEND, TransportKind.NCCL): NcclSend,
+    (Op.RECEIVE, TransportKind.NCCL): NcclReceive,
+    (Op.SEND, TransportKind.TCP): TcpSend,
+    (Op.RECEIVE, TransportKind.TCP): TcpReceive,
 }
 
 
@@ -111,7 +111,7 @@ class StepAssembly:
         tcp_lanes = {
             row.lane
             for row in program.step_rows
-            if row.channel >= 0 and program.channels[row.channel].transport is Transport.TCP
+            if row.channel >= 0 and program.channels[row.channel].transport is TransportKind.TCP
         }
         for number, lane in enumerate(program.lanes):
             streams = [self._stream() for _ in range(min(lane.slot_count, _STREAMS_PER_LANE))]

@@ -23,7 +23,7 @@ from tensorway.backends.interface import BackendConfig
 from tensorway.backends.kernel.build import MappedRank
 from tensorway.backends.transport import DataTransport
 from tensorway.core.cluster.topology import DeviceId
-from tensorway.core.plans.run import Outcome, Run
+from tensorway.core.plans.run import Run, RunResult
 from tensorway.core.tensors.layout import RankLayout
 from tensorway.core.tensors.memory_map import MemoryMap
 from tensorway.core.tensors.region import Region
@@ -49,7 +49,7 @@ class GpuBackend(BaseBackend[MappedRank, PreparedProgram]):
         self._gpu.bind()
         self._memories[memory_id] = self._mappings.map(layout, memory)
 
-    def start(self, run: Run, done: Callable[[Outcome], None]) -> None:
+    def start(self, run: Run, done: Callable[[RunResult], None]) -> None:
         state = RunState(self._gpu, self._device, run, self._lease)
         active = self._runs[run.attempt] = GpuRun(self._engine.context, state)
         self._engine.add(active, partial(self._end, run.attempt, done))

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable
 
 from tensorway.backends.gpu.device.gpu import CudaDevice
-from tensorway.backends.gpu.nccl.pairs import PairPool
+from tensorway.backends.gpu.nccl.pool import PairPool
 from tensorway.backends.gpu.run import GpuContext, GpuRun
 from tensorway.backends.gpu.steps.slice_size import SMALLEST_ON_A_GPU, SliceSizer
 from tensorway.backends.interface import BackendConfig
@@ -22,7 +22,7 @@ from tensorway.backends.threads import ThreadPool
 from tensorway.backends.transport import DataTransport
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import CancelledError
-from tensorway.core.plans.run import Outcome
+from tensorway.core.plans.run import RunResult
 
 _CHECK_SECONDS = 0.05
 _LONGEST_POLL = 0.001
@@ -49,7 +49,7 @@ class GpuEngine:
             timeout,
             self.call_soon,
         )
-        self._runs: dict[GpuRun, Callable[[Outcome], None]] = {}
+        self._runs: dict[GpuRun, Callable[[RunResult], None]] = {}
         self._dirty_at = self._checked_at = time.monotonic()
         self._is_closing = False
         self._aborts: list[threading.Thread] = []
@@ -61,7 +61,7 @@ class GpuEngine:
         self._calls.append(function)
         os.eventfd_write(self._wakeup, 1)
 
-    def add(self, active: GpuRun, done: Callable[[Outcome], None]) -> None:
+    def add(self, active: GpuRun, done: Callable[[RunResult], None]) -> None:
         self.call_soon(lambda: self._runs.__setitem__(active, done))
 
     def close(self, timeout: float) -> bool:

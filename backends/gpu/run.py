@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tensorway.backends.gpu.assembly import PreparedProgram, StepAssembly
 from tensorway.backends.gpu.nccl.control import GpuPair, MessageKind
-from tensorway.backends.gpu.nccl.pairs import PairPool
+from tensorway.backends.gpu.nccl.pool import PairPool
 from tensorway.backends.gpu.nccl.steps import NcclSend, NcclStep
 from tensorway.backends.gpu.steps.base import GpuStep, RunState
 from tensorway.backends.gpu.steps.slice_size import SliceSizer
@@ -22,8 +22,8 @@ from tensorway.backends.threads import ThreadPool
 from tensorway.backends.transport import DataTransport
 from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.program import Channel, Chunk, Program, chunk_order
-from tensorway.core.plans.run import Outcome, Progress
-from tensorway.memory.cuda_driver import CudaError, has_happened
+from tensorway.core.plans.run import Progress, RunResult
+from tensorway.memory.cuda_driver import CudaError, event_completed
 
 # A failed run lets its last NCCL batches finish, so that their communicators need not be aborted.
 # It waits this share of the link timeout for a peer that does not answer, and the second share for
@@ -99,7 +99,7 @@ class GpuRun:
         peers = tuple(dict.fromkeys((*waiting, *self._tcp.waiting_for)))
         return Progress(self._written(), self.state.moved + self._tcp.moved, peers)
 
-    def end(self) -> Outcome:
+    def end(self) -> RunResult:
         state, sent = self.state, Counter(self._tcp.sent)
         for step in self._nccl_steps:
             self._context.pairs.detach(step)
@@ -110,7 +110,7 @@ class GpuRun:
             ring.end_wait()
         self._assembly.release()
         self._tcp.close(state.error is None)
-        return Outcome(state.error, dict(+sent), self._written())
+        return RunResult(state.error, dict(+sent), self._written())
 
     def _written(self) -> int:
         return sum(step.written for step in self._assembly.steps)
@@ -168,7 +168,7 @@ class GpuRun:
         # new event on every stream.
         if self._fence is None:
             self._fence = [self.state.gpu.record(stream) for stream in self._assembly.streams]
-        if is_over := all(map(has_happened, self._fence)):
+        if is_over := all(map(event_completed, self._fence)):
             self.state.gpu.return_events(self._fence)
         return is_over
 

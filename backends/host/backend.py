@@ -16,7 +16,7 @@ from tensorway.backends.interface import BackendConfig
 from tensorway.backends.kernel.checksum import checksum, locate_region
 from tensorway.backends.threads import ThreadPool
 from tensorway.backends.transport import DataTransport
-from tensorway.core.plans.run import Outcome, Run
+from tensorway.core.plans.run import Run, RunResult
 from tensorway.core.tensors.layout import RankLayout
 from tensorway.core.tensors.memory_map import MemoryMap
 from tensorway.core.tensors.region import Region
@@ -44,7 +44,7 @@ class HostBackend(BaseBackend[MappedSegments, PreparedPlan]):
         self._memories[memory_id] = mapped
         self._threads.submit(mapped.fault_in)
 
-    def start(self, run: Run, done: Callable[[Outcome], None]) -> None:
+    def start(self, run: Run, done: Callable[[RunResult], None]) -> None:
         active = self._runs[run.attempt] = HostRun(
             self._context, run, partial(self._end, run.attempt, done)
         )
@@ -60,7 +60,7 @@ class HostBackend(BaseBackend[MappedSegments, PreparedPlan]):
         try:
             self._threads.submit(begin)
         except RuntimeError as error:
-            self._end(run.attempt, done, Outcome(error, {}, 0))
+            self._end(run.attempt, done, RunResult(error, {}, 0))
 
     def _prepare(self, loaded: LoadedPlan[PreparedPlan], run: Run) -> PreparedPlan:
         prepared = PreparedPlan(

@@ -21,7 +21,7 @@ from tensorway.backends.kernel.stream import CACHED_BYTES, HostStream
 from tensorway.backends.kernel.table import CopyTable
 from tensorway.backends.threads import Task, ThreadPool
 from tensorway.backends.transport import DataTransport
-from tensorway.core.plans.run import Outcome, Progress, Run
+from tensorway.core.plans.run import Progress, Run, RunResult
 from tensorway.telemetry import tracing
 
 # A copy of up to this size takes less time than waking another thread for it.
@@ -41,7 +41,7 @@ class HostContext(NamedTuple):
 
 
 class HostRun:
-    def __init__(self, context: HostContext, run: Run, done: Callable[[Outcome], None]) -> None:
+    def __init__(self, context: HostContext, run: Run, done: Callable[[RunResult], None]) -> None:
         self._context, self._run, self._done = context, run, done
         self._channels = context.transport.channels(run)
         self._lock = threading.Lock()
@@ -123,7 +123,7 @@ class HostRun:
             if self._unfinished:
                 return
         self._channels.close(self._error is None)
-        self._done(Outcome(self._error, self._channels.sent, self._total_written()))
+        self._done(RunResult(self._error, self._channels.sent, self._total_written()))
 
     def _copy_all(self, prepared: PreparedPlan, streams: list[HostStream]) -> None:
         total, copiers = prepared.copied_bytes * self._run.pages, self._context.copiers

@@ -182,7 +182,7 @@ class Attempt:
             who = self.waiting_for() or f"{', '.join(sorted(self._running))} did not finish"
             error, stuck = TensorwayError(f"no byte moved for {quiet:.1f} s: {who}"), self._stuck()
             self._give_up(Fault(error, retry=bool(stuck), links=stuck))
-        elif self.phase is Phase.RUNNING and now - self._entered_at > self._deadlines.probation:
+        elif self.phase is Phase.RUNNING and now - self._entered_at > self._deadlines.reroute:
             self._check_suspects(now)
         elif self.phase is Phase.VERIFYING and quiet > _VERIFY_DEADLINE:
             self._give_up(Fault(TensorwayError(f"timed out {self.waiting_for()}")))

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from tensorway.coordinator.planning.process import PlanProcess
 from tensorway.coordinator.tasks import PlanMade
+from tensorway.core.bounded_dict import BoundedDict
 from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.problem import CopyProblem
-from tensorway.core.recent import Recent
 from tensorway.planner import CachedPlan, Planner, compile_plan
 from tensorway.telemetry.counters import wait_counter
 from tensorway.telemetry.metrics import count_plan_cache
@@ -30,8 +30,8 @@ class Planning:
         self.hits = self.misses = 0
         self._process = PlanProcess(post)
         self._child_started: int | None = None
-        self._errors: Recent[bytes, TensorwayError] = Recent(16)
-        self._unused: Recent[bytes, float] = Recent(256)
+        self._errors: BoundedDict[bytes, TensorwayError] = BoundedDict(16)
+        self._unused: BoundedDict[bytes, float] = BoundedDict(256)
 
     def plan(self, problem: CopyProblem) -> CachedPlan | None:
         """Gives None while the plan is being made. A `PlanMade` task follows."""

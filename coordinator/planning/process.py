@@ -11,7 +11,7 @@ from tensorway.coordinator.tasks import PlanMade
 from tensorway.core.cluster.topology import Topology
 from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.problem import CopyProblem
-from tensorway.core.system.children import start_child, this_child
+from tensorway.core.system.children import connect_to_parent, start_child
 from tensorway.planner import CachedPlan, compile_plan
 from tensorway.protos.convert.plans import decode_problem, encode_problem
 from tensorway.protos.convert.values import decode_error, encode_error
@@ -80,4 +80,4 @@ def _serve(sock: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    _serve(this_child(sys.argv))
+    _serve(connect_to_parent(sys.argv))

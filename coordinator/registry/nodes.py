@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from tensorway.coordinator.peer import Peer
 from tensorway.coordinator.registry.sets import SetRecord
+from tensorway.core.bounded_dict import BoundedDict
 from tensorway.core.cluster.registers import Slot
 from tensorway.core.cluster.topology import Node
 from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.run import Endpoint
-from tensorway.core.recent import Recent
 from tensorway.core.release import FIRST_RELEASE, Release
 from tensorway.core.system.address import LOOPBACK
 from tensorway.telemetry.metrics import set_register_use
@@ -33,7 +33,7 @@ class NodeRecord:
     # Until then the node may be cut off altogether, since one of its links has just broken.
     suspect_until: float = 0.0
     # The ids of the plans that its agent has been sent.
-    plans: Recent[bytes, None] = field(default_factory=lambda: Recent(_PLANS_PER_NODE))
+    plans: BoundedDict[bytes, None] = field(default_factory=lambda: BoundedDict(_PLANS_PER_NODE))
     _taken: dict[str, set[Slot]] = field(default_factory=dict)
 
     def endpoint(self, device: str, network: str) -> Endpoint:
@@ -74,7 +74,7 @@ class NodeRecord:
 class Nodes:
     def __init__(self) -> None:
         self.ready: dict[str, NodeRecord] = {}
-        self.lost: Recent[str, tuple[Node, Release]] = Recent(_LOST_NODES)
+        self.lost: BoundedDict[str, tuple[Node, Release]] = BoundedDict(_LOST_NODES)
 
     def check_staying(self, sets: Iterable[SetRecord]) -> None:
         """Raises if a set is on a node that is shutting down, which the planner no longer knows."""

@@ -1,6 +1,6 @@
 """Joins the calls of `pull` that a set's ranks make separately into one transfer."""
 
-from tensorway.coordinator.peer import Asker
+from tensorway.coordinator.peer import Requester
 from tensorway.coordinator.registry.sets import SetRecord
 from tensorway.coordinator.registry.transfers import Transfer, Transfers
 from tensorway.core.errors import InputError, listed
@@ -18,18 +18,18 @@ class Pulls:
         # error that the others get when they call.
         self._disagreements: dict[str, tuple[set[int], InputError]] = {}
 
-    def add(self, asker: Asker, request: pb.Copy, destination: SetRecord) -> None:
+    def add(self, requester: Requester, request: pb.Copy, destination: SetRecord) -> None:
         rank = request.pulling_rank
         self._check_disagreement(destination, rank)
         queue = self._queue(destination.name)
-        transfer = next((each for each in queue if rank not in each.askers), None)
+        transfer = next((each for each in queue if rank not in each.requesters), None)
         if transfer is None:
             what = f"pending pulls of {destination.name}"
             check_limit("MAX_PENDING_PULLS", MAX_PENDING_PULLS, len(queue) + 1, what)
             transfer = self._transfers.open(request)
             self._queues[destination.name] = [*queue, transfer]
-        others = list(transfer.askers)
-        self._transfers.join(transfer, asker, rank)
+        others = list(transfer.requesters)
+        self._transfers.join(transfer, requester, rank)
         transfer.has_after |= request.hooked
         transfer.request.resumed |= request.resumed
         if others and _describe(request) != _describe(transfer.request):
@@ -42,8 +42,8 @@ class Pulls:
 
     def blocked_reason(self, transfer: Transfer, destination: SetRecord) -> str | None:
         """Why this pull cannot start yet, if it cannot."""
-        if len(transfer.askers) < destination.world_size:
-            rank = next(r for r in range(destination.world_size) if r not in transfer.askers)
+        if len(transfer.requesters) < destination.world_size:
+            rank = next(r for r in range(destination.world_size) if r not in transfer.requesters)
             return f"rank {rank} of {destination.name} has not called pull"
         queue, live = self._queues[destination.name], self._transfers.live
         if next(each for each in queue if each in live) is not transfer:

@@ -7,10 +7,10 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tensorway.core.bounded_dict import BoundedDict
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_RANKS, check_limit
-from tensorway.core.recent import Recent
 from tensorway.core.tensors.layout import RankLayout, SetLayout, digest_of
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.layouts import decode_rank_layout
@@ -171,7 +171,7 @@ class Sets:
     def __init__(self) -> None:
         self.attached: dict[str, SetRecord] = {}
         # Sets whose last rank has left, kept to say what became of them.
-        self._ended: Recent[str, SetRecord] = Recent(_ENDED_SETS)
+        self._ended: BoundedDict[str, SetRecord] = BoundedDict(_ENDED_SETS)
         # By node and attachment id, since an id is unique only on its own node.
         self._ranks: dict[tuple[str, int], RankRecord] = {}
 

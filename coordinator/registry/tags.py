@@ -6,11 +6,11 @@ copy with that tag has arrived. Each may come before or after the copy is asked 
 
 from collections.abc import Iterable
 
-from tensorway.coordinator.peer import Asker
+from tensorway.coordinator.peer import Requester
 from tensorway.coordinator.registry.transfers import Delivery
+from tensorway.core.bounded_dict import BoundedDict
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS, MAX_TAGS, check_limit
-from tensorway.core.recent import Recent
 from tensorway.protos import requests_pb2 as pb
 
 Key = tuple[str, str]  # set, tag
@@ -18,12 +18,14 @@ Key = tuple[str, str]  # set, tag
 
 class Tags:
     def __init__(self) -> None:
-        self._ready: Recent[Key, set[int]] = Recent(MAX_TAGS)
+        self._ready: BoundedDict[Key, set[int]] = BoundedDict(MAX_TAGS)
         self._in_flight: dict[Key, Delivery] = {}
         # How a copy ended, and the ranks that have yet to hear it.
-        self._arrived: Recent[Key, tuple[TensorwayError | None, set[int]]] = Recent(MAX_TAGS)
-        self._waiting: dict[Key, dict[Asker, int]] = {}
-        self._keys: dict[Asker, Key] = {}
+        self._arrived: BoundedDict[Key, tuple[TensorwayError | None, set[int]]] = BoundedDict(
+            MAX_TAGS
+        )
+        self._waiting: dict[Key, dict[Requester, int]] = {}
+        self._keys: dict[Requester, Key] = {}
 
     def check_free(self, request: pb.Copy) -> None:
         for destination in request.destinations:
@@ -44,10 +46,10 @@ class Tags:
         if all(each.ended for each in delivery.transfer.deliveries):
             self._ready.pop((request.source.set, request.tag), None)
         untold = set(range(world_size))
-        for asker, rank in self._waiting.pop(key, {}).items():
-            del self._keys[asker]
+        for requester, rank in self._waiting.pop(key, {}).items():
+            del self._keys[requester]
             untold.discard(rank)
-            _tell(asker, delivery.error)
+            _tell(requester, delivery.error)
         if untold:
             self._arrived.put(key, (delivery.error, untold))
 
@@ -61,35 +63,35 @@ class Tags:
             return None
         return f"rank {min(late)} of {request.source.set} has not said {request.tag!r} is ready"
 
-    def wait(self, asker: Asker, tag: pb.Tag) -> None:
+    def wait(self, requester: Requester, tag: pb.Tag) -> None:
         key = tag.set, tag.tag
         error, untold = self._arrived.get(key, (None, set()))
         if tag.rank in untold:
             untold.remove(tag.rank)
             if not untold:
                 del self._arrived[key]
-            _tell(asker, error)
+            _tell(requester, error)
             return
         check_limit("MAX_PENDING_REQUESTS", MAX_PENDING_REQUESTS, len(self._keys), "awaited tags")
-        self._waiting.setdefault(key, {})[asker] = tag.rank
-        self._keys[asker] = key
+        self._waiting.setdefault(key, {})[requester] = tag.rank
+        self._keys[requester] = key
 
-    def explain(self, asker: Asker) -> pb.Progress | None:
-        if (key := self._keys.get(asker)) is None:
+    def explain(self, requester: Requester) -> pb.Progress | None:
+        if (key := self._keys.get(requester)) is None:
             return None
         if key in self._in_flight:
             return self._in_flight[key].transfer.progress()
         return pb.Progress(waiting_for=f"nobody has asked for a copy tagged {key[1]!r} to {key[0]}")
 
-    def askers(self) -> list[Asker]:
+    def requesters(self) -> list[Requester]:
         return list(self._keys)
 
-    def stop_waiting(self, asker: Asker, error: TensorwayError) -> None:
-        if (key := self._keys.pop(asker, None)) is not None:
-            del self._waiting[key][asker]
+    def stop_waiting(self, requester: Requester, error: TensorwayError) -> None:
+        if (key := self._keys.pop(requester, None)) is not None:
+            del self._waiting[key][requester]
             if not self._waiting[key]:
                 del self._waiting[key]
-            asker.fail(error)
+            requester.fail(error)
 
     def forget(self, name: str) -> None:
         """Drops the tags of a set that has gone, so that a later set of its name starts clean."""
@@ -98,8 +100,8 @@ class Tags:
                 del table[key]
 
 
-def _tell(asker: Asker, error: TensorwayError | None) -> None:
+def _tell(requester: Requester, error: TensorwayError | None) -> None:
     if error is None:
-        asker.reply()
+        requester.reply()
     else:
-        asker.fail(error)
+        requester.fail(error)

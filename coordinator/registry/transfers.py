@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tensorway.coordinator.faults import Fault
-from tensorway.coordinator.peer import Asker
+from tensorway.coordinator.peer import Requester
 from tensorway.coordinator.registry.sets import VersionId
+from tensorway.core.bounded_dict import BoundedDict
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS
-from tensorway.core.recent import Recent
 from tensorway.protos import requests_pb2 as pb
 from tensorway.protos.convert.values import encode_error
 from tensorway.protos.values_pb2 import Traffic
@@ -105,7 +105,7 @@ class Transfer:
     """One `copy`, or one `pull` by all the ranks of a set."""
 
     request: pb.Copy
-    askers: dict[int, Asker] = field(default_factory=dict)  # by pulling rank
+    requesters: dict[int, Requester] = field(default_factory=dict)  # by pulling rank
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     started: float = field(default_factory=time.monotonic)
     seconds: float | None = None
@@ -168,14 +168,14 @@ class Transfers:
     def __init__(self) -> None:
         self.live: dict[Transfer, None] = {}  # in order of arrival
         self.history: deque[Transfer] = deque(maxlen=_HISTORY)
-        self.by_asker: dict[Asker, Transfer] = {}
-        self._replies: Recent[tuple[int, int], pb.Reply] = Recent(_REPLIES)
+        self.by_requester: dict[Requester, Transfer] = {}
+        self._replies: BoundedDict[tuple[int, int], pb.Reply] = BoundedDict(_REPLIES)
 
-    def is_repeat(self, asker: Asker) -> bool:
+    def is_repeat(self, requester: Requester) -> bool:
         """Whether this request has been seen. One that has ended is answered again."""
-        if (reply := self._replies.get((asker.peer.link, asker.id))) is not None:
-            asker.reply(reply)
-        return reply is not None or asker in self.by_asker
+        if (reply := self._replies.get((requester.peer.link, requester.id))) is not None:
+            requester.reply(reply)
+        return reply is not None or requester in self.by_requester
 
     def open(self, request: pb.Copy) -> Transfer:
         if len(self.live) >= MAX_PENDING_REQUESTS:
@@ -187,15 +187,15 @@ class Transfers:
         self.live[transfer] = None
         return transfer
 
-    def join(self, transfer: Transfer, asker: Asker, rank: int) -> None:
-        transfer.askers[rank] = asker
-        self.by_asker[asker] = transfer
+    def join(self, transfer: Transfer, requester: Requester, rank: int) -> None:
+        transfer.requesters[rank] = requester
+        self.by_requester[requester] = transfer
 
     def dismiss(self, transfer: Transfer, rank: int, reply: pb.Reply) -> None:
-        asker = transfer.askers.pop(rank)
-        del self.by_asker[asker]
-        self._replies.put((asker.peer.link, asker.id), reply)
-        asker.reply(reply)
+        requester = transfer.requesters.pop(rank)
+        del self.by_requester[requester]
+        self._replies.put((requester.peer.link, requester.id), reply)
+        requester.reply(reply)
 
     def end(self, delivery: Delivery, error: TensorwayError | None) -> None:
         delivery.error = error
@@ -210,7 +210,7 @@ class Transfers:
 
     def _close(self, transfer: Transfer) -> None:
         reply = pb.Reply(result=transfer.result())
-        for rank in list(transfer.askers):
+        for rank in list(transfer.requesters):
             self.dismiss(transfer, rank, reply)
         del self.live[transfer]
         transfer.seconds = time.monotonic() - transfer.started

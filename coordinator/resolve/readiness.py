@@ -65,7 +65,7 @@ class Readiness:
         if reason is None and delivery.transfer.is_pull:
             reason = self.pulls.blocked_reason(delivery.transfer, destination)
         transfer = delivery.transfer
-        unpaired = transfer.request.resumed and len(transfer.askers) < destination.world_size
+        unpaired = transfer.request.resumed and len(transfer.requesters) < destination.world_size
         if unpaired and time.monotonic() - transfer.started > self.patience:
             raise TensorwayError(f"the coordinator was out of reach, and since then {reason}")
         return reason

@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 
-from tensorway.coordinator.peer import Asker, Peer
+from tensorway.coordinator.peer import Peer, Requester
 from tensorway.core.errors import InputError, TensorwayError, listed
 from tensorway.core.limits import MAX_PENDING_REQUESTS, check_limit
 from tensorway.protos import coordinator_pb2 as pb
@@ -21,7 +21,7 @@ _CLOCK_SAMPLES = 8
 _TRACE_SLACK = 20.0
 
 
-class NodeCalls:
+class AgentCalls:
     """A call ends when the agent answers, or when the agent's or the session's stream ends."""
 
     def __init__(self, agents: Mapping[str, Peer], record: Callable[[float], bytes]) -> None:
@@ -32,7 +32,7 @@ class NodeCalls:
         self._called: dict[Peer, set[Peer]] = {}
 
     def start(self, session: Peer, request: Request) -> None:
-        task = asyncio.create_task(self._serve(Asker(session, request.id), request))
+        task = asyncio.create_task(self._serve(Requester(session, request.id), request))
         self._tasks[task] = session
         task.add_done_callback(self._tasks.pop)
 
@@ -48,15 +48,15 @@ class NodeCalls:
         for agent in self._called.pop(peer, ()):
             agent.send(pb.Command(call=pb.Call(session=f"{peer.link:x}", end_session=True)))
 
-    async def _serve(self, asker: Asker, request: Request) -> None:
+    async def _serve(self, requester: Requester, request: Request) -> None:
         try:
             check_limit("MAX_PENDING_REQUESTS", MAX_PENDING_REQUESTS, len(self._tasks), "calls")
             if request.HasField("node_call"):
-                asker.reply(await self._job_step(asker.peer, request))
+                requester.reply(await self._job_step(requester.peer, request))
             else:
-                asker.reply(Reply(traces=await self._trace(request.trace_ms)))
+                requester.reply(Reply(traces=await self._trace(request.trace_ms)))
         except TensorwayError as error:
-            asker.fail(error)
+            requester.fail(error)
 
     async def _job_step(self, session: Peer, request: Request) -> Reply:
         node = request.node_call.node
@@ -94,7 +94,7 @@ class NodeCalls:
                 # The quickest round trip leaves the least doubt about when the clock was read.
                 _, offset = min([await self._clock(agent) for _ in range(_CLOCK_SAMPLES)])
         except (TensorwayError, TimeoutError) as error:
-            data, offset = Recording(0, 0, notes=[str(error) or "it did not answer"]).pack([]), 0
+            data, offset = Recording(0, 0, notes=[str(error) or "it did not answer"]).encode([]), 0
         return Traces.Process(label=agent.node, clock_offset_ns=offset, data=data)
 
     async def _clock(self, agent: Peer) -> tuple[int, int]:

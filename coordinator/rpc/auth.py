@@ -5,14 +5,14 @@ from typing import Any
 
 import grpc
 
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.protos.streams.grpc_channels import TOKEN_KEY
 
 _HEALTH = "/grpc.health.v1.Health/"
 
 
 class TokenCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Credentials) -> None:
         self._access = access
 
     async def intercept_service(

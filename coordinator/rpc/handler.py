@@ -12,8 +12,8 @@ import grpc
 
 from tensorway.coordinator.config import CoordinatorConfig
 from tensorway.coordinator.executor import Executor
-from tensorway.coordinator.peer import Asker, Peer
-from tensorway.coordinator.rpc.agent_calls import NodeCalls
+from tensorway.coordinator.peer import Peer, Requester
+from tensorway.coordinator.rpc.agent_calls import AgentCalls
 from tensorway.coordinator.tasks import Leave, Onboard, Reports, Tick
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError, listed
@@ -37,7 +37,7 @@ class Handler(CoordinatorServicer):
         self._incarnation = secrets.randbits(64)
         self._agents: dict[str, Peer] = {}
         self._sessions: set[Peer] = set()
-        self._calls = NodeCalls(self._agents, record)
+        self._calls = AgentCalls(self._agents, record)
 
     async def DescribeNode(
         self, request: pb.DescribeNodeRequest, context: Context
@@ -166,7 +166,7 @@ class Handler(CoordinatorServicer):
                 and report.request.WhichOneof("kind") not in ("cancel", "ready")
             ):
                 busy = TensorwayError("the coordinator is at its limit MAX_PENDING_REQUESTS")
-                Asker(peer, report.request.id).fail(busy)
+                Requester(peer, report.request.id).fail(busy)
                 return True
         return False
 

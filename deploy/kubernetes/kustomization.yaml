@@ -6,4 +6,4 @@ resources: [namespace.yaml, coordinator.yaml, agent.yaml]
 images:
   - name: tensorway
     newName: registry.example.com/tensorway  # where you pushed the Dockerfile's image
-    newTag: "0.1.0"
+    newTag: "0.2.0"

@@ -15,7 +15,7 @@ spec:
     supplementalGroups: [10001]  # the socket's group
   containers:
     - name: workload
-      image: registry.example.com/tensorway:0.1.0  # any image with tensorway installed
+      image: registry.example.com/tensorway:0.2.0  # any image with tensorway installed
       command:
         - python
         - -c

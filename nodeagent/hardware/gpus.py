@@ -34,22 +34,22 @@ _REQUIRED = {
 _PREFERRED = {"NCCL_MAX_CTAS": "16", "NCCL_NVLS_ENABLE": "0", "NCCL_RAS_ENABLE": "0"}
 
 
-class Gpu(NamedTuple):
+class DiscoveredGpu(NamedTuple):
     name: str  # cuda:N
     uuid: str  # GPU-xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx
 
 
-class Survey(NamedTuple):
-    gpus: list[Gpu]
+class GpuDiscovery(NamedTuple):
+    gpus: list[DiscoveredGpu]
     obstacles: list[str]  # reasons why some of the machine's GPUs may be missing
 
 
-def find_gpus() -> list[Gpu]:
+def find_gpus() -> list[DiscoveredGpu]:
     """The visible GPUs, in the order of CUDA_VISIBLE_DEVICES, or in PCI order if it is unset."""
-    return survey_gpus().gpus
+    return discover_gpus().gpus
 
 
-def survey_gpus() -> Survey:
+def discover_gpus() -> GpuDiscovery:
     in_mig_mode: dict[str, bool] = {}
     obstacles = []
     try:
@@ -66,7 +66,9 @@ def survey_gpus() -> Survey:
     if any(map(in_mig_mode.get, visible)) or "MIG-" in (setting or ""):
         obstacles.append("GPUs in MIG mode are not supported")
     whole = (uuid for uuid in visible if not in_mig_mode[uuid])
-    return Survey([Gpu(f"cuda:{number}", uuid) for number, uuid in enumerate(whole)], obstacles)
+    return GpuDiscovery(
+        [DiscoveredGpu(f"cuda:{number}", uuid) for number, uuid in enumerate(whole)], obstacles
+    )
 
 
 def _is_in_mig_mode(handle: Any) -> bool:
@@ -96,7 +98,7 @@ def _visible(uuids: list[str], setting: str | None) -> list[str]:
     return chosen
 
 
-def find_fabrics(gpus: Sequence[Gpu]) -> tuple[Fabric, ...]:
+def find_fabrics(gpus: Sequence[DiscoveredGpu]) -> tuple[Fabric, ...]:
     """The NVSwitch, each direct NVLink and the PCIe tree, at their nominal bandwidths."""
     if len(gpus) < 2:
         return ()

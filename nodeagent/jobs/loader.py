@@ -32,8 +32,8 @@ _log = logging.getLogger("tensorway.jobs")
 
 
 def main() -> None:
-    # `this_child` is not used, because it has the process killed as soon as the agent dies, which
-    # would leave no time to remove files.
+    # `connect_to_parent` is not used, because it has the process killed as soon as the agent dies,
+    # which would leave no time to remove files.
     sock = socket.socket(fileno=int(sys.argv[1]))
     root = os.environ[DATA_DIR_VARIABLE]
     sets = JobSets(os.environ["TENSORWAY_AGENT"], DataDir(Path(root) if root else None))

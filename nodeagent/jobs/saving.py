@@ -1,7 +1,7 @@
 """Saves one node's part of a set, as rank files or as a model folder.
 
-`sets` calls it, in the loader. It writes through an `Output`, so no file appears under its name
-until the job commits.
+`sets` calls it, in the loader. It writes through an `OutputFolder`, so no file appears under its
+name until the job commits.
 """
 
 import contextlib
@@ -21,14 +21,14 @@ from tensorway.formats.checkpoints.checkpoint import MODEL_FILE
 from tensorway.formats.checkpoints.companions import COMPANION, with_dtype
 from tensorway.formats.checkpoints.data_dir import DataDir
 from tensorway.formats.checkpoints.folders import LocalFolder
-from tensorway.formats.checkpoints.output import Output, check_output
+from tensorway.formats.checkpoints.output import OutputFolder, check_output
 from tensorway.formats.checkpoints.rank_files import (
     RANK_FILE,
     rank_file_name,
     rank_header,
     save_id_of,
 )
-from tensorway.formats.checkpoints.safetensors import Entry, encode_header
+from tensorway.formats.checkpoints.safetensors import TensorEntry, encode_header
 from tensorway.nodeagent.jobs.rank_memory import BLOCK_BYTES, JobMemory, bits_dtype
 from tensorway.protos import jobs_pb2 as pb
 
@@ -43,7 +43,7 @@ def check_save(spec: pb.Set, layouts: Sequence[RankLayout], data_dir: DataDir) -
         check_output(spec.save_model, data_dir, [MODEL_FILE, "config.json"], size)
 
 
-def write_ranks(output: Output, spec: pb.Set, memories: Sequence[JobMemory]) -> None:
+def write_ranks(output: OutputFolder, spec: pb.Set, memories: Sequence[JobMemory]) -> None:
     for rank, memory in zip(spec.ranks, memories, strict=True):
         header, order = rank_header(memory.layout, rank.rank, spec.world_size, spec.save_id)
         values = (bits for name in order for _, bits in memory.read(name))
@@ -51,7 +51,10 @@ def write_ranks(output: Output, spec: pb.Set, memories: Sequence[JobMemory]) -> 
 
 
 def write_model(
-    output: Output, spec: pb.Set, memories: Sequence[JobMemory], companions: Mapping[str, bytes]
+    output: OutputFolder,
+    spec: pb.Set,
+    memories: Sequence[JobMemory],
+    companions: Mapping[str, bytes],
 ) -> None:
     """Writes all the weights to one file, so that an earlier model's are replaced atomically."""
     if spec.cast:
@@ -65,7 +68,7 @@ def write_model(
     output.write(MODEL_FILE, chain([header], values))
 
 
-def prune_ranks(output: Output, spec: pb.Set, data_dir: DataDir) -> None:
+def prune_ranks(output: OutputFolder, spec: pb.Set, data_dir: DataDir) -> None:
     """Removes the rank files of earlier saves.
 
     It never removes a file that Tensorway did not write.
@@ -82,8 +85,8 @@ def prune_ranks(output: Output, spec: pb.Set, data_dir: DataDir) -> None:
                     output.remove(name)
 
 
-def _whole_entries(layout: RankLayout) -> dict[str, Entry]:
-    return {name: Entry(holding.dtype, holding.shape) for name, holding in layout.items()}
+def _whole_entries(layout: RankLayout) -> dict[str, TensorEntry]:
+    return {name: TensorEntry(holding.dtype, holding.shape) for name, holding in layout.items()}
 
 
 def _gather(name: str, memories: Sequence[JobMemory]) -> Iterator[NDArray[Any]]:

@@ -22,7 +22,7 @@ from tensorway.core.tensors.layout import RankLayout
 from tensorway.formats.checkpoints.checkpoint import Checkpoint
 from tensorway.formats.checkpoints.companions import read_companions
 from tensorway.formats.checkpoints.data_dir import DataDir
-from tensorway.formats.checkpoints.output import Output
+from tensorway.formats.checkpoints.output import OutputFolder
 from tensorway.formats.pattern import fill_pattern
 from tensorway.nodeagent.jobs import saving
 from tensorway.nodeagent.jobs.rank_memory import JobMemory, Reader
@@ -38,7 +38,7 @@ class _JobSet:
     spec: pb.Set
     memories: list[JobMemory] = field(default_factory=list)
     handles: list[TensorSet] = field(default_factory=list)
-    outputs: list[Output] = field(default_factory=list)
+    outputs: list[OutputFolder] = field(default_factory=list)
 
     def close_outputs(self) -> None:
         while self.outputs:
@@ -152,10 +152,10 @@ class JobSets:
             for handle in held.handles:
                 locks.enter_context(handle.read(timeout=_LOCK_SECONDS))
             if held.spec.save:
-                held.outputs.append(Output(held.spec.save, self._data_dir))
+                held.outputs.append(OutputFolder(held.spec.save, self._data_dir))
                 saving.write_ranks(held.outputs[-1], held.spec, held.memories)
             if held.spec.save_model:
-                held.outputs.append(Output(held.spec.save_model, self._data_dir))
+                held.outputs.append(OutputFolder(held.spec.save_model, self._data_dir))
                 saving.write_model(held.outputs[-1], held.spec, held.memories, companions)
 
     def _release(self, names: set[str]) -> None:

@@ -10,9 +10,9 @@ import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from tensorway.core.bounded_dict import BoundedDict
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import CancelledError, InputError, TensorwayError
-from tensorway.core.recent import Recent
 from tensorway.nodeagent.aio.background import BackgroundTasks
 from tensorway.nodeagent.coordinator_link import CoordinatorLink
 from tensorway.nodeagent.ranks.memory import find_overlap
@@ -56,7 +56,7 @@ class AttemptCommands:
         self._node, self._ranks, self._workers = node, ranks, workers
         self._link, self._deadlines = link, deadlines
         self._plans: dict[bytes, bytes] = {}
-        self._known_disjoint: Recent[tuple[int, ...], None] = Recent(_CHECKED_GROUPS)
+        self._known_disjoint: BoundedDict[tuple[int, ...], None] = BoundedDict(_CHECKED_GROUPS)
         self._background = BackgroundTasks()
         self.local_pages = LocalPageCopies(self._run_without_coordinator)
 

@@ -11,10 +11,10 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
+from tensorway.core.bounded_dict import BoundedDict
 from tensorway.core.errors import CancelledError
 from tensorway.core.limits import MAX_SELECTED_INDICES
 from tensorway.core.plans.run import page_grid
-from tensorway.core.recent import Recent
 from tensorway.nodeagent.runs.attempt import LocalAttempt
 from tensorway.protos.convert.page_requests import PageRequest, split_page_request
 from tensorway.protos.coordinator_pb2 import Prepare
@@ -33,7 +33,7 @@ Runner = Callable[[Prepare, Callable[[Finished], None]], LocalAttempt | None]
 class LocalPageCopies:
     def __init__(self, run: Runner) -> None:
         self._run = run
-        self._granted: Recent[bytes, Prepare] = Recent(_MOST_GRANTS)
+        self._granted: BoundedDict[bytes, Prepare] = BoundedDict(_MOST_GRANTS)
         self.running: dict[Key, LocalAttempt] = {}
 
     def grant(self, prepare: Prepare) -> None:

@@ -16,8 +16,8 @@ from functools import partial
 from tensorway.backends.factory import make_backend
 from tensorway.backends.interface import Backend, BackendConfig, Lease
 from tensorway.core.errors import TensorwayError
-from tensorway.core.plans.run import Outcome
-from tensorway.core.system.children import this_child
+from tensorway.core.plans.run import RunResult
+from tensorway.core.system.children import connect_to_parent
 from tensorway.protos import runs_pb2
 from tensorway.protos.convert.layouts import decode_rank_layout
 from tensorway.protos.convert.plans import decode_node_plan
@@ -53,7 +53,7 @@ class WorkerService:
             if not isinstance(error, TensorwayError):
                 log.exception("a command failed")
             if message.HasField("start"):
-                self._finished(message.start.run.attempt, Outcome(error, {}, 0))
+                self._finished(message.start.run.attempt, RunResult(error, {}, 0))
             elif message.id:
                 self._answer(message.id, error)
 
@@ -104,7 +104,7 @@ class WorkerService:
             answer.numbers.extend(result)
         self._send(FromWorker(answer=answer))
 
-    def _finished(self, attempt: int, outcome: Outcome) -> None:
+    def _finished(self, attempt: int, outcome: RunResult) -> None:
         error = encode_error(outcome.error) if outcome.error else None
         finished = runs_pb2.Finished(attempt=attempt, error=error, written=outcome.written)
         for (receiver, network), count in outcome.sent.items():
@@ -135,7 +135,7 @@ def _make_backend(setup: ToWorker.Setup, lease: Lease) -> Backend:
 
 
 if __name__ == "__main__":
-    WorkerService(this_child(sys.argv)).serve()
+    WorkerService(connect_to_parent(sys.argv)).serve()
     # Exit without waiting for threads: nothing may write to a user's memory once the agent has
     # gone.
     os._exit(0)

@@ -7,7 +7,7 @@ then needs no signal between processes.
 import asyncio
 from collections.abc import Iterator
 
-from tensorway.core.cluster.topology import Node, Transport
+from tensorway.core.cluster.topology import Node, TransportKind
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
 from tensorway.core.system.address import LOOPBACK
@@ -84,7 +84,9 @@ def _groups(node: Node) -> Iterator[tuple[list[str], dict[str, str]]]:
     """For each worker, its devices and the variables to add to its environment."""
     if hosts := [device.name for device in node.devices if not device.is_gpu]:
         yield hosts, {}
-    served = (m.address for m in node.networks if node.gpu_transport(m.network) is Transport.NCCL)
+    served = (
+        m.address for m in node.networks if node.gpu_transport(m.network) is TransportKind.NCCL
+    )
     address = next(served, None) or LOOPBACK
     for device in node.devices:
         if device.is_gpu:

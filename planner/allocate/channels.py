@@ -49,7 +49,7 @@ def find_channels(flows: Flows) -> Channels:
     of_stage = np.full(len(flows.flow), NONE)
     of_stage[hops] = channel
     count = len(example)
-    check_limit("MAX_CHANNELS", MAX_CHANNELS, count, "connections")
+    check_limit("MAX_CHANNELS", MAX_CHANNELS, count, "channels")
     size = np.zeros(count, np.int64)
     np.add.at(size, channel, flows.size[flow])
     return Channels(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorway.core.cluster.registers import SLOT_ALIGNMENT
-from tensorway.core.cluster.topology import Transport
+from tensorway.core.cluster.topology import TransportKind
 from tensorway.core.errors import InputError
 from tensorway.core.plans.program import Lane
 from tensorway.planner import tuning
@@ -83,8 +83,8 @@ def _wanted_chunks(
     meets_gpu = np.logical_or.reduceat(on_gpu, roots)
     best = np.where(on_gpu[roots], tuning.GPU_COPY_CHUNK, tuning.COPY_CHUNK)
     for transport, size in (
-        (Transport.NCCL, tuning.NCCL_CHUNK),
-        (Transport.TCP, np.where(meets_gpu, tuning.GPU_TCP_CHUNK, tuning.HOST_CHUNK)),
+        (TransportKind.NCCL, tuning.NCCL_CHUNK),
+        (TransportKind.TCP, np.where(meets_gpu, tuning.GPU_TCP_CHUNK, tuning.HOST_CHUNK)),
     ):
         best = np.where(np.logical_or.reduceat(flows.transport == transport, roots), size, best)
     # A port of NONE indexes the last entry, so a hop inside a node never limits the speed.

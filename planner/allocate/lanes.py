@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tensorway.core.cluster.registers import SLOT_ALIGNMENT, RegisterSet
-from tensorway.core.cluster.topology import Transport
+from tensorway.core.cluster.topology import TransportKind
 from tensorway.planner.tuning import (
     MAX_LANES,
     MAX_NCCL_LANES,
@@ -92,7 +92,7 @@ def _arrange(
     plain_slots = arrangement.gpu_slots if is_gpu else 1
     for (transport, _), members in kinds.items():
         most = MAX_UNSHARED_LANES if len(members) <= MAX_UNSHARED_LANES else MAX_LANES
-        most = MAX_NCCL_LANES if transport == Transport.NCCL else most
+        most = MAX_NCCL_LANES if transport == TransportKind.NCCL else most
         first, count = len(slot_counts), min(len(members), max(arrangement.lanes, 1), most)
         slot_counts += [0] * count
         for position, number in enumerate(members):

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorway.core.cluster.registers import SLOT_ALIGNMENT
-from tensorway.core.cluster.topology import Transport
+from tensorway.core.cluster.topology import TransportKind
 from tensorway.core.limits import check_limit
 from tensorway.planner import tuning
 from tensorway.planner.allocate.channels import Channels, find_channels
@@ -46,7 +46,7 @@ _MAX_COMPONENTS = 100
 
 
 def add_stripes(flows: Flows, network: Network, scale: float) -> Flows:
-    is_tcp = (flows.transport == Transport.TCP) & (flows.out_port != NONE)
+    is_tcp = (flows.transport == TransportKind.TCP) & (flows.out_port != NONE)
     if not is_tcp.any() or flows.size.sum() * scale < 2 * tuning.SMALLEST_STRIPE:
         return flows
     apart = _keep_apart(flows, scale)
@@ -83,7 +83,7 @@ def _striped(flows: Flows, network: Network, scale: float) -> tuple[Flows, float
 def _keep_apart(flows: Flows, scale: float) -> Flows:
     """Give different stripes to flows that start on different channels, as far as lanes allow."""
     roots = flows.first_stage[:-1]
-    uses_nccl = np.logical_or.reduceat(flows.transport == Transport.NCCL, roots)
+    uses_nccl = np.logical_or.reduceat(flows.transport == TransportKind.NCCL, roots)
     goes_on = (np.maximum.reduceat(flows.depth, roots) > 1) & ~uses_nccl
     chosen = np.flatnonzero(goes_on & (flows.size * scale >= tuning.SMALLEST_PART))
     if len(chosen) < 2:
@@ -112,7 +112,7 @@ def _find_components(flows: Flows, channels: Channels) -> tuple[Ints, Ints]:
 def _connections_needed(channels: Channels, network: Network) -> Ints:
     """Return how many connections each channel needs to carry its share of its two NICs."""
     needed = np.ones(len(channels.size), np.int64)
-    tcp = (channels.transport == Transport.TCP) & (channels.out_port != NONE)
+    tcp = (channels.transport == TransportKind.TCP) & (channels.out_port != NONE)
     size, sent, received = (
         channels.size[tcp],
         2 * channels.out_port[tcp],

@@ -83,7 +83,7 @@ def _node_routes(wiring: Wiring) -> list[NodeRoute]:
         numbers.setdefault(NodeHop(c.sender.node, c.receiver.node, c.network), len(numbers))
         if c.network
         else -1
-        for c in wiring.connections
+        for c in wiring.paths
     ]
     hops = list(numbers)
     flow, hop = wiring.stages["flow"][wiring.target], np.array(hop_of, np.int64)[wiring.path]

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorway.core.cluster.topology import Topology, Transport
+from tensorway.core.cluster.topology import Topology, TransportKind
 from tensorway.core.plans.problem import Hints
 from tensorway.core.plans.program import NodePlan
 from tensorway.planner.analysis.wiring import DevicePath, Wiring, wire
@@ -42,7 +42,7 @@ class Simulation:
     seconds: float
     loads: dict[Resource, int]  # the bytes through each resource that is used
     wiring: Wiring
-    # For each path of `wiring.connections`: its bytes, and the times of its first and last byte.
+    # For each path of `wiring.paths`: its bytes, and the times of its first and last byte.
     size: Ints
     start: Floats
     stop: Floats
@@ -50,10 +50,10 @@ class Simulation:
 
 def simulate(topology: Topology, nodes: Mapping[str, NodePlan]) -> Simulation:
     wiring = wire(nodes)
-    count = len(wiring.connections)
+    count = len(wiring.paths)
     if not count:
         return Simulation(0.0, {}, wiring, np.zeros(0, np.int64), np.zeros(0), np.zeros(0))
-    resources, user, used = _resources_used(topology, wiring.connections)
+    resources, user, used = _resources_used(topology, wiring.paths)
     bandwidth = np.array([resource.bandwidth for resource in resources])
     size = np.bincount(wiring.path, wiring.size, count)
     seconds = size[user] / bandwidth[used]
@@ -115,7 +115,7 @@ def _resources_used(
 def _find_components(wiring: Wiring) -> Ints:
     """Return each path's connected component in the graph of flows, lanes and paths."""
     flow = wiring.stages["flow"][wiring.target].astype(np.int64)
-    count = len(wiring.connections)
+    count = len(wiring.paths)
     first_lane = count + int(flow.max()) + 1
     others = (count + flow, first_lane + wiring.sending_lane, first_lane + wiring.receiving_lane)
     left, right = np.tile(wiring.path, 3), np.concatenate(others)
@@ -127,7 +127,7 @@ def _lane_seconds(wiring: Wiring, alone: Floats, component: Ints, component_coun
     size = wiring.size
     chunks = -(-size // wiring.stages["chunk"][wiring.target])
     # The kernel sends what fits the socket's buffers while the lane moves on to the next chunk.
-    is_tcp = np.array([each.transport is Transport.TCP for each in wiring.connections])
+    is_tcp = np.array([each.transport is TransportKind.TCP for each in wiring.paths])
     unbuffered = size - chunks * SOCKET_BUFFER * is_tcp[wiring.path]
     seconds = np.maximum(unbuffered * alone[wiring.path], chunks * CHUNK_OVERHEAD)
     is_sent = wiring.sending_lane != wiring.receiving_lane

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.cluster.topology import DeviceId, Transport
+from tensorway.core.cluster.topology import DeviceId, TransportKind
 from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.program import STAGE, STEP, NodePlan, Op, Program
 from tensorway.planner.arrays import Ints, distinct, starts_of
@@ -26,7 +26,7 @@ class DevicePath(NamedTuple):
 
     sender: DeviceId
     receiver: DeviceId
-    transport: Transport | None = None
+    transport: TransportKind | None = None
     network: str = ""
     peer_network: str = ""
     stripe: int = 0
@@ -37,11 +37,11 @@ class Wiring:
     """All the stages of a plan, and the edges between them."""
 
     programs: list[Program]
-    connections: list[DevicePath]
+    paths: list[DevicePath]
     stages: NDArray[np.void]  # the stages of all programs, concatenated
     program_of: Ints  # the program of each stage
     # These columns have a row for each edge: its number within its flow, the stages at its two
-    # ends, its index in `connections`, and its lanes. Lanes are numbered across all programs. A
+    # ends, its index in `paths`, and its lanes. Lanes are numbered across all programs. A
     # copy has the same lane at both ends.
     number: Ints
     origin: Ints
@@ -83,7 +83,7 @@ def wire(nodes: Mapping[str, NodePlan]) -> Wiring:
     sends, receives = (s[np.lexsort((steps["edge"][s], flow[s]))] for s in (sends, receives))
     for column in (flow, steps["edge"]):
         require(np.array_equal(column[sends], column[receives]), "a send lacks its receive")
-    connections, path = _match_channels(programs, owner, steps["channel"], lane, sends, receives)
+    paths, path = _match_channels(programs, owner, steps["channel"], lane, sends, receives)
 
     sizes = [len(plan.programs) for plan in nodes.values()]
     node_of = np.repeat(np.arange(len(nodes)), sizes)[owner[copies]]
@@ -94,13 +94,13 @@ def wire(nodes: Mapping[str, NodePlan]) -> Wiring:
     fed = np.concatenate((receives, copies))
     return Wiring(
         programs,
-        connections + [DevicePath(programs[a].device, programs[b].device) for a, b in pairs],
+        paths + [DevicePath(programs[a].device, programs[b].device) for a, b in pairs],
         stages,
         np.repeat(np.arange(len(programs)), stage_counts),
         steps["edge"][fed].astype(np.int64),
         np.concatenate((stage[sends], copy_origin)),
         stage[fed],
-        np.concatenate((path, len(connections) + pair)),
+        np.concatenate((path, len(paths) + pair)),
         np.concatenate((lane[sends], lane[copies])),
         lane[fed],
     )
@@ -126,15 +126,15 @@ def _match_channels(
     counts = [len(program.channels) for program in programs]
     out, into = (_numbered(counts, owner[s], channel[s], "channel") for s in (sends, receives))
     example, path = distinct(out, into)
-    connections = []
+    paths = []
     for first, second in zip(out[example].tolist(), into[example].tolist(), strict=True):
         sender, end = ends[first]
         mirrored = (end.peer, end._replace(peer=sender, outgoing=False))
         if not end.outgoing or ends[second] != mirrored:
             raise InvalidPlanError(f"{sender} sends on a channel that {end.peer} does not read")
-        connections.append(
+        paths.append(
             DevicePath(sender, end.peer, end.transport, end.network, end.peer_network, end.stripe)
         )
     for steps in (sends, receives):
         require(lane[steps] == lane[steps[example]][path], "a channel is in several lanes")
-    return connections, path
+    return paths, path

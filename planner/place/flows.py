@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorway.core.cluster.registers import SLOT_ALIGNMENT
-from tensorway.core.cluster.topology import Transport
+from tensorway.core.cluster.topology import TransportKind
 from tensorway.core.limits import check_limit
 from tensorway.planner.arrays import Ints, distinct, ranges, starts_of
 from tensorway.planner.limits import MAX_STAGES
@@ -238,13 +238,13 @@ class _FlowBuilder:
         # NCCL.
         serves_nccl = np.array(
             [
-                network.nodes[node].gpu_transport(name) is Transport.NCCL
+                network.nodes[node].gpu_transport(name) is TransportKind.NCCL
                 for node, name in zip(network.node_of, network.network_of, strict=True)
             ]
             + [True]
         )
         nccl = is_gpu & is_gpu[parent] & serves_nccl[out_port] & serves_nccl[in_port]
-        transport = np.where(nccl, Transport.NCCL, Transport.TCP).astype(np.uint8)
+        transport = np.where(nccl, TransportKind.NCCL, TransportKind.TCP).astype(np.uint8)
         transport[(parent == NONE) | (depth == depth[parent])] = NO_CHANNEL
         return transport
 

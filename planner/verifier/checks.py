@@ -15,7 +15,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tensorway.core.cluster.registers import SLOT_ALIGNMENT
-from tensorway.core.cluster.topology import Topology, Transport
+from tensorway.core.cluster.topology import Topology, TransportKind
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.plans.program import NodePlan, Role
 from tensorway.planner.analysis.wiring import DevicePath, Wiring, require, wire
@@ -36,7 +36,7 @@ def verify(topology: Topology, problem: CopyProblem, nodes: Mapping[str, NodePla
     require(len(set(devices)) == len(devices), "a device has two programs")
     _check_trees(wiring)
     _check_slots(topology, wiring, problem.paged)
-    for path in wiring.connections:
+    for path in wiring.paths:
         require(_can_connect(topology, problem, path), f"no such link: {path}")
     check_contents(problem, nodes, wiring)
 
@@ -97,7 +97,7 @@ def _check_slots(topology: Topology, wiring: Wiring, paged: bool) -> None:
 
 def _transports(wiring: Wiring) -> np.ndarray:
     """Return the transport of each edge, or 0 for a copy."""
-    return np.array([c.transport or 0 for c in wiring.connections], np.int64)[wiring.path]
+    return np.array([c.transport or 0 for c in wiring.paths], np.int64)[wiring.path]
 
 
 def _can_connect(topology: Topology, problem: CopyProblem, path: DevicePath) -> bool:
@@ -116,5 +116,5 @@ def _can_connect(topology: Topology, problem: CopyProblem, path: DevicePath) -> 
         members = all(name in [m.network for m in node.networks] for node, name in ends)
         if not (joined and members) or pairs & problem.broken_links:
             return False
-        uses_nccl &= all(node.gpu_transport(name) is Transport.NCCL for node, name in ends)
-    return transport is (Transport.NCCL if uses_nccl else Transport.TCP)
+        uses_nccl &= all(node.gpu_transport(name) is TransportKind.NCCL for node, name in ends)
+    return transport is (TransportKind.NCCL if uses_nccl else TransportKind.TCP)

@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from tensorway.core.cluster.topology import DeviceId, Topology, Transport
+from tensorway.core.cluster.topology import DeviceId, Topology, TransportKind
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_DIMS
 from tensorway.core.plans.problem import CopyProblem
@@ -119,7 +119,9 @@ def _decode_programs(message: pb.NodePlan) -> tuple[Program, ...]:
     class_tables = [decode_table(table, 1)[0].astype(np.int32) for table in message.class_tables]
     names = list(message.names)
     channels = tuple(
-        Channel(DeviceId(names[n], names[d]), bool(out), Transport(t), names[a], names[b], stripe)
+        Channel(
+            DeviceId(names[n], names[d]), bool(out), TransportKind(t), names[a], names[b], stripe
+        )
         for n, d, out, t, a, b, stripe in decode_table(message.channels, 7).T.tolist()
     )
     lanes = tuple(Lane(*row) for row in decode_table(message.lanes, 2).T.tolist())

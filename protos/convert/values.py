@@ -8,7 +8,7 @@ from tensorway.core.cluster.topology import (
     Membership,
     Node,
     Topology,
-    Transport,
+    TransportKind,
     Uplink,
 )
 from tensorway.core.errors import (
@@ -80,7 +80,7 @@ def decode_node(message: pb.Node) -> Node:
                 m.network,
                 m.bandwidth or None,
                 m.address or None,
-                Transport(m.transport) if m.transport else None,
+                TransportKind(m.transport) if m.transport else None,
             )
             for m in message.networks
         ),

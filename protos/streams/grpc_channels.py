@@ -1,6 +1,6 @@
 """Opens gRPC channels to the coordinator, for agents and for the command line.
 
-The token and the certificates come from an `Access`.
+The token and the certificates come from an `Credentials`.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ import grpc
 
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import MAX_MESSAGE_BYTES
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address
 
 TOKEN_KEY = "tensorway-token"
@@ -31,7 +31,7 @@ _REFUSALS = (
 )
 
 
-def open_channel(address: Address, access: Access, api: Any = grpc) -> Any:
+def open_channel(address: Address, access: Credentials, api: Any = grpc) -> Any:
     """A channel of `api`, which is `grpc` or `grpc.aio`."""
     # Without the scheme, gRPC would take a host called "unix" for a Unix socket.
     target = f"dns:///{address}"
@@ -41,7 +41,7 @@ def open_channel(address: Address, access: Access, api: Any = grpc) -> Any:
     return api.secure_channel(target, credentials, _CHANNEL_OPTIONS)
 
 
-def call_metadata(access: Access) -> tuple[tuple[str, str], ...]:
+def call_metadata(access: Credentials) -> tuple[tuple[str, str], ...]:
     return () if access.token is None else ((TOKEN_KEY, access.token),)
 
 

@@ -89,11 +89,11 @@ class CheckedRank:
         threading.Thread(target=loop, daemon=True).start()
 
     def hold(self, version: int | None = None) -> None:
-        """Enters `read`, or `write` if given a version, and stays there until `let_go`."""
+        """Enters `read`, or `write` if given a version, and stays there until `leave`."""
         handle = self._rank[0]
         self._held.enter_context(handle.read() if version is None else handle.write(version))
 
-    def let_go(self) -> None:
+    def leave(self) -> None:
         self._held.close()
 
     def pull(self, source: str, version: int | None, verify: bool = False, chunk: int = 0) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 import tensorway as tw
+from rigs.chaos.processes import workers_of
 from rigs.chaos.remote_rank import RemoteRank
 from rigs.chaos.seeded_faults import CLUSTER, NODES, READERS, ROLES, SHAPE, Fault
-from rigs.chaos.stage import workers_of
 from rigs.netns import CONTROL, Namespaces, ShapedCluster
 from tensorway.formats.config.cluster import load_cluster
 from tensorway.launch import daemon

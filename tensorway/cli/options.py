@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from tensorway.core.errors import InputError
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import LOOPBACK, Address
 
 if TYPE_CHECKING:
-    from tensorway.client.control import Control
+    from tensorway.client.control import CoordinatorSession
 
 T = TypeVar("T")
 
@@ -90,8 +90,8 @@ def add_access(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--tls-ca", metavar="FILE", help="the CA certificate to check peers against")
 
 
-def access_of(args: argparse.Namespace) -> Access:
-    return Access.load(
+def access_of(args: argparse.Namespace) -> Credentials:
+    return Credentials.load(
         token_file=args.token_file,
         insecure=args.insecure,
         tls_cert=args.tls_cert,
@@ -104,11 +104,11 @@ def add_json(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--json", action="store_true", help="print only one JSON object")
 
 
-def connect(args: argparse.Namespace) -> "Control":
+def connect(args: argparse.Namespace) -> "CoordinatorSession":
     """Connects to the coordinator. The parser needs `add_coordinator` and `add_access`."""
-    from tensorway.client.control import Control
+    from tensorway.client.control import CoordinatorSession
 
-    return Control(coordinator_of(args), access_of(args))
+    return CoordinatorSession(coordinator_of(args), access_of(args))
 
 
 def add_daemon_options(parser: argparse.ArgumentParser) -> None:

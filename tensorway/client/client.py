@@ -19,7 +19,7 @@ from tensorway.client.memory.devices import choose_device
 from tensorway.client.memory.mapped import AttachOptions
 from tensorway.client.memory.staging import allocate_on, array_over
 from tensorway.client.rpc.calls import seconds
-from tensorway.client.rpc.connection import Connection
+from tensorway.client.rpc.connection import AgentConnection
 from tensorway.client.rpc.ray_lookup import ray_socket
 from tensorway.client.rpc.requests import build_copy
 from tensorway.client.selection import Selection
@@ -66,7 +66,7 @@ class Client:
     def __init__(self, socket_path: str, timeout: float) -> None:
         self._sets: dict[int, TensorSet] = {}
         self._timeout = timeout
-        self._connection = Connection(socket_path, timeout, self._on_finalize)
+        self._connection = AgentConnection(socket_path, timeout, self._on_finalize)
         self.node = self._connection.node.name
 
     def __enter__(self) -> Self:

@@ -22,7 +22,7 @@ from tensorway.core.cluster.topology import Topology
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.plans.problem import Hints
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address
 from tensorway.core.tensors.layout import SetLayout
 from tensorway.protos import coordinator_pb2 as pb
@@ -43,10 +43,10 @@ class ProcessTrace(NamedTuple):
     data: bytes
 
 
-class Control:
+class CoordinatorSession:
     """One session. When it ends, the agents release whatever its jobs still hold."""
 
-    def __init__(self, address: Address, access: Access, timeout: float = 5.0) -> None:
+    def __init__(self, address: Address, access: Credentials, timeout: float = 5.0) -> None:
         self._address = address
         self._calls = Calls()
         self._outbox: queue.SimpleQueue[pb.Report | None] = queue.SimpleQueue()
@@ -155,7 +155,7 @@ class Control:
 
 
 def _open_channel_with_retries(
-    address: Address, access: Access, timeout: float
+    address: Address, access: Credentials, timeout: float
 ) -> tuple[grpc.Channel, Deadlines]:
     """Wait until the coordinator answers, and return the channel and the cluster's deadlines."""
     until = time.monotonic() + timeout

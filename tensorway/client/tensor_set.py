@@ -16,7 +16,7 @@ from typing import Any, Self
 from tensorway.client.memory.attachment import Attachment
 from tensorway.client.memory.gpu_order import mark_queued_work, waiter_for
 from tensorway.client.rpc.calls import DEFAULT_TIMEOUT, seconds
-from tensorway.client.rpc.connection import Connection
+from tensorway.client.rpc.connection import AgentConnection
 from tensorway.client.rpc.requests import build_copy
 from tensorway.client.selection import Selection, selects
 from tensorway.client.transfer import Transfer, start_copy
@@ -40,7 +40,7 @@ class TensorSet:
 
     def __init__(
         self,
-        connection: Connection,
+        connection: AgentConnection,
         attachment: Attachment,
         identity: tuple[str, int, int],
         on_close: Callable[[int], object],
@@ -87,15 +87,15 @@ class TensorSet:
             )
         with contextlib.ExitStack() as stack:
             if not attachment.options.snapshots:
-                bank = stack.enter_context(self._locked(version, timeout))
+                buffer = stack.enter_context(self._locked(version, timeout))
                 self._writing_thread = threading.get_ident()
                 stack.callback(setattr, self, "_writing_thread", None)
             self._holds_last_written = False
             yield
             if attachment.options.snapshots:
-                bank = stack.enter_context(self._locked(version, timeout))
+                buffer = stack.enter_context(self._locked(version, timeout))
             attachment.refresh()
-            attachment.mapped.stage_in(bank)
+            attachment.mapped.stage_in(buffer)
             attachment.finish_queued_work()
         self._last_written = self._confirmed_version = version
         self._holds_last_written = True
@@ -283,8 +283,8 @@ class TensorSet:
     def _locked(self, write: int | None, timeout: float) -> Iterator[int]:
         """Hold the agent's lock on this rank: to write version `write`, or to read if it is None.
 
-        A write lock yields the number of the bank to fill (see `MappedMemory`). A read lock yields
-        the version.
+        A write lock yields the number of the buffer to fill (see `MappedMemory`). A read lock
+        yields the version.
         """
         if self._writing_thread == threading.get_ident():
             raise InputError(f"{self._label} is already inside write, on this thread")

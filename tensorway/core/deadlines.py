@@ -26,7 +26,7 @@ class Deadlines:
             raise InputError(f"a deadline is from 0.5 to 86,400 seconds, not {self.total!r}")
         self.total = float(self.total)
 
-    def follow(self, total: float) -> None:
+    def update(self, total: float) -> None:
         """Adopt a new deadline. A restarted coordinator may have another, and all must agree."""
         self.total = Deadlines(total).total
 
@@ -69,7 +69,7 @@ class Deadlines:
         return self.total * 0.9
 
     @property
-    def probation(self) -> float:
+    def reroute(self) -> float:
         """How long each end of a broken connection has to show that another route reaches it."""
         return self.total * 0.25
 

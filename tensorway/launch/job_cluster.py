@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from tensorway.core.deadlines import DEFAULT_DEADLINE, Deadlines
-from tensorway.launch.places import StrPath
+from tensorway.launch.scratch import StrPath
 
 
 class JobCluster(ABC):

@@ -22,7 +22,7 @@ from tensorway.core.system.address import LOOPBACK, is_loopback
 from tensorway.formats.config.cluster import dump_cluster, load_cluster
 from tensorway.launch import daemon
 from tensorway.launch.daemon import Daemon, label_of, log_name
-from tensorway.launch.places import StrPath, make_scratch, reserve_port
+from tensorway.launch.scratch import StrPath, make_scratch, reserve_port
 
 
 class LocalCluster:

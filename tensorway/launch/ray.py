@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 from tensorway.client.rpc.ray_lookup import COORDINATOR_ACTOR, agent_actor, find_actor
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.extras import import_extra
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address
 from tensorway.launch import ray_actor
 from tensorway.launch.daemon import label_of, log_name
 from tensorway.launch.job_cluster import JobCluster
-from tensorway.launch.places import reserve_port
+from tensorway.launch.scratch import reserve_port
 from tensorway.launch.token import new_token
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class RayCluster(JobCluster):
     def _open(self) -> None:
         self._ray = ray = import_extra("ray", "ray", "RayCluster")
         _check_can_start(ray)
-        self._access = Access(Access.load().token or new_token())
+        self._access = Credentials(Credentials.load().token or new_token())
         self._actor_class = ray.remote(ray_actor.DaemonActor)
         self._owner = self._identity()
         self._coordinator: Any = None

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tensorway.core.errors import TensorwayError
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.agent_socket import default_socket
 from tensorway.launch.daemon import Daemon
-from tensorway.launch.places import make_scratch
+from tensorway.launch.scratch import make_scratch
 from tensorway.launch.token import token_environment
 
 ENVIRONMENT = {
@@ -39,7 +39,7 @@ class DaemonActor:
         self,
         label: str,
         arguments: Sequence[str],
-        access: Access,
+        access: Credentials,
         socket_name: str | None,
         log: Path | None,
         timeout: float,

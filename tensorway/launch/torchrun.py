@@ -13,13 +13,13 @@ import sys
 from pathlib import Path
 
 from tensorway.core.errors import InputError, TensorwayError
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import LOOPBACK, Address
 from tensorway.launch.daemon import Daemon, label_of, log_name
 from tensorway.launch.job_cluster import JobCluster
-from tensorway.launch.places import make_scratch
+from tensorway.launch.scratch import make_scratch
 from tensorway.launch.token import new_token, token_environment
-from tensorway.launch.torchrun_meeting import Meeting
+from tensorway.launch.torchrun_store import JobStore
 
 _SOCKET_VARIABLE = "TENSORWAY_AGENT"
 # torch raises these once the process that hosts the store has gone.
@@ -44,8 +44,8 @@ class TorchrunCluster(JobCluster):
         self._coordinator: Daemon | None = None
         self._agent: Daemon | None = None
         try:
-            self._store = Meeting(self._timeout)
-            self._position = self._store.place
+            self._store = JobStore(self._timeout)
+            self._position = self._store.position
             self.node = f"node{self._position.node}"
             self._start()
         except BaseException as error:
@@ -105,7 +105,7 @@ class TorchrunCluster(JobCluster):
 
         Anyone who can reach the store can read it, so the user's own token is never put there.
         """
-        own = Access.load().token
+        own = Credentials.load().token
         if self._position.rank == 0:
             self._store.put("token", "" if own else new_token())
         token = self._store.get("token") or own

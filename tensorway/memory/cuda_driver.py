@@ -113,7 +113,7 @@ def relaxed_capture_mode() -> Iterator[None]:
         call("cuThreadExchangeStreamCaptureMode", former)
 
 
-def has_happened(event: Any) -> bool:
+def event_completed(event: Any) -> bool:
     return _is_ready(*driver().cuEventQuery(event))
 
 
@@ -153,7 +153,7 @@ class Event:
 
     def wait(self, timeout: float | None) -> None:
         with on_device(self._uuid):
-            if not poll(lambda: has_happened(self._event), timeout):
+            if not poll(lambda: event_completed(self._event), timeout):
                 raise WaitTimeoutError(f"work queued on the GPU did not end in {timeout:g} s")
 
 

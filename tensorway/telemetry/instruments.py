@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, Self
 
 from tensorway.core.errors import TensorwayError
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address
 from tensorway.telemetry import counters, metrics, tracing
 from tensorway.telemetry.chrome import DaemonRecording, encode_trace
@@ -27,7 +27,7 @@ from tensorway.telemetry.sampling.sampler import chosen_interval, chosen_sampler
 log = logging.getLogger(__name__)
 
 
-class Children(Protocol):
+class WorkerTelemetry(Protocol):
     """How `Instruments` reaches an agent's workers.
 
     Any thread may call these methods, and none of them may wait long for a frozen worker.
@@ -55,8 +55,8 @@ class Instruments:
         label: str,
         http: Address | None,
         trace: Address | None,
-        access: Access,
-        children: Children | None = None,
+        access: Credentials,
+        children: WorkerTelemetry | None = None,
         sample: bool | None = None,
     ) -> None:
         self.label = label
@@ -121,7 +121,7 @@ class Instruments:
                     recording.active_waits[name] = values["active_count"]
         if unanswered := processes.count(b""):
             recording.notes.append(f"{unanswered} of its workers did not answer")
-        return recording.pack(filter(None, processes))
+        return recording.encode(filter(None, processes))
 
     def _listen(
         self,
@@ -153,5 +153,5 @@ class Instruments:
         serve_traces(connection, self._access, self._chrome_trace)
 
     def _chrome_trace(self, duration_ms: float) -> str:
-        recording = Recording.unpack(self.record(duration_ms))
+        recording = Recording.decode(self.record(duration_ms))
         return "".join(encode_trace([DaemonRecording(self.label, recording)]))

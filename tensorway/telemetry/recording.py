@@ -53,7 +53,7 @@ class Recording:
     # of a wait that began before the recording, because such a wait has no span.
     active_waits: dict[str, int] = field(default_factory=dict)
 
-    def pack(self, processes: Iterable[bytes]) -> bytes:
+    def encode(self, processes: Iterable[bytes]) -> bytes:
         """Encodes the recording together with each process's result of `tracing.stop_recording`.
 
         Those results are appended as they are, so that the daemon spends no time parsing them.
@@ -61,7 +61,7 @@ class Recording:
         return zlib.compress(b"\n".join([json.dumps(vars(self)).encode(), *processes]), 1)
 
     @classmethod
-    def unpack(cls, data: bytes) -> "Recording":
+    def decode(cls, data: bytes) -> "Recording":
         own, *processes = zlib.decompress(data).split(b"\n")
         recording = cls(**json.loads(own))
         recording.spans = list(map(Span._make, recording.spans))

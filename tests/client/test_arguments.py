@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from rigs.sets import WAIT, Group, weights
+from rigs.sets import WAIT, AttachedSet, weights
 
 ONE = weights(1)
 UNDECODABLE = b"\x80".decode(errors="surrogateescape")
@@ -24,8 +24,8 @@ def test_dims_are_any_ordered_names(dims):
 
 def test_a_lone_relay_a_set_of_destinations_and_a_numpy_timeout(connect, unique):
     trainer = connect("trainer")
-    policy = Group(trainer, unique("policy"), ONE)
-    replicas = [Group(connect("serve"), unique(name), ONE) for name in "ab"]
+    policy = AttachedSet(trainer, unique("policy"), ONE)
+    replicas = [AttachedSet(connect("serve"), unique(name), ONE) for name in "ab"]
     policy.write(1, ONE)
     names = {replica.name for replica in replicas}
     trainer.copy(policy.name, names, hints=tw.Hints(force_relays="gateway")).wait(np.float32(WAIT))

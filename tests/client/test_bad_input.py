@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from rigs.sets import WAIT, Group, waits_for, weights
+from rigs.sets import WAIT, AttachedSet, waits_for, weights
 
 ONE = weights(1)
 
@@ -51,10 +51,10 @@ def test_a_bad_option_is_refused_by_name(connect, options, words):
 
 
 def test_a_rank_attaches_once(connect, unique):
-    policy = Group(connect("trainer"), unique("policy"), ONE)
+    policy = AttachedSet(connect("trainer"), unique("policy"), ONE)
     policy.write(1, ONE)
     with pytest.raises(tw.InputError, match=f"rank 0 of {policy.name} is already attached"):
-        Group(connect("serve"), policy.name, ONE)
+        AttachedSet(connect("serve"), policy.name, ONE)
     policy.check(1, ONE)
 
 
@@ -68,7 +68,7 @@ def test_a_disputed_world_size_is_told_to_the_rank_that_waits(connect, unique):
 
 @pytest.mark.parametrize("other", [half(1, shape=(9, 4)), half(1, dtype="float16")])
 def test_ranks_that_disagree_on_a_tensor_all_hear_of_it(connect, unique, other):
-    policy = Group(connect("trainer"), unique("policy"), {"w": np.zeros((8, 4), "float32")})
+    policy = AttachedSet(connect("trainer"), unique("policy"), {"w": np.zeros((8, 4), "float32")})
     with policy.handles[0].write(1):
         pass
     serve, name = connect("serve"), unique("replica")
@@ -81,8 +81,8 @@ def test_ranks_that_disagree_on_a_tensor_all_hear_of_it(connect, unique, other):
 
 
 def test_ranks_that_pull_different_versions_all_hear_of_it_and_stay_in_step(connect, unique):
-    policy = Group(connect("trainer"), unique("policy"), ONE)
-    rollout = Group(connect("serve"), unique("replica"), ONE, ranks=3)
+    policy = AttachedSet(connect("trainer"), unique("policy"), ONE)
+    rollout = AttachedSet(connect("serve"), unique("replica"), ONE, ranks=3)
     policy.write(1, ONE)
     pulls = [
         h.pull(policy.name, version=v) for h, v in zip(rollout.handles, (1, 2, 1), strict=True)
@@ -142,7 +142,7 @@ with handle.write(1):
 def test_a_client_that_dies_releases_its_rank(relay_cluster, connect, unique):
     name = unique("policy")
     command = [sys.executable, "-c", DIES_INSIDE_WRITE, relay_cluster.socket("trainer"), name]
-    rollout = Group(connect("serve"), unique("replica"), ONE)
+    rollout = AttachedSet(connect("serve"), unique("replica"), ONE)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
         trainer.stdout.readline()
         (pull,) = rollout.start_pull(name, version=1)
@@ -150,7 +150,7 @@ def test_a_client_that_dies_releases_its_rank(relay_cluster, connect, unique):
         trainer.kill()
         with pytest.raises(tw.TensorwayError, match=f"rank 0 of {name}, on trainer, died"):
             pull.wait(WAIT)
-    Group(connect("trainer"), name, ONE).write(1, ONE)
+    AttachedSet(connect("trainer"), name, ONE).write(1, ONE)
     rollout.pull(name)
     rollout.check(1, ONE)
 
@@ -164,7 +164,7 @@ def read_only_view(array):
 @pytest.mark.parametrize("shared", [True, False])
 def test_a_read_only_array_can_be_a_source_and_is_never_written(connect, unique, shared):
     trainer, serve = connect("trainer"), connect("serve")
-    policy = Group(trainer, unique("policy"), ONE)
+    policy = AttachedSet(trainer, unique("policy"), ONE)
     policy.write(1, ONE)
     arrays = {k: (serve.empty if shared else np.zeros)(w.shape, w.dtype) for k, w in ONE.items()}
     handle = serve.attach(unique("replica"), arrays | {"w1": read_only_view(arrays["w1"])})
@@ -178,7 +178,7 @@ def test_a_read_only_array_can_be_a_source_and_is_never_written(connect, unique,
 
     with handle.write(2):
         arrays["w0"][...], arrays["w1"][...] = ONE.values()
-    reader = Group(trainer, unique("reader"), ONE)
+    reader = AttachedSet(trainer, unique("reader"), ONE)
     reader.pull(handle.name)
     reader.check(2, ONE)
 
@@ -192,7 +192,7 @@ def test_read_only_pages_are_refused(connect):
 def test_a_set_is_no_destination_if_any_rank_keeps_snapshots(connect, unique):
     client, name = connect("trainer"), unique("replica")
     whole = {"w": np.ones((8, 4), "float32")}
-    policy = Group(client, unique("policy"), whole)
+    policy = AttachedSet(client, unique("policy"), whole)
     policy.write(1, whole)
     for rank in range(2):
         client.attach(name, half(rank), rank=rank, world_size=2, snapshots=rank)

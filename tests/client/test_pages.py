@@ -5,8 +5,8 @@ import pytest
 
 import tensorway as tw
 from rigs.sets import WAIT, waits_for
-from tensorway.client.control import Control
-from tensorway.core.system.access import Access
+from tensorway.client.control import CoordinatorSession
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address
 
 DIMS = ("page", "head", "token", "dim")
@@ -67,7 +67,9 @@ def caches(connect, unique):
 
 @pytest.fixture
 def plans_made(relay_cluster):
-    with Control(Address.parse(relay_cluster.coordinator), Access.load()) as control:
+    with CoordinatorSession(
+        Address.parse(relay_cluster.coordinator), Credentials.load()
+    ) as control:
         yield lambda: control.status()["plan_cache"]["misses"]
 
 

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from rigs.sets import WAIT, Group, weights
+from rigs.sets import WAIT, AttachedSet, weights
 
 ONE, TWO = weights(1), weights(2)
 
 
 @pytest.fixture
 def policy(connect, unique):
-    group = Group(connect("trainer"), unique("policy"), ONE)
+    group = AttachedSet(connect("trainer"), unique("policy"), ONE)
     group.write(1, ONE)
     return group
 
@@ -57,7 +57,7 @@ def test_after_may_replace_the_tensors(policy, engine):
 def test_old_values_never_pass_for_another_origins_equal_number(connect, unique, policy, engine):
     tensors, handle, move = engine
     trainer = connect("trainer")
-    other = Group(trainer, unique("other"), TWO)
+    other = AttachedSet(trainer, unique("other"), TWO)
     other.write(1, TWO)
     trainer.copy(policy.name, handle.name).wait(WAIT)
     with handle.read(WAIT):

@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 
 import tensorway as tw
-from rigs.sets import WAIT, Group, waits_for, weights
+from rigs.sets import WAIT, AttachedSet, waits_for, weights
 
 ONE, TWO, THREE = weights(1), weights(2), weights(3)
 
 
 @pytest.fixture
 def policy(connect, unique):
-    return Group(connect("trainer"), unique("policy"), ONE, ranks=2)
+    return AttachedSet(connect("trainer"), unique("policy"), ONE, ranks=2)
 
 
 @pytest.fixture
 def replica(connect, unique):
     def attach(name="replica", node="serve", **options):
-        return Group(connect(node), unique(name), ONE, **{"ranks": 2, "dim": 1, **options})
+        return AttachedSet(connect(node), unique(name), ONE, **{"ranks": 2, "dim": 1, **options})
 
     return attach
 
@@ -27,7 +27,7 @@ def replica(connect, unique):
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize("node", ["trainer", "serve"])
 def test_each_version_reaches_the_users_own_arrays(connect, unique, replica, shared, node):
-    policy = Group(connect("trainer"), unique("policy"), ONE, ranks=4, shared=shared)
+    policy = AttachedSet(connect("trainer"), unique("policy"), ONE, ranks=4, shared=shared)
     rollout = replica(node=node, shared=shared)
     for version, values in enumerate((ONE, TWO, THREE)):
         policy.write(version, values)
@@ -136,8 +136,8 @@ def test_back_to_back_reads_do_not_starve_a_copy(connect, policy, replica):
 
 def test_write_waits_for_a_copy_that_is_reading(connect, unique):
     big = {"w": np.full((2048, 4096), 1, np.float32)}
-    policy = Group(connect("trainer"), unique("policy"), big)
-    rollout = Group(connect("serve"), unique("replica"), big)
+    policy = AttachedSet(connect("trainer"), unique("policy"), big)
+    rollout = AttachedSet(connect("serve"), unique("replica"), big)
     policy.write(0, big)
     rollout.pull(policy)
     (pull,) = rollout.start_pull(policy, version=1)
@@ -175,9 +175,9 @@ def test_overlapping_pulls_run_in_order(policy, replica):
 
 def test_one_copy_to_many_crosses_the_relay_once(connect, unique):
     values = weights(4, [(2048, 2048)])
-    policy = Group(connect("trainer"), unique("policy"), values, ranks=2)
+    policy = AttachedSet(connect("trainer"), unique("policy"), values, ranks=2)
     serve = connect("serve")
-    replicas = [Group(serve, unique(f"r{n}"), values, ranks=n + 1, dim=1) for n in range(3)]
+    replicas = [AttachedSet(serve, unique(f"r{n}"), values, ranks=n + 1, dim=1) for n in range(3)]
     policy.write(1, values)
     result = serve.copy(policy.name, [each.name for each in replicas], version=1).wait(WAIT)
     assert result.destinations == dict.fromkeys(each.name for each in replicas)
@@ -200,7 +200,7 @@ def test_pulls_that_wait_for_one_version_are_planned_together(policy, replica):
 
 def test_one_bad_destination_does_not_fail_the_rest(connect, unique, policy, replica):
     good, serve = replica(), connect("serve")
-    bad = Group(serve, unique("bad"), {**ONE, "extra": ONE["w0"], "more": ONE["w0"]})
+    bad = AttachedSet(serve, unique("bad"), {**ONE, "extra": ONE["w0"], "more": ONE["w0"]})
     policy.write(1, ONE)
     copy = serve.copy(policy.name, [bad.name, good.name])
     with pytest.raises(tw.InputError, match="'extra', 'more'"):
@@ -240,7 +240,7 @@ def test_a_resumed_trainer_cannot_pass_for_the_one_before(connect, policy, repli
     early, late = replica("early"), replica("late")
     early.pull(policy)
     policy.close()
-    resumed = Group(connect("trainer"), policy.name, ONE, ranks=2)
+    resumed = AttachedSet(connect("trainer"), policy.name, ONE, ranks=2)
     waits_for(late.start_pull(policy, version=7)[0], "has not written version 7")
     resumed.write(7, TWO)
     late.check(7, TWO)
@@ -308,7 +308,7 @@ def test_a_failed_after_spoils_what_a_subset_cannot_mend(policy, replica):
 @pytest.mark.parametrize("dtype", [None, ml_dtypes.bfloat16])
 def test_snapshots_keep_the_last_versions(connect, unique, replica, dtype):
     options = {"snapshots": 2, "snapshot_dtype": dtype, "shared": False}
-    policy = Group(connect("trainer"), unique("policy"), ONE, ranks=2, **options)
+    policy = AttachedSet(connect("trainer"), unique("policy"), ONE, ranks=2, **options)
     rollout = replica(dtype=dtype)
     for version, values in enumerate((ONE, TWO, THREE), start=1):
         policy.write(version, values)

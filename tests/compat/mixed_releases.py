@@ -21,7 +21,7 @@ import yaml
 from rigs import released
 from rigs.commands import eventually
 from tensorway.core.release import FEATURES, RELEASE
-from tensorway.launch.places import make_scratch, reserve_port
+from tensorway.launch.scratch import make_scratch, reserve_port
 from tests.compat.installs import WAIT, Install
 from tests.compat.saved import AS_BFLOAT16, BFLOAT16, RELEASED, TENSORS, check_rank_files
 

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 import tensorway as tw
-from tensorway.launch.places import reserve_port
+from tensorway.launch.scratch import reserve_port
 
 EXAMPLES = Path(sys.argv[1])
 CLUSTER = EXAMPLES / "cluster.yaml"

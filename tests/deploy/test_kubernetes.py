@@ -20,7 +20,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rigs.commands import tensorway
 from tensorway.launch.daemon import Daemon
-from tensorway.launch.places import make_scratch, reserve_port
+from tensorway.launch.scratch import make_scratch, reserve_port
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "deploy/kubernetes"

@@ -21,7 +21,7 @@ import safetensors.numpy
 from rigs.manual import PAGES, ROOT, block, blocks
 from tensorway.cli.dispatch import _parser
 from tensorway.core.errors import InputError
-from tensorway.launch.places import make_scratch, reserve_port
+from tensorway.launch.scratch import make_scratch, reserve_port
 
 PLACEHOLDERS = {"HOST:PORT": "host:1", "ADDRESS": "host:1", "N": "2", "SECONDS": "2"}
 

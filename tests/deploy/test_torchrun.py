@@ -16,8 +16,8 @@ import tensorway as tw
 from rigs import netns
 from rigs.commands import eventually, running
 from rigs.manual import block
-from tensorway.launch import torchrun_meeting
-from tensorway.launch.places import reserve_port
+from tensorway.launch import torchrun_store
+from tensorway.launch.scratch import reserve_port
 
 JOB = Path(__file__).with_name("torchrun_job.py")
 
@@ -116,10 +116,10 @@ def meet(monkeypatch):
     monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(store, 0, 0)]))
 
     def meet(ranks, timeout=30):
-        places = iter([torchrun_meeting.Place(rank, 3, rank, 0, 1, "") for rank in ranks])
-        monkeypatch.setattr(torchrun_meeting.Place, "from_environment", places.__next__)
+        places = iter([torchrun_store.Place(rank, 3, rank, 0, 1, "") for rank in ranks])
+        monkeypatch.setattr(torchrun_store.Place, "from_environment", places.__next__)
         with ThreadPoolExecutor(3) as pool:
-            return list(pool.map(torchrun_meeting.Meeting, [timeout] * len(ranks)))
+            return list(pool.map(torchrun_store.Meeting, [timeout] * len(ranks)))
 
     return meet
 

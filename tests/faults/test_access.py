@@ -12,15 +12,15 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tensorway as tw
 from rigs import netns
-from rigs.chaos.stage import workers_of
-from rigs.faults import PAIR, Rig, fails, weights
+from rigs.chaos.processes import workers_of
+from rigs.faults import PAIR, FaultyCluster, fails, weights
 from rigs.sets import WAIT
 from rigs.telemetry.probes import ask, exchange, fetch
 from tensorway.backends.tcp import wire
-from tensorway.client.control import Control
+from tensorway.client.control import CoordinatorSession
 from tensorway.coordinator.config import DEFAULT_LISTEN
 from tensorway.core.limits import MAX_MESSAGE_BYTES
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import LOOPBACK, Address, is_loopback
 from tensorway.launch.daemon import Daemon
 from tensorway.protos import coordinator_pb2 as pb
@@ -34,10 +34,10 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Coordinator"]
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with Rig(
+    with FaultyCluster(
         tmp_path_factory.mktemp("access"),
         PAIR,
-        access=Access(TOKEN),
+        access=Credentials(TOKEN),
         deadline=10,
         env={"TENSORWAY_TOKEN": TOKEN},
         coordinator_args=PORTS,
@@ -97,7 +97,7 @@ def test_an_agent_with_no_secret_keeps_its_workers_on_loopback(rig, tmp_path):
 
 @pytest.mark.parametrize("method", [method.name for method in SERVICE.methods])
 def test_every_rpc_wants_the_token(rig, method):
-    with open_channel(Address.parse(rig.coordinator), Access()) as channel:
+    with open_channel(Address.parse(rig.coordinator), Credentials()) as channel:
         call = channel.stream_stream(f"/{SERVICE.full_name}/{method}")
         for token in WRONG:
             metadata = [(TOKEN_KEY, token)] if token else []
@@ -107,7 +107,7 @@ def test_every_rpc_wants_the_token(rig, method):
 
 
 def test_health_wants_none(rig):
-    with open_channel(Address.parse(rig.coordinator), Access()) as channel:
+    with open_channel(Address.parse(rig.coordinator), Credentials()) as channel:
         answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), WAIT)
     assert answer.status == answer.SERVING
 
@@ -185,15 +185,15 @@ def test_tls(certificates, tmp_path, mutual):
         return [f"--{option.replace('_', '-')}={path}" for option, path in paths.items()]
 
     def access(paths):
-        return Access(TOKEN, **{option: path.read_bytes() for option, path in paths.items()})
+        return Credentials(TOKEN, **{option: path.read_bytes() for option, path in paths.items()})
 
     right = files("client" if mutual else None, "ca")
     refused = [files(), files("client", "stranger")]
     refused += [files(None, "ca"), files("stranger", "ca")] if mutual else []
-    with Rig(
+    with FaultyCluster(
         tmp_path,
         PAIR,
-        wired=["serve"],
+        proxied=["serve"],
         access=access(right),
         deadline=10,
         env={"TENSORWAY_TOKEN": TOKEN},
@@ -204,8 +204,8 @@ def test_tls(certificates, tmp_path, mutual):
         rollout.pull(policy)
         rollout.check(1, weights(1))
         assert rig.ready_nodes() == {"trainer", "serve"}
-        overheard = b"".join(rig.wires["serve"].first_bytes)
+        overheard = b"".join(rig.proxies["serve"].first_bytes)
         assert overheard and not any(word.encode() in overheard for word in (TOKEN, "cpu:0"))
         for paths in refused:
             with pytest.raises(tw.TensorwayError, match="cannot reach the coordinator"):
-                Control(Address.parse(rig.coordinator), access(paths), timeout=0)
+                CoordinatorSession(Address.parse(rig.coordinator), access(paths), timeout=0)

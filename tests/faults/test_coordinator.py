@@ -9,12 +9,20 @@ import grpc
 import pytest
 
 import tensorway as tw
-from rigs.faults import DEADLINE, PAIR, Rig, fails, under_way, unreadable, weights
+from rigs.faults import (
+    DEADLINE,
+    PAIR,
+    FaultyCluster,
+    fails,
+    unreadable,
+    wait_until_copying,
+    weights,
+)
 from rigs.planner.builders import node
 from rigs.sets import WAIT, waits_for
 from tensorway.client.rpc.requests import build_copy
 from tensorway.core.limits import MAX_PENDING_PULLS, MAX_PENDING_REQUESTS
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.values import encode_node
@@ -31,13 +39,13 @@ def cluster(tmp_path_factory):
     )
     # These registers are so small that a chunk of 256 bytes needs all of them.
     text = "registers: {count: 1, size: 256}" + PAIR
-    with Rig(folder, text, env={"PYTHONPATH": str(folder)}) as cluster:
+    with FaultyCluster(folder, text, env={"PYTHONPATH": str(folder)}) as cluster:
         yield cluster
 
 
 @pytest.fixture
 def stub(rig):
-    with open_channel(Address.parse(rig.coordinator), Access()) as channel:
+    with open_channel(Address.parse(rig.coordinator), Credentials()) as channel:
         yield CoordinatorStub(channel)
 
 
@@ -83,7 +91,7 @@ def test_cancelling_frees_the_registers(rig):
     policy = rig.group("trainer", "policy", version=1)
     first, second = rig.group("serve", "first"), rig.group("serve", "second")
     (running,) = first.start_pull(policy, hints=tw.Hints(chunk_size=32))
-    under_way(running, first.arrays[0]["w"])
+    wait_until_copying(running, first.arrays[0]["w"])
     (parked,) = second.start_pull(policy, hints=tw.Hints(chunk_size=256))
     waits_for(parked, "registers")
     running.cancel()
@@ -99,7 +107,7 @@ def test_cancelling_one_replicas_pull_does_not_fail_the_broadcast_that_it_shared
     pulls = [group.start_pull(policy, version=1)[0] for group in (leaver, stayer)]
     waits_for(pulls[1], "has not written")
     policy.write(1, weights(1))
-    under_way(pulls[0], leaver.arrays[0]["w"], stayer.arrays[0]["w"])
+    wait_until_copying(pulls[0], leaver.arrays[0]["w"], stayer.arrays[0]["w"])
     pulls[0].cancel()
     pulls[1].wait(WAIT)
     stayer.check(1, weights(1))
@@ -154,7 +162,7 @@ def test_past_the_bound_on_pulls_one_is_refused_and_the_rest_stand(rig):
 
 
 def test_past_the_bound_on_requests_one_is_refused_and_the_history_stays_short(tmp_path):
-    with Rig(tmp_path, "nodes: {trainer: {devices: [cpu:0]}}", deadline=10) as rig:
+    with FaultyCluster(tmp_path, "nodes: {trainer: {devices: [cpu:0]}}", deadline=10) as rig:
         client = rig.client("trainer")
         copies = [client.copy("absent", "nowhere") for _ in range(MAX_PENDING_REQUESTS + 1)]
         fails(copies.pop(), "the agent is at its limit MAX_PENDING_REQUESTS")

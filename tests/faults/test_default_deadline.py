@@ -7,8 +7,8 @@ import pytest
 
 import tensorway as tw
 from rigs import netns
-from rigs.faults import CHUNK, PAIR, Rig, fails, under_way, weights
-from rigs.sets import Group, waits_for
+from rigs.faults import CHUNK, PAIR, FaultyCluster, fails, wait_until_copying, weights
+from rigs.sets import AttachedSet, waits_for
 from tensorway.core.deadlines import DEFAULT_DEADLINE
 from tensorway.formats.config.cluster import load_cluster
 
@@ -41,8 +41,8 @@ def lose_a_daemon(rig, node):
     hints = tw.Hints(chunk_size=CHUNK, max_paths=1 + list(VICTIMS).index(node))
     policy, rollout = rig.group("hub", "policy", version=1), rig.group(node, "rollout")
     (pull,) = rollout.start_pull(policy, hints=hints)
-    under_way(pull, rollout.arrays[0]["w"])
-    rig.strike(*VICTIMS[node], node)
+    wait_until_copying(pull, rollout.arrays[0]["w"])
+    rig.inject(*VICTIMS[node], node)
     return seconds_to_fail(pull, node)
 
 
@@ -58,15 +58,15 @@ def lose_a_client(rig, act):
 def lose_the_coordinator(rig):
     (pull,) = rig.group("serve", "rollout").start_pull("policy")
     waits_for(pull, "no set named policy")
-    rig.strike("freeze", "agent")
+    rig.inject("freeze", "agent")
     return seconds_to_fail(pull, "coordinator")
 
 
 def test_every_fault_is_reported_within_ten_seconds(tmp_path_factory):
     first, second = tmp_path_factory.mktemp("victims"), tmp_path_factory.mktemp("coordinator")
     with (
-        Rig(first, CLUSTER, wired=["cut-agent"], deadline=DEFAULT_DEADLINE) as rig,
-        Rig(second, PAIR, deadline=DEFAULT_DEADLINE) as lesser,
+        FaultyCluster(first, CLUSTER, proxied=["cut-agent"], deadline=DEFAULT_DEADLINE) as rig,
+        FaultyCluster(second, PAIR, deadline=DEFAULT_DEADLINE) as lesser,
         ThreadPoolExecutor(len(VICTIMS) + 3) as pool,
     ):
         faults = {node: pool.submit(lose_a_daemon, rig, node) for node in VICTIMS}
@@ -86,9 +86,9 @@ def test_a_pulled_data_cable_is_reported_within_ten_seconds(tmp_path):
         tw.connect(cluster.socket("trainer")) as trainer,
         tw.connect(cluster.socket("serve")) as serve,
     ):
-        Group(trainer, "policy", weights(0)).write(1, weights(1))
-        rollout = Group(serve, "rollout", weights(0))
+        AttachedSet(trainer, "policy", weights(0)).write(1, weights(1))
+        rollout = AttachedSet(serve, "rollout", weights(0))
         (pull,) = rollout.start_pull("policy")
-        under_way(pull, rollout.arrays[0]["w"])
+        wait_until_copying(pull, rollout.arrays[0]["w"])
         cluster.namespaces.set_link("serve", "west", up=False)
         assert seconds_to_fail(pull, "node serve is cut off") < PROMISED_SECONDS

@@ -16,9 +16,9 @@ import numpy as np
 import psutil
 import pytest
 
-from rigs.chaos.stage import workers_of
+from rigs.chaos.processes import workers_of
 from rigs.commands import eventually
-from rigs.faults import PAIR, Rig, unique, weights
+from rigs.faults import PAIR, FaultyCluster, unique, weights
 from rigs.planner.builders import sharded
 from rigs.sets import WAIT
 from tensorway.client.rpc.requests import build_copy
@@ -38,7 +38,9 @@ GROUP, OUTSIDER = 54321, 54322
 def cluster(tmp_path_factory):
     group = GROUP if os.getuid() == 0 else os.getgid()
     arguments = {"trainer": [f"--socket-group={group}"]}
-    with Rig(tmp_path_factory.mktemp("local"), PAIR, agent_args=arguments, deadline=10) as cluster:
+    with FaultyCluster(
+        tmp_path_factory.mktemp("local"), PAIR, agent_args=arguments, deadline=10
+    ) as cluster:
         yield cluster
 
 

@@ -11,11 +11,11 @@ from rigs.faults import (
     DEADLINE,
     SHAPE,
     SLOWLY,
-    Rig,
+    FaultyCluster,
     fails,
-    under_way,
     unique,
     unreadable,
+    wait_until_copying,
     weights,
 )
 from rigs.sets import WAIT, waits_for
@@ -40,7 +40,9 @@ POOL = (16384, 1024)
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("losses"), CLUSTER, wired=["trainer", "serve"]) as cluster:
+    with FaultyCluster(
+        tmp_path_factory.mktemp("losses"), CLUSTER, proxied=["trainer", "serve"]
+    ) as cluster:
         yield cluster
 
 
@@ -58,16 +60,16 @@ def test_a_fault_ends_the_pull_on_every_rank_and_is_named(rig, act, part, victim
     ranks = [attach_half(rig, node, name, rank) for rank, node in enumerate(("serve", "other"))]
     bystander, its_copy = rig.group("other", "bystander", version=5), rig.group("other", "copy")
     pulls = [handle.pull(policy.name, hints=SLOWLY) for handle, _ in ranks]
-    under_way(pulls[0], ranks[0][1])
+    wait_until_copying(pulls[0], ranks[0][1])
 
-    rig.strike(act, part, victim)
+    rig.inject(act, part, victim)
 
     its_copy.pull(bystander)
     its_copy.check(5, weights(5))
     for pull, (handle, _) in zip(pulls, ranks, strict=True):
         fails(pull, victim)
         unreadable(handle)
-    rig.heal()
+    rig.undo_faults()
     if (act, part) != ("kill", "agent"):
         policy.write(2, weights(2))
         for pull in [handle.pull(policy.name) for handle, _ in ranks]:
@@ -80,7 +82,7 @@ def test_a_killed_rank_ends_the_pull_on_the_other(rig):
     handle, array = attach_half(rig, "other", name, 0)
     victim = rig.remote("serve", name, rank=1, world_size=2)
     victim.call("pull", policy.name, None, False, CHUNK)
-    under_way(pull := handle.pull(policy.name, hints=SLOWLY), array)
+    wait_until_copying(pull := handle.pull(policy.name, hints=SLOWLY), array)
     victim.kill()
     fails(pull, f"rank 1 of {name}", "died")
     unreadable(handle)
@@ -108,7 +110,7 @@ def test_a_reader_frozen_inside_read_keeps_its_bytes_and_fails_only_its_own_copy
     policy.write(2, weights(2))
     fails(client.copy(policy.name, [name, healthy.name]), f"rank 0 of {name}", "frozen")
     healthy.check(2, weights(2))
-    rig.heal()
+    rig.undo_faults()
     assert reader.call("read", WAIT) == 1
     assert reader.call("findings")["wrong"] == []
 
@@ -119,7 +121,7 @@ def test_a_client_frozen_before_it_took_staged_bytes_holds_no_version(rig):
     client = rig.client("trainer")
     rig.signal("freeze", staged.pid)
     fails(client.copy(policy.name, name), f"rank 0 of {name}", "frozen")
-    rig.heal()
+    rig.undo_faults()
     with pytest.raises(tw.TensorwayError, match="holds no version"):
         staged.call("read", WAIT)
     policy.write(2, weights(2))
@@ -131,11 +133,13 @@ def test_a_client_frozen_before_it_took_staged_bytes_holds_no_version(rig):
 def test_a_worker_that_wakes_after_its_transfer_failed_changes_nothing_readable(rig):
     policy, rollout = rig.group("trainer", "policy", version=1), rig.group("serve", "rollout")
     client = rig.client("trainer")
-    under_way(copy := client.copy(policy.name, rollout.name, hints=SLOWLY), rollout.arrays[0]["w"])
-    rig.strike("freeze", "node", "serve")
+    wait_until_copying(
+        copy := client.copy(policy.name, rollout.name, hints=SLOWLY), rollout.arrays[0]["w"]
+    )
+    rig.inject("freeze", "node", "serve")
     fails(copy, "serve")
     policy.write(2, weights(2))
-    rig.heal()
+    rig.undo_faults()
     unreadable(rollout.handles[0])
     rollout.pull(policy)
     time.sleep(0.3)
@@ -146,7 +150,7 @@ def test_a_verified_pull_finds_one_wrong_bit(rig):
     policy, rollout = rig.group("trainer", "policy", version=1), rig.group("serve", "rollout")
     array = rollout.arrays[0]["w"]
     (pull,) = rollout.start_pull(policy, verify=True, hints=SLOWLY)
-    under_way(pull, array)
+    wait_until_copying(pull, array)
     array[np.flatnonzero(array[:, 1])[0], 1] ^= 1
     fails(pull, "verification failed", "'w'")
     unreadable(rollout.handles[0])
@@ -161,7 +165,7 @@ def test_a_pull_whose_source_dies_never_falls_back_to_an_older_version(rig):
     stale.pull(name)
     writer.call("write", 2, WAIT)
     (pull,) = rollout.start_pull(name, hints=SLOWLY)
-    under_way(pull, rollout.arrays[0]["w"])
+    wait_until_copying(pull, rollout.arrays[0]["w"])
     writer.kill()
     fails(pull, f"rank 0 of {name}", "died")
 
@@ -175,7 +179,7 @@ def attach_pages(rig, node, values):
 
 
 @pytest.mark.parametrize(
-    ("act", "part", "victim", "asker"),
+    ("act", "part", "victim", "requester"),
     [
         ("cancel", None, None, "other"),
         ("freeze", "agent", "serve", "serve"),
@@ -187,19 +191,19 @@ def attach_pages(rig, node, values):
         ("kill", "agent", None, "other"),
     ],
 )
-def test_no_page_is_written_once_a_failed_copy_is_done(rig, act, part, victim, asker):
+def test_no_page_is_written_once_a_failed_copy_is_done(rig, act, part, victim, requester):
     prefill, _ = attach_pages(rig, "trainer", 1)
     decode, pages = attach_pages(rig, "serve", 0)
     wanted = list(range(POOL[0]))[::-1]
     sides = prefill.select(page=wanted), decode.select(page=wanted)
-    under_way(copy := rig.client(asker).copy(*sides, hints=SLOWLY), pages)
+    wait_until_copying(copy := rig.client(requester).copy(*sides, hints=SLOWLY), pages)
     if act == "cancel":
         copy.cancel()
     else:
-        rig.strike(act, part, victim)
+        rig.inject(act, part, victim)
     fails(copy)
     pages[...] = REUSED
     time.sleep(DEADLINE / 8)
-    rig.heal()
+    rig.undo_faults()
     time.sleep(DEADLINE / 8)
     assert (pages == REUSED).all()

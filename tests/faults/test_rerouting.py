@@ -3,7 +3,7 @@
 import pytest
 
 import tensorway as tw
-from rigs.faults import SLOWLY, Rig, fails, hops, under_way, unique, weights
+from rigs.faults import SLOWLY, FaultyCluster, fails, hops, unique, wait_until_copying, weights
 from rigs.sets import WAIT
 
 # Each relay has half the ends' bandwidth, so a plan uses both.
@@ -19,7 +19,9 @@ nodes:
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("rerouting"), CLUSTER, wired=["relay-a"]) as cluster:
+    with FaultyCluster(
+        tmp_path_factory.mktemp("rerouting"), CLUSTER, proxied=["relay-a"]
+    ) as cluster:
         yield cluster
 
 
@@ -32,7 +34,7 @@ def rehearse(rig, source, *groups, hints=SLOWLY):
             group.arrays[0]["w"][...] = 0
             raise InterruptedError
     copy = client.copy(source, names, 1, hints=hints)
-    under_way(copy, *(group.arrays[0]["w"] for group in groups))
+    wait_until_copying(copy, *(group.arrays[0]["w"] for group in groups))
     return copy, route
 
 
@@ -41,7 +43,7 @@ def test_a_lost_relay_is_routed_around(rig, act, part):
     policy, rollout = rig.group("trainer", "policy", version=1), rig.group("serve-a", "rollout")
     copy, route = rehearse(rig, policy.name, rollout)
     assert ("relay-a", "serve-a") in route
-    rig.strike(act, part, "relay-a")
+    rig.inject(act, part, "relay-a")
     assert hops(copy.wait(WAIT)) == {("trainer", "relay-b"), ("relay-b", "serve-a")}
     rollout.check(1, weights(1))
 
@@ -49,7 +51,7 @@ def test_a_lost_relay_is_routed_around(rig, act, part):
 def test_a_relays_dead_worker_is_replaced_and_the_copy_completes(rig):
     policy, rollout = rig.group("trainer", "policy", version=1), rig.group("serve-a", "rollout")
     copy, _ = rehearse(rig, policy.name, rollout)
-    rig.strike("kill", "worker", "relay-b")
+    rig.inject("kill", "worker", "relay-b")
     copy.wait(WAIT)
     rollout.check(1, weights(1))
     assert "trying again: the worker of relay-b/cpu:0 died" in rig.process().log.read_text()
@@ -83,7 +85,7 @@ def test_a_dead_replica_that_was_passing_data_on_fails_alone(rig, act, part):
     doomed, survivor = rig.group("serve-a", "doomed"), rig.group("serve-b", "survivor")
     copy, route = rehearse(rig, policy.name, doomed, survivor)
     assert ("serve-a", "serve-b") in route
-    rig.strike(act, part, "serve-a")
+    rig.inject(act, part, "serve-a")
     fails(copy, doomed.name, "serve-a")
     assert copy.result.destinations[survivor.name] is None
     survivor.check(1, weights(1))

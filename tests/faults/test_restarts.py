@@ -6,14 +6,14 @@ import pytest
 
 import tensorway as tw
 from rigs.commands import eventually
-from rigs.faults import PAIR, SLOWLY, Rig, fails, under_way, unreadable, weights
-from rigs.sets import WAIT, Group, waits_for
+from rigs.faults import PAIR, SLOWLY, FaultyCluster, fails, unreadable, wait_until_copying, weights
+from rigs.sets import WAIT, AttachedSet, waits_for
 from tensorway.launch.daemon import Daemon
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("restarts"), PAIR, wired=["serve"]) as cluster:
+    with FaultyCluster(tmp_path_factory.mktemp("restarts"), PAIR, proxied=["serve"]) as cluster:
         yield cluster
 
 
@@ -37,11 +37,11 @@ def test_a_restarted_coordinator_is_rebuilt_and_clients_keep_their_handles(rig):
     whole, spoiled = rig.group("serve", "whole", ranks=2, dim=1), rig.group("serve", "spoiled")
     whole.pull(policy)
     (pull,) = spoiled.start_pull(policy, hints=SLOWLY)
-    under_way(pull, spoiled.arrays[0]["w"])
-    rig.strike("kill", "agent")
+    wait_until_copying(pull, spoiled.arrays[0]["w"])
+    rig.inject("kill", "agent")
     fails(pull, "coordinator")
     whole.check(3, weights(3))
-    rig.heal()
+    rig.undo_faults()
 
     sets = {each["name"]: (each["valid"], each["version"]) for each in rig.status()["sets"]}
     assert sets == {policy.name: (True, 3), whole.name: (True, 3), spoiled.name: (False, None)}
@@ -54,23 +54,23 @@ def test_a_restarted_coordinator_is_rebuilt_and_clients_keep_their_handles(rig):
 
 
 def test_a_waiting_pull_outlives_a_quick_restart_of_the_coordinator(tmp_path):
-    with Rig(tmp_path, PAIR, deadline=60) as rig:
+    with FaultyCluster(tmp_path, PAIR, deadline=60) as rig:
         policy, rollout = rig.group("trainer", "policy"), rig.group("serve", "rollout", ranks=2)
         pulls = rollout.start_pull(policy, version=1)
         waits_for(pulls[0], "has not written version 1")
-        rig.strike("kill", "agent")
+        rig.inject("kill", "agent")
         policy.write(1, weights(1))
-        rig.heal()
+        rig.undo_faults()
         assert [pull.wait(WAIT).version for pull in pulls] == [1, 1]
         rollout.check(1, weights(1))
 
 
 def test_a_pull_that_was_held_while_cut_off_does_not_wait_for_ever_for_its_partner(rig):
     policy, rollout = rig.group("trainer", "policy", 1), rig.group("serve", "rollout", ranks=2)
-    rig.strike("cut", "agent", "serve")
+    rig.inject("cut", "agent", "serve")
     eventually(lambda: "serve" not in rig.ready_nodes())
     pull = rollout.handles[0].pull(policy.name)
-    rig.heal()
+    rig.undo_faults()
     fails(pull, "coordinator")
     rollout.pull(policy)
     rollout.check(1, weights(1))
@@ -86,7 +86,7 @@ def test_a_restarted_agent_onboards_with_its_new_registers(rig, tmp_path):
     assert (serve["state"], serve["devices"][0]["registers"]) == ("ready", [65536, 65536])
     with pytest.raises(tw.TensorwayError, match="the agent of node serve has gone"):
         before.pull(policy)
-    after = Group(rig.client("serve"), before.name, weights(0))
+    after = AttachedSet(rig.client("serve"), before.name, weights(0))
     after.pull(policy)
     after.check(1, weights(1))
 
@@ -104,11 +104,11 @@ def test_a_second_live_agent_is_refused_and_the_first_goes_on(rig, twin):
 def test_an_old_incarnation_that_wakes_changes_nothing(rig, twin):
     policy, old = rig.group("trainer", "policy", version=1), rig.group("serve", "rollout")
     old.pull(policy)
-    rig.strike("freeze", "agent", "serve")
+    rig.inject("freeze", "agent", "serve")
     successor = twin()
     with tw.connect(successor.wait_ready(WAIT)) as client:
-        new = Group(client, old.name, weights(0))
-        rig.heal()
+        new = AttachedSet(client, old.name, weights(0))
+        rig.undo_faults()
         assert eventually(lambda: rig.process("serve").returncode) == 2
         assert [each["valid"] for each in rig.status()["sets"] if each["name"] == old.name] == [0]
         new.pull(policy)
@@ -119,10 +119,10 @@ def test_an_old_incarnation_that_wakes_changes_nothing(rig, twin):
 
 @pytest.mark.parametrize("node", [None, "trainer"])
 def test_sigterm_lets_a_running_copy_end_and_then_exits(tmp_path, node):
-    with Rig(tmp_path, PAIR, deadline=WAIT) as rig:
+    with FaultyCluster(tmp_path, PAIR, deadline=WAIT) as rig:
         policy, rollout = rig.group("trainer", "policy", version=1), rig.group("serve", "rollout")
         (pull,) = rollout.start_pull(policy, hints=SLOWLY)
-        under_way(pull, rollout.arrays[0]["w"])
+        wait_until_copying(pull, rollout.arrays[0]["w"])
         rig.process(node).send_signal(signal.SIGTERM)
         pull.wait(WAIT)
         rollout.check(1, weights(1))

@@ -13,7 +13,7 @@ from tensorway.core.system import linux
 from tensorway.core.tensors.box import Box
 from tensorway.formats.checkpoints.checkpoint import Checkpoint
 from tensorway.formats.checkpoints.data_dir import DataDir
-from tensorway.formats.checkpoints.output import Output, check_output
+from tensorway.formats.checkpoints.output import OutputFolder, check_output
 
 W = np.arange(24, dtype=np.float32).reshape(4, 6)
 
@@ -156,7 +156,7 @@ def test_loads_stay_in_the_data_dir(data, path):
 
 @pytest.mark.parametrize("path", ["../out", "{}-2", "door/out", "dangling", "new/../../out"])
 def test_saves_stay_in_the_data_dir(data, path):
-    for attempt in (lambda p: check_output(p, data, [], 0), lambda p: Output(p, data)):
+    for attempt in (lambda p: check_output(p, data, [], 0), lambda p: OutputFolder(p, data)):
         with pytest.raises(InputError, match="outside"):
             attempt(path.format(data.root))
 
@@ -167,7 +167,7 @@ def test_links_and_absolute_paths_inside_are_fine(data, path):
 
 
 def test_a_save_replaces_a_link_and_not_its_target(data):
-    output = Output("linked", data)
+    output = OutputFolder("linked", data)
     output.write("model.safetensors", [b"new"])
     output.commit()
     output.close()
@@ -187,7 +187,7 @@ def test_a_full_disk_leaves_the_earlier_files(tmp_path, monkeypatch, nameless):
 
     for name in "ab":
         (tmp_path / name).write_bytes(b"old")
-    output = Output(".", DataDir(tmp_path))
+    output = OutputFolder(".", DataDir(tmp_path))
     output.write("a", [b"new"])
     with pytest.raises(TensorwayError, match=r"cannot write \./b: No space left"):
         output.write("b", until_full())
@@ -198,12 +198,12 @@ def test_a_full_disk_leaves_the_earlier_files(tmp_path, monkeypatch, nameless):
 
 def test_a_home_path_makes_no_folder_named_tilde(tmp_path):
     with pytest.raises(InputError, match="~/out is not relative to the agent's --data-dir"):
-        Output("~/out", DataDir(tmp_path))
+        OutputFolder("~/out", DataDir(tmp_path))
     assert os.listdir(tmp_path) == []
 
 
 def test_an_abandoned_save_leaves_no_folder(tmp_path):
-    output = Output("deep/er", DataDir(tmp_path))
+    output = OutputFolder("deep/er", DataDir(tmp_path))
     output.write("a", [b"new"])
     output.close()
     assert os.listdir(tmp_path) == []

@@ -1,6 +1,6 @@
 import pytest
 
-from tensorway.core.cluster.topology import Membership, Transport, Uplink
+from tensorway.core.cluster.topology import Membership, TransportKind, Uplink
 from tensorway.core.errors import InputError
 from tensorway.formats.config.cluster import dump_cluster, load_cluster
 
@@ -43,7 +43,7 @@ def test_values(load):
     assert gateway.devices[0].registers.sizes == (1 << 20, 1 << 20)
     assert gateway.networks == (
         Membership("east", 3.125e9, "10.1.0.2"),
-        Membership("west", 1e9, "gateway.west", Transport.TCP),
+        Membership("west", 1e9, "gateway.west", TransportKind.TCP),
     )
     assert (bare.devices, bare.networks) == ((), (Membership("default"),))
     assert cluster.registers_of("bare", "cpu:0").sizes == (8 << 20,) * 3

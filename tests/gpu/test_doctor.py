@@ -6,7 +6,7 @@ import pytest
 from rigs.commands import spawn
 from rigs.gpu.machines import on_doubles
 from tensorway.cli.checks.copies import _with_nccl_warnings
-from tensorway.cli.checks.libraries import Finding, State
+from tensorway.cli.checks.libraries import CheckState, Finding
 
 
 def doctor(environment, *words):
@@ -69,7 +69,7 @@ def test_memory_that_cannot_be_mapped_is_blamed_on_namespaces():
 
 
 def test_a_failed_copy_shows_what_nccl_logged(tmp_path):
-    failed = Finding("NCCL between agents", State.FAILED, "it broke")
+    failed = Finding("NCCL between agents", CheckState.FAILED, "it broke")
     assert _with_nccl_warnings(failed, tmp_path) == failed
     for pid in (7, 8):
         log = f"NCCL version 2.28.9\n\nbox:{pid}:9 [0] misc/shmutils.cc:88 NCCL WARN no space\n"

@@ -15,7 +15,7 @@ from tensorway.backends.gpu.nccl.communicator import Communicator, NcclError, ma
 from tensorway.backends.kernel.table import ROW
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.memory.cuda import DeviceBuffer
-from tensorway.memory.cuda_driver import CudaError, call, has_happened, on_device, poll
+from tensorway.memory.cuda_driver import CudaError, call, event_completed, on_device, poll
 
 FIRST, SECOND = doubles.uuid_of(0), doubles.uuid_of(1)
 _kept = []  # freeing would wait for work that never ends
@@ -89,7 +89,7 @@ def misuse_nccl():
     gpus[0].bind()
     sent = gpus[0].record(streams[0])
     time.sleep(0.05)
-    assert not has_happened(sent), "a send must wait for its receive"
+    assert not event_completed(sent), "a send must wait for its receive"
     post(1, 24)
     with pytest.raises(NcclError, match="INVALID_USAGE"):
         poll(lambda: are_idle() and False, 30)

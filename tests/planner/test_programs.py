@@ -210,7 +210,7 @@ def test_a_slow_receiver_holds_up_no_one_else():
     shapes = {"w": (2 * GB,)}
     sets = (sharded("x", ["a"], shapes),), (sharded("y", ["fast", "slow"], shapes, 0),)
     simulation = simulate(cluster, plan_copy(cluster, CopyProblem(*sets)).nodes)
-    ends = zip(simulation.wiring.connections, simulation.stop, strict=True)
+    ends = zip(simulation.wiring.paths, simulation.stop, strict=True)
     stop = {connection.receiver.node: seconds for connection, seconds in ends}
     assert stop == pytest.approx({"fast": 1 / 5, "slow": 1 / 0.1}, rel=0.01)
 

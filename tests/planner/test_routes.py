@@ -12,7 +12,7 @@ from rigs.planner.builders import GB, broadcast, crossings, node, sharded, topol
 from rigs.planner.checks import solved
 from rigs.planner.hard_topologies import hard_case
 from tensorway.core.cluster.registers import RegisterSet
-from tensorway.core.cluster.topology import Fabric, Transport
+from tensorway.core.cluster.topology import Fabric, TransportKind
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.plans.program import Op
 from tensorway.planner import plan_copy
@@ -110,7 +110,7 @@ def test_a_piece_enters_a_node_once_and_spreads_inside_it():
     plan = solved(cluster, broadcast(["a/cuda:0"], [f"b/{gpu}" for gpu in GPUS]), 64).plan
     assert crossings(plan) == {("a", "b"): 64 * GB}
     kinds = {channel.transport for p in plan.nodes["b"].programs for channel in p.channels}
-    assert kinds == {Transport.NCCL}
+    assert kinds == {TransportKind.NCCL}
 
 
 def test_gpus_of_one_node_pass_a_piece_along_their_fabric():

@@ -22,7 +22,7 @@ from rigs.telemetry.probes import (
     wait_counters,
 )
 from tensorway.core.errors import InputError, TensorwayError
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address
 from tensorway.telemetry import metrics, tracing
 from tensorway.telemetry.counters import wait_counter
@@ -48,7 +48,7 @@ class Workers:
 
 @pytest.fixture
 def node():
-    with Instruments("node", ANY_PORT, ANY_PORT, Access(), Workers()) as instruments:
+    with Instruments("node", ANY_PORT, ANY_PORT, Credentials(), Workers()) as instruments:
         yield instruments
 
 
@@ -107,7 +107,7 @@ def test_a_trace_holds_the_workers_and_says_what_is_missing(node):
 
 def test_a_second_trace_is_refused_and_stopping_cuts_the_first_short():
     with ThreadPoolExecutor(1) as pool:
-        with Instruments("node", ANY_PORT, ANY_PORT, Access()) as node:
+        with Instruments("node", ANY_PORT, ANY_PORT, Credentials()) as node:
             first = pool.submit(node.record, 60_000)
             eventually(tracing.is_tracing)
             refusal = ask(node.trace, cmd="TRACE", duration_ms=1)
@@ -128,7 +128,7 @@ def test_a_failed_trace_leaves_tracing_off(node, monkeypatch):
 
 
 def test_the_token_guards_everything_but_health():
-    with Instruments("node", ANY_PORT, ANY_PORT, Access("s3cret")) as node:
+    with Instruments("node", ANY_PORT, ANY_PORT, Credentials("s3cret")) as node:
         assert fetch(node.http, "/healthz")[0] == 200
         for path in ("/metrics", "/handler/ping", "/handler/wait_counter_values"):
             statuses = [fetch(node.http, path, "POST", t)[0] for t in (None, "s3cre", "s3cret")]
@@ -142,13 +142,13 @@ def test_the_token_guards_everything_but_health():
 def test_listening_beyond_loopback_needs_a_secret(port):
     addresses = {"http": None, "trace": None, port: Address("0.0.0.0", 0)}
     with pytest.raises(InputError, match="beyond loopback"):
-        Instruments("node", **addresses, access=Access()).__enter__()
+        Instruments("node", **addresses, access=Credentials()).__enter__()
 
 
 def test_a_taken_port_is_named_and_nothing_is_left_running(node):
     before = set(threading.enumerate())
     with pytest.raises(InputError, match=f"trace port cannot listen on {node.trace}: Address"):
-        Instruments("other", ANY_PORT, node.trace, Access()).__enter__()
+        Instruments("other", ANY_PORT, node.trace, Credentials()).__enter__()
     assert set(threading.enumerate()) <= before
 
 
@@ -209,7 +209,7 @@ def test_fuzzed_requests_never_pass_the_token_or_break_a_port(caplog):
     rng = random.Random(8)
     request = b"POST /metrics HTTP/1.1\r\nAuthorization: Bearer no\r\nContent-Length: 2\r\n\r\n{}"
     statuses = set()
-    with Instruments("node", ANY_PORT, ANY_PORT, Access("s3cret")) as node:
+    with Instruments("node", ANY_PORT, ANY_PORT, Credentials("s3cret")) as node:
         for _ in range(300):
             data = bytearray(request)
             for _ in range(rng.randrange(1, 5)):

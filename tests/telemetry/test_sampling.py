@@ -11,7 +11,7 @@ import pytest
 from rigs.commands import eventually
 from rigs.telemetry.probes import ANY_PORT, ask, events, fetch, scrape
 from tensorway.core.errors import InputError
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.telemetry.instruments import Instruments
 from tensorway.telemetry.sampling import process, sampler
 from tensorway.telemetry.sampling.sampler import Rates, Sample
@@ -55,7 +55,7 @@ def agent(monkeypatch, tmp_path, caplog):
     def make(**environment):
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
-        return Instruments("node", ANY_PORT, ANY_PORT, Access(), sample=True)
+        return Instruments("node", ANY_PORT, ANY_PORT, Credentials(), sample=True)
 
     yield make
     assert not daemons()

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from tensorway.core.errors import TensorwayError
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.telemetry.ports.trace import serve_traces
 
 
@@ -24,7 +24,7 @@ def echo_duration(duration_ms):
 
 def answers(data, token=None, tracer=echo_duration):
     connection = FakeConnection(data)
-    serve_traces(connection, Access(token), tracer)
+    serve_traces(connection, Credentials(token), tracer)
     assert all(line.index(b"\n") == len(line) - 1 for line in connection.written)
     return [json.loads(line) for line in connection.written]
 

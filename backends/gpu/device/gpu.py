@@ -22,7 +22,7 @@ from tensorway.memory.cuda_driver import (
     CudaError,
     call,
     driver,
-    has_happened,
+    event_completed,
     ordinal_of,
     poll,
     primary_context,
@@ -117,7 +117,7 @@ class CudaDevice:
     def finish(self, stream: CudaStream) -> None:
         """Waits for a stream's work. The engine's thread must never call this."""
         event = self.record(stream)
-        if not poll(lambda: has_happened(event), _FINISH_SECONDS):
+        if not poll(lambda: event_completed(event), _FINISH_SECONDS):
             raise CudaError(f"the GPU did not finish its work in {_FINISH_SECONDS:g} s")
         self.return_events([event])
 

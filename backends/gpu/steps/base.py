@@ -21,7 +21,7 @@ from tensorway.backends.interface import Lease
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.plans.program import Channel, Chunk
 from tensorway.core.plans.run import Run
-from tensorway.memory.cuda_driver import call, has_happened
+from tensorway.memory.cuda_driver import call, event_completed
 from tensorway.telemetry import tracing
 
 # One slice runs while the next waits behind it.
@@ -150,7 +150,7 @@ class GpuStep:
 
     def poll(self) -> None:
         """Takes note of the queued work that the GPU has completed."""
-        while self.in_flight and all(map(has_happened, self.in_flight[0].events)):
+        while self.in_flight and all(map(event_completed, self.in_flight[0].events)):
             work = self.in_flight.popleft()
             self.state.gpu.return_events(work.events)
             work.spans.report()

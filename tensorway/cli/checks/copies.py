@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorway.cli.checks.libraries import Finding, State
+from tensorway.cli.checks.libraries import CheckState, Finding
 from tensorway.core.errors import TensorwayError
 from tensorway.core.units import format_size
 from tensorway.launch.local import LocalCluster
@@ -38,13 +38,13 @@ def check_copies(gpus: Sequence[str]) -> Iterator[Finding]:
             with LocalCluster(Path(folder, "cluster.yaml"), data_dir=folder, env=env) as cluster:
                 for check in _copy_checks(gpus):
                     finding = _run_copy(check, cluster.coordinator, Path(folder, "job.yaml"))
-                    if finding.state is State.FAILED:
+                    if finding.state is CheckState.FAILED:
                         yield _with_nccl_warnings(finding, Path(folder))
                         # Each later check depends on what this one tested, so it would fail too.
                         break
                     yield finding
         except TensorwayError as error:
-            yield Finding("agents", State.FAILED, str(error))
+            yield Finding("agents", CheckState.FAILED, str(error))
 
 
 def _with_nccl_warnings(finding: Finding, folder: Path) -> Finding:
@@ -86,7 +86,7 @@ def _run_copy(check: _CopyCheck, coordinator: str, path: Path) -> Finding:
     except ValueError:
         report = {"error": ran.stderr.decode(errors="replace").strip()[-500:]}
     if not report.get("verified"):
-        return Finding(check.name, State.FAILED, str(report["error"]), check.advice)
+        return Finding(check.name, CheckState.FAILED, str(report["error"]), check.advice)
     return Finding(
-        check.name, State.OK, f"{format_size(report['bytes'])} copied, cast and verified"
+        check.name, CheckState.OK, f"{format_size(report['bytes'])} copied, cast and verified"
     )

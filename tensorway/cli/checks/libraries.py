@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from tensorway.backends.gpu.device.kernels import architecture_of, cubin_for
 from tensorway.backends.gpu.nccl.communicator import RECOMMENDED_NCCL, load_nccl
-from tensorway.backends.gpu.nccl.pairs import max_communicators
+from tensorway.backends.gpu.nccl.pool import max_communicators
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.errors import TensorwayError, listed
 from tensorway.core.units import format_size, format_speed
 from tensorway.memory.cuda_driver import call, driver, on_device, ordinal_of
-from tensorway.nodeagent.hardware.gpus import Gpu, find_fabrics
+from tensorway.nodeagent.hardware.gpus import DiscoveredGpu, find_fabrics
 
 # The GPU memory to leave free for NCCL communicators. It is an estimate for a few peers.
 _HEADROOM = 1 << 30
@@ -28,7 +28,7 @@ _SHARED_BYTES_PER_END = 34 << 20
 _SHARED_FOLDER = "/dev/shm"
 
 
-class State(StrEnum):
+class CheckState(StrEnum):
     OK = "ok"
     ABSENT = "absent"
     WARNING = "warning"
@@ -37,12 +37,12 @@ class State(StrEnum):
 
 class Finding(NamedTuple):
     name: str
-    state: State
+    state: CheckState
     detail: str
     advice: str = ""
 
 
-def explain_no_gpu(state: State, obstacles: Sequence[str]) -> Finding:
+def explain_no_gpu(state: CheckState, obstacles: Sequence[str]) -> Finding:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         advice = f"CUDA_VISIBLE_DEVICES is {visible!r}: unset it if it hides the GPUs"
     else:
@@ -51,10 +51,12 @@ def explain_no_gpu(state: State, obstacles: Sequence[str]) -> Finding:
     return Finding("GPUs", state, detail, advice)
 
 
-def check_machine(gpus: Sequence[Gpu], registers: Mapping[str, RegisterSet]) -> Iterator[Finding]:
+def check_machine(
+    gpus: Sequence[DiscoveredGpu], registers: Mapping[str, RegisterSet]
+) -> Iterator[Finding]:
     yield (found := _run_check("driver", _check_driver))
     yield _run_check("CuPy and NCCL", _check_nccl)
-    if found.state is State.FAILED:
+    if found.state is CheckState.FAILED:
         return
     by_name = {gpu.name: gpu for gpu in gpus}
     for name, own in registers.items():
@@ -62,7 +64,7 @@ def check_machine(gpus: Sequence[Gpu], registers: Mapping[str, RegisterSet]) -> 
             yield _run_check(name, partial(_check_gpu, by_name[name], own))
         else:
             detail = f"the cluster file lists it, but this machine has {listed(by_name)}"
-            yield Finding(name, State.FAILED, detail, "correct the node's devices")
+            yield Finding(name, CheckState.FAILED, detail, "correct the node's devices")
     if used := [gpu for gpu in gpus if gpu.name in registers]:
         yield _run_check("copy kernel", partial(_check_kernel, used))
         yield _check_shared_memory(len(used))
@@ -71,59 +73,59 @@ def check_machine(gpus: Sequence[Gpu], registers: Mapping[str, RegisterSet]) -> 
     yield from _check_allocator()
 
 
-def _run_check(name: str, check: Callable[[], tuple[State, str, str]]) -> Finding:
+def _run_check(name: str, check: Callable[[], tuple[CheckState, str, str]]) -> Finding:
     try:
         return Finding(name, *check())
     except TensorwayError as error:
-        return Finding(name, State.FAILED, str(error))
+        return Finding(name, CheckState.FAILED, str(error))
 
 
-def _check_driver() -> tuple[State, str, str]:
+def _check_driver() -> tuple[CheckState, str, str]:
     major, minor = divmod(call("cuDriverGetVersion") // 10, 100)
     bindings = version("cuda-bindings")
     detail = f"CUDA {major}.{minor}, through cuda-bindings {bindings}"
     if major < 12:
-        return State.FAILED, detail, "upgrade the driver to one for CUDA 12 or later"
+        return CheckState.FAILED, detail, "upgrade the driver to one for CUDA 12 or later"
     if major < int(bindings.partition(".")[0]):
-        return State.FAILED, detail, f"install tensorway[cuda{major}], or upgrade the driver"
-    return State.OK, detail, ""
+        return CheckState.FAILED, detail, f"install tensorway[cuda{major}], or upgrade the driver"
+    return CheckState.OK, detail, ""
 
 
-def _check_nccl() -> tuple[State, str, str]:
+def _check_nccl() -> tuple[CheckState, str, str]:
     code = load_nccl().get_version()
     import cupy
 
     detail = f"CuPy {cupy.__version__}, NCCL {code // 10000}.{code // 100 % 100}.{code % 100}"
     if int(cupy.__version__.partition(".")[0]) < 14:
-        return State.FAILED, detail, "upgrade CuPy to 14 or later"
+        return CheckState.FAILED, detail, "upgrade CuPy to 14 or later"
     if code < RECOMMENDED_NCCL:
         advice = "upgrade NCCL to 2.27.3 or later, or losing a peer may also end this GPU's worker"
-        return State.WARNING, detail, advice
-    return State.OK, detail, ""
+        return CheckState.WARNING, detail, advice
+    return CheckState.OK, detail, ""
 
 
-def _check_gpu(gpu: Gpu, registers: RegisterSet) -> tuple[State, str, str]:
+def _check_gpu(gpu: DiscoveredGpu, registers: RegisterSet) -> tuple[CheckState, str, str]:
     device = call("cuDeviceGet", ordinal_of(gpu.uuid))
     model = call("cuDeviceGetName", 96, device).partition(b"\0")[0].decode(errors="replace")
     mode = driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
     if call("cuDeviceGetAttribute", mode, device):
         detail = f"{model} admits one process at most, and a worker must run beside its client"
-        return State.FAILED, detail, f"run nvidia-smi -i {gpu.uuid} -c DEFAULT"
+        return CheckState.FAILED, detail, f"run nvidia-smi -i {gpu.uuid} -c DEFAULT"
     with on_device(gpu.uuid):
         free, _ = call("cuMemGetInfo")
     detail = f"{model}: {format_size(free)} free, {format_size(registers.total)} of registers"
     if free < registers.total:
-        return State.FAILED, detail, "free some memory, or declare smaller registers"
+        return CheckState.FAILED, detail, "free some memory, or declare smaller registers"
     if free < registers.total + _HEADROOM:
-        return State.WARNING, detail, f"leave {format_size(_HEADROOM)} more for communicators"
-    return State.OK, detail, ""
+        return CheckState.WARNING, detail, f"leave {format_size(_HEADROOM)} more for communicators"
+    return CheckState.OK, detail, ""
 
 
-def _check_kernel(gpus: Sequence[Gpu]) -> tuple[State, str, str]:
+def _check_kernel(gpus: Sequence[DiscoveredGpu]) -> tuple[CheckState, str, str]:
     architectures = sorted({architecture_of(ordinal_of(gpu.uuid)) for gpu in gpus})
     for architecture in architectures:
         cubin_for(architecture)
-    return State.OK, f"NVRTC built it for {', '.join(architectures)}", ""
+    return CheckState.OK, f"NVRTC built it for {', '.join(architectures)}", ""
 
 
 def _check_shared_memory(gpus: int) -> Finding:
@@ -131,15 +133,15 @@ def _check_shared_memory(gpus: int) -> Finding:
     ends, most = free // _SHARED_BYTES_PER_END, gpus * max_communicators()
     detail = f"{format_size(free)} free, which is room for about {ends:,} ends of communicators"
     if ends >= most:
-        return Finding(_SHARED_FOLDER, State.OK, detail)
+        return Finding(_SHARED_FOLDER, CheckState.OK, detail)
     advice = (
         f"give it {format_size(most * _SHARED_BYTES_PER_END)}: "
         "start the container with --ipc=host or a larger --shm-size"
     )
-    return Finding(_SHARED_FOLDER, State.WARNING, detail, advice)
+    return Finding(_SHARED_FOLDER, CheckState.WARNING, detail, advice)
 
 
-def _check_peer_access(gpus: Sequence[Gpu]) -> tuple[State, str, str]:
+def _check_peer_access(gpus: Sequence[DiscoveredGpu]) -> tuple[CheckState, str, str]:
     devices = {gpu.name: call("cuDeviceGet", ordinal_of(gpu.uuid)) for gpu in gpus}
     unconnected = [
         f"{one} and {other}"
@@ -148,9 +150,13 @@ def _check_peer_access(gpus: Sequence[Gpu]) -> tuple[State, str, str]:
     ]
     if unconnected:
         detail = f"none between {listed(unconnected)}, so NCCL goes through host memory"
-        return State.WARNING, detail, "see nvidia-smi topo -p2p w; give containers a large /dev/shm"
+        return (
+            CheckState.WARNING,
+            detail,
+            "see nvidia-smi topo -p2p w; give containers a large /dev/shm",
+        )
     links = (f"{fabric.name} at {format_speed(fabric.bandwidth)}" for fabric in find_fabrics(gpus))
-    return State.OK, f"between all {len(gpus)} GPUs: {', '.join(links)}", ""
+    return CheckState.OK, f"between all {len(gpus)} GPUs: {', '.join(links)}", ""
 
 
 def _check_allocator() -> Iterator[Finding]:
@@ -159,4 +165,4 @@ def _check_allocator() -> Iterator[Finding]:
         for option in ("expandable_segments:True", "backend:cudaMallocAsync"):
             if option in setting:
                 detail = f"{variable} has {option}, so tensors are staged instead of mapped"
-                yield Finding("torch's allocator", State.WARNING, detail, "remove that option")
+                yield Finding("torch's allocator", CheckState.WARNING, detail, "remove that option")

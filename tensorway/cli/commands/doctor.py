@@ -9,14 +9,19 @@ from rich.text import Text
 
 from tensorway.cli import options
 from tensorway.cli.checks.copies import check_copies
-from tensorway.cli.checks.libraries import Finding, State, check_machine, explain_no_gpu
+from tensorway.cli.checks.libraries import CheckState, Finding, check_machine, explain_no_gpu
 from tensorway.core.cluster.registers import DEFAULT_GPU_REGISTERS, RegisterSet
 from tensorway.core.errors import InputError, TensorwayError, listed
 from tensorway.formats.config.cluster import load_cluster
-from tensorway.nodeagent.hardware.gpus import Gpu, Survey, survey_gpus
+from tensorway.nodeagent.hardware.gpus import DiscoveredGpu, GpuDiscovery, discover_gpus
 from tensorway.telemetry.text import printable
 
-_STYLES = {State.OK: "green", State.ABSENT: "dim", State.WARNING: "yellow", State.FAILED: "red"}
+_STYLES = {
+    CheckState.OK: "green",
+    CheckState.ABSENT: "dim",
+    CheckState.WARNING: "yellow",
+    CheckState.FAILED: "red",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,22 +32,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    survey = survey_gpus()
-    registers = _declared_registers(args, survey.gpus)
+    discovery = discover_gpus()
+    registers = _declared_registers(args, discovery.gpus)
     console = Console(stderr=args.json, highlight=False, soft_wrap=True)
     checks = args.report["checks"] = []
-    args.report["gpus"] = len(survey.gpus)
-    for finding in _run_checks(survey, registers, args.require_gpu):
+    args.report["gpus"] = len(discovery.gpus)
+    for finding in _run_checks(discovery, registers, args.require_gpu):
         checks.append(finding._asdict())
         _show(console, finding)
-    if failed := [check["name"] for check in checks if check["state"] is State.FAILED]:
+    if failed := [check["name"] for check in checks if check["state"] is CheckState.FAILED]:
         raise TensorwayError(f"these checks failed: {listed(failed)}")
     if args.json:
         print(json.dumps(args.report | {"state": "done", "error": None}))
     return 0
 
 
-def _declared_registers(args: argparse.Namespace, gpus: list[Gpu]) -> dict[str, RegisterSet]:
+def _declared_registers(
+    args: argparse.Namespace, gpus: list[DiscoveredGpu]
+) -> dict[str, RegisterSet]:
     """Maps the name of each GPU that an agent would serve to its registers."""
     if (args.cluster is None) != (args.name is None):
         raise InputError("--cluster and --name go together")
@@ -55,24 +62,26 @@ def _declared_registers(args: argparse.Namespace, gpus: list[Gpu]) -> dict[str, 
 
 
 def _run_checks(
-    survey: Survey, registers: dict[str, RegisterSet], is_required: bool
+    discovery: GpuDiscovery, registers: dict[str, RegisterSet], is_required: bool
 ) -> Iterator[Finding]:
-    gpus, obstacles = survey
+    gpus, obstacles = discovery
     if not gpus:
-        yield explain_no_gpu(State.FAILED if is_required or registers else State.ABSENT, obstacles)
+        yield explain_no_gpu(
+            CheckState.FAILED if is_required or registers else CheckState.ABSENT, obstacles
+        )
         if not is_required:
             yield from check_copies([])
         return
     if obstacles:
-        yield Finding("GPUs", State.WARNING, f"some are left out: {'; '.join(obstacles)}")
+        yield Finding("GPUs", CheckState.WARNING, f"some are left out: {'; '.join(obstacles)}")
     all_passed = True
     for finding in check_machine(gpus, registers):
-        all_passed &= finding.state is not State.FAILED
+        all_passed &= finding.state is not CheckState.FAILED
         yield finding
     if all_passed:
         yield from check_copies(list(registers))
     else:
-        yield Finding("copies", State.ABSENT, "not tried, because of what failed above")
+        yield Finding("copies", CheckState.ABSENT, "not tried, because of what failed above")
 
 
 def _show(console: Console, finding: Finding) -> None:

@@ -6,12 +6,12 @@ import os
 
 from tensorway.cli import options
 from tensorway.cli.jobs import options as job_options
-from tensorway.cli.jobs.agent_calls import NodeCalls
+from tensorway.cli.jobs.agent_calls import JobCalls
 from tensorway.cli.jobs.problem import plan_offline, plan_on_cluster
 from tensorway.cli.views.job import JobView
 from tensorway.cli.views.plan_report import print_report
 from tensorway.formats.checkpoints.data_dir import DataDir
-from tensorway.formats.checkpoints.output import Output, check_output
+from tensorway.formats.checkpoints.output import OutputFolder, check_output
 from tensorway.formats.config.cluster import load_cluster
 
 
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
             _, report = plan_offline(job, load_cluster(args.cluster))
         else:
             options.coordinator_of(args, "--cluster CLUSTER")
-            with options.connect(args) as control, NodeCalls(control, args.timeout) as calls:
+            with options.connect(args) as control, JobCalls(control, args.timeout) as calls:
                 _, report = plan_on_cluster(job, control, calls, args.wait)
     if args.html:
         from tensorway.cli.views.plan_html import render_html
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _write_page(folder: str, name: str, page: str) -> None:
-    output = Output(folder, DataDir())
+    output = OutputFolder(folder, DataDir())
     try:
         output.write(name, [page.encode()])
         output.commit()

@@ -15,9 +15,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tensorway.cli import options
-from tensorway.cli.jobs.agent_calls import NodeCalls, parts_by_node
+from tensorway.cli.jobs.agent_calls import JobCalls, parts_by_node
 from tensorway.cli.views.job import JobView
-from tensorway.client.control import Control
+from tensorway.client.control import CoordinatorSession
 from tensorway.core.cluster.topology import DEFAULT_BANDWIDTH, DeviceId, Node, Topology
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.plans.problem import Hints
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--size must be above zero")
     view = JobView(args.json)
     rows = args.report["links"] = []
-    with options.connect(args) as control, NodeCalls(control, args.timeout) as calls:
+    with options.connect(args) as control, JobCalls(control, args.timeout) as calls:
         topology = control.topology()
         links = [*_network_pairs(topology, args.all_pairs), *_uplink_pairs(topology)]
         if not links:
@@ -138,7 +138,11 @@ def _temporary_sets(prefix: str, name: str, topology: Topology, size: int) -> pb
 
 
 def _measure(
-    pair: _NodePair, control: Control, topology: Topology, prefix: str, args: argparse.Namespace
+    pair: _NodePair,
+    control: CoordinatorSession,
+    topology: Topology,
+    prefix: str,
+    args: argparse.Namespace,
 ) -> dict[str, Any]:
     row: dict[str, Any] = {"from": pair.sender, "to": pair.receiver, "networks": pair.networks}
     row["declared"] = pair.declared
@@ -150,7 +154,7 @@ def _measure(
 
 
 def _fastest_copy(
-    pair: _NodePair, control: Control, topology: Topology, prefix: str, timeout: float
+    pair: _NodePair, control: CoordinatorSession, topology: Topology, prefix: str, timeout: float
 ) -> float:
     """Returns the seconds of the fastest copy.
 

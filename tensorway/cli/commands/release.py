@@ -5,7 +5,7 @@ import json
 from fnmatch import fnmatchcase
 
 from tensorway.cli import options
-from tensorway.cli.jobs.agent_calls import NodeCalls
+from tensorway.cli.jobs.agent_calls import JobCalls
 from tensorway.core.errors import InputError, listed
 from tensorway.formats.config.value import suggestion
 from tensorway.protos import jobs_pb2 as pb
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
         wanted = {pattern: _matching(pattern, attached) for pattern in args.names}
         request = pb.Request(release=Names(names={n for names in wanted.values() for n in names}))
         nodes = control.topology().by_name
-        replies = NodeCalls(control, _RELEASE_SECONDS).ask(dict.fromkeys(nodes, request))
+        replies = JobCalls(control, _RELEASE_SECONDS).ask(dict.fromkeys(nodes, request))
     released = sorted({name for reply in replies.values() for name in reply.names})
     args.report["released"] = released
     for name in () if args.json else released:

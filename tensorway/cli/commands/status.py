@@ -16,7 +16,7 @@ from tensorway.cli.views.status import Status, render, render_error
 from tensorway.core.errors import InputError, TensorwayError
 
 if TYPE_CHECKING:
-    from tensorway.client.control import Control
+    from tensorway.client.control import CoordinatorSession
 
 # Speed is measured over this long. Progress arrives with heartbeats, four times a second.
 _SPEED_SECONDS = 1.0
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _one_view(control: "Control") -> RenderableType:
+def _one_view(control: "CoordinatorSession") -> RenderableType:
     status = control.status()
     if not any(transfer["state"] == "running" for transfer in status["transfers"]):
         return render(status, None)

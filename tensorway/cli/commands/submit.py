@@ -12,14 +12,14 @@ from typing import Any
 
 from tensorway.cli import options
 from tensorway.cli.jobs import options as job_options
-from tensorway.cli.jobs.agent_calls import NodeCalls
+from tensorway.cli.jobs.agent_calls import JobCalls
 from tensorway.cli.jobs.execution import JobExecution
 from tensorway.cli.jobs.problem import JobProblem, plan_on_cluster
 from tensorway.cli.views.job import JobView
 from tensorway.cli.views.plan_report import PlanReport, describe_route
-from tensorway.client.control import Control
+from tensorway.client.control import CoordinatorSession
 from tensorway.core.errors import InputError, TensorwayError, listed
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address
 from tensorway.core.units import format_seconds, format_size, format_speed
 from tensorway.formats.config.job import Job
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     job = job_options.job_of(args)
     _note_destinations(report, [spec.name for spec in job.destinations], done=())
     view = JobView(args.json)
-    with _connect(args, view) as control, NodeCalls(control, args.timeout) as calls:
+    with _connect(args, view) as control, JobCalls(control, args.timeout) as calls:
         _run_job(job, args, control, calls, view)
     if args.json:
         print(json.dumps(report | {"state": "done", "error": None}))
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 @contextmanager
-def _connect(args: argparse.Namespace, view: JobView) -> Iterator[Control]:
+def _connect(args: argparse.Namespace, view: JobView) -> Iterator[CoordinatorSession]:
     """Connects to the coordinator. With --local, it first starts a cluster for this job."""
     if args.local is None:
         options.coordinator_of(args, "--local CLUSTER")
@@ -74,13 +74,16 @@ def _connect(args: argparse.Namespace, view: JobView) -> Iterator[Control]:
     env = token_environment(token) | {f"TENSORWAY_TLS_{name}": "" for name in ("CERT", "KEY", "CA")}
     with view.busy("Starting the cluster"):
         cluster = LocalCluster(args.local, data_dir=None, env=env)
-    with cluster, Control(Address.parse(cluster.coordinator), Access(token)) as control:
+    with (
+        cluster,
+        CoordinatorSession(Address.parse(cluster.coordinator), Credentials(token)) as control,
+    ):
         view.line("Cluster", f"a coordinator and agents for {', '.join(cluster.nodes)}")
         yield control
 
 
 def _run_job(
-    job: Job, args: argparse.Namespace, control: Control, calls: NodeCalls, view: JobView
+    job: Job, args: argparse.Namespace, control: CoordinatorSession, calls: JobCalls, view: JobView
 ) -> None:
     report = args.report
     with view.busy("Planning"):

@@ -17,13 +17,13 @@ from tensorway.protos.convert.layouts import encode_rank_layout
 from tensorway.protos.values_pb2 import Names
 
 if TYPE_CHECKING:
-    from tensorway.client.control import Control
+    from tensorway.client.control import CoordinatorSession
 
 _FINISH_SECONDS = 10.0
 
 
-class NodeCalls:
-    def __init__(self, control: "Control", timeout: float) -> None:
+class JobCalls:
+    def __init__(self, control: "CoordinatorSession", timeout: float) -> None:
         self._control = control
         self._timeout = timeout
         self._asked: set[str] = set()

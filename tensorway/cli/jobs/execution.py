@@ -8,10 +8,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from tensorway.cli.jobs.agent_calls import NodeCalls, parts_by_node
+from tensorway.cli.jobs.agent_calls import JobCalls, parts_by_node
 from tensorway.cli.jobs.problem import JobProblem
 from tensorway.client import CopyResult, Transfer
-from tensorway.client.control import Control
+from tensorway.client.control import CoordinatorSession
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.units import format_size
 from tensorway.formats.config.job_sets import JobSet
@@ -24,7 +24,7 @@ _PROGRESS_SECONDS = 0.1
 class JobExecution:
     """One job in progress. A destination that fails is noted in `errors`, and the others go on."""
 
-    def __init__(self, problem: JobProblem, control: Control, calls: NodeCalls) -> None:
+    def __init__(self, problem: JobProblem, control: CoordinatorSession, calls: JobCalls) -> None:
         self.errors: dict[str, TensorwayError] = {}
         self._problem = problem
         self._control = control

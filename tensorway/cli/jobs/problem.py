@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from tensorway.cli.jobs.agent_calls import NodeCalls
+from tensorway.cli.jobs.agent_calls import JobCalls
 from tensorway.cli.views.plan_report import PlanReport, build_report
 from tensorway.core.cluster.declared import Cluster
 from tensorway.core.cluster.topology import Device, Topology
@@ -25,7 +25,7 @@ from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.convert.layouts import decode_rank_layout
 
 if TYPE_CHECKING:
-    from tensorway.client.control import Control
+    from tensorway.client.control import CoordinatorSession
 
 _RELAY_WAIT_SECONDS = 3.0
 
@@ -65,7 +65,7 @@ def plan_offline(job: Job, cluster: Cluster) -> tuple[JobProblem, PlanReport]:
 
 
 def plan_on_cluster(
-    job: Job, control: "Control", calls: NodeCalls, wait: float
+    job: Job, control: "CoordinatorSession", calls: JobCalls, wait: float
 ) -> tuple[JobProblem, PlanReport]:
     """Plans for a running cluster, after waiting up to `wait` seconds for the job's nodes."""
 
@@ -143,7 +143,7 @@ def _check_known(hint: str, names: Iterable[str], known: list[str], what: str) -
 
 
 def _wait_until(
-    control: "Control", deadline: float, enough: Callable[[Set[str]], bool]
+    control: "CoordinatorSession", deadline: float, enough: Callable[[Set[str]], bool]
 ) -> Topology:
     """Returns the topology once `enough` accepts the ready nodes' names, or at the deadline."""
     while True:
@@ -158,7 +158,7 @@ def _has_nodes_of(job: Job, ready: Set[str]) -> bool:
     return matched and job.named_nodes <= ready
 
 
-def _check_lost_nodes(job: Job, control: "Control") -> None:
+def _check_lost_nodes(job: Job, control: "CoordinatorSession") -> None:
     """Refuses a job that names a lost node, and warns of lost nodes that a glob matches."""
     lost = [node["name"] for node in control.status()["nodes"] if node["state"] == "lost"]
     if needed := [node for node in lost if node in job.named_nodes]:

@@ -93,9 +93,7 @@ def _timeline(report: PlanReport) -> str:
     simulation = report.analysis.simulation
     spans = map(_Bar, simulation.start.tolist(), simulation.stop.tolist(), simulation.size.tolist())
     bars: dict[DeviceId, dict[str, dict[DeviceId, list[_Bar]]]] = {}
-    for (sender, receiver, transport, *_), bar in zip(
-        simulation.wiring.connections, spans, strict=True
-    ):
+    for (sender, receiver, transport, *_), bar in zip(simulation.wiring.paths, spans, strict=True):
         ends = [(sender, "send", receiver), (receiver, "receive", sender)]
         for device, kind, peer in ends if transport else [(receiver, "copy", sender)]:
             bars.setdefault(device, {}).setdefault(kind, {}).setdefault(peer, []).append(bar)

@@ -83,7 +83,8 @@ class PlanReport:
             "direct_seconds": analysis.direct_seconds,
             "planning_seconds": analysis.planning_seconds,
             "traffic": [
-                _hop_json(*row[:3]) | {"bytes": row.bytes} for row in analysis.plan.traffic
+                _hop_json(row.sender, row.receiver, row.network) | {"bytes": row.bytes}
+                for row in analysis.plan.traffic
             ],
             "routes": [
                 {

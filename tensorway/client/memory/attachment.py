@@ -23,7 +23,7 @@ from tensorway.client.memory.collect import (
 from tensorway.client.memory.gpu_order import finish_queued_work
 from tensorway.client.memory.mapped import AttachOptions, MappedMemory
 from tensorway.client.rpc.calls import DEFAULT_TIMEOUT
-from tensorway.client.rpc.connection import Connection
+from tensorway.client.rpc.connection import AgentConnection
 from tensorway.core.errors import InputError
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.convert.layouts import encode_rank_layout
@@ -34,7 +34,7 @@ class Attachment:
     """One rank, from attach to close. `source` is the `tensors` argument of `Client.attach`."""
 
     def __init__(
-        self, connection: Connection, source: Any, shards: RankShards, options: AttachOptions
+        self, connection: AgentConnection, source: Any, shards: RankShards, options: AttachOptions
     ) -> None:
         # The id's high bits are the time, so that a restarted coordinator can tell which of two
         # attachments is the newer.

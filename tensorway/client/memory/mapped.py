@@ -44,7 +44,7 @@ class AttachOptions:
 class MappedMemory:
     """The memory that the worker maps for one rank. This object keeps all of it alive.
 
-    `message` describes it to the agent as a list of banks. A bank is one complete copy of the
+    `message` describes it to the agent as a list of buffers. A buffer is one complete copy of the
     rank's shards: a set with snapshots has one for each snapshot, and any other set has one.
     """
 
@@ -99,10 +99,10 @@ class MappedMemory:
     def is_staged(self) -> bool:
         return bool(self._stagings)
 
-    def stage_in(self, bank: int = 0) -> None:
-        """Copy the user's arrays into their staged copies in `bank`."""
+    def stage_in(self, buffer: int = 0) -> None:
+        """Copy the user's arrays into their staged copies in `buffer`."""
         if self._stagings:
-            self._stagings[bank].fill(self.shards)
+            self._stagings[buffer].fill(self.shards)
 
     def stage_out(self, names: Container[str] | None) -> None:
         """Copy the staged tensors `names`, or all of them, back into the user's arrays."""

@@ -25,10 +25,10 @@ from tensorway.protos.streams.framing import FrameReader, FrameWriter
 # path should fail soon.
 _SOCKET_WAIT_SECONDS = 3.0
 
-_open: weakref.WeakSet["Connection"] = weakref.WeakSet()
+_open: weakref.WeakSet["AgentConnection"] = weakref.WeakSet()
 
 
-class Connection:
+class AgentConnection:
     def __init__(
         self, path: str, timeout: float, on_finalize: Callable[[pb.Finalize], None]
     ) -> None:
@@ -145,7 +145,7 @@ class Connection:
                 self._calls.answer(message.reply)
             case "ping":
                 if message.ping != self.deadlines.total:
-                    self.deadlines.follow(message.ping)
+                    self.deadlines.update(message.ping)
                     self._socket.settimeout(self.deadlines.give_up)
                 self.send(pb.ToAgent(pong=True))
             case "finalize":

@@ -20,7 +20,7 @@ DEFAULT_BANDWIDTH = 1.25e9
 _DEVICE_NAME = re.compile(r"(cpu|cuda):(0|[1-9][0-9]{0,3})")
 
 
-class Transport(IntEnum):
+class TransportKind(IntEnum):
     TCP = 1
     NCCL = 2
 
@@ -64,7 +64,7 @@ class Membership:
     network: str
     bandwidth: float | None = None
     address: str | None = None
-    transport: Transport | None = None
+    transport: TransportKind | None = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Node:
         known = listed(device.name for device in self.devices) or "none"
         raise InputError(f"unknown device '{self.name}/{name}': node {self.name!r} has {known}")
 
-    def gpu_transport(self, network: str) -> Transport:
+    def gpu_transport(self, network: str) -> TransportKind:
         """Return the transport that this node's GPUs use on `network`.
 
         NCCL binds only one address in each process. So unless transports are declared, the node's
@@ -109,8 +109,12 @@ class Node:
         membership = next(member for member in self.networks if member.network == network)
         if membership.transport is not None:
             return membership.transport
-        chosen = any(member.transport is Transport.NCCL for member in self.networks)
-        return Transport.NCCL if membership is self.networks[0] and not chosen else Transport.TCP
+        chosen = any(member.transport is TransportKind.NCCL for member in self.networks)
+        return (
+            TransportKind.NCCL
+            if membership is self.networks[0] and not chosen
+            else TransportKind.TCP
+        )
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from typing import Annotated, NamedTuple, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.cluster.topology import DeviceId, Transport
+from tensorway.core.cluster.topology import DeviceId, TransportKind
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +127,7 @@ class Channel(NamedTuple):
 
     peer: DeviceId
     outgoing: bool
-    transport: Transport
+    transport: TransportKind
     network: str  # the sender's; empty inside a node
     peer_network: str  # the receiver's, which differs across an uplink
     stripe: int  # tells parallel connections apart

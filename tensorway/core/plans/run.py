@@ -72,7 +72,7 @@ class Progress(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunResult:
     """How a run ended. It is reported once, when the run will touch no more memory."""
 
     error: Exception | None  # a LinkError names the peer's node

@@ -10,7 +10,7 @@ from tensorway.core.system.address import is_loopback
 
 
 @dataclass(frozen=True)
-class Access:
+class Credentials:
     """One process's credentials.
 
     `tls_ca` is the certificate authority that it trusts. A coordinator that has one also requires a
@@ -39,7 +39,7 @@ class Access:
         tls_cert: str | None = None,
         tls_key: str | None = None,
         tls_ca: str | None = None,
-    ) -> "Access":
+    ) -> "Credentials":
         """Read the named files, or else the TENSORWAY_TOKEN* and TENSORWAY_TLS_* variables."""
         saved = _read(token_file, "TENSORWAY_TOKEN_FILE")
         token = os.environ.get("TENSORWAY_TOKEN", "").strip() or None

@@ -1,7 +1,7 @@
 """Starts a daemon's child processes, such as an agent's workers and the coordinator's planner.
 
-The parent calls `start_child`, and the child calls `this_child`. They then share a socket pair, and
-the kernel kills the child if the parent dies.
+The parent calls `start_child`, and the child calls `connect_to_parent`. They then share a socket
+pair, and the kernel kills the child if the parent dies.
 """
 
 import ctypes
@@ -34,7 +34,7 @@ def start_child(
     return process, ours
 
 
-def this_child(argv: Sequence[str]) -> socket.socket:
+def connect_to_parent(argv: Sequence[str]) -> socket.socket:
     """Set up a process that `start_child` started, and return its end of the socket.
 
     The child ignores SIGINT and SIGTERM. Those may be sent to the whole process group, and the

@@ -40,7 +40,7 @@ def check_output(path: str, data_dir: DataDir, names: Iterable[str], size: int) 
         )
 
 
-class Output:
+class OutputFolder:
     """A folder's new files, which replace the earlier ones only at `commit`.
 
     Until then they have no names (O_TMPFILE), so even a killed process leaves nothing behind. On a

@@ -11,7 +11,12 @@ from typing import NamedTuple
 from tensorway.core.errors import InputError
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.layout import Holding, RankLayout
-from tensorway.formats.checkpoints.safetensors import Entry, Header, check_tensor, encode_header
+from tensorway.formats.checkpoints.safetensors import (
+    Header,
+    TensorEntry,
+    check_tensor,
+    encode_header,
+)
 
 FORMAT_VERSION = "1"
 RANK_FILE = re.compile(r"rank-[0-9]+\.safetensors")
@@ -40,7 +45,7 @@ def rank_header(
         "tensorway.world_size": str(world_size),
         "tensorway.shards": json.dumps(shards, separators=(",", ":")),
     }
-    entries = {name: Entry(h.dtype, h.boxes[0].extent) for name, h in holdings.items()}
+    entries = {name: TensorEntry(h.dtype, h.boxes[0].extent) for name, h in holdings.items()}
     return encode_header(entries, metadata)
 
 

@@ -43,7 +43,7 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _METADATA = "__metadata__"
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """One tensor in a header."""
 
     dtype: DType
@@ -57,7 +57,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Header:
-    entries: dict[str, Entry]
+    entries: dict[str, TensorEntry]
     metadata: dict[str, str]
 
 
@@ -87,7 +87,7 @@ def read_header(file: BinaryIO, label: str) -> Header:
     return Header(entries, metadata)
 
 
-def parse_entry(name: str, described: Mapping[str, Any], data_start: int) -> Entry:
+def parse_entry(name: str, described: Mapping[str, Any], data_start: int) -> TensorEntry:
     code, shape = described["dtype"], tuple(described["shape"])
     begin, end = described["data_offsets"]
     if code not in DTYPES:
@@ -95,7 +95,7 @@ def parse_entry(name: str, described: Mapping[str, Any], data_start: int) -> Ent
     if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
         raise InputError(f"tensor {name!r} has a corrupt shape or offset")
     check_tensor(name, DTYPES[code], shape)
-    entry = Entry(DTYPES[code], shape, data_start + begin)
+    entry = TensorEntry(DTYPES[code], shape, data_start + begin)
     if entry.nbytes != end - begin:
         raise InputError(f"tensor {name!r} of shape {shape} is corrupt: it has {end - begin} bytes")
     return entry
@@ -110,7 +110,7 @@ def check_tensor(name: str, dtype: DType, shape: tuple[int, ...]) -> None:
 
 
 def encode_header(
-    entries: Mapping[str, Entry], metadata: Mapping[str, str]
+    entries: Mapping[str, TensorEntry], metadata: Mapping[str, str]
 ) -> tuple[bytes, list[str]]:
     """Returns the file's first bytes, and the order in which the tensors must follow."""
     # The widest dtypes come first, so that every tensor is aligned.
@@ -129,7 +129,7 @@ def encode_header(
     return len(text).to_bytes(8, "little") + text, order
 
 
-def _check_filled(entries: Mapping[str, Entry], end: int, size: int, label: str) -> None:
+def _check_filled(entries: Mapping[str, TensorEntry], end: int, size: int, label: str) -> None:
     for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].nbytes)):
         if entry.start != end:
             raise InputError(

@@ -20,7 +20,7 @@ from tensorway.core.cluster.topology import (
     Membership,
     Node,
     Topology,
-    Transport,
+    TransportKind,
     Uplink,
 )
 from tensorway.core.units import parse_bandwidth, parse_size
@@ -148,10 +148,10 @@ def _address(value: YamlValue) -> str:
     raise value.error(f"{text!r} is not an IP address or host name that peers can reach (no port)")
 
 
-def _transport(value: YamlValue) -> Transport:
-    if value.text().upper() not in Transport.__members__:
+def _transport(value: YamlValue) -> TransportKind:
+    if value.text().upper() not in TransportKind.__members__:
         raise value.error(f"unknown transport {value.text()!r}: write nccl or tcp")
-    return Transport[value.text().upper()]
+    return TransportKind[value.text().upper()]
 
 
 def _fabrics(value: YamlValue, devices: tuple[Device, ...]) -> tuple[Fabric, ...]:

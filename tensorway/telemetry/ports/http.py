@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.telemetry.counters import Snapshot
 from tensorway.telemetry.ports.server import CallerConnection, RequestTooLargeError
 
@@ -21,7 +21,7 @@ _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 @dataclass(frozen=True)
 class HttpRoutes:
-    access: Access
+    access: Credentials
     counters: Callable[[], Snapshot]
     metrics: Callable[[], bytes]
 

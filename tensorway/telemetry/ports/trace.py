@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorway.core.errors import InputError, TensorwayError
-from tensorway.core.system.access import Access
+from tensorway.core.system.access import Credentials
 from tensorway.telemetry.ports.server import LineConnection, RequestTooLargeError
 from tensorway.telemetry.recording import check_duration
 
@@ -18,7 +18,7 @@ from tensorway.telemetry.recording import check_duration
 Tracer = Callable[[float], str]
 
 
-def serve_traces(connection: LineConnection, access: Access, tracer: Tracer) -> None:
+def serve_traces(connection: LineConnection, access: Credentials, tracer: Tracer) -> None:
     """Answers requests until the caller disconnects, or a request is too large or too slow."""
     while True:
         try:
@@ -48,7 +48,7 @@ def _parse(line: bytes) -> dict[str, Any]:
     return request
 
 
-def _answer(request: dict[str, Any], access: Access, tracer: Tracer) -> bytes:
+def _answer(request: dict[str, Any], access: Credentials, tracer: Tracer) -> bytes:
     token = request.pop("token", None)
     if not access.admits(token if isinstance(token, str) else None):
         raise InputError('"token" is missing or wrong')

@@ -17,7 +17,7 @@ from tensorway.core.extras import import_extra
 
 
 @dataclass(frozen=True)
-class Place:
+class RankPosition:
     """This process's position in the job, from the variables that torchrun sets."""
 
     rank: int
@@ -28,7 +28,7 @@ class Place:
     master: str
 
     @classmethod
-    def from_environment(cls) -> "Place":
+    def from_environment(cls) -> "RankPosition":
         numbers = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE")
         for name in (*numbers, "MASTER_PORT"):
             if not os.environ.get(name, "").isdecimal():
@@ -37,7 +37,7 @@ class Place:
         return cls(rank, world_size, local_rank, node, nodes, os.environ.get("MASTER_ADDR", ""))
 
 
-class Meeting:
+class JobStore:
     """One rank's view of the store. Every rank must create one.
 
     It needs no process group, and does not disturb one that exists.
@@ -45,12 +45,12 @@ class Meeting:
 
     def __init__(self, timeout: float) -> None:
         dist = import_extra("torch.distributed", "torch", "TorchrunCluster")
-        self.place = Place.from_environment()
+        self.position = RankPosition.from_environment()
         self._timeout = timeout
         self._id: str | None = None
         store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
         self._store: Any = dist.PrefixStore("tensorway", store)
-        self._id = self._hand_out_id() if self.place.rank == 0 else self._ask_for_id()
+        self._id = self._hand_out_id() if self.position.rank == 0 else self._ask_for_id()
 
     def put(self, key: str, value: str) -> None:
         self._store.set(f"{self._id}/{key}", value)
@@ -89,7 +89,7 @@ class Meeting:
             for ticket in range(answered + 1, self._store.add("tickets", 0) + 1):
                 self._store.set(f"answer/{ticket}", new_id)
                 answered = ticket
-            return self._store.add(f"{new_id}/joined", 0) >= self.place.world_size - 1
+            return self._store.add(f"{new_id}/joined", 0) >= self.position.world_size - 1
 
         self._wait(all_have_it, "every rank to call TorchrunCluster")
         return new_id
@@ -108,6 +108,6 @@ class Meeting:
                 kind, _, message = self.get("failure").partition(" ")
                 raise (InputError if kind == "input" else TensorwayError)(message)
             if time.monotonic() > until:
-                rank = self.place.rank
+                rank = self.position.rank
                 raise WaitTimeoutError(f"rank {rank} waited {self._timeout:g} s for {what}")
             time.sleep(pause := min(pause * 1.5, 0.25))

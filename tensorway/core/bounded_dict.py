@@ -7,7 +7,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Recent(OrderedDict[K, V]):
+class BoundedDict(OrderedDict[K, V]):
     """Keeps the `capacity` entries that were `put` most recently. Reading one does not count."""
 
     def __init__(self, capacity: int) -> None:
