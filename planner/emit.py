@@ -67,6 +67,7 @@ class _Writer:
         sent = np.flatnonzero(allocation.channels.of_stage != NONE)
         self._stages = _RowsByDevice(stages, flows.device, count)
         self._sends = _RowsByDevice(sent, flows.device[flows.parent[sent]], count)
+        # The edge that feeds each stage. It is -1 for a source, which is its flow's first stage.
         self._edge = stages - flows.first_stage[flows.flow] - 1
         self._first_piece = np.array([group.first_piece for group in matching.groups], np.int64)
         self._piece_count = np.array([group.piece_count for group in matching.groups], np.int64)
@@ -147,6 +148,7 @@ class _Writer:
 
     def _channel_steps(self, op: Op, fed: Ints) -> NDArray[np.void]:
         """Return the SEND or RECEIVE steps of the hops that feed the stages in `fed`."""
+        # Channel c has the sending end 2c, and the receiving end 2c + 1.
         ends = 2 * self._allocation.channels.of_stage[fed] + (op is Op.RECEIVE)
         steps = np.zeros(len(fed), STEP)
         steps["op"] = op

@@ -47,7 +47,7 @@ class Plan:
     # True if more relays or uplinks could make the copy faster.
     is_improvable: bool = False
     # True if even a new node with only one network could help: by serving several destinations, or
-    # by bypassing a broken link.
+    # by bypassing a broken link. The cache reads both flags to decide which plans to drop.
     fans_out: bool = False
 
 
@@ -57,7 +57,7 @@ def plan_copy(topology: Topology, problem: CopyProblem) -> Plan:
 
 
 def prepare(topology: Topology, problem: CopyProblem) -> tuple[Network, Matching]:
-    """Number the topology and run the match pass. A plan and a lower bound both start here."""
+    """Build the `Network` and run the match pass. A plan and a lower bound both start here."""
     for layout in problem.sources + problem.destinations:
         for device in dict.fromkeys(layout.devices):
             topology.device(device)
@@ -73,7 +73,8 @@ def plan_matched(network: Network, matching: Matching, problem: CopyProblem) -> 
     if problem.paged:
         page = sum(group.size for group in matching.groups)
         scale = max(TYPICAL_PAGED_REQUEST / max(page, 1), 2.0)
-    elif not problem.variant:  # In a selection, adjacent pieces may be far apart in memory.
+    elif not problem.variant:
+        # Only a selection has a variant, and its adjacent pieces may be far apart in memory.
         matching = join_neighbours(matching)
     demands = find_demands(matching, network, scale)
     routing, is_final = route(network, demands, problem.hints.max_paths)

@@ -19,7 +19,7 @@ from tensorway.core.plans.run import Run
 from tensorway.telemetry import tracing
 from tensorway.telemetry.counters import wait_counter
 
-# A burst is several consecutive chunks of one step that move in one call into the kernel.
+# A burst is several consecutive chunks of one step that move in one call to the copy kernel.
 _FIRST_BURST, _LARGEST_BURST = 1 << 20, 16 << 20
 # The bytes written are counted only between bursts. So after a burst that takes longer than this,
 # the lane goes back to single chunks.

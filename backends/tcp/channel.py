@@ -133,8 +133,8 @@ class TcpChannelEnd:
     def _spans(self, first: Chunk, stop: int) -> contextlib.AbstractContextManager[int]:
         """Traces each chunk as a span of its own, so that the spans of the two ends pair up.
 
-        One call may move many chunks. The context's value is then the address at which the kernel
-        records when each one ended, and otherwise 0.
+        One call may move many chunks. The context's value is then the address at which the copy
+        kernel records when each one ended, and otherwise 0.
         """
         return self._traced(first, stop) if tracing.is_tracing() else _UNTRACED
 
@@ -166,7 +166,7 @@ class TcpChannelEnd:
         return soon if self.channel.outgoing else min(soon, self._context.config.lease.until)
 
     def _tick(self, moved: int) -> float:
-        """The kernel calls this during a long call. It raises, or returns when to call it next."""
+        """The copy kernel calls this while it works. It raises, or says when to call it next."""
         self.moved = self.completed + max(moved, 0)
         self._check()
         config, connection = self._context.config, self._connection

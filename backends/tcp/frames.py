@@ -11,8 +11,8 @@ from collections.abc import Callable
 from tensorway.backends.kernel import _native
 from tensorway.core.plans.program import Chunk
 
-# attempt, flow, edge, start, stop. The kernel needs start and stop to come last, because it fills
-# them in itself when one call moves several frames.
+# attempt, flow, edge, start, stop. The copy kernel needs start and stop to come last, because it
+# fills them in itself when one call moves several frames.
 _HEADER = struct.Struct("<QiIqq")
 
 

@@ -1,7 +1,7 @@
 """The worker process, which runs one backend and carries out its agent's commands.
 
-`handle` starts it. Every message from the agent renews the lease under which the backend may write.
-The process exits as soon as the agent's socket closes.
+`handle.Worker` starts it. Every message from the agent renews the lease under which the backend may
+write. The process exits as soon as the agent's socket closes.
 """
 
 import contextlib

@@ -1,7 +1,7 @@
 """Assigns the hops of all flows to channels.
 
 `stripes` and `chunks` call `find_channels`. Hops share a channel if they have the same devices,
-ports, stripe and distance from their source.
+ports, stripe and depth, which is the number of channels between them and their source.
 """
 
 from dataclasses import dataclass

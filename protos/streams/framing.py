@@ -21,7 +21,7 @@ from tensorway.core.limits import MAX_DESCRIPTORS, MAX_MESSAGE_BYTES, check_limi
 # The header holds the body's length and the number of descriptors that belong to it. The
 # descriptors are sent first, in frames that have no body.
 _HEADER = struct.Struct("<II")
-# The kernel passes at most 253 descriptors in one call.
+# Linux passes at most 253 descriptors in one call.
 _BATCH = 250
 _ANCILLARY_BYTES = socket.CMSG_SPACE(_BATCH * 4)
 

@@ -1,6 +1,6 @@
 """Opens gRPC channels to the coordinator, for agents and for the command line.
 
-The token and the certificates come from an `Credentials`.
+The token and the certificates come from a `Credentials`.
 """
 
 from typing import Any

@@ -1,9 +1,14 @@
-"""What a device is told to do.
+"""What a device is told to do. docs/planner.md shows the programs of one small plan.
 
-A **flow** is a range of a byte stream that travels down a tree of **stages**. The stream is a run
-of rows of the `PieceTable`: for each row, for each tensor of its class in name order, for each
-page of a paged run, the row's box in row-major order and in the wire dtype. Rows come widest
-dtype first, so every element is aligned.
+A **flow** is a range of a byte stream that travels down a tree of **stages**. A stream is made from
+consecutive rows of the `PieceTable`, in this order:
+
+    for each row:
+        for each tensor of the row's class, in name order:
+            for each page, if the plan is paged:
+                the row's box, in row-major order and in the dtype that travels (`wire`)
+
+Rows come widest dtype first, so every element is aligned.
 
 A flow moves in chunks. Every chunk of every step has a place in one order that all devices agree
 on (`chunk_order`), and each **lane** works through its own steps in that order. Whatever a chunk
@@ -48,7 +53,7 @@ class PieceTable:
 
     @cached_property
     def parts(self) -> tuple["PieceTable", "PieceTable"]:
-        """The table with each box cut to what lies below its seam, and to what lies above."""
+        """Two tables: the part of each box below its seam, and the part above it."""
         lower, upper = (self.take(np.arange(len(self.wire))) for _ in range(2))
         rows = np.flatnonzero(self.seam[:, 0])
         dim, length = self.seam[rows].T
@@ -123,14 +128,14 @@ STEP = _table_dtype(Step)
 
 
 class Channel(NamedTuple):
-    """One end of a one-way connection. All its steps are in one lane."""
+    """One end of a one-way path between two devices. All its steps are in one lane."""
 
     peer: DeviceId
     outgoing: bool
     transport: TransportKind
     network: str  # the sender's; empty inside a node
     peer_network: str  # the receiver's, which differs across an uplink
-    stripe: int  # tells parallel connections apart
+    stripe: int  # tells parallel channels apart
 
 
 class Lane(NamedTuple):
