@@ -113,7 +113,7 @@ def test_a_second_trace_is_refused_and_stopping_cuts_the_first_short():
             refusal = ask(node.trace, cmd="TRACE", duration_ms=1)
             assert refusal == {"status": "error", "error": "node is already recording a trace"}
             assert_serving(node)
-        assert "cut short" in Recording.unpack(first.result(20)).notes[0]
+        assert "cut short" in Recording.decode(first.result(20)).notes[0]
 
 
 def test_a_failed_trace_leaves_tracing_off(node, monkeypatch):

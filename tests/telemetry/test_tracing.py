@@ -21,7 +21,7 @@ def stopped_afterwards():
 
 
 def stop():
-    return Recording.unpack(Recording(0, 0).pack([tracing.stop_recording()]))
+    return Recording.decode(Recording(0, 0).encode([tracing.stop_recording()]))
 
 
 def draw(*sources):

@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     with _replacing(args.output) as file:
         with options.connect(args) as control:
             sources = [
-                DaemonRecording(trace.label, Recording.unpack(trace.data), trace.clock_offset_ns)
+                DaemonRecording(trace.label, Recording.decode(trace.data), trace.clock_offset_ns)
                 for trace in control.trace(args.duration_ms)
             ]
         file.writelines(encode_trace(sources))
