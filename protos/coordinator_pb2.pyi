@@ -66,8 +66,23 @@ class Ports(_message.Message):
     ports: _containers.ScalarMap[str, int]
     def __init__(self, ports: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
+class Marks(_message.Message):
+    __slots__ = ("usual", "others")
+    class OthersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    USUAL_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
+    usual: int
+    others: _containers.ScalarMap[str, int]
+    def __init__(self, usual: _Optional[int] = ..., others: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
 class Version(_message.Message):
-    __slots__ = ("origin", "epoch", "number", "fidelity", "only")
+    __slots__ = ("origin", "epoch", "number", "fidelity", "only", "marks")
     class Fidelity(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         EXACT: _ClassVar[Version.Fidelity]
@@ -81,15 +96,17 @@ class Version(_message.Message):
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     FIDELITY_FIELD_NUMBER: _ClassVar[int]
     ONLY_FIELD_NUMBER: _ClassVar[int]
+    MARKS_FIELD_NUMBER: _ClassVar[int]
     origin: str
     epoch: str
     number: int
     fidelity: Version.Fidelity
     only: _values_pb2.Names
-    def __init__(self, origin: _Optional[str] = ..., epoch: _Optional[str] = ..., number: _Optional[int] = ..., fidelity: _Optional[_Union[Version.Fidelity, str]] = ..., only: _Optional[_Union[_values_pb2.Names, _Mapping]] = ...) -> None: ...
+    marks: Marks
+    def __init__(self, origin: _Optional[str] = ..., epoch: _Optional[str] = ..., number: _Optional[int] = ..., fidelity: _Optional[_Union[Version.Fidelity, str]] = ..., only: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., marks: _Optional[_Union[Marks, _Mapping]] = ...) -> None: ...
 
 class Rank(_message.Message):
-    __slots__ = ("set", "rank", "world_size", "device", "versioned", "snapshots", "layout", "state", "ties")
+    __slots__ = ("set", "rank", "world_size", "device", "versioned", "snapshots", "layout", "state", "ties", "narrowed")
     SET_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +116,7 @@ class Rank(_message.Message):
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     TIES_FIELD_NUMBER: _ClassVar[int]
+    NARROWED_FIELD_NUMBER: _ClassVar[int]
     set: str
     rank: int
     world_size: int
@@ -108,23 +126,26 @@ class Rank(_message.Message):
     layout: _values_pb2.RankLayout
     state: RankState
     ties: _containers.RepeatedCompositeFieldContainer[_values_pb2.Names]
-    def __init__(self, set: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., versioned: bool = ..., snapshots: _Optional[int] = ..., layout: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ..., state: _Optional[_Union[RankState, _Mapping]] = ..., ties: _Optional[_Iterable[_Union[_values_pb2.Names, _Mapping]]] = ...) -> None: ...
+    narrowed: _values_pb2.Names
+    def __init__(self, set: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., versioned: bool = ..., snapshots: _Optional[int] = ..., layout: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ..., state: _Optional[_Union[RankState, _Mapping]] = ..., ties: _Optional[_Iterable[_Union[_values_pb2.Names, _Mapping]]] = ..., narrowed: _Optional[_Union[_values_pb2.Names, _Mapping]] = ...) -> None: ...
 
 class RankState(_message.Message):
-    __slots__ = ("attachment", "versions", "latest", "writing", "suspended", "frozen")
+    __slots__ = ("attachment", "versions", "latest", "writing", "suspended", "frozen", "overlaps")
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     LATEST_FIELD_NUMBER: _ClassVar[int]
     WRITING_FIELD_NUMBER: _ClassVar[int]
     SUSPENDED_FIELD_NUMBER: _ClassVar[int]
     FROZEN_FIELD_NUMBER: _ClassVar[int]
+    OVERLAPS_FIELD_NUMBER: _ClassVar[int]
     attachment: int
     versions: _containers.RepeatedCompositeFieldContainer[Version]
     latest: int
     writing: bool
     suspended: bool
     frozen: bool
-    def __init__(self, attachment: _Optional[int] = ..., versions: _Optional[_Iterable[_Union[Version, _Mapping]]] = ..., latest: _Optional[int] = ..., writing: bool = ..., suspended: bool = ..., frozen: bool = ...) -> None: ...
+    overlaps: _containers.RepeatedCompositeFieldContainer[_values_pb2.Names]
+    def __init__(self, attachment: _Optional[int] = ..., versions: _Optional[_Iterable[_Union[Version, _Mapping]]] = ..., latest: _Optional[int] = ..., writing: bool = ..., suspended: bool = ..., frozen: bool = ..., overlaps: _Optional[_Iterable[_Union[_values_pb2.Names, _Mapping]]] = ...) -> None: ...
 
 class Upstream(_message.Message):
     __slots__ = ("reports", "link")
@@ -135,7 +156,7 @@ class Upstream(_message.Message):
     def __init__(self, reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., link: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("id", "heartbeat", "request", "reply", "attach", "state", "detach", "prepared", "finished", "checksums", "committed", "unlocked", "ports", "draining")
+    __slots__ = ("id", "heartbeat", "request", "reply", "attach", "state", "detach", "prepared", "finished", "checksums", "committed", "unlocked", "ports", "draining", "unlocked_set")
     ID_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -150,6 +171,7 @@ class Report(_message.Message):
     UNLOCKED_FIELD_NUMBER: _ClassVar[int]
     PORTS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    UNLOCKED_SET_FIELD_NUMBER: _ClassVar[int]
     id: int
     heartbeat: Heartbeat
     request: _requests_pb2.Request
@@ -164,7 +186,8 @@ class Report(_message.Message):
     unlocked: bool
     ports: Ports
     draining: bool
-    def __init__(self, id: _Optional[int] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., request: _Optional[_Union[_requests_pb2.Request, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., attach: _Optional[_Union[Rank, _Mapping]] = ..., state: _Optional[_Union[RankState, _Mapping]] = ..., detach: _Optional[_Union[Detach, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., finished: _Optional[_Union[_runs_pb2.Finished, _Mapping]] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., unlocked: bool = ..., ports: _Optional[_Union[Ports, _Mapping]] = ..., draining: bool = ...) -> None: ...
+    unlocked_set: str
+    def __init__(self, id: _Optional[int] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., request: _Optional[_Union[_requests_pb2.Request, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., attach: _Optional[_Union[Rank, _Mapping]] = ..., state: _Optional[_Union[RankState, _Mapping]] = ..., detach: _Optional[_Union[Detach, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., finished: _Optional[_Union[_runs_pb2.Finished, _Mapping]] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., unlocked: bool = ..., ports: _Optional[_Union[Ports, _Mapping]] = ..., draining: bool = ..., unlocked_set: _Optional[str] = ...) -> None: ...
 
 class Downstream(_message.Message):
     __slots__ = ("commands",)
@@ -308,7 +331,7 @@ class Checksums(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., sums: _Optional[_Mapping[int, Checksums.Sums]] = ..., error: _Optional[_Union[_values_pb2.Error, _Mapping]] = ...) -> None: ...
 
 class Commit(_message.Message):
-    __slots__ = ("attempt", "versions")
+    __slots__ = ("attempt", "versions", "each")
     class VersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -318,12 +341,14 @@ class Commit(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Version, _Mapping]] = ...) -> None: ...
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    EACH_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     versions: _containers.MessageMap[str, Version]
-    def __init__(self, attempt: _Optional[int] = ..., versions: _Optional[_Mapping[str, Version]] = ...) -> None: ...
+    each: bool
+    def __init__(self, attempt: _Optional[int] = ..., versions: _Optional[_Mapping[str, Version]] = ..., each: bool = ...) -> None: ...
 
 class Committed(_message.Message):
-    __slots__ = ("attempt", "errors")
+    __slots__ = ("attempt", "errors", "destination")
     class ErrorsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -333,9 +358,11 @@ class Committed(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_values_pb2.Error, _Mapping]] = ...) -> None: ...
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     ERRORS_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     errors: _containers.MessageMap[str, _values_pb2.Error]
-    def __init__(self, attempt: _Optional[int] = ..., errors: _Optional[_Mapping[str, _values_pb2.Error]] = ...) -> None: ...
+    destination: str
+    def __init__(self, attempt: _Optional[int] = ..., errors: _Optional[_Mapping[str, _values_pb2.Error]] = ..., destination: _Optional[str] = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ("attempt", "keep_sources")

@@ -76,12 +76,16 @@ class ToClient(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., finalize: _Optional[_Union[Finalize, _Mapping]] = ..., ping: _Optional[float] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("node", "deadline")
+    __slots__ = ("node", "deadline", "release", "features")
     NODE_FIELD_NUMBER: _ClassVar[int]
     DEADLINE_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     node: _values_pb2.Node
     deadline: float
-    def __init__(self, node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., deadline: _Optional[float] = ...) -> None: ...
+    release: str
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., deadline: _Optional[float] = ..., release: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Attach(_message.Message):
     __slots__ = ("rank", "memory", "timeout")
@@ -130,13 +134,15 @@ class Suspend(_message.Message):
     def __init__(self, attachment: _Optional[int] = ..., timeout: _Optional[float] = ...) -> None: ...
 
 class Finalize(_message.Message):
-    __slots__ = ("id", "attachment", "tensors", "pull")
+    __slots__ = ("id", "attachment", "tensors", "pull", "overlapping")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     PULL_FIELD_NUMBER: _ClassVar[int]
+    OVERLAPPING_FIELD_NUMBER: _ClassVar[int]
     id: int
     attachment: int
     tensors: _values_pb2.Names
     pull: int
-    def __init__(self, id: _Optional[int] = ..., attachment: _Optional[int] = ..., tensors: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., pull: _Optional[int] = ...) -> None: ...
+    overlapping: _values_pb2.Names
+    def __init__(self, id: _Optional[int] = ..., attachment: _Optional[int] = ..., tensors: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., pull: _Optional[int] = ..., overlapping: _Optional[_Union[_values_pb2.Names, _Mapping]] = ...) -> None: ...

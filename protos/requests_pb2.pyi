@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("id", "copy", "cancel", "inspect", "ready", "await_tag", "describe", "topology", "status", "node_call", "trace_ms")
+    __slots__ = ("id", "copy", "cancel", "inspect", "ready", "await_tag", "describe", "topology", "status", "node_call", "trace_ms", "withdraw", "summarize")
     ID_FIELD_NUMBER: _ClassVar[int]
     COPY_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,8 @@ class Request(_message.Message):
     STATUS_FIELD_NUMBER: _ClassVar[int]
     NODE_CALL_FIELD_NUMBER: _ClassVar[int]
     TRACE_MS_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAW_FIELD_NUMBER: _ClassVar[int]
+    SUMMARIZE_FIELD_NUMBER: _ClassVar[int]
     id: int
     copy: Copy
     cancel: int
@@ -30,10 +32,12 @@ class Request(_message.Message):
     status: bool
     node_call: NodeCall
     trace_ms: int
-    def __init__(self, id: _Optional[int] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ..., cancel: _Optional[int] = ..., inspect: _Optional[int] = ..., ready: _Optional[_Union[Tag, _Mapping]] = ..., await_tag: _Optional[_Union[Tag, _Mapping]] = ..., describe: _Optional[str] = ..., topology: bool = ..., status: bool = ..., node_call: _Optional[_Union[NodeCall, _Mapping]] = ..., trace_ms: _Optional[int] = ...) -> None: ...
+    withdraw: Tag
+    summarize: Summarize
+    def __init__(self, id: _Optional[int] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ..., cancel: _Optional[int] = ..., inspect: _Optional[int] = ..., ready: _Optional[_Union[Tag, _Mapping]] = ..., await_tag: _Optional[_Union[Tag, _Mapping]] = ..., describe: _Optional[str] = ..., topology: bool = ..., status: bool = ..., node_call: _Optional[_Union[NodeCall, _Mapping]] = ..., trace_ms: _Optional[int] = ..., withdraw: _Optional[_Union[Tag, _Mapping]] = ..., summarize: _Optional[_Union[Summarize, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("id", "error", "result", "progress", "layout", "topology", "payload", "traces", "number")
+    __slots__ = ("id", "error", "result", "progress", "layout", "topology", "payload", "traces", "number", "summary")
     ID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +47,7 @@ class Reply(_message.Message):
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     TRACES_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
     id: int
     error: _values_pb2.Error
     result: CopyResult
@@ -52,7 +57,30 @@ class Reply(_message.Message):
     payload: bytes
     traces: Traces
     number: int
-    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[_values_pb2.Error, _Mapping]] = ..., result: _Optional[_Union[CopyResult, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., layout: _Optional[_Union[_values_pb2.SetLayout, _Mapping]] = ..., topology: _Optional[_Union[_values_pb2.Topology, _Mapping]] = ..., payload: _Optional[bytes] = ..., traces: _Optional[_Union[Traces, _Mapping]] = ..., number: _Optional[int] = ...) -> None: ...
+    summary: Summary
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[_values_pb2.Error, _Mapping]] = ..., result: _Optional[_Union[CopyResult, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., layout: _Optional[_Union[_values_pb2.SetLayout, _Mapping]] = ..., topology: _Optional[_Union[_values_pb2.Topology, _Mapping]] = ..., payload: _Optional[bytes] = ..., traces: _Optional[_Union[Traces, _Mapping]] = ..., number: _Optional[int] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ...) -> None: ...
+
+class Summarize(_message.Message):
+    __slots__ = ("set", "known_digest")
+    SET_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    set: str
+    known_digest: bytes
+    def __init__(self, set: _Optional[str] = ..., known_digest: _Optional[bytes] = ...) -> None: ...
+
+class Summary(_message.Message):
+    __slots__ = ("world_size", "versions", "epoch", "digest", "tensors")
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    world_size: int
+    versions: _containers.RepeatedScalarFieldContainer[int]
+    epoch: str
+    digest: bytes
+    tensors: _values_pb2.RankLayout
+    def __init__(self, world_size: _Optional[int] = ..., versions: _Optional[_Iterable[int]] = ..., epoch: _Optional[str] = ..., digest: _Optional[bytes] = ..., tensors: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("source", "destinations", "version", "min_version", "pulling_rank", "hints", "verify", "tag", "when_ready", "always_move", "hooked", "resumed")
@@ -133,14 +161,16 @@ class NodeCall(_message.Message):
 class CopyResult(_message.Message):
     __slots__ = ("destinations", "bytes", "traffic", "planning_seconds", "verify_seconds", "verified")
     class Destination(_message.Message):
-        __slots__ = ("name", "error", "version")
+        __slots__ = ("name", "error", "version", "warnings")
         NAME_FIELD_NUMBER: _ClassVar[int]
         ERROR_FIELD_NUMBER: _ClassVar[int]
         VERSION_FIELD_NUMBER: _ClassVar[int]
+        WARNINGS_FIELD_NUMBER: _ClassVar[int]
         name: str
         error: _values_pb2.Error
         version: int
-        def __init__(self, name: _Optional[str] = ..., error: _Optional[_Union[_values_pb2.Error, _Mapping]] = ..., version: _Optional[int] = ...) -> None: ...
+        warnings: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, name: _Optional[str] = ..., error: _Optional[_Union[_values_pb2.Error, _Mapping]] = ..., version: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
     DESTINATIONS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     TRAFFIC_FIELD_NUMBER: _ClassVar[int]
