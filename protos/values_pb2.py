@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtensorway/protos/values.proto\x12\ttensorway\"\x90\x01\n\x05\x45rror\x12#\n\x04kind\x18\x01 \x01(\x0e\x32\x15.tensorway.Error.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\"C\n\x04Kind\x12\n\n\x06\x46\x41ILED\x10\x00\x12\t\n\x05INPUT\x10\x01\x12\x0b\n\x07TIMEOUT\x10\x02\x12\r\n\tCANCELLED\x10\x03\x12\x08\n\x04LINK\x10\x04\"\x1c\n\x0bRegisterSet\x12\r\n\x05sizes\x18\x01 \x03(\x04\"O\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\tregisters\x18\x02 \x01(\x0b\x32\x16.tensorway.RegisterSet\x12\x0c\n\x04uuid\x18\x03 \x01(\t\"&\n\x08\x44\x65viceId\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"T\n\nMembership\x12\x0f\n\x07network\x18\x01 \x01(\t\x12\x11\n\tbandwidth\x18\x02 \x01(\x01\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\r\":\n\x06\x46\x61\x62ric\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\t\x12\x11\n\tbandwidth\x18\x03 \x01(\x01\"\x85\x01\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x11.tensorway.Device\x12\'\n\x08networks\x18\x03 \x03(\x0b\x32\x15.tensorway.Membership\x12\"\n\x07\x66\x61\x62rics\x18\x04 \x03(\x0b\x32\x11.tensorway.Fabric\":\n\x06Uplink\x12\r\n\x05\x66irst\x18\x01 \x01(\t\x12\x0e\n\x06second\x18\x02 \x01(\t\x12\x11\n\tbandwidth\x18\x03 \x01(\x01\"N\n\x08Topology\x12\x1e\n\x05nodes\x18\x01 \x03(\x0b\x32\x0f.tensorway.Node\x12\"\n\x07uplinks\x18\x02 \x03(\x0b\x32\x11.tensorway.Uplink\"W\n\x07Holding\x12\r\n\x05\x64type\x18\x01 \x01(\r\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64ims\x18\x03 \x03(\t\x12\x11\n\tbox_count\x18\x04 \x01(\r\x12\r\n\x05\x62oxes\x18\x05 \x03(\x03\"C\n\nRankLayout\x12\x0f\n\x07\x63\x61talog\x18\x01 \x01(\x0c\x12$\n\x08holdings\x18\x02 \x03(\x0b\x32\x12.tensorway.Holding\"e\n\tSetLayout\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05ranks\x18\x02 \x03(\x0b\x32\x15.tensorway.RankLayout\x12$\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x13.tensorway.DeviceId\"r\n\x05Hints\x12\x14\n\x0c\x66orce_relays\x18\x01 \x03(\t\x12\x15\n\rforbid_relays\x18\x02 \x03(\t\x12\x11\n\tmax_paths\x18\x03 \x01(\r\x12\x12\n\nchunk_size\x18\x04 \x01(\x04\x12\x15\n\ronly_networks\x18\x05 \x03(\t\"\x16\n\x05Names\x12\r\n\x05names\x18\x01 \x03(\t\"K\n\x07Traffic\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\x10\n\x08receiver\x18\x02 \x01(\t\x12\x0f\n\x07network\x18\x03 \x01(\t\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtensorway/protos/values.proto\x12\ttensorway\"\x90\x01\n\x05\x45rror\x12#\n\x04kind\x18\x01 \x01(\x0e\x32\x15.tensorway.Error.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\"C\n\x04Kind\x12\n\n\x06\x46\x41ILED\x10\x00\x12\t\n\x05INPUT\x10\x01\x12\x0b\n\x07TIMEOUT\x10\x02\x12\r\n\tCANCELLED\x10\x03\x12\x08\n\x04LINK\x10\x04\"\x1c\n\x0bRegisterSet\x12\r\n\x05sizes\x18\x01 \x03(\x04\"O\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\tregisters\x18\x02 \x01(\x0b\x32\x16.tensorway.RegisterSet\x12\x0c\n\x04uuid\x18\x03 \x01(\t\"&\n\x08\x44\x65viceId\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x85\x01\n\nMembership\x12\x0f\n\x07network\x18\x01 \x01(\t\x12\x11\n\tbandwidth\x18\x02 \x01(\x01\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\r\x12\x0c\n\x04nics\x18\x05 \x01(\r\x12!\n\x06nic_of\x18\x06 \x03(\x0b\x32\x11.tensorway.GpuNic\"\"\n\x06GpuNic\x12\x0b\n\x03gpu\x18\x01 \x01(\t\x12\x0b\n\x03nic\x18\x02 \x01(\r\":\n\x06\x46\x61\x62ric\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\t\x12\x11\n\tbandwidth\x18\x03 \x01(\x01\"\xf0\x01\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x11.tensorway.Device\x12\'\n\x08networks\x18\x03 \x03(\x0b\x32\x15.tensorway.Membership\x12\"\n\x07\x66\x61\x62rics\x18\x04 \x03(\x0b\x32\x11.tensorway.Fabric\x12\x0c\n\x04nccl\x18\x05 \x01(\t\x12%\n\x0bpeer_access\x18\x06 \x03(\x0b\x32\x10.tensorway.Names\x12\x1e\n\x11max_communicators\x18\x07 \x01(\rH\x00\x88\x01\x01\x42\x14\n\x12_max_communicators\":\n\x06Uplink\x12\r\n\x05\x66irst\x18\x01 \x01(\t\x12\x0e\n\x06second\x18\x02 \x01(\t\x12\x11\n\tbandwidth\x18\x03 \x01(\x01\"N\n\x08Topology\x12\x1e\n\x05nodes\x18\x01 \x03(\x0b\x32\x0f.tensorway.Node\x12\"\n\x07uplinks\x18\x02 \x03(\x0b\x32\x11.tensorway.Uplink\"W\n\x07Holding\x12\r\n\x05\x64type\x18\x01 \x01(\r\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64ims\x18\x03 \x03(\t\x12\x11\n\tbox_count\x18\x04 \x01(\r\x12\r\n\x05\x62oxes\x18\x05 \x03(\x03\"C\n\nRankLayout\x12\x0f\n\x07\x63\x61talog\x18\x01 \x01(\x0c\x12$\n\x08holdings\x18\x02 \x03(\x0b\x32\x12.tensorway.Holding\"e\n\tSetLayout\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05ranks\x18\x02 \x03(\x0b\x32\x15.tensorway.RankLayout\x12$\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x13.tensorway.DeviceId\"r\n\x05Hints\x12\x14\n\x0c\x66orce_relays\x18\x01 \x03(\t\x12\x15\n\rforbid_relays\x18\x02 \x03(\t\x12\x11\n\tmax_paths\x18\x03 \x01(\r\x12\x12\n\nchunk_size\x18\x04 \x01(\x04\x12\x15\n\ronly_networks\x18\x05 \x03(\t\"\x16\n\x05Names\x12\r\n\x05names\x18\x01 \x03(\t\"K\n\x07Traffic\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\x10\n\x08receiver\x18\x02 \x01(\t\x12\x0f\n\x07network\x18\x03 \x01(\t\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -31,26 +31,28 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_DEVICE']._serialized_end=300
   _globals['_DEVICEID']._serialized_start=302
   _globals['_DEVICEID']._serialized_end=340
-  _globals['_MEMBERSHIP']._serialized_start=342
-  _globals['_MEMBERSHIP']._serialized_end=426
-  _globals['_FABRIC']._serialized_start=428
-  _globals['_FABRIC']._serialized_end=486
-  _globals['_NODE']._serialized_start=489
-  _globals['_NODE']._serialized_end=622
-  _globals['_UPLINK']._serialized_start=624
-  _globals['_UPLINK']._serialized_end=682
-  _globals['_TOPOLOGY']._serialized_start=684
-  _globals['_TOPOLOGY']._serialized_end=762
-  _globals['_HOLDING']._serialized_start=764
-  _globals['_HOLDING']._serialized_end=851
-  _globals['_RANKLAYOUT']._serialized_start=853
-  _globals['_RANKLAYOUT']._serialized_end=920
-  _globals['_SETLAYOUT']._serialized_start=922
-  _globals['_SETLAYOUT']._serialized_end=1023
-  _globals['_HINTS']._serialized_start=1025
-  _globals['_HINTS']._serialized_end=1139
-  _globals['_NAMES']._serialized_start=1141
-  _globals['_NAMES']._serialized_end=1163
-  _globals['_TRAFFIC']._serialized_start=1165
-  _globals['_TRAFFIC']._serialized_end=1240
+  _globals['_MEMBERSHIP']._serialized_start=343
+  _globals['_MEMBERSHIP']._serialized_end=476
+  _globals['_GPUNIC']._serialized_start=478
+  _globals['_GPUNIC']._serialized_end=512
+  _globals['_FABRIC']._serialized_start=514
+  _globals['_FABRIC']._serialized_end=572
+  _globals['_NODE']._serialized_start=575
+  _globals['_NODE']._serialized_end=815
+  _globals['_UPLINK']._serialized_start=817
+  _globals['_UPLINK']._serialized_end=875
+  _globals['_TOPOLOGY']._serialized_start=877
+  _globals['_TOPOLOGY']._serialized_end=955
+  _globals['_HOLDING']._serialized_start=957
+  _globals['_HOLDING']._serialized_end=1044
+  _globals['_RANKLAYOUT']._serialized_start=1046
+  _globals['_RANKLAYOUT']._serialized_end=1113
+  _globals['_SETLAYOUT']._serialized_start=1115
+  _globals['_SETLAYOUT']._serialized_end=1216
+  _globals['_HINTS']._serialized_start=1218
+  _globals['_HINTS']._serialized_end=1332
+  _globals['_NAMES']._serialized_start=1334
+  _globals['_NAMES']._serialized_end=1356
+  _globals['_TRAFFIC']._serialized_start=1358
+  _globals['_TRAFFIC']._serialized_end=1433
 # @@protoc_insertion_point(module_scope)

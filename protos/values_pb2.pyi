@@ -53,16 +53,28 @@ class DeviceId(_message.Message):
     def __init__(self, node: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Membership(_message.Message):
-    __slots__ = ("network", "bandwidth", "address", "transport")
+    __slots__ = ("network", "bandwidth", "address", "transport", "nics", "nic_of")
     NETWORK_FIELD_NUMBER: _ClassVar[int]
     BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    NICS_FIELD_NUMBER: _ClassVar[int]
+    NIC_OF_FIELD_NUMBER: _ClassVar[int]
     network: str
     bandwidth: float
     address: str
     transport: int
-    def __init__(self, network: _Optional[str] = ..., bandwidth: _Optional[float] = ..., address: _Optional[str] = ..., transport: _Optional[int] = ...) -> None: ...
+    nics: int
+    nic_of: _containers.RepeatedCompositeFieldContainer[GpuNic]
+    def __init__(self, network: _Optional[str] = ..., bandwidth: _Optional[float] = ..., address: _Optional[str] = ..., transport: _Optional[int] = ..., nics: _Optional[int] = ..., nic_of: _Optional[_Iterable[_Union[GpuNic, _Mapping]]] = ...) -> None: ...
+
+class GpuNic(_message.Message):
+    __slots__ = ("gpu", "nic")
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    NIC_FIELD_NUMBER: _ClassVar[int]
+    gpu: str
+    nic: int
+    def __init__(self, gpu: _Optional[str] = ..., nic: _Optional[int] = ...) -> None: ...
 
 class Fabric(_message.Message):
     __slots__ = ("name", "devices", "bandwidth")
@@ -75,16 +87,22 @@ class Fabric(_message.Message):
     def __init__(self, name: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., bandwidth: _Optional[float] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("name", "devices", "networks", "fabrics")
+    __slots__ = ("name", "devices", "networks", "fabrics", "nccl", "peer_access", "max_communicators")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     NETWORKS_FIELD_NUMBER: _ClassVar[int]
     FABRICS_FIELD_NUMBER: _ClassVar[int]
+    NCCL_FIELD_NUMBER: _ClassVar[int]
+    PEER_ACCESS_FIELD_NUMBER: _ClassVar[int]
+    MAX_COMMUNICATORS_FIELD_NUMBER: _ClassVar[int]
     name: str
     devices: _containers.RepeatedCompositeFieldContainer[Device]
     networks: _containers.RepeatedCompositeFieldContainer[Membership]
     fabrics: _containers.RepeatedCompositeFieldContainer[Fabric]
-    def __init__(self, name: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., networks: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., fabrics: _Optional[_Iterable[_Union[Fabric, _Mapping]]] = ...) -> None: ...
+    nccl: str
+    peer_access: _containers.RepeatedCompositeFieldContainer[Names]
+    max_communicators: int
+    def __init__(self, name: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., networks: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., fabrics: _Optional[_Iterable[_Union[Fabric, _Mapping]]] = ..., nccl: _Optional[str] = ..., peer_access: _Optional[_Iterable[_Union[Names, _Mapping]]] = ..., max_communicators: _Optional[int] = ...) -> None: ...
 
 class Uplink(_message.Message):
     __slots__ = ("first", "second", "bandwidth")

@@ -2,6 +2,7 @@
 
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.cluster.topology import (
+    DEFAULT_MAX_COMMUNICATORS,
     Device,
     DeviceId,
     Fabric,
@@ -59,17 +60,26 @@ def encode_node(node: Node) -> pb.Node:
         ],
         networks=[
             pb.Membership(
-                network=m.network, bandwidth=m.bandwidth, address=m.address, transport=m.transport
+                network=m.network,
+                bandwidth=m.bandwidth,
+                address=m.address,
+                transport=m.transport,
+                nics=m.nics,
+                nic_of=[pb.GpuNic(gpu=gpu, nic=nic) for gpu, nic in m.nic_of],
             )
             for m in node.networks
         ],
         fabrics=[
             pb.Fabric(name=f.name, devices=f.devices, bandwidth=f.bandwidth) for f in node.fabrics
         ],
+        nccl=node.nccl,
+        peer_access=[pb.Names(names=group) for group in node.peer_access],
+        max_communicators=node.max_communicators,
     )
 
 
 def decode_node(message: pb.Node) -> Node:
+    has_cap = message.HasField("max_communicators")
     return Node(
         message.name,
         tuple(
@@ -81,10 +91,15 @@ def decode_node(message: pb.Node) -> Node:
                 m.bandwidth or None,
                 m.address or None,
                 TransportKind(m.transport) if m.transport else None,
+                nics=m.nics or 1,
+                nic_of=tuple((entry.gpu, entry.nic) for entry in m.nic_of),
             )
             for m in message.networks
         ),
         tuple(Fabric(f.name, tuple(f.devices), f.bandwidth) for f in message.fabrics),
+        message.nccl,
+        tuple(tuple(group.names) for group in message.peer_access),
+        message.max_communicators if has_cap else DEFAULT_MAX_COMMUNICATORS,
     )
 
 

@@ -89,8 +89,20 @@ def test_as_people_save_it(load, content):
 def test_dump_loads_back(load):
     more = "nodes:\n  'é: #':\n    devices: [cuda:0, cuda:1]\n    registers: [1MiB, 4KiB]\n"
     more += "    fabrics: {nvlink: {devices: [cuda:0, cuda:1], bandwidth: 333.3Gbit}}\n"
+    more += "    networks: {ib: {bandwidth: 400Gbit, nics: 2}}\n"
     for cluster in (load(CLUSTER), load(more)):
         assert load(dump_cluster(cluster)) == cluster
+
+
+@pytest.mark.parametrize(
+    ("nics", "dealt"),
+    [(1, [0, 0, 0, 0]), (2, [0, 0, 1, 1]), (3, [0, 0, 1, 2]), (4, [0, 1, 2, 3]), (8, [0, 2, 4, 6])],
+)
+def test_nics_are_dealt_to_the_gpus_in_order(load, nics, dealt):
+    devices = "[cpu:0, cuda:0, cuda:1, cuda:2, cuda:3]"
+    cluster = load(f"nodes: {{a: {{devices: {devices}, networks: {{ib: {{nics: {nics}}}}}}}}}")
+    (node,) = cluster.topology.nodes
+    assert list(node.gpu_nics(node.networks[0]).values()) == dealt
 
 
 def test_names_stay_text(load):
@@ -121,6 +133,9 @@ def test_anchors_and_merges(load):
         ("size: 1MiB", "size: 1M", ":12: .*'1M' is not a size"),
         ("10.1.0.2", "10.1.0.2:80", ":10: .*address: .*no port"),
         ("transport: tcp", "transport: udp", ":11: .*write nccl or tcp"),
+        ("transport: tcp", "nics: 0", ":11: .*nics: must be at least 1"),
+        ("transport: tcp", "nics: [mlx5_0]", ":11: .*nics: expected a whole number"),
+        ("transport: tcp", "nics: 400", ":11: .*nics: .*MAX_NICS"),
         ("[east, west]", "[east, wets]", ":15: .*did you mean 'west'"),
         ("cpu:1]", "cpu:1", ":5: not valid YAML"),
         ("uplinks:", "---\nuplinks:", ":15: a second document"),

@@ -182,5 +182,5 @@ def _assume_devices(cluster: Cluster, job: Job) -> Topology:
     for declared in cluster.topology.nodes:
         names = named.get(declared.name, ["cpu:0"])
         assumed = tuple(Device(name, cluster.registers_of(declared.name, name)) for name in names)
-        nodes.append(replace(declared, devices=declared.devices or assumed))
+        nodes.append(replace(declared, devices=declared.devices or assumed).on_paper())
     return replace(cluster.topology, nodes=tuple(nodes))

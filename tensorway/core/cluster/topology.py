@@ -5,17 +5,21 @@ planner routes over it. All bandwidths are in bytes per second.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
 from tensorway.core.cluster.registers import DEFAULT_REGISTERS, RegisterSet
 from tensorway.core.errors import InputError, listed
+from tensorway.core.limits import check_limit
 
 DEFAULT_NETWORK = "default"
 # The planner assumes 10 Gbit/s for a NIC whose bandwidth is not declared.
 DEFAULT_BANDWIDTH = 1.25e9
+# How many NCCL communicators one GPU keeps open, unless its agent reports another cap.
+DEFAULT_MAX_COMMUNICATORS = 32
+MAX_NICS = 64
 
 _DEVICE_NAME = re.compile(r"(cpu|cuda):(0|[1-9][0-9]{0,3})")
 
@@ -59,12 +63,29 @@ class Device:
 
 @dataclass(frozen=True)
 class Membership:
-    """A node's NIC on one network. `bandwidth` is for each direction. None means undeclared."""
+    """A node's NICs on one network.
+
+    There are `nics` of them, and each has `bandwidth` in each direction. None means undeclared.
+    They are dealt to the node's GPUs in order, except where `nic_of` gives a GPU's NIC.
+    """
 
     network: str
     bandwidth: float | None = None
     address: str | None = None
     transport: TransportKind | None = None
+    nics: int = 1
+    nic_of: tuple[tuple[str, int], ...] = ()  # pairs of a GPU's name and its NIC, counted from 0
+
+    def __post_init__(self) -> None:
+        if self.nics < 1:
+            raise InputError(f"network {self.network!r} needs at least one NIC, not {self.nics}")
+        check_limit("MAX_NICS", MAX_NICS, self.nics, f"NICs on network {self.network!r}")
+        for gpu, nic in self.nic_of:
+            if not 0 <= nic < self.nics:
+                raise InputError(
+                    f"{gpu} cannot use NIC {nic} of network {self.network!r}: "
+                    f"its NICs are 0 to {self.nics - 1}"
+                )
 
 
 @dataclass(frozen=True)
@@ -81,10 +102,16 @@ class Fabric:
 
 @dataclass(frozen=True)
 class Node:
+    """One machine. Only its agent knows the last three fields, and one of 0.1.0 reports none."""
+
     name: str
     devices: tuple[Device, ...]
     networks: tuple[Membership, ...] = (Membership(DEFAULT_NETWORK),)
     fabrics: tuple[Fabric, ...] = ()
+    nccl: str = ""  # the version of NCCL that its workers load
+    # Groups of GPUs whose workers can read each other's mapped memory. Groups may overlap.
+    peer_access: tuple[tuple[str, ...], ...] = ()
+    max_communicators: int = DEFAULT_MAX_COMMUNICATORS  # for each GPU
 
     def __post_init__(self) -> None:
         if not self.name or "/" in self.name:
@@ -99,6 +126,26 @@ class Node:
                 return device
         known = listed(device.name for device in self.devices) or "none"
         raise InputError(f"unknown device '{self.name}/{name}': node {self.name!r} has {known}")
+
+    def gpu_nics(self, member: Membership) -> dict[str, int]:
+        """Return which of the NICs of `member` each GPU uses for NCCL.
+
+        With fewer NICs than GPUs, neighbouring GPUs share one: 8 GPUs use 2 NICs as 0-3 and 4-7.
+        """
+        gpus = [device.name for device in self.devices if device.is_gpu]
+        given = dict(member.nic_of)
+        return {gpu: given.get(gpu, n * member.nics // len(gpus)) for n, gpu in enumerate(gpus)}
+
+    def has_peer_access(self, first: str, second: str) -> bool:
+        return any(first in group and second in group for group in self.peer_access)
+
+    def on_paper(self) -> "Node":
+        """Return this node as it is planned with no agent: GPUs on a fabric have peer access."""
+        groups = (
+            tuple(name for name in fabric.devices if self.device(name).is_gpu)
+            for fabric in self.fabrics
+        )
+        return replace(self, peer_access=tuple(group for group in groups if len(group) > 1))
 
     def gpu_transport(self, network: str) -> TransportKind:
         """Return the transport that this node's GPUs use on `network`.

@@ -7,6 +7,7 @@ changed copy.
 import ipaddress
 import os
 import re
+from dataclasses import replace
 from typing import Any
 
 import yaml
@@ -128,13 +129,18 @@ def _membership(network: str, value: YamlValue) -> Membership:
         return Membership(network)
     if not value.is_mapping:
         return Membership(network, value.parsed(parse_bandwidth))
-    fields = value.fields("bandwidth", "address", "transport")
-    return Membership(
+    fields = value.fields("bandwidth", "address", "transport", "nics")
+    member = Membership(
         network,
         fields["bandwidth"].parsed(parse_bandwidth) if "bandwidth" in fields else None,
         _address(fields["address"]) if "address" in fields else None,
         _transport(fields["transport"]) if "transport" in fields else None,
     )
+    if "nics" not in fields:
+        return member
+    nics = fields["nics"].integer(least=1)
+    with fields["nics"].locating_errors():
+        return replace(member, nics=nics)
 
 
 def _address(value: YamlValue) -> str:
@@ -194,6 +200,8 @@ def _dump_membership(member: Membership) -> dict[str, Any]:
         "bandwidth": member.bandwidth and _dump_bandwidth(member.bandwidth),
         "address": member.address,
         "transport": member.transport and member.transport.name.lower(),
+        # A daemon of release 0.1.0 refuses this key, so it is written only where it matters.
+        **({"nics": member.nics} if member.nics > 1 else {}),
     }
 
 
