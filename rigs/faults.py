@@ -100,8 +100,8 @@ class FaultyCluster(tw.LocalCluster):
         self.file = folder / "cluster.yaml"
         self.file.write_text(text)
         arguments = {node: list(each) for node, each in dict(agent_args).items()}
-        for node, wire in self.proxies.items():
-            arguments.setdefault(node, []).append(f"--coordinator={wire.address}")
+        for node, proxy in self.proxies.items():
+            arguments.setdefault(node, []).append(f"--coordinator={proxy.address}")
         options = {"deadline": DEADLINE, "log_dir": folder} | options
         super().__init__(self.file, agent_args=arguments, **options)
         self._find_workers()
@@ -146,7 +146,7 @@ class FaultyCluster(tw.LocalCluster):
         """
         if act == "cut":
             self.proxies[node].cut()
-            self._undo.callback(self.proxies[node].mend)
+            self._undo.callback(self.proxies[node].restore)
             return
         pid = self.process(node).pid
         workers = self._workers[node] if part in ("worker", "node") else []
