@@ -28,7 +28,7 @@ from tensorway.protos.worker_pb2 import FromWorker, ToWorker
 from tensorway.telemetry import counters, tracing
 from tensorway.telemetry.logs import set_up_logging
 
-log = logging.getLogger("tensorway.nodeagent.workers.handle")
+log = logging.getLogger("tensorway.nodeagent.worker")
 
 
 class WorkerService:

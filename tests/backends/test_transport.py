@@ -55,7 +55,9 @@ class End:
         self.channels = transport.channels(
             Run(attempt, b"", {}, {}, {(B, "net"): Endpoint(host, port)})
         )
-        channel = Channel(B if outgoing else A, outgoing, topology.Transport.TCP, "net", "net", 0)
+        channel = Channel(
+            B if outgoing else A, outgoing, topology.TransportKind.TCP, "net", "net", 0
+        )
         self.end = self.channels.end(A if outgoing else B, channel)
         self.data = np.full(size, attempt % 251 + 1 if outgoing else 0, np.uint8)
         self.chunk = Chunk(0, 0, 0, 0, 0, 0, size)

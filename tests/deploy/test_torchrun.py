@@ -116,10 +116,10 @@ def meet(monkeypatch):
     monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(store, 0, 0)]))
 
     def meet(ranks, timeout=30):
-        places = iter([torchrun_store.Place(rank, 3, rank, 0, 1, "") for rank in ranks])
-        monkeypatch.setattr(torchrun_store.Place, "from_environment", places.__next__)
+        places = iter([torchrun_store.RankPosition(rank, 3, rank, 0, 1, "") for rank in ranks])
+        monkeypatch.setattr(torchrun_store.RankPosition, "from_environment", places.__next__)
         with ThreadPoolExecutor(3) as pool:
-            return list(pool.map(torchrun_store.Meeting, [timeout] * len(ranks)))
+            return list(pool.map(torchrun_store.JobStore, [timeout] * len(ranks)))
 
     return meet
 

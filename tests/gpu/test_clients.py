@@ -8,11 +8,11 @@ import time
 import warnings
 
 import numpy as np
-import psutil
 import pytest
 
 import tensorway as tw
 from rigs import doubles
+from rigs.chaos.processes import workers_of
 from rigs.commands import eventually, tensorway
 from rigs.gpu.arrays import GpuArray
 from rigs.gpu.machines import BEST, best_machine, on_doubles
@@ -65,8 +65,8 @@ class Site:
         return self.client.call(_connected, body, sockets, arguments)
 
     def workers(self, node):
-        children = psutil.Process(self.cluster.process(node).pid).children()
-        return [each.pid for each in children if "worker_main" in " ".join(each.cmdline())]
+        workers = eventually(lambda: workers_of(self.cluster.process(node).pid))
+        return [each.pid for each in workers]
 
     def close(self):
         self.client.close()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rigs.manual import ROOT, block
-from tensorway.cli.jobs.problem import plan_on_paper
+from tensorway.cli.jobs.problem import plan_offline
 from tensorway.core.plans.program import Op, Role, chunk_order
 from tensorway.core.tensors.box import Box
 from tensorway.formats.config.cluster import load_cluster
@@ -19,7 +19,7 @@ def plan(tmp_path_factory):
     job, cluster = folder / "job.yaml", folder / "cluster.yaml"
     job.write_text(block(PAGE, "yaml", "source:"))
     cluster.write_text(block(PAGE, "yaml", "nodes:"))
-    _, report = plan_on_paper(load_job(str(job)), load_cluster(str(cluster)))
+    _, report = plan_offline(load_job(str(job)), load_cluster(str(cluster)))
     return report.analysis.plan
 
 
