@@ -27,7 +27,7 @@ from tensorway.planner.match.intersect import Matching
 from tensorway.planner.model.network import Network
 from tensorway.planner.place.devices import NONE, Devices
 from tensorway.planner.place.flows import Flows
-from tensorway.planner.tuning import MAX_COPY_LANES
+from tensorway.planner.tuning import MAX_COPY_LANES, MAX_PEER_COPY_LANES
 
 
 def emit(
@@ -163,23 +163,28 @@ class _Writer:
         """Return the COPY steps that feed the stages in `fed`, and append their lanes to `lanes`.
 
         Copies that wait for different channels get different lanes, up to MAX_COPY_LANES, so that a
-        slow channel does not delay the others.
+        slow channel does not delay the others. So do copies from different peer GPUs.
         """
         steps = np.zeros(len(fed), STEP)
         if not len(fed):
             return steps
         parents = self._flows.parent[fed]
-        feeders, lane = np.unique(self._allocation.channels.of_stage[parents], return_inverse=True)
-        # Copies whose input does not arrive on a channel have lane 0 to themselves, if there are
-        # any. `waiting` is the first lane of the other copies.
-        waiting = int(feeders[0] == NONE)
-        lane = np.where(lane < waiting, 0, waiting + (lane - waiting) % MAX_COPY_LANES)
+        origin, feeder = self._flows.device[parents], self._allocation.channels.of_stage[parents]
+        from_peer = self._devices.is_gpu[origin] & (origin != self._flows.device[fed])
+        # Copies that wait for no channel and cross no link have the first lane to themselves.
+        lane = np.zeros(len(fed), np.int64)
+        for chosen, by, first, most in (
+            (feeder != NONE, feeder, 1, MAX_COPY_LANES),
+            (from_peer, origin, 1 + MAX_COPY_LANES, MAX_PEER_COPY_LANES),
+        ):
+            lane[chosen] = first + np.unique(by[chosen], return_inverse=True)[1] % most
+        lane = np.unique(lane, return_inverse=True)[1]
         steps["op"] = Op.COPY
         steps["stage"] = self._stage_number[fed]
         steps["edge"] = self._edge[fed]
         steps["lane"] = len(lanes) + lane
         steps["channel"] = NONE
-        steps["from_program"] = self._program_number[self._flows.device[parents]]
+        steps["from_program"] = self._program_number[origin]
         steps["from_stage"] = self._stage_number[parents]
         lanes += [Lane(0, 0)] * (int(lane.max()) + 1)
         return steps

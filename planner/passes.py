@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorway.core.cluster.topology import Topology
+from tensorway.core.cluster.topology import Topology, TransportKind
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.plans.program import NodePlan
 from tensorway.planner.allocate.channels import Channels
@@ -20,9 +20,11 @@ from tensorway.planner.arrays import distinct
 from tensorway.planner.emit import emit
 from tensorway.planner.match.intersect import Matching, match
 from tensorway.planner.match.seams import join_neighbours
+from tensorway.planner.model.communicators import count_communicators
 from tensorway.planner.model.network import Network
 from tensorway.planner.place.devices import NONE, Devices
 from tensorway.planner.place.flows import place_flows
+from tensorway.planner.plan_warnings import plan_warnings
 from tensorway.planner.route.choose import route
 from tensorway.planner.route.demands import find_demands
 from tensorway.planner.tuning import TYPICAL_PAGED_REQUEST
@@ -49,6 +51,9 @@ class Plan:
     # True if even a new node with only one network could help: by serving several destinations, or
     # by bypassing a broken link. The cache reads both flags to decide which plans to drop.
     fans_out: bool = False
+    gpu_peers: int = 0  # the most NCCL communicators that one GPU needs
+    gpu_peer_bytes: int = 0  # an estimate of the most memory that they take on one GPU
+    warnings: tuple[str, ...] = ()
 
 
 def plan_copy(topology: Topology, problem: CopyProblem) -> Plan:
@@ -58,10 +63,9 @@ def plan_copy(topology: Topology, problem: CopyProblem) -> Plan:
 
 def prepare(topology: Topology, problem: CopyProblem) -> tuple[Network, Matching]:
     """Build the `Network` and run the match pass. A plan and a lower bound both start here."""
-    for layout in problem.sources + problem.destinations:
-        for device in dict.fromkeys(layout.devices):
-            topology.device(device)
-    return Network(topology, problem.hints, problem.broken_links), match(problem)
+    used = dict.fromkeys(d for each in problem.sources + problem.destinations for d in each.devices)
+    gpus = [device for device in used if topology.device(device).is_gpu]
+    return Network(topology, problem.hints, problem.broken_links, bool(gpus)), match(problem)
 
 
 def plan_matched(network: Network, matching: Matching, problem: CopyProblem) -> Plan:
@@ -81,12 +85,20 @@ def plan_matched(network: Network, matching: Matching, problem: CopyProblem) -> 
     flows = place_flows(matching, network, devices, demands, routing, problem.hints.max_paths)
     flows = add_stripes(flows, network, scale)
     allocation = allocate(flows, network, devices, problem.hints.chunk_size, scale)
+    channels = allocation.channels
+    by_nccl = channels.transport == TransportKind.NCCL
+    communicators = count_communicators(
+        channels.sender[by_nccl], channels.receiver[by_nccl], np.array(devices.node_of, np.int64)
+    )
     return Plan(
         emit(matching, network, devices, flows, allocation),
         matching.written,
-        _traffic(network, allocation.channels),
+        _traffic(network, channels),
         not is_final,
         bool(problem.broken_links) or any(len(demand.destinations) > 1 for demand in demands),
+        int(communicators.number.max(initial=0)),
+        int(communicators.memory.max(initial=0)),
+        plan_warnings(network, devices, channels, communicators),
     )
 
 

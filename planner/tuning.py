@@ -28,6 +28,7 @@ MAX_LANES = 16
 MAX_UNSHARED_LANES = 32
 MAX_NCCL_LANES = 4  # NCCL gets fewer lanes, because it needs larger slots.
 MAX_COPY_LANES = 4
+MAX_PEER_COPY_LANES = 7  # for copies from other GPUs, which may each come over a link of their own
 # A plan takes this fraction of a device's registers, so that other transfers can run beside it.
 REGISTER_SHARE = 1 / 3
 # It takes more only where its slots would otherwise be smaller than this.
@@ -38,7 +39,7 @@ SMALLEST_SLOT = 32 * KIB
 
 # TCP connections are added between two nodes until each carries at most this many bytes a second.
 CONNECTION_BANDWIDTH = 0.63e9
-MAX_CONNECTIONS = 4
+MAX_PAIR_CONNECTIONS = 4
 # A stripe is added only if each stripe still gets this many bytes.
 SMALLEST_STRIPE = 4 * MIB
 # A flow goes whole into one stripe if cutting it would give parts smaller than this.

@@ -160,17 +160,19 @@ class NodeShare(_message.Message):
     def __init__(self, node: _Optional[str] = ..., payload: _Optional[bytes] = ..., slots: _Optional[_Iterable[_Union[NodeShare.Slots, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[NodeShare.Source, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[NodeShare.Peer, _Mapping]]] = ...) -> None: ...
 
 class CachedPlan(_message.Message):
-    __slots__ = ("id", "written", "seconds", "nodes", "is_improvable", "fans_out")
+    __slots__ = ("id", "written", "seconds", "nodes", "is_improvable", "fans_out", "warnings")
     ID_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     IS_IMPROVABLE_FIELD_NUMBER: _ClassVar[int]
     FANS_OUT_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     written: int
     seconds: float
     nodes: _containers.RepeatedCompositeFieldContainer[NodeShare]
     is_improvable: bool
     fans_out: bool
-    def __init__(self, id: _Optional[bytes] = ..., written: _Optional[int] = ..., seconds: _Optional[float] = ..., nodes: _Optional[_Iterable[_Union[NodeShare, _Mapping]]] = ..., is_improvable: bool = ..., fans_out: bool = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[bytes] = ..., written: _Optional[int] = ..., seconds: _Optional[float] = ..., nodes: _Optional[_Iterable[_Union[NodeShare, _Mapping]]] = ..., is_improvable: bool = ..., fans_out: bool = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -79,7 +79,7 @@ def _wanted_chunks(
     roots = flows.first_stage[:-1]
     if not len(roots):
         return np.zeros(0, np.int64)
-    on_gpu = np.array([location != HOST for location in devices.location])[flows.device]
+    on_gpu = devices.is_gpu[flows.device]
     meets_gpu = np.logical_or.reduceat(on_gpu, roots)
     best = np.where(on_gpu[roots], tuning.GPU_COPY_CHUNK, tuning.COPY_CHUNK)
     for transport, size in (
@@ -88,9 +88,10 @@ def _wanted_chunks(
     ):
         best = np.where(np.logical_or.reduceat(flows.transport == transport, roots), size, best)
     # A port of NONE indexes the last entry, so a hop inside a node never limits the speed.
-    nic = np.append(network.bandwidth[: 2 * len(network.node_of) : 2], np.inf)
-    speed = np.minimum.reduceat(np.minimum(nic[flows.out_port], nic[flows.in_port]), roots)
-    smallest = np.array([tuning.smallest_chunk(each) for each in speed.tolist()])
+    nic = np.array([*network.nic_bandwidth, np.inf])
+    slowest = np.minimum.reduceat(np.minimum(nic[flows.out_port], nic[flows.in_port]), roots)
+    speeds, speed = np.unique(slowest, return_inverse=True)
+    smallest = np.array([tuning.smallest_chunk(each) for each in speeds.tolist()])[speed]
     filling = tuning.FILL_SHARE * scale / np.maximum(_fill_per_byte(flows, channels), 1e-30)
     chunk = np.minimum(best, np.maximum(filling, smallest)).astype(np.int64)
     return chunk // (4 * tuning.KIB) * (4 * tuning.KIB)

@@ -94,7 +94,9 @@ def _keep_apart(flows: Flows, scale: float) -> Flows:
     example, start = distinct(component, first)
     room = max(tuning.MAX_LANES // _lanes(channels, channels.depth > 1), 1)
     stripe = flows.stripe.copy()
-    stripe[chosen] = index_within(component[example])[start] % min(room, tuning.MAX_CONNECTIONS)
+    stripe[chosen] = index_within(component[example])[start] % min(
+        room, tuning.MAX_PAIR_CONNECTIONS
+    )
     return replace(flows, stripe=stripe) if stripe.any() else flows
 
 
@@ -120,7 +122,9 @@ def _connections_needed(channels: Channels, network: Network) -> Ints:
     )
     shares = [size / np.bincount(nic, size)[nic] for nic in (sent, received)]
     speed = np.minimum(shares[0] * network.bandwidth[sent], shares[1] * network.bandwidth[received])
-    wanted = np.minimum(speed / tuning.CONNECTION_BANDWIDTH, shares[0] * tuning.MAX_CONNECTIONS)
+    wanted = np.minimum(
+        speed / tuning.CONNECTION_BANDWIDTH, shares[0] * tuning.MAX_PAIR_CONNECTIONS
+    )
     needed[tcp] = np.ceil(wanted - 0.25)
     return needed
 

@@ -90,7 +90,7 @@ def _resources_used(
         for port, (node, name) in enumerate(zip(network.node_of, network.network_of, strict=True))
     }
     numbers: dict[Resource, int] = {}
-    known: dict[tuple[object, object], list[int]] = {}
+    known: dict[tuple[object, ...], list[int]] = {}
     lists = []
     for path in paths:
         sender, receiver, first, second = (
@@ -99,11 +99,17 @@ def _resources_used(
             path.network,
             path.peer_network,
         )
-        key = ((sender.node, first), (receiver.node, second)) if first else (sender, receiver)
+        key = path[:-1]  # All the stripes of a path use the same resources.
         if key not in known:
             if first:
                 hop = Hop(port_of[sender.node, first], port_of[receiver.node, second])
-                found = tuple(network.resources[number] for number in network.uses([hop]))
+                is_nccl = path.transport is TransportKind.NCCL
+                out, into, *uplink = network.uses([hop])
+                found: tuple[Resource, ...] = (
+                    network.nic(out, sender.name, is_nccl),
+                    network.nic(into, receiver.name, is_nccl),
+                    *(network.resources[number] for number in uplink),
+                )
             else:
                 found = inner_resources(topology.node(sender.node), sender.name, receiver.name)
             known[key] = [numbers.setdefault(resource, len(numbers)) for resource in found]

@@ -56,6 +56,7 @@ class CachedPlan:
     nodes: Mapping[str, NodeShare]
     is_improvable: bool = False  # `Plan` explains this field and the next.
     fans_out: bool = False
+    warnings: tuple[str, ...] = ()  # for the requester of each transfer that uses the plan
 
     @cached_property
     def footprint(self) -> int:
@@ -70,13 +71,16 @@ class CachedPlan:
             nodes=[_encode_share(name, share) for name, share in self.nodes.items()],
             is_improvable=self.is_improvable,
             fans_out=self.fans_out,
+            warnings=self.warnings,
         ).SerializeToString()
 
     @classmethod
     def from_bytes(cls, payload: builtins.bytes) -> "CachedPlan":
         m = pb.CachedPlan.FromString(payload)
         nodes = {share.node: _decode_share(share) for share in m.nodes}
-        return cls(m.id, m.written, m.seconds, nodes, m.is_improvable, m.fans_out)
+        return cls(
+            m.id, m.written, m.seconds, nodes, m.is_improvable, m.fans_out, tuple(m.warnings)
+        )
 
 
 def compile_plan(topology: Topology, problem: CopyProblem) -> CachedPlan:
@@ -85,7 +89,9 @@ def compile_plan(topology: Topology, problem: CopyProblem) -> CachedPlan:
     nodes = {name: NodeShare.of(node_plan) for name, node_plan in plan.nodes.items()}
     plan_id = digest_of(problem_key(problem), *(share.payload for share in nodes.values()))
     seconds = time.perf_counter() - started
-    return CachedPlan(plan_id, plan.bytes, seconds, nodes, plan.is_improvable, plan.fans_out)
+    return CachedPlan(
+        plan_id, plan.bytes, seconds, nodes, plan.is_improvable, plan.fans_out, plan.warnings
+    )
 
 
 def problem_key(problem: CopyProblem) -> bytes:

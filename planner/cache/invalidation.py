@@ -80,6 +80,9 @@ def _as_planned(node: Node) -> object:
     """Return the parts of a node that a plan depends on, which exclude addresses and UUIDs."""
     return (
         [(device.name, device.registers) for device in node.devices],
-        [(member.network, member.bandwidth, member.transport) for member in node.networks],
+        [(m.network, m.bandwidth, m.transport, m.nics, m.nic_of) for m in node.networks],
         node.fabrics,
+        node.nccl,
+        node.peer_access,
+        node.max_communicators,
     )

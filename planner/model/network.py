@@ -2,7 +2,8 @@
 
 `passes.prepare` builds a `Network`, and every later pass reads it.
 
-A **port** is a node's NIC on one network. Port p sends through resource 2p and receives through
+A **port** is all of a node's NICs on one network. Routing treats them as one link, and `nic` gives
+the single NIC that a device uses. Port p sends through resource 2p and receives through
 resource 2p + 1. Ports that can all reach the same ports form a **segment**. Routing searches over
 segments, so its graph grows with the number of nodes and not with its square. A segment is a whole
 network, except that a node with a broken link gets a segment to itself.
@@ -14,12 +15,15 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorway.core.cluster.registers import SLOT_ALIGNMENT
-from tensorway.core.cluster.topology import DEFAULT_BANDWIDTH, Topology
+from tensorway.core.cluster.topology import DEFAULT_BANDWIDTH, Topology, TransportKind
 from tensorway.core.errors import InputError, listed
 from tensorway.core.plans.problem import Hints
 from tensorway.planner.model.resources import Resource
 
 NO_UPLINK = -1
+# A node has one address on each network, so all its TCP connections go through one NIC. The
+# topology does not say which, and the planner takes it to be the first.
+_TCP_NIC = 0
 
 
 class Hop(NamedTuple):
@@ -40,6 +44,7 @@ class Network:
         topology: Topology,
         hints: Hints,
         broken_links: frozenset[tuple[str, str]] = frozenset(),
+        has_gpu_ranks: bool = True,
     ) -> None:
         _check_hints(topology, hints)
         # Nodes are sorted so that a plan does not depend on the order in which agents joined.
@@ -51,6 +56,11 @@ class Network:
         self.resources: list[Resource] = []
         self.node_of: list[int] = []
         self.network_of: list[str] = []
+        self.has_gpu_ranks = has_gpu_ranks
+        self.serves_nccl: list[bool] = []
+        self.nic_bandwidth: list[float] = []  # of one NIC of each port
+        # For each port that has several NICs, the NIC of each GPU.
+        self.gpu_nics: dict[int, dict[str, int]] = {}
         self.ports: list[list[int]] = [[] for _ in self.nodes]
         self._add_ports(hints.only_networks)
         self.uplinks = self._add_uplinks(topology)
@@ -68,14 +78,30 @@ class Network:
             for member in node.networks:
                 if only and member.network not in only:
                     continue
-                self.ports[number].append(len(self.node_of))
+                port = len(self.node_of)
+                self.ports[number].append(port)
                 self.node_of.append(number)
                 self.network_of.append(member.network)
-                speed, assumed = member.bandwidth or DEFAULT_BANDWIDTH, not member.bandwidth
+                self.serves_nccl.append(node.gpu_transport(member.network) is TransportKind.NCCL)
+                self.nic_bandwidth.append(member.bandwidth or DEFAULT_BANDWIDTH)
+                if member.nics > 1:
+                    self.gpu_nics[port] = node.gpu_nics(member)
+                speed = self.nic_bandwidth[port] * self._usable_nics(port)
                 self.resources += [
-                    Resource("nic", node.name, member.network, way, speed, assumed)
+                    Resource("nic", node.name, member.network, way, speed, not member.bandwidth)
                     for way in ("out", "in")
                 ]
+
+    def _usable_nics(self, port: int) -> int:
+        """Count the NICs of a port that this copy could use at once.
+
+        Only NCCL reaches a GPU's own NIC, and a copy between hosts keeps off GPUs where it can.
+        """
+        devices = [d for d in self.nodes[self.node_of[port]].devices if d.registers.sizes]
+        uses_gpus = self.has_gpu_ranks or all(device.is_gpu for device in devices)
+        if not (port in self.gpu_nics and self.serves_nccl[port] and uses_gpus):
+            return 1
+        return len({_TCP_NIC, *(self.gpu_nics[port][d.name] for d in devices if d.is_gpu)})
 
     def _add_uplinks(self, topology: Topology) -> dict[tuple[str, str], int]:
         speeds: dict[tuple[str, str], float] = {}
@@ -127,6 +153,22 @@ class Network:
             yield 2 * receiver + 1
             if self.network_of[sender] != self.network_of[receiver]:
                 yield self.uplinks[self.network_of[sender], self.network_of[receiver]]
+
+    def nic(self, resource: int, device: str, is_nccl: bool) -> Resource:
+        """Return the part of a resource that a hop to or from `device` uses.
+
+        That is one NIC if the resource is a port with several, and otherwise all of it.
+        """
+        whole, port = self.resources[resource], resource // 2
+        if port not in self.gpu_nics:
+            return whole
+        nic = self.gpu_nics[port][device] if is_nccl else _TCP_NIC
+        return whole._replace(bandwidth=self.nic_bandwidth[port], nic=nic)
+
+    def joins_by_nccl(self, hop: Hop) -> bool:
+        """Return whether GPUs use NCCL on this hop. Both ends must have the very same version."""
+        first, second = (self.nodes[self.node_of[port]].nccl for port in hop)
+        return first == second and self.serves_nccl[hop.sender] and self.serves_nccl[hop.receiver]
 
     def depth(self, tree: Tree) -> int:
         depths: dict[int, int] = {}

@@ -25,6 +25,8 @@ SOCKET_BUFFER = 512 << 10
 # one worker copies directly between them.
 HOST = "cpu"
 
+ALL_NICS = -1
+
 
 class Resource(NamedTuple):
     """One direction of a NIC, an uplink or a link inside a node; or a device's memory."""
@@ -35,13 +37,15 @@ class Resource(NamedTuple):
     direction: str  # "in", "out", or empty
     bandwidth: float
     assumed: bool = False
+    nic: int = ALL_NICS  # which NIC, where the node has several on this network
 
     def __str__(self) -> str:
         if self.kind == "uplink":
             return f"uplink {self.owner} -> {self.name}"
         if self.kind == "memory":
             return f"{self.owner} memory"
-        return f"{'into' if self.direction == 'in' else 'out of'} {self.owner} on {self.name}"
+        where = self.name if self.nic == ALL_NICS else f"NIC {self.nic} of {self.name}"
+        return f"{'into' if self.direction == 'in' else 'out of'} {self.owner} on {where}"
 
 
 def location_of(device: str) -> str:

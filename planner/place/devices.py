@@ -9,6 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tensorway.core.cluster.topology import DeviceId, Node
 from tensorway.planner.match.intersect import Matching
 from tensorway.planner.model.network import Network, Tree
@@ -30,7 +32,7 @@ class Vertex(NamedTuple):
     duplicate: int = 0
     out_port: int = NONE  # Both ports are NONE for a hop inside a node.
     in_port: int = NONE
-    depth: int = 0  # the number of channels between the source and this stage
+    depth: int = 0  # the hops between locations on the way from the source to this stage
 
 
 # Parents come before their children. The first vertex is a placeholder for the source, so that
@@ -56,6 +58,9 @@ class Devices:
         self.number = {device: number for number, device in enumerate(self.ids)}
         self.node_of = [network.number[device.node] for device in self.ids]
         self.location = [location_of(device.name) for device in self.ids]
+        self.is_gpu = np.array([location != HOST for location in self.location], bool)
+        caps = [network.nodes[node].max_communicators for node in self.node_of]
+        self.max_communicators = np.array(caps, np.int64)
 
 
 class Placer:

@@ -94,7 +94,8 @@ def place_flows(
 
 def _inner_hops(flows: Flows, devices: Devices) -> dict[tuple[int, str, str], int]:
     """Return the bytes that cross links inside nodes, by (node, sender, receiver)."""
-    stages = np.flatnonzero((flows.out_port == NONE) & (flows.transport != NO_CHANNEL))
+    moves = flows.depth > flows.depth[flows.parent]
+    stages = np.flatnonzero((flows.out_port == NONE) & moves)
     if not len(stages):
         return {}
     sender, receiver = flows.device[flows.parent[stages]], flows.device[stages]
@@ -225,27 +226,37 @@ class _FlowBuilder:
         rank[roots] = supplier
         device[roots] = np.array(self._placer.device_of, np.int64)[supplier]
         duplicate, out_port, in_port, depth = rest
-        transport = self._transports(parent, device, out_port, in_port, depth)
+        transport = self._transports(parent, device, rank, out_port, in_port, depth)
         stages = (flow, parent, device, rank, duplicate, out_port, in_port, depth, transport)
         return Flows(group, start, stop, np.zeros_like(group), first, *stages)
 
     def _transports(
-        self, parent: Ints, device: Ints, out_port: Ints, in_port: Ints, depth: Ints
+        self, parent: Ints, device: Ints, rank: Ints, out_port: Ints, in_port: Ints, depth: Ints
     ) -> NDArray[np.uint8]:
-        network = self._network
-        is_gpu = np.array([location != HOST for location in self._devices.location], bool)[device]
-        # A port of NONE indexes the last entry, which is True: two GPUs of one node always use
-        # NCCL.
-        serves_nccl = np.array(
-            [
-                network.nodes[node].gpu_transport(name) is TransportKind.NCCL
-                for node, name in zip(network.node_of, network.network_of, strict=True)
-            ]
-            + [True]
-        )
-        nccl = is_gpu & is_gpu[parent] & serves_nccl[out_port] & serves_nccl[in_port]
-        transport = np.where(nccl, TransportKind.NCCL, TransportKind.TCP).astype(np.uint8)
-        transport[(parent == NONE) | (depth == depth[parent])] = NO_CHANNEL
+        network, devices = self._network, self._devices
+        moves = (parent != NONE) & (depth != depth[parent])
+        between_gpus = moves & devices.is_gpu[device] & devices.is_gpu[device[parent]]
+        transport = np.where(moves, TransportKind.TCP, NO_CHANNEL).astype(np.uint8)
+        transport[between_gpus] = TransportKind.NCCL
+
+        crossing = np.flatnonzero(between_gpus & (out_port != NONE))
+        example, row = distinct(out_port[crossing], in_port[crossing])
+        hops = map(Hop, out_port[crossing[example]].tolist(), in_port[crossing[example]].tolist())
+        by_nccl = np.array([network.joins_by_nccl(hop) for hop in hops], bool)
+        transport[crossing[~by_nccl[row]]] = TransportKind.TCP
+
+        # A sink copies straight from a source on another GPU, if it has peer access to it.
+        from_source = between_gpus & (out_port == NONE) & (parent[parent] == NONE)
+        inner = np.flatnonzero(from_source & (rank != NONE))
+        sender, receiver = device[parent[inner]], device[inner]
+        example, row = distinct(sender, receiver)
+        are_peers = [
+            network.nodes[devices.node_of[a]].has_peer_access(
+                devices.location[a], devices.location[b]
+            )
+            for a, b in zip(sender[example].tolist(), receiver[example].tolist(), strict=True)
+        ]
+        transport[inner[np.array(are_peers, bool)[row]]] = NO_CHANNEL
         return transport
 
 

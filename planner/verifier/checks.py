@@ -66,6 +66,9 @@ def _check_trees(wiring: Wiring) -> None:
     is_relay = role == Role.RELAY
     is_copy = _transports(wiring) == 0
     require(~(is_copy & (is_relay[origin] | is_relay[target])), "a relay takes part in a copy")
+    is_peer = [location_of(p.sender.name) != location_of(p.receiver.name) for p in wiring.paths]
+    reads_peer = is_copy & np.array(is_peer, bool)[wiring.path]
+    require(role[origin[reads_peer]] == Role.SOURCE, "a GPU copies from a peer's sink")
     require(
         np.bincount(origin, minlength=len(stages))[is_relay] > 0,
         "a relay never sends its chunks on",
@@ -109,6 +112,9 @@ def _can_connect(topology: Topology, problem: CopyProblem, path: DevicePath) -> 
             return transport is None
         if first or second:
             return False
+        if transport is None:
+            node = topology.node(sender.node)
+            return uses_nccl and node.has_peer_access(sender.name, receiver.name)
     else:
         ends = ((topology.node(sender.node), first), (topology.node(receiver.node), second))
         pairs = {(sender.node, receiver.node), (receiver.node, sender.node)}
@@ -117,4 +123,5 @@ def _can_connect(topology: Topology, problem: CopyProblem, path: DevicePath) -> 
         if not (joined and members) or pairs & problem.broken_links:
             return False
         uses_nccl &= all(node.gpu_transport(name) is TransportKind.NCCL for node, name in ends)
+        uses_nccl &= len({node.nccl for node, _ in ends}) == 1
     return transport is (TransportKind.NCCL if uses_nccl else TransportKind.TCP)

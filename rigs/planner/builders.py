@@ -1,8 +1,9 @@
 """Short ways for tests to write topologies and layouts, and seeded random ones."""
 
 import random
+from dataclasses import replace
 
-from tensorway.core.cluster.registers import DEFAULT_REGISTERS, RegisterSet
+from tensorway.core.cluster.registers import DEFAULT_REGISTERS, RegisterSet, registers_for
 from tensorway.core.cluster.topology import (
     Device,
     DeviceId,
@@ -32,6 +33,18 @@ def node(name, devices=1, registers=DEFAULT_REGISTERS, fabrics=(), **networks):
         tuple(members) or (Membership("default"),),
         fabrics,
     )
+
+
+def gpu_server(name, gpus=8, nics=8, nic=50, switch=450, **reported):
+    """Build a node whose GPUs are on one switch and have peer access. Speeds are in GB/s."""
+    names = tuple(f"cuda:{number}" for number in range(gpus))
+    devices = tuple(Device(each, registers_for(each)) for each in ("cpu:0", *names))
+    member, fabric = Membership("ib", nic * GB, nics=nics), Fabric("switch", names, switch * GB)
+    return replace(Node(name, devices, (member,), (fabric,)).on_paper(), **reported)
+
+
+def gpus_of(nodes, numbers=range(8)):
+    return [f"{name}/cuda:{number}" for name in nodes for number in numbers]
 
 
 def topology(*nodes, uplinks=()):

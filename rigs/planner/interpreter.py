@@ -184,6 +184,9 @@ class Interpreter:
         if lane.step.op == Op.COPY:
             origin = lane.node_plan.programs[lane.step.from_program]
             role = origin.stage_rows[lane.step.from_stage].role
+            # Each GPU has its own worker, which cannot tell how far another's sinks have come.
+            same_worker = origin is lane.program or not origin.device.is_gpu
+            assert role == Role.SOURCE or same_worker
             return role == Role.SOURCE or lane.origin_key() in self.arrived
         if lane.step.op == Op.SEND:
             if lane.role != Role.SOURCE and lane.key() not in self.arrived:

@@ -32,7 +32,7 @@ class Case(NamedTuple):
     def topology(self) -> Topology:
         def node(name: str, network: str) -> Node:
             nic, switch = Membership(network, 400 * GBIT), Fabric("nvswitch", GPUS, 450e9)
-            return Node(name, tuple(map(Device, GPUS)), (nic,), (switch,))
+            return Node(name, tuple(map(Device, GPUS)), (nic,), (switch,)).on_paper()
 
         far = "west" if self.has_uplink else "east"
         nodes = [node(f"train{n:03}", "east") for n in range(-(-len(self.trainer) // len(GPUS)))]

@@ -37,6 +37,7 @@ def render_html(report: PlanReport) -> str:
             for name, value, note in report.summary
         ),
         assumptions="".join(f"<li>Assumed {text(each)}.</li>" for each in report.assumptions),
+        warnings="".join(f"<p>Warning: {text(w)}</p>" for w in report.analysis.plan.warnings),
         legend=_legend(report, diagram),
         topology=diagram.svg,
         routes=_routes(report, diagram),

@@ -71,6 +71,10 @@ class PlanReport:
                 ("Direct sends", format_seconds(direct), f"{direct / predicted:.2f}x the plan"),
                 ("Bottleneck", str(busiest), describe_speed(busiest)),
             ]
+        if analysis.plan.gpu_peers:
+            memory = format_size(analysis.plan.gpu_peer_bytes)
+            note = f"NCCL communicators on one GPU, in an estimated {memory}"
+            rows.append(("GPU peers", str(analysis.plan.gpu_peers), note))
         return [*rows, ("Planned in", format_seconds(analysis.planning_seconds), "")]
 
     def json(self) -> dict[str, Any]:
@@ -107,6 +111,9 @@ class PlanReport:
             ],
             "bottleneck": str(self.loads[0].resource) if self.loads else None,
             "assumed": self.assumptions,
+            "gpu_peers": analysis.plan.gpu_peers,
+            "gpu_peers_estimated_bytes": analysis.plan.gpu_peer_bytes,
+            "warnings": list(analysis.plan.warnings),
         }
 
 
@@ -133,6 +140,8 @@ def print_report(report: PlanReport, console: Console) -> None:
         summary.add_row(name, _plain(f"{value} ({note})" if note else value))
     for assumption in report.assumptions:
         summary.add_row("Assumed", _plain(assumption))
+    for warning in report.analysis.plan.warnings:
+        summary.add_row("Warning", _plain(warning))
     console.print(summary)
 
 

@@ -84,7 +84,9 @@ class Op(IntEnum):
     SEND = 1
     RECEIVE = 2
     # Fills a sink from a source or sink that the same worker serves, in one pass and with no slot.
-    # That applies between any two host devices of a node, and within one GPU.
+    # That applies between any two host devices of a node, and within one GPU. A GPU may also copy
+    # from a source on a GPU to which it has peer access. A source is still while it is locked, so
+    # the two workers need no signal, as they would for a peer's sink.
     COPY = 3
 
 
