@@ -1,11 +1,13 @@
 import json
 import os
+import re
 import signal
 
 import numpy as np
 import psutil
 import pytest
 import torch
+import yaml
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -71,6 +73,29 @@ def test_every_dtype_is_resharded_saved_and_loaded_back(runner):
     assert os.listdir(runner.data / "all") == ["rank-0.safetensors"]
     whole = load_file(runner.data / "all/rank-0.safetensors")
     assert {n: bits(t) for n, t in whole.items()} == {n: bits(t) for n, t in tensors.items()}
+
+
+def test_a_blanket_dtype_warns_of_scales_and_its_advice_keeps_them(runner):
+    scales = torch.tensor([[7.013, 7.014], [7.002, 1e-3]])
+    tensors = {"l.weight": torch.ones(4, 4).to(torch.float8_e4m3fn), "l.weight_scale_inv": scales}
+    save_file(tensors | {"norm.weight": scales[0].clone()}, runner.data / "fp8.safetensors")
+    source = {"name": "src", "devices": TRAINER[:1], "load": "fp8.safetensors"}
+    destination = {"name": "dst", "devices": NEAR[:1], "dtype": "bfloat16", "save": "fp8"}
+    ran = runner.submit(source, destination)
+    (warning,) = ran.json["warnings"]
+    assert "rounds 'l.weight_scale_inv', which" in warning
+    assert (ran.status, ran.err) == (0, f"tensorway: warning: {warning}\n")
+    job = runner.job(source, destination)
+    assert runner.run("plan", job, "--json").json["warnings"] == [warning]
+    assert warning in runner.run("plan", job).err
+
+    advice = yaml.safe_load(re.search(r"write (dtype: {.*})", warning)[1])
+    ran = runner.run("submit", runner.job(source, destination | advice), "--verify")
+    assert (ran.status, ran.err) == (0, "")
+    assert "every byte matches the source, after the cast of 1 tensor to bfloat16" in ran.out
+    saved = load_file(runner.data / "fp8/rank-0.safetensors")
+    expected = tensors | {"norm.weight": scales[0].bfloat16()}
+    assert {n: bits(t) for n, t in saved.items()} == {n: bits(t) for n, t in expected.items()}
 
 
 def test_a_kept_set_serves_later_jobs_and_live_clients(runner):

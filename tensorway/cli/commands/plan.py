@@ -33,17 +33,18 @@ def run(args: argparse.Namespace) -> int:
         check_output(folder, DataDir(), [name], 0)
     with view.busy("Planning"):
         if args.cluster is not None:
-            _, report = plan_offline(job, load_cluster(args.cluster))
+            problem, report = plan_offline(job, load_cluster(args.cluster))
         else:
             options.coordinator_of(args, "--cluster CLUSTER")
             with options.connect(args) as control, JobCalls(control, args.timeout) as calls:
-                _, report = plan_on_cluster(job, control, calls, args.wait)
+                problem, report = plan_on_cluster(job, control, calls, args.wait)
+    view.warn(problem.warnings)
     if args.html:
         from tensorway.cli.views.plan_html import render_html
 
         _write_page(folder, name, render_html(report))
     if args.json:
-        print(json.dumps(report.json()))
+        print(json.dumps(report.json() | {"warnings": view.warnings}))
     else:
         print_report(report, view.console)
     return 0

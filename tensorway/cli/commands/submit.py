@@ -51,9 +51,10 @@ def run(args: argparse.Namespace) -> int:
     report: dict[str, Any] = args.report
     report |= dict.fromkeys(_KEYS_FROM_PLAN)
     report |= {"bytes": 0, "traffic": [], "destinations": [], "runs": [], "verified": None}
+    view = JobView(args.json)
+    report["warnings"] = view.warnings
     job = job_options.job_of(args)
     _note_destinations(report, [spec.name for spec in job.destinations], done=())
-    view = JobView(args.json)
     with _connect(args, view) as control, JobCalls(control, args.timeout) as calls:
         _run_job(job, args, control, calls, view)
     if args.json:
@@ -93,6 +94,7 @@ def _run_job(
         check_saves_apart(problem.new_sets, one_disk=bool(args.local))
         execution = JobExecution(problem, control, calls)
         execution.check()
+    view.warn(problem.warnings)
     planned = plan.json()
     report |= {key: planned[key] for key in _KEYS_FROM_PLAN}
     _show_routes(plan, view)
@@ -101,7 +103,7 @@ def _run_job(
         if execution.remaining:
             _copy(execution, args, view, f"Copy {number + 1}", planned["bytes"])
     if report["verified"]:
-        view.line("Verified", "every byte matches the source", "green")
+        view.line("Verified", f"every byte matches the source{_casts(problem)}", "green")
     if execution.remaining:
         with view.busy("Saving"):
             saved = execution.save()
@@ -126,6 +128,20 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def _casts(problem: JobProblem) -> str:
+    """Says which casts came between the source and what `--verify` compared, if any did."""
+    casts = {
+        (name, tensor.dtype)
+        for each in problem.destinations
+        for name, tensor in problem.layouts[each.name].tensors.items()
+        if name in problem.tensors and tensor.dtype != problem.tensors[name].dtype
+    }
+    if not casts:
+        return ""
+    count = _counted(len({name for name, _ in casts}), "tensor")
+    return f", after the cast of {count} to {' or '.join(sorted({x.name for _, x in casts}))}"
+
+
 def _load(problem: JobProblem, execution: JobExecution, view: JobView) -> None:
     source = problem.source
     what = source.spec.load or source.name
@@ -133,7 +149,7 @@ def _load(problem: JobProblem, execution: JobExecution, view: JobView) -> None:
     with view.busy(f"Loading {what}"):
         execution.load()
     if source.devices:
-        tensors = _counted(len(problem.layouts[source.name].tensors), "tensor")
+        tensors = _counted(len(problem.tensors), "tensor")
         took = format_seconds(time.perf_counter() - started)
         view.line(
             "Loaded", f"{what}: {tensors} on {_counted(len(source.devices), 'device')} in {took}"

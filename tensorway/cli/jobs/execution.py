@@ -14,6 +14,7 @@ from tensorway.client import CopyResult, Transfer
 from tensorway.client.control import CoordinatorSession
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.units import format_size
+from tensorway.formats.config.dtype_rules import model_dtype
 from tensorway.formats.config.job_sets import JobSet
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.values_pb2 import Names
@@ -123,9 +124,9 @@ class JobExecution:
 
     def _describe(self, job_set: JobSet, save_id: str) -> dict[str, pb.Set]:
         spec = job_set.spec
-        template = pb.Set(
-            save=job_set.save, save_model=job_set.save_model, save_id=save_id, cast=spec.dtype
-        )
+        template = pb.Set(save=job_set.save, save_model=job_set.save_model, save_id=save_id)
+        if job_set.save_model:
+            template.cast = model_dtype(self._problem.tensors, spec.dtype_rules) or 0
         if spec.load:
             template.load = spec.load
         elif spec.tensors:

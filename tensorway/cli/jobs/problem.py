@@ -3,7 +3,6 @@
 It reads only the headers of a checkpoint, and changes nothing in the cluster.
 """
 
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
@@ -18,6 +17,7 @@ from tensorway.core.plans.problem import CopyProblem, Hints
 from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.formats.checkpoints.checkpoint import Checkpoint
 from tensorway.formats.checkpoints.data_dir import DataDir
+from tensorway.formats.config.dtype_rules import rounding_warning
 from tensorway.formats.config.job import Job, matches
 from tensorway.formats.config.job_sets import JobSet, check_stored, expand, lay_out
 from tensorway.formats.config.value import suggestion
@@ -39,6 +39,12 @@ class JobProblem:
     destinations: list[JobSet]
     layouts: dict[str, SetLayout]
     hints: Hints
+    warnings: list[str]
+
+    @property
+    def tensors(self) -> Mapping[str, Holding]:
+        """The source's tensors."""
+        return self.layouts[self.source.name].tensors
 
     @property
     def new_sets(self) -> list[JobSet]:
@@ -78,8 +84,9 @@ def plan_on_cluster(
 
     deadline = time.monotonic() + wait
     topology = _wait_until(control, deadline, lambda ready: _has_nodes_of(job, ready))
-    _check_lost_nodes(job, control)
+    warnings = _check_lost_nodes(job, control)
     problem = _problem(job, topology, inspect, control.describe)
+    problem.warnings.extend(warnings)
     while True:
         try:
             return problem, build_report(problem.topology, problem.copy)
@@ -125,7 +132,8 @@ def _problem(
     if stored:
         with source.spec.fields["load"].locating_errors():
             check_stored(layouts[source.name], stored)
-    return JobProblem(topology, source, destinations, layouts, job.hints)
+    warnings = filter(None, (rounding_warning(tensors, x.dtype_rules) for x in job.destinations))
+    return JobProblem(topology, source, destinations, layouts, job.hints, list(warnings))
 
 
 def _check_hints(hints: Hints, topology: Topology) -> None:
@@ -158,13 +166,13 @@ def _has_nodes_of(job: Job, ready: Set[str]) -> bool:
     return matched and job.named_nodes <= ready
 
 
-def _check_lost_nodes(job: Job, control: "CoordinatorSession") -> None:
-    """Refuses a job that names a lost node, and warns of lost nodes that a glob matches."""
+def _check_lost_nodes(job: Job, control: "CoordinatorSession") -> list[str]:
+    """Refuses a job that names a lost node. Returns a warning if a glob matches any."""
     lost = [node["name"] for node in control.status()["nodes"] if node["state"] == "lost"]
     if needed := [node for node in lost if node in job.named_nodes]:
         raise InputError(f"the job needs {listed(needed)}, whose agent is lost")
-    if skipped := [node for node in lost if any(matches(node, x) for x in job.node_globs)]:
-        print(f"tensorway: warning: no replica on lost nodes {listed(skipped)}", file=sys.stderr)
+    skipped = [node for node in lost if any(matches(node, x) for x in job.node_globs)]
+    return [f"no replica on lost nodes {listed(skipped)}"] if skipped else []
 
 
 def _assume_devices(cluster: Cluster, job: Job) -> Topology:

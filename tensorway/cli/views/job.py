@@ -1,6 +1,7 @@
 """The status lines, spinners and progress bars of `submit`, `plan` and `probe`."""
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
@@ -13,10 +14,18 @@ UpdateBar = Callable[[int, str], None]
 
 
 class JobView:
-    """Prints nothing if `silent`, which commands set when stdout is reserved for JSON."""
+    """Prints only warnings if `silent`, which commands set when stdout is reserved for JSON."""
 
     def __init__(self, silent: bool) -> None:
         self.console = stdout_console(silent)
+        self.warnings: list[str] = []
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        """Prints each warning once, to stderr, and adds it to `warnings` for the JSON report."""
+        for warning in warnings:
+            if warning not in self.warnings:
+                self.warnings.append(warning)
+                print(f"tensorway: warning: {printable(warning)}", file=sys.stderr)
 
     def line(self, label: str, text: str, style: str = "") -> None:
         self.console.print(Text.assemble((f"{label:<9} ", "bold"), (printable(text), style)))

@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import dropwhile
 from math import prod
 
 from tensorway.core.cluster.topology import Device, DeviceId
@@ -18,6 +19,7 @@ from tensorway.core.tensors.dtypes import CASTABLE, DType
 from tensorway.core.tensors.layout import Holding
 from tensorway.core.units import parse_size
 from tensorway.formats.checkpoints.safetensors import DTYPES, check_tensor
+from tensorway.formats.config.dtype_rules import EVERY_TENSOR, DTypeRule
 from tensorway.formats.config.layout_rules import LayoutRule, MeshPlacement
 from tensorway.formats.config.value import YamlValue
 from tensorway.formats.config.yaml_file import read_yaml
@@ -52,7 +54,7 @@ class SetSpec:
     nodes: tuple[str, ...] = ()
     rules: tuple[LayoutRule, ...] = ()
     tensors: Mapping[str, Holding] = field(default_factory=dict)
-    dtype: DType | None = None
+    dtype_rules: tuple[DTypeRule, ...] = ()
     load: str = ""
     save: str = ""
     save_model: str = ""
@@ -131,7 +133,7 @@ def _set_spec(value: YamlValue, keys: tuple[str, ...]) -> SetSpec:
         nodes,
         rules=_rules(fields["layout"], len(mesh) or 1) if "layout" in fields else (),
         tensors=_tensors(fields["tensors"]) if "tensors" in fields else {},
-        dtype=_cast_dtype(fields["dtype"]) if "dtype" in fields else None,
+        dtype_rules=_dtype_rules(fields["dtype"]) if "dtype" in fields else (),
         load=_path(fields.get("load")),
         save=_path(fields.get("save")),
         save_model=_path(fields.get("save_model")),
@@ -206,7 +208,16 @@ def _dtype(text: str) -> DType:
     return _DTYPE_SPELLINGS.get(text.lower()) or DType.named(text.lower())
 
 
-def _cast_dtype(value: YamlValue) -> DType:
+def _dtype_rules(value: YamlValue) -> tuple[DTypeRule, ...]:
+    by_glob = value.mapping() if value.is_mapping else {EVERY_TENSOR: value}
+    if late := [*dropwhile(EVERY_TENSOR.__ne__, by_glob)][1:]:
+        raise by_glob[late[0]].error('the first glob that matches wins, so put this before "*"')
+    return tuple(DTypeRule(glob, _cast_dtype(each), each) for glob, each in by_glob.items())
+
+
+def _cast_dtype(value: YamlValue) -> DType | None:
+    if value.text().lower() == "keep":
+        return None
     dtype = value.parsed(_dtype)
     if dtype not in CASTABLE:
         raise value.error(

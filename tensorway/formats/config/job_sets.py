@@ -6,13 +6,15 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from tensorway.core.cluster.topology import DeviceId, Topology
 from tensorway.core.errors import InputError, listed
 from tensorway.core.tensors.box import Box
-from tensorway.core.tensors.dtypes import CASTABLE
+from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.formats.boxes import uncovered
+from tensorway.formats.config.dtype_rules import choose_rules
 from tensorway.formats.config.job import Job, SetSpec, matches
 from tensorway.formats.config.layout_rules import rank_layouts
 
@@ -147,8 +149,10 @@ def _one_per_node(spec: SetSpec, topology: Topology) -> Iterator[JobSet]:
 
 def _cast(tensors: Mapping[str, Holding], spec: SetSpec) -> dict[str, Holding]:
     """Returns each tensor as one whole box, in the dtype that this set will hold."""
-    whole = {}
-    for holding in set(tensors.values()):
-        dtype = spec.dtype if spec.dtype and holding.dtype in CASTABLE else holding.dtype
-        whole[holding] = replace(holding, dtype=dtype, boxes=(Box.whole(holding.shape),))
-    return {name: whole[holding] for name, holding in tensors.items()}
+    cast_to = {name: rule.dtype for name, rule in choose_rules(tensors, spec.dtype_rules).items()}
+
+    @cache
+    def whole(holding: Holding, dtype: DType | None) -> Holding:
+        return replace(holding, dtype=dtype or holding.dtype, boxes=(Box.whole(holding.shape),))
+
+    return {name: whole(holding, cast_to.get(name)) for name, holding in tensors.items()}

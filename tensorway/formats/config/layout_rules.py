@@ -33,7 +33,7 @@ def rank_layouts(
     names = tuple(sorted(tensors))
     chosen: dict[str, MeshPlacement] = {}
     for rule in rules:
-        for name in _matches(rule, names):
+        for name in matching_tensors(rule.glob, rule.location, names):
             if name not in chosen and _applies(rule.placement, len(tensors[name].shape)):
                 chosen[name] = rule.placement
     kinds: dict[tuple[Holding, MeshPlacement], int] = {}
@@ -51,12 +51,13 @@ def rank_layouts(
     )
 
 
-def _matches(rule: LayoutRule, names: Sequence[str]) -> list[str]:
-    pattern = re.compile(fnmatch.translate(rule.glob))
-    found = [name for name in names if name == rule.glob or pattern.match(name)]
+def matching_tensors(glob: str, location: YamlValue, names: Sequence[str]) -> list[str]:
+    """Returns the names that a rule's glob matches, and refuses a glob that matches none."""
+    pattern = re.compile(fnmatch.translate(glob))
+    found = [name for name in names if name == glob or pattern.match(name)]
     if not found:
-        advice = suggestion(rule.glob, names[:5000], "tensors")
-        raise rule.location.error(f"the glob {rule.glob!r} matches no tensor: {advice}")
+        advice = suggestion(glob, names[:5000], "tensors")
+        raise location.error(f"the glob {glob!r} matches no tensor: {advice}")
     return found
 
 

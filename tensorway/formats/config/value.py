@@ -46,9 +46,13 @@ class YamlValue:
     def is_mapping(self) -> bool:
         return isinstance(self.item.content, dict)
 
-    def error(self, message: str) -> InputError:
+    def locate(self, message: str) -> str:
+        """Puts this value's file, line and key before the message."""
         key = f" {self.key}:" if self.key else ""
-        return InputError(f"{self.file}:{self.item.line}:{key} {message}")
+        return f"{self.file}:{self.item.line}:{key} {message}"
+
+    def error(self, message: str) -> InputError:
+        return InputError(self.locate(message))
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
