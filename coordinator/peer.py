@@ -12,7 +12,7 @@ from tensorway.protos.streams.outbox import Outbox
 
 
 class Peer:
-    """The Handler makes it and keeps it current. The Executor only sends through it."""
+    """The Handler makes it and keeps it current. The Executor sends through it, or expels it."""
 
     def __init__(self, node: str = "", incarnation: int = 0) -> None:
         self.node = node
@@ -21,6 +21,8 @@ class Peer:
         self.outbox: Outbox[pb.Command] = Outbox()
         self.heard_at = time.monotonic()
         self.streaming = False
+        # The Executor sets this to have the Handler drop the peer, for this reason.
+        self.expelled = ""
         self.closed = asyncio.Event()
 
     def hear(self) -> None:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from tensorway.coordinator.peer import Peer, Requester
 from tensorway.coordinator.planning.planning import Planning
 from tensorway.coordinator.registry.nodes import Nodes
-from tensorway.coordinator.registry.sets import Sets
-from tensorway.coordinator.scheduler import Scheduler
-from tensorway.coordinator.status import describe_cluster
+from tensorway.coordinator.registry.sets import SetRecord, Sets
+from tensorway.coordinator.schedule.scheduler import Scheduler
+from tensorway.coordinator.status import describe_cluster, summarize_set
 from tensorway.core.errors import CancelledError, InputError, TensorwayError, listed
 from tensorway.protos import requests_pb2 as pb
 from tensorway.protos.convert.layouts import encode_set_layout
@@ -35,45 +35,55 @@ class Requests:
             case "inspect":
                 requester.reply(pb.Reply(progress=self._inspect(Requester(peer, request.inspect))))
             case "ready":
-                self.scheduler.tags.mark_ready(request.ready)
+                self.scheduler.deliveries.tags.mark_ready(request.ready)
+            case "withdraw":
+                self.scheduler.deliveries.tags.withdraw(request.withdraw)
+                requester.reply()
             case "await_tag":
-                self.scheduler.tags.wait(requester, request.await_tag)
+                self.scheduler.deliveries.tags.wait(requester, request.await_tag)
             case "describe":
-                requester.reply(self._describe(request.describe))
+                layout = self._whole_set(request.describe).layout
+                requester.reply(pb.Reply(layout=encode_set_layout(layout)))
+            case "summarize":
+                record, known = (
+                    self._whole_set(request.summarize.set),
+                    request.summarize.known_digest,
+                )
+                requester.reply(pb.Reply(summary=summarize_set(record, known)))
             case "topology":
                 requester.reply(pb.Reply(topology=encode_topology(self.planning.planner.topology)))
             case "status":
-                parts = self.nodes, self.sets, self.scheduler.transfers, self.planning
+                parts = self.nodes, self.sets, self.scheduler.deliveries.transfers, self.planning
                 requester.reply(pb.Reply(payload=json.dumps(describe_cluster(*parts)).encode()))
             case _:
                 raise InputError("this coordinator does not know that request: upgrade it")
 
     def cancel(self, requester: Requester, error: TensorwayError) -> None:
-        scheduler = self.scheduler
-        scheduler.tags.stop_waiting(requester, error)
-        if (transfer := scheduler.transfers.by_requester.get(requester)) is None:
+        deliveries = self.scheduler.deliveries
+        deliveries.tags.stop_waiting(requester, error)
+        if (transfer := deliveries.transfers.by_requester.get(requester)) is None:
             return
         destination = self.sets.attached.get(transfer.deliveries[0].destination)
         if destination is not None and 1 < len(transfer.requesters) < destination.world_size:
             # Some ranks have not called pull yet, so only this rank's call is withdrawn.
             rank = next(rank for rank, each in transfer.requesters.items() if each == requester)
-            scheduler.transfers.dismiss(transfer, rank, pb.Reply(error=encode_error(error)))
+            deliveries.transfers.dismiss(transfer, rank, pb.Reply(error=encode_error(error)))
             return
         for delivery in transfer.deliveries:
-            scheduler.end(delivery, error)
+            deliveries.end(delivery, error)
 
     def drop(self, peer: Peer, error: TensorwayError) -> None:
         """Cancels the requests of a peer that has gone, since nobody would hear the replies."""
         for requester in [
-            *self.scheduler.transfers.by_requester,
-            *self.scheduler.tags.requesters(),
+            *self.scheduler.deliveries.transfers.by_requester,
+            *self.scheduler.deliveries.tags.requesters(),
         ]:
             if requester.peer is peer:
                 self.cancel(requester, error)
 
     def _copy(self, requester: Requester, request: pb.Copy) -> None:
-        scheduler = self.scheduler
-        if scheduler.transfers.is_repeat(requester):
+        deliveries = self.scheduler.deliveries
+        if deliveries.transfers.is_repeat(requester):
             return
         names = [destination.set for destination in request.destinations]
         if not names or len(set(names)) < len(names):
@@ -81,24 +91,36 @@ class Requests:
         if request.HasField("pulling_rank"):
             if (destination := self.sets.attached.get(names[0])) is None or request.tag:
                 raise InputError(f"{names[0]} is not attached")
-            scheduler.pulls.add(requester, request, destination)
+            transfer, error = deliveries.pulls.add(requester, request, destination)
+            if error is not None:
+                deliveries.end(transfer.deliveries[0], error)
+            elif len(transfer.requesters) in (1, destination.world_size) or request.resumed:
+                deliveries.wake(transfer.deliveries[0])
             return
         if request.tag:
-            scheduler.tags.check_free(request)
-        transfer = scheduler.transfers.open(request)
-        scheduler.transfers.join(transfer, requester, 0)
-        for delivery in transfer.deliveries if request.tag else ():
-            scheduler.tags.add_delivery(delivery)
+            deliveries.tags.check_free(request)
+        transfer = deliveries.transfers.open(request)
+        deliveries.transfers.join(transfer, requester, 0)
+        for delivery in transfer.deliveries:
+            if request.tag:
+                deliveries.tags.add_delivery(delivery)
+            deliveries.wake(delivery)
+        # A `when_ready` copy reads only ranks that say they are ready, so it can wait for new ones.
+        gone = None if request.when_ready else self.sets.gone_for_good(request.source.set)
+        for delivery in transfer.deliveries if gone else ():
+            deliveries.end(delivery, TensorwayError(gone))
 
     def _inspect(self, requester: Requester) -> pb.Progress:
-        if (transfer := self.scheduler.transfers.by_requester.get(requester)) is not None:
+        if (
+            transfer := self.scheduler.deliveries.transfers.by_requester.get(requester)
+        ) is not None:
             return transfer.progress()
-        return self.scheduler.tags.explain(requester) or pb.Progress()
+        return self.scheduler.deliveries.tags.explain(requester) or pb.Progress()
 
-    def _describe(self, name: str) -> pb.Reply:
+    def _whole_set(self, name: str) -> SetRecord:
         if (record := self.sets.attached.get(name)) is None:
             known = listed(sorted(self.sets.attached)) or "none"
             raise InputError(f"no set named {name!r} is attached: the sets are {known}")
         if not record.complete:
             raise InputError(record.absence())
-        return pb.Reply(layout=encode_set_layout(record.layout))
+        return record

@@ -1,6 +1,7 @@
-"""What `tensorway status` shows, ready for JSON."""
+"""What `tensorway status` shows, ready for JSON, and what `Client.describe` gives."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 from tensorway.coordinator.planning.planning import Planning
@@ -9,6 +10,9 @@ from tensorway.coordinator.registry.sets import SetRecord, Sets
 from tensorway.coordinator.registry.transfers import Transfer, Transfers
 from tensorway.core.cluster.topology import Node
 from tensorway.core.release import RELEASE, Release
+from tensorway.core.tensors.layout import RankLayout
+from tensorway.protos.convert.layouts import encode_rank_layout
+from tensorway.protos.requests_pb2 import Summary
 
 Json = dict[str, Any]
 
@@ -23,6 +27,21 @@ def describe_cluster(nodes: Nodes, sets: Sets, transfers: Transfers, planning: P
         "transfers": [_transfer(each) for each in (*transfers.history, *transfers.live)],
         "plan_cache": {"hits": planning.hits, "misses": planning.misses},
     }
+
+
+def summarize_set(record: SetRecord, known_digest: bytes) -> Summary:
+    summary = Summary(
+        world_size=record.world_size,
+        versions=sorted(version.number for version in record.held),
+        epoch=next((version.epoch for version in record.held), record.epoch),
+        digest=record.structure.digest,
+    )
+    if summary.digest != known_digest:
+        tensors = record.layout.tensors
+        unplaced = {holding: replace(holding, boxes=()) for holding in set(tensors.values())}
+        layout = RankLayout.of({name: unplaced[holding] for name, holding in tensors.items()})
+        summary.tensors.CopyFrom(encode_rank_layout(layout))
+    return summary
 
 
 def _node(node: Node, release: Release, state: str) -> Json:

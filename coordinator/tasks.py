@@ -1,5 +1,6 @@
 """Everything that the Executor can be asked to do."""
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -44,6 +45,10 @@ class PlanMade:
 @dataclass(frozen=True)
 class Tick:
     """Time has passed, so deadlines must be checked."""
+
+    # When it was queued. Reports that came before this time are ahead of it in the queue, so a busy
+    # Executor never finds an answer late that has already arrived.
+    now: float = field(default_factory=time.monotonic)
 
 
 @dataclass(frozen=True)

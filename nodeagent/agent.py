@@ -64,7 +64,12 @@ class Agent:
             sock, pid, self._ranks, self._link, self._forwarder, self._clients.discard
         )
         self._clients.add(client)
-        welcome = Welcome(node=encode_node(self._node), deadline=self._link.deadlines.total)
+        welcome = Welcome(
+            node=encode_node(self._node),
+            deadline=self._link.deadlines.total,
+            release=RELEASE,
+            features=sorted(FEATURES),
+        )
         client.frames.send(ToClient(welcome=welcome))
 
     async def watch(self) -> None:
@@ -98,7 +103,8 @@ class Agent:
         )
 
     def progress(self) -> list[RunProgress]:
-        return [each.progress() for each in self._commands.attempts.values() if each.running]
+        attempts = self._commands.attempts.values()
+        return [each.progress() for each in attempts if each.running or each.committing]
 
     def connected(self, same_coordinator: bool) -> None:
         self._forwarder.connected(same_coordinator)

@@ -8,15 +8,17 @@ said that its workers have stopped, or has been lost.
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
+from typing import NamedTuple
 
+from tensorway.coordinator.attempt.commit import Commits
 from tensorway.coordinator.attempt.spec import AttemptSpec
 from tensorway.coordinator.attempt.verification import Verification
 from tensorway.coordinator.faults import Fault, blame, cut_off, stuck_links
 from tensorway.coordinator.registry.nodes import NodeRecord, Slots
 from tensorway.coordinator.registry.sets import RankRecord
-from tensorway.coordinator.resolve.versions import fidelity_after
+from tensorway.coordinator.registry.transfers import Delivery
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.protos import coordinator_pb2 as pb
@@ -39,6 +41,12 @@ class Phase(Enum):
     ABORTED = auto()
 
 
+class Refusal(NamedTuple):
+    node: str
+    set: str  # whose lock the node could not take; empty if the cause was another
+    reason: str
+
+
 class Attempt:
     def __init__(
         self,
@@ -49,35 +57,53 @@ class Attempt:
     ) -> None:
         self.id = secrets.randbits(64)
         self.spec = spec
-        self.bytes = spec.bytes
+        self.phase = Phase.PREPARING
+        self.committing = False  # all bytes have arrived, and it can no longer be aborted
         self.traffic: Counter[tuple[str, str, str]] = Counter()
-        self.refusal: pb.Prepared | None = None
+        self.refusal: Refusal | None = None
         self.failed: dict[str, TensorwayError] = {}  # by destination, when the rest commit
         self.verify_seconds = 0.0
         self.verified: dict[str, bool] = {}
+        # The attempt's nodes that have not been lost.
         self._nodes = {name: nodes[name] for name in spec.nodes}
         self._slots = slots
         self._deadlines = deadlines
-        self._running = set(self._nodes)
+        self._running = set(self._nodes)  # those whose workers may still touch memory
         self._lost: dict[str, TensorwayError] = {}
         self._errors: dict[str, TensorwayError] = {}
         self._broken_sets: dict[str, TensorwayError] = {}
         self._first_to_fail: str | None = None
         self._diagnosis: Fault | None = None
-        self._every_node = nodes
+        self._cluster_nodes = nodes
         self._progress: dict[str, RunProgress] = {}
-        self._not_before = 0.0
+        self._over_not_before = 0.0
         self._verification: Verification | None = None
         self._last_byte_at = 0.0
         self._sums: dict[RankRecord, Sequence[int]] = {}
-        self._versions = self._versions_to_commit()
-        commands = spec.prepares(self.id, nodes, slots)
+        # Worked out now, since the sources may hold something else by the time of the commit.
+        self._versions = spec.versions(nodes)
+        self.warnings = spec.warnings()
+        self._commits = Commits(spec)
+        self._on_news: Callable[[], object] = lambda: None
+
+    def start(self, on_news: Callable[[], object]) -> None:
+        """Takes the slots, and sends each node its Prepare.
+
+        `on_news` is called when the commit begins, when a destination has committed, and when the
+        attempt has been aborted.
+        """
+        self._on_news, spec = on_news, self.spec
+        commands = spec.prepares(self.id, self._cluster_nodes, self._slots)
         at_once = next(iter(commands.values())).prepare.start
         self._enter(Phase.RUNNING if at_once else Phase.PREPARING, self._nodes)
-        for name, some in slots.items():
-            nodes[name].take(some)
+        sets = [*spec.sources, *spec.destinations]
+        for name in spec.plan.nodes:
+            self._nodes[name].take(self._slots.get(name, {}))
+            commands[name].prepare.forget_plans.extend(
+                self._nodes[name].plans.pin(spec.plan.id, sets)
+            )
         for name, command in commands.items():
-            nodes[name].peer.send(command)
+            self._nodes[name].peer.send(command)
 
     @property
     def over(self) -> bool:
@@ -94,7 +120,8 @@ class Attempt:
 
     def waiting_for(self) -> str:
         if self.phase is not Phase.RUNNING:
-            return f"{self.phase.name.lower()} on {', '.join(sorted(self._awaited)[:4])}"
+            nodes = self._commits.nodes if self.committing else self._awaited
+            return f"{self.phase.name.lower()} on {', '.join(sorted(nodes)[:4])}"
         waits = [
             f"{node} waits for {peer.node}/{peer.name}"
             for node, progress in self._progress.items()
@@ -104,7 +131,7 @@ class Attempt:
 
     def prepared(self, node: str, message: pb.Prepared) -> None:
         if message.refusal:
-            self.refusal = self.refusal or message
+            self.refusal = self.refusal or Refusal(node, message.refusing_set, message.refusal)
             self._running.discard(node)
             self.abort()
             self._answered(node)
@@ -135,18 +162,26 @@ class Attempt:
             return
         for rank in self._verification.regions:
             if rank.device.node == node:
-                self._sums[rank] = list(message.sums[rank.state.attachment].sums)
+                self._sums[rank] = list(message.sums[rank.attachment].sums)
         self._answered(node)
 
     def committed(self, node: str, message: pb.Committed) -> None:
-        self.failed |= {name: decode_error(error) for name, error in message.errors.items()}
-        self._answered(node)
+        if self.phase is Phase.COMMITTING:
+            self.failed |= {name: decode_error(error) for name, error in message.errors.items()}
+            self._commits.answered(node, message.destination)
+            self._check_commits()
+
+    def take_committed(self) -> list[Delivery]:
+        """Gives the deliveries that have ended since the last call. `failed` has their errors."""
+        return self._commits.take_done()
 
     def progress(self, node: str, message: RunProgress) -> None:
         if node in self._running:
             if message.moved != self._progress.get(node, RunProgress()).moved:
                 self._moved_at = time.monotonic()
             self._progress[node] = message
+        elif self.phase is Phase.COMMITTING:
+            self._commits.still_working(node)
 
     def lose(self, record: NodeRecord, error: TensorwayError) -> None:
         """Takes note that a node has gone, and aborts if the attempt still needed it."""
@@ -154,14 +189,17 @@ class Attempt:
         if self._nodes.get(node) is not record:
             return
         del self._nodes[node]
-        owners = [rank.owner for rank in self.spec.written if rank.device.node == node]
-        if self.phase is not Phase.COMMITTING or node in self._awaited:
-            self.failed |= {owner.name: error for owner in owners}
+        if self.committing:
+            self.failed |= dict.fromkeys(self._commits.answered(node, ""), error)
+            self._check_commits()
+            return
+        owners = [rank.owner for rank in self.spec.written_ranks if rank.device.node == node]
+        self.failed |= {owner.name: error for owner in owners}
         if node in self._running and not all(owner.versioned for owner in owners):
             # No lock guards unversioned memory, and the node may not know that its stream has
             # ended. So the attempt is not over until its workers' lease has lapsed.
             lease_ends = record.peer.heard_at + self._deadlines.silence
-            self._not_before = max(self._not_before, lease_ends)
+            self._over_not_before = max(self._over_not_before, lease_ends)
         if node in self._running or self.phase is Phase.VERIFYING:
             self._lost[node] = error
             self._running.discard(node)
@@ -173,7 +211,7 @@ class Attempt:
         if self.phase in (Phase.PREPARING, Phase.RUNNING, Phase.VERIFYING):
             self._enter(Phase.ABORTING, self._running)
             self._tell(self._running, pb.Command(abort=self.id))
-            self._answered("")
+            self._advance()
 
     def tick(self, now: float) -> None:
         """Checks the deadlines."""
@@ -186,17 +224,24 @@ class Attempt:
             self._check_suspects(now)
         elif self.phase is Phase.VERIFYING and quiet > _VERIFY_DEADLINE:
             self._give_up(Fault(TensorwayError(f"timed out {self.waiting_for()}")))
-        self._answered("")
+        elif self.phase is Phase.PREPARING and quiet > self._deadlines.stall:
+            self._expel(self._awaited, "take an attempt's locks")
+        elif self.phase is Phase.ABORTING and quiet > self._deadlines.total:
+            self._expel(self._awaited, "stop an attempt")
+        elif self.phase is Phase.COMMITTING:
+            self._expel(self._commits.overdue(now, self._nodes, self._deadlines), "commit a copy")
+        self._advance()
 
     def share(self, fault: Fault) -> None:
         """Gives up at once if this attempt is stuck on a node that another found cut off."""
         if self.phase is Phase.RUNNING and any(fault.node in link for link in self._stuck()):
             self._give_up(fault)
 
-    def free_slots(self) -> None:
-        for name, slots in self._slots.items():
-            if name in self._nodes:
-                self._nodes[name].give_back(slots)
+    def free_resources(self) -> None:
+        """Gives back the slots and unpins the plan, once no worker is running."""
+        for name in self.spec.plan.nodes.keys() & self._nodes.keys():
+            self._nodes[name].give_back(self._slots.get(name, {}))
+            self._nodes[name].plans.unpin(self.spec.plan.id)
 
     def release(self, keep_sources: bool = False) -> None:
         """Frees the locks of an aborted attempt."""
@@ -207,6 +252,14 @@ class Attempt:
     def _enter(self, phase: Phase, awaited: Iterable[str]) -> None:
         self.phase, self._awaited = phase, set(awaited)
         self._entered_at = self._moved_at = time.monotonic()
+
+    def _expel(self, nodes: Iterable[str], task: str) -> None:
+        """Drops nodes that send heartbeats but do not answer.
+
+        Such a node may still hold locks, or write. Losing its stream makes it stop and let go.
+        """
+        for name in nodes:
+            self._nodes[name].peer.expelled = f"it did not {task} in time"
 
     def _give_up(self, fault: Fault) -> None:
         self._diagnosis = fault
@@ -225,7 +278,7 @@ class Attempt:
         idle = {n for n in suspects & self._running if not self._progress.get(n, _MOVING).moved}
         for node, peer in sorted(self._stuck()) if idle else ():
             if node in idle and peer not in suspects:
-                return self._give_up(cut_off(node, self._every_node))
+                return self._give_up(cut_off(node, self._cluster_nodes))
             if node in idle:
                 error = TensorwayError(f"no data passes between nodes {node} and {peer}")
                 return self._give_up(Fault(error, retry=True, links=frozenset([(node, peer)])))
@@ -236,30 +289,37 @@ class Attempt:
             self._nodes[name].peer.send(command)
 
     def _answered(self, node: str) -> None:
-        """Stops waiting for this node, and goes on to the next phase if it was the last."""
         self._awaited.discard(node)
-        if self._awaited or self.over:
+        self._advance()
+
+    def _advance(self) -> None:
+        """Goes on to the next phase, if this one waits for no more nodes."""
+        if self._awaited or self.over or self.committing:
             return
         if self.phase is Phase.PREPARING:
             self._enter(Phase.RUNNING, self._nodes)
             self._tell(self._nodes, pb.Command(start=self.id))
         elif self.phase is Phase.ABORTING:
-            if time.monotonic() >= self._not_before:
+            if time.monotonic() >= self._over_not_before:
                 self.phase = Phase.ABORTED
-        elif self.phase is Phase.RUNNING and self.spec.verify:
+                self._on_news()
+        elif self.phase is Phase.RUNNING and self.written != self.spec.bytes:
+            wrong = (
+                f"the workers wrote {self.written:,} bytes, but the plan has {self.spec.bytes:,}"
+            )
+            self._give_up(Fault(TensorwayError(wrong)))
+        elif self.phase is Phase.RUNNING and self.spec.needs_checksums:
             self._verify()
-        elif self.phase is Phase.COMMITTING or self.spec.one_phase:
-            self.phase = Phase.COMMITTED
         else:
             self._commit()
 
     def _verify(self) -> None:
-        self._last_byte_at, spec = time.monotonic(), self.spec
-        verification = self._verification = Verification(spec.read, spec.written, spec.copied)
+        self._last_byte_at = time.monotonic()
+        verification = self._verification = Verification(self.spec)
         asked: dict[str, pb.Verify] = {}
         for rank, regions in verification.regions.items():
             message = asked.setdefault(rank.device.node, pb.Verify(attempt=self.id))
-            message.regions[rank.state.attachment].CopyFrom(encode_regions(regions))
+            message.regions[rank.attachment].CopyFrom(encode_regions(regions))
         self._enter(Phase.VERIFYING, asked)
         if gone := asked.keys() - self._nodes.keys():
             error = TensorwayError(f"cannot verify: node {min(gone)} was lost")
@@ -267,33 +327,26 @@ class Attempt:
             return
         for name, message in asked.items():
             self._nodes[name].peer.send(pb.Command(verify=message))
-        self._answered("")
+        self._advance()
 
     def _commit(self) -> None:
+        """Every node has finished, so all bytes were passed on, and each source held its lock."""
         if self._verification is not None:
             wrong = self._verification.mismatches(self._sums)
             self._verification = None
             self.verify_seconds = time.monotonic() - self._last_byte_at
-            self.verified = {d.name: d.name not in wrong for d in self.spec.destinations}
+            if self.spec.request.verify:
+                self.verified = {d.name: d.name not in wrong for d in self.spec.destinations}
             self.failed |= wrong
-        versions = {name: v for name, v in self._versions.items() if name not in self.failed}
-        self._tell(self._nodes, pb.Command(commit=pb.Commit(attempt=self.id, versions=versions)))
-        # Only destinations must answer, so that a frozen source or relay delays nobody.
-        written = {rank.device.node for rank in self.spec.written}
-        self._enter(Phase.COMMITTING, written & self._nodes.keys())
-        self._answered("")
+        self.phase, self.committing = Phase.COMMITTING, True
+        if not self.spec.one_phase:
+            versions = {name: v for name, v in self._versions.items() if name not in self.failed}
+            commit = pb.Commit(attempt=self.id, versions=versions, each=True)
+            self._tell(self._nodes, pb.Command(commit=commit))
+        self._commits.begin(() if self.spec.one_phase else self._nodes)
+        self._check_commits()
 
-    def _versions_to_commit(self) -> dict[str, pb.Version]:
-        spec, version = self.spec, self.spec.version
-        if version is None:
-            return {}
-        return {
-            each.name: pb.Version(
-                origin=version.origin,
-                epoch=version.epoch,
-                number=version.number,
-                fidelity=fidelity_after(spec.read_sets, version, each, spec.names),
-            )
-            for each in spec.destinations
-            if each.versioned
-        }
+    def _check_commits(self) -> None:
+        if not self._commits.nodes:
+            self.phase = Phase.COMMITTED
+        self._on_news()

@@ -4,16 +4,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorway.coordinator.registry.nodes import NodeRecord, Slots
-from tensorway.coordinator.registry.sets import RankRecord, SetRecord, VersionId
+from tensorway.coordinator.registry.nodes import NodeRecord, SlotNeed, Slots
+from tensorway.coordinator.registry.sets import RankRecord, SetRecord
 from tensorway.coordinator.registry.transfers import Delivery
 from tensorway.coordinator.resolve.selection import Names, Selected
+from tensorway.coordinator.resolve.serving import contents_after, rounding_warnings
+from tensorway.coordinator.resolve.ties import SharedNames
 from tensorway.core.errors import TensorwayError
+from tensorway.core.release import TENSOR_MARKS
+from tensorway.core.tensors.contents import Contents, VersionId
 from tensorway.planner import CachedPlan
 from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.convert.contents import encode_contents
 from tensorway.protos.convert.page_requests import split_page_request
 from tensorway.protos.convert.runs import encode_picks
+from tensorway.protos.requests_pb2 import Copy
 
+# Up to this many bytes, a copy may use the slots that large ones must leave free.
 _SMALL = 16 << 20
 
 
@@ -26,25 +33,34 @@ class AttemptSpec:
     names: Names
     selected: Selected | None
     plan: CachedPlan
-    copied: Names  # `names` without the aliases of tied tensors
+    shared: SharedNames
+
+    @property
+    def request(self) -> Copy:
+        """The first delivery's. Those that share an attempt agree on how to copy."""
+        return self.deliveries[0].transfer.request
+
+    @property
+    def is_retry(self) -> bool:
+        return any(delivery.retrying for delivery in self.deliveries)
 
     @property
     def bytes(self) -> int:
         return self.plan.bytes * (self.selected.pages if self.selected else 1)
 
     @property
-    def verify(self) -> bool:
-        return self.deliveries[0].transfer.request.verify
+    def needs_checksums(self) -> bool:
+        return self.request.verify or bool(self.shared.compared)
 
     @property
     def one_phase(self) -> bool:
         """Whether it has no locks to take and nothing to commit: one message each way is all."""
-        return self.version is None and not self.verify
+        return self.version is None and not self.needs_checksums
 
     @cached_property
-    def read(self) -> list[RankRecord]:
-        """The ranks that are read. To verify, that is every rank of the source."""
-        if self.verify:
+    def read_ranks(self) -> list[RankRecord]:
+        """The ranks that are read. For checksums, that is every rank of the source."""
+        if self.needs_checksums:
             return list(self.sources[0].ranks.values())
         by_name = {source.name: source for source in self.sources}
         used = (used for share in self.plan.nodes.values() for used in share.sources)
@@ -52,29 +68,56 @@ class AttemptSpec:
 
     @cached_property
     def read_sets(self) -> list[SetRecord]:
-        return list(dict.fromkeys(rank.owner for rank in self.read))
+        return list(dict.fromkeys(rank.owner for rank in self.read_ranks))
 
     @cached_property
-    def written(self) -> list[RankRecord]:
+    def written_ranks(self) -> list[RankRecord]:
         """Every rank of the destinations: one with only empty shards takes the version too."""
         return [rank for each in self.destinations for rank in each.ranks.values()]
 
     @cached_property
     def nodes(self) -> list[str]:
-        holding = (rank.device.node for rank in self.read + self.written)
+        holding = (rank.device.node for rank in self.read_ranks + self.written_ranks)
         return list(dict.fromkeys((*self.plan.nodes, *holding)))
 
-    def find_slots(self, nodes: Mapping[str, NodeRecord]) -> dict[str, Slots] | str:
-        """Finds all the slots that the attempt needs, or says why it must wait."""
+    @cached_property
+    def contents(self) -> dict[SetRecord, Contents]:
+        """What each destination will hold of the copied tensors."""
+        if self.version is None:
+            return {}
+        return {
+            each: contents_after(self.read_sets, self.version, each, self.names)
+            for each in self.destinations
+        }
+
+    def warnings(self) -> dict[str, list[str]]:
+        return {d.name: rounding_warnings(c, d, self.names) for d, c in self.contents.items()}
+
+    def versions(self, nodes: Mapping[str, NodeRecord]) -> dict[str, pb.Version]:
+        """The `versions` of the Commit message."""
+        replaces_marks = self.names is not None and any(
+            TENSOR_MARKS not in nodes[name].release.features for name in self.nodes
+        )
+        versions = {}
+        for destination, contents in self.contents.items():
+            if replaces_marks and (before := destination.held.get(contents.version)):
+                # An agent of release 0.1.0 would forget the marks of the tensors that stay.
+                contents = Contents(contents.version, contents.marks | before.marks)
+            if destination.versioned:
+                versions[destination.name] = encode_contents(contents)
+        return versions
+
+    def find_slots(self, nodes: Mapping[str, NodeRecord]) -> dict[str, Slots] | SlotNeed:
+        """Finds all the slots that the attempt needs, or gives those that it must wait for."""
         if stopping := [name for name in self.nodes if nodes[name].draining]:
             raise TensorwayError(f"node {stopping[0]} is shutting down")
         found: dict[str, Slots] = {}
+        large = self.bytes > _SMALL
         for name, share in self.plan.nodes.items():
             for device, sizes in share.slot_sizes.items():
-                if device not in nodes[name].ports:
-                    return f"the worker of {name}/{device} is restarting"
-                if (slots := nodes[name].find_slots(device, sizes, self.bytes > _SMALL)) is None:
-                    return f"the registers of {name}/{device} are in use by other transfers"
+                slots = nodes[name].find_slots(device, sizes, large)
+                if slots is None or device not in nodes[name].ports:
+                    return SlotNeed(name, device, tuple(sizes), large)
                 found.setdefault(name, {})[device] = slots
         return found
 
@@ -84,15 +127,14 @@ class AttemptSpec:
         shared = pb.Command()
         self._fill_shared(shared.prepare, attempt)
         commands = {name: pb.Command(prepare=shared.prepare) for name in self.nodes}
-        for rank in self.read:
-            commands[rank.device.node].prepare.sources.append(rank.state.attachment)
-        for rank in self.written:
-            commands[rank.device.node].prepare.destinations.append(rank.state.attachment)
+        for rank in self.read_ranks:
+            commands[rank.device.node].prepare.sources.append(rank.attachment)
+        for rank in self.written_ranks:
+            commands[rank.device.node].prepare.destinations.append(rank.attachment)
         for name, share in self.plan.nodes.items():
             prepare, record = commands[name].prepare, nodes[name]
             if self.plan.id not in record.plans:
                 prepare.plan = share.payload
-            prepare.forget_plans.extend(record.plans.put(self.plan.id, None))
             for device, some in slots[name].items():
                 prepare.run.slots.add(device=device, slots=[n for slot in some for n in slot])
             for peer, network in share.peers:
@@ -104,7 +146,8 @@ class AttemptSpec:
     def _shortcut(self) -> pb.Shortcut | None:
         """Lets the agent repeat this copy with other pages, if no other copy could conflict.
 
-        That holds for a page copy inside one node that needs no registers.
+        That holds for a page copy inside one node that needs no registers. See
+        `nodeagent.runs.local_pages`.
         """
         selected = self.selected
         if selected is None or selected.source_picks.fixed or not self.one_phase:
@@ -113,7 +156,7 @@ class AttemptSpec:
             return None
         if any(any(share.slot_sizes.values()) for share in self.plan.nodes.values()):
             return None
-        if (pages := split_page_request(self.deliveries[0].transfer.request)) is None:
+        if (pages := split_page_request(self.request)) is None:
             return None
         held, room = zip(
             *(selected.sizes[dim] for dim in selected.source_picks.paged_dims), strict=True
@@ -126,7 +169,7 @@ class AttemptSpec:
         prepare.run.plan_id = self.plan.id
         prepare.brief = self.one_phase
         prepare.start = self.one_phase or len(self.nodes) == 1
-        prepare.retry = any(delivery.retrying for delivery in self.deliveries)
+        prepare.retry = self.is_retry
         if self.selected is not None:
             prepare.run.source.CopyFrom(encode_picks(self.selected.source_picks))
             prepare.run.destination.CopyFrom(encode_picks(self.selected.destination_picks))

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tensorway.coordinator.peer import Peer
+from tensorway.coordinator.registry.sent_plans import SentPlans
 from tensorway.coordinator.registry.sets import SetRecord
 from tensorway.core.bounded_dict import BoundedDict
 from tensorway.core.cluster.registers import Slot
@@ -12,15 +14,23 @@ from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.run import Endpoint
 from tensorway.core.release import FIRST_RELEASE, Release
 from tensorway.core.system.address import LOOPBACK
-from tensorway.telemetry.metrics import set_register_use
+from tensorway.telemetry.metrics import forget_node, set_register_use
 
-_PLANS_PER_NODE = 256
 _LOST_NODES = 1024
 # The share of a device's registers that large transfers may hold. A plan usually takes a third,
 # so two of them fit.
 _LARGE_SHARE = 2 / 3
 
 Slots = dict[str, list[Slot]]
+
+
+class SlotNeed(NamedTuple):
+    """The slots that an attempt needs on one device."""
+
+    node: str
+    device: str
+    sizes: tuple[int, ...]
+    large: bool
 
 
 @dataclass(eq=False)
@@ -32,8 +42,7 @@ class NodeRecord:
     draining: bool = False
     # Until then the node may be cut off altogether, since one of its links has just broken.
     suspect_until: float = 0.0
-    # The ids of the plans that its agent has been sent.
-    plans: BoundedDict[bytes, None] = field(default_factory=lambda: BoundedDict(_PLANS_PER_NODE))
+    plans: SentPlans = field(default_factory=SentPlans)
     _taken: dict[str, set[Slot]] = field(default_factory=dict)
 
     def endpoint(self, device: str, network: str) -> Endpoint:
@@ -82,6 +91,19 @@ class Nodes:
             if self.ready[name].draining:
                 raise TensorwayError(f"node {name} is shutting down")
 
+    def must_wait(self, need: SlotNeed) -> bool:
+        """False if there is room now, or if the node has gone."""
+        if (record := self.ready.get(need.node)) is None:
+            return False
+        if need.device not in record.ports:
+            return True
+        return record.find_slots(need.device, list(need.sizes), need.large) is None
+
+    def describe_wait(self, need: SlotNeed) -> str:
+        if need.device not in self.ready[need.node].ports:
+            return f"the worker of {need.node}/{need.device} is restarting"
+        return f"the registers of {need.node}/{need.device} are in use by other transfers"
+
     def add(self, record: NodeRecord) -> None:
         self.ready[record.node.name] = record
         self.lost.pop(record.node.name, None)
@@ -89,6 +111,7 @@ class Nodes:
     def remove(self, record: NodeRecord) -> None:
         del self.ready[record.node.name]
         self.lost.put(record.node.name, (record.node, record.release))
+        forget_node(record.node.name, [device.name for device in record.node.devices])
 
     def of(self, peer: Peer) -> NodeRecord | None:
         """Gives None for a stream that was replaced, so that its late messages change nothing."""

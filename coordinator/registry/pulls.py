@@ -18,47 +18,57 @@ class Pulls:
         # error that the others get when they call.
         self._disagreements: dict[str, tuple[set[int], InputError]] = {}
 
-    def add(self, requester: Requester, request: pb.Copy, destination: SetRecord) -> None:
+    def add(
+        self, requester: Requester, request: pb.Copy, destination: SetRecord
+    ) -> tuple[Transfer, InputError | None]:
+        """Gives the transfer that this call joined, and an error if the caller must end it."""
         rank = request.pulling_rank
         self._check_disagreement(destination, rank)
-        queue = self._queue(destination.name)
+        queue = self._queues.get(destination.name, [])
         transfer = next((each for each in queue if rank not in each.requesters), None)
         if transfer is None:
             what = f"pending pulls of {destination.name}"
             check_limit("MAX_PENDING_PULLS", MAX_PENDING_PULLS, len(queue) + 1, what)
             transfer = self._transfers.open(request)
-            self._queues[destination.name] = [*queue, transfer]
-        others = list(transfer.requesters)
+            self._queues.setdefault(destination.name, queue).append(transfer)
+        first = next(iter(transfer.requesters), None)
         self._transfers.join(transfer, requester, rank)
         transfer.has_after |= request.hooked
         transfer.request.resumed |= request.resumed
-        if others and _describe(request) != _describe(transfer.request):
-            error = InputError(
-                f"rank {rank} of {destination.name} pulls {_shown(request)}, "
-                f"but rank {others[0]} pulls {_shown(transfer.request)}"
-            )
-            self._disagreements[destination.name] = {rank, *others}, error
-            self._transfers.end(transfer.deliveries[0], error)
+        if first is None or _describe(request) == _describe(transfer.request):
+            return transfer, None
+        error = InputError(
+            f"rank {rank} of {destination.name} pulls {_shown(request)}, "
+            f"but rank {first} pulls {_shown(transfer.request)}"
+        )
+        self._disagreements[destination.name] = set(transfer.requesters), error
+        return transfer, error
 
-    def blocked_reason(self, transfer: Transfer, destination: SetRecord) -> str | None:
-        """Why this pull cannot start yet, if it cannot."""
-        if len(transfer.requesters) < destination.world_size:
-            rank = next(r for r in range(destination.world_size) if r not in transfer.requesters)
-            return f"rank {rank} of {destination.name} has not called pull"
-        queue, live = self._queues[destination.name], self._transfers.live
-        if next(each for each in queue if each in live) is not transfer:
-            return f"an earlier pull of {destination.name} has not ended"
-        return None
+    def can_start(self, transfer: Transfer, destination: SetRecord) -> bool:
+        called = len(transfer.requesters) == destination.world_size
+        return called and self._queues[destination.name][0] is transfer
+
+    def blocked_reason(self, transfer: Transfer, destination: SetRecord) -> str:
+        for rank in range(destination.world_size):
+            if rank not in transfer.requesters:
+                return f"rank {rank} of {destination.name} has not called pull"
+        return f"an earlier pull of {destination.name} has not ended"
+
+    def remove(self, transfer: Transfer) -> Transfer | None:
+        """Forgets a pull that has ended. Gives the set's next pull, if its turn has now come."""
+        name = transfer.deliveries[0].destination
+        if transfer not in (queue := self._queues.get(name, [])):
+            return None
+        was_first = queue[0] is transfer
+        queue.remove(transfer)
+        if not queue:
+            del self._queues[name]
+        return queue[0] if queue and was_first else None
 
     def abandon(self, name: str) -> list[Transfer]:
         """Forgets a set's pending pulls and returns them: a rank left, so they cannot pair up."""
-        pending = self._queue(name)
-        self._queues.pop(name, None)
         self._disagreements.pop(name, None)
-        return pending
-
-    def _queue(self, name: str) -> list[Transfer]:
-        return [each for each in self._queues.get(name, ()) if each in self._transfers.live]
+        return self._queues.pop(name, [])
 
     def _check_disagreement(self, destination: SetRecord, rank: int) -> None:
         if destination.name in self._disagreements:

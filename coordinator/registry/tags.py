@@ -4,10 +4,11 @@ Source ranks say that their pages are ready under a tag, and destination ranks w
 copy with that tag has arrived. Each may come before or after the copy is asked for.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection
 
 from tensorway.coordinator.peer import Requester
 from tensorway.coordinator.registry.transfers import Delivery
+from tensorway.coordinator.waits import Blocked, Event
 from tensorway.core.bounded_dict import BoundedDict
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS, MAX_TAGS, check_limit
@@ -17,7 +18,9 @@ Key = tuple[str, str]  # set, tag
 
 
 class Tags:
-    def __init__(self) -> None:
+    def __init__(self, wake: Callable[..., None]) -> None:
+        """`wake` is `Waits.wake`."""
+        self._wake = wake
         self._ready: BoundedDict[Key, set[int]] = BoundedDict(MAX_TAGS)
         self._in_flight: dict[Key, Delivery] = {}
         # How a copy ended, and the ranks that have yet to hear it.
@@ -43,7 +46,7 @@ class Tags:
         request = delivery.transfer.request
         key = delivery.destination, request.tag
         del self._in_flight[key]
-        if all(each.ended for each in delivery.transfer.deliveries):
+        if delivery.transfer.ended:
             self._ready.pop((request.source.set, request.tag), None)
         untold = set(range(world_size))
         for requester, rank in self._waiting.pop(key, {}).items():
@@ -56,12 +59,31 @@ class Tags:
     def mark_ready(self, tag: pb.Tag) -> None:
         key = tag.set, tag.tag
         self._ready.put(key, self._ready.get(key, set()) | {tag.rank})
+        self._wake((Event.TAG, *key))
 
-    def blocked_reason(self, request: pb.Copy, ranks: Iterable[int]) -> str | None:
-        late = set(ranks) - self._ready.get((request.source.set, request.tag), set())
-        if not late:
-            return None
-        return f"rank {min(late)} of {request.source.set} has not said {request.tag!r} is ready"
+    def withdraw(self, tag: pb.Tag) -> None:
+        """Forgets that this rank is ready, and any arrival that it has not yet asked about."""
+        key = tag.set, tag.tag
+        for table, ranks in (
+            (self._ready, self._ready.get(key)),
+            (self._arrived, self._arrived.get(key, (None, None))[1]),
+        ):
+            if ranks is not None:
+                ranks.discard(tag.rank)
+                if not ranks:
+                    del table[key]
+
+    def blocked(self, request: pb.Copy, ranks: Collection[int]) -> Blocked | None:
+        """Says which of these source ranks a `when_ready` copy still waits for, if any."""
+        key = request.source.set, request.tag
+
+        def late() -> set[int]:
+            return set(ranks) - self._ready.get(key, set())
+
+        def describe() -> str:
+            return f"rank {min(late(), default=0)} of {key[0]} has not said {key[1]!r} is ready"
+
+        return Blocked(describe, ((Event.TAG, *key),)) if late() else None
 
     def wait(self, requester: Requester, tag: pb.Tag) -> None:
         key = tag.set, tag.tag
@@ -93,11 +115,12 @@ class Tags:
                 del self._waiting[key]
             requester.fail(error)
 
-    def forget(self, name: str) -> None:
-        """Drops the tags of a set that has gone, so that a later set of its name starts clean."""
-        for table in (self._ready, self._arrived):
-            for key in [key for key in table if key[0] == name]:
-                del table[key]
+    def forget(self, name: str, rank: int) -> None:
+        """Drops the tags of a rank that has left, so that the next in its place starts clean."""
+        for tag in {
+            tag for table in (self._ready, self._arrived) for of, tag in table if of == name
+        }:
+            self.withdraw(pb.Tag(set=name, rank=rank, tag=tag))
 
 
 def _tell(requester: Requester, error: TensorwayError | None) -> None:

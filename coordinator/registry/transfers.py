@@ -8,20 +8,23 @@ import secrets
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import TYPE_CHECKING
 
 from tensorway.coordinator.faults import Fault
 from tensorway.coordinator.peer import Requester
-from tensorway.coordinator.registry.sets import VersionId
+from tensorway.coordinator.registry.sets import SetRecord
+from tensorway.coordinator.waits import Blocked
 from tensorway.core.bounded_dict import BoundedDict
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS
+from tensorway.core.tensors.contents import VersionId
 from tensorway.protos import requests_pb2 as pb
 from tensorway.protos.convert.values import encode_error
 from tensorway.protos.values_pb2 import Traffic
 from tensorway.telemetry.counters import WaitCounter
 from tensorway.telemetry.metrics import observe_transfer
-from tensorway.telemetry.tracing import add_span
+from tensorway.telemetry.tracing import add_span, is_tracing
 
 if TYPE_CHECKING:
     from tensorway.coordinator.attempt.attempt import Attempt
@@ -32,17 +35,33 @@ _HISTORY = 64
 _REPLIES = 1024
 
 
+class State(StrEnum):
+    """A delivery's state, as `status` shows it. A transfer's is the first that a delivery has."""
+
+    RUNNING = auto()
+    PLANNING = auto()
+    PARKED = auto()  # for a lock, a snapshot or registers
+    WAITING = auto()  # for a set, a version, a tag or another rank's call
+    FAILED = auto()
+    CANCELLED = auto()
+    DONE = auto()
+
+
+_ENDED = frozenset({State.FAILED, State.CANCELLED, State.DONE})
+
+
 @dataclass(eq=False)
 class Delivery:
     """One destination of a transfer. It succeeds or fails by itself, even in a shared attempt."""
 
     transfer: "Transfer"
     selection: pb.Selection
-    state: str = "waiting"
-    waiting_for: str = ""
+    state: State = State.WAITING
+    blocked: Blocked | None = None
     attempt: "Attempt | None" = None
     error: TensorwayError | None = None
     version: VersionId | None = None
+    warnings: list[str] = field(default_factory=list)
     # An error that came while it was running. It ends the delivery once the attempt has stopped.
     pending_error: TensorwayError | None = None
     # How earlier attempts failed, and what the next one must avoid.
@@ -50,8 +69,9 @@ class Delivery:
     bad_sources: frozenset[str] = frozenset()
     broken_links: frozenset[tuple[str, str]] = frozenset()
     alone: bool = False  # it shares no attempt with other deliveries
-    refused_at: int | None = None  # `Scheduler.changes` when an agent refused it
-    refused_by: str = ""
+    # Replicas that the planner could not fill it from, each with the planner's error.
+    unfit_sources: dict[tuple[SetRecord, VersionId], TensorwayError] = field(default_factory=dict)
+    refused_by: str = ""  # the set whose lock its last attempt could not take
     retrying: bool = False
     _wait: tuple[WaitCounter, int] | None = None
     _since_ns: int = field(default_factory=time.monotonic_ns)
@@ -62,7 +82,11 @@ class Delivery:
 
     @property
     def ended(self) -> bool:
-        return self.state in ("done", "failed", "cancelled")
+        return self.state in _ENDED
+
+    @property
+    def waiting_for(self) -> str:
+        return "" if self.blocked is None else str(self.blocked)
 
     def waits_on(self, counter: WaitCounter) -> bool:
         return self._wait is not None and self._wait[0] is counter
@@ -76,11 +100,14 @@ class Delivery:
             return fault.sets[self.destination]
         return None if fault.retry and len(self.faults) < most_faults else fault.error
 
-    def enter(self, state: str, reason: str = "", counter: WaitCounter | None = None) -> None:
+    def enter(
+        self, state: State, blocked: Blocked | None = None, counter: WaitCounter | None = None
+    ) -> None:
         """Changes the state, and starts counting the wait on `counter`."""
         if state != self.state:
             self._trace_state()
-        self.state, self.waiting_for = state, reason
+            self.transfer.note_state(self, state)
+        self.state, self.blocked = state, blocked
         if self._wait is not None and self._wait[0] is not counter:
             self._wait[0].end(self._wait[1])
             self._wait = None
@@ -89,8 +116,10 @@ class Delivery:
 
     def _trace_state(self) -> None:
         since_ns, self._since_ns = self._since_ns, time.monotonic_ns()
+        if not is_tracing():
+            return
         add_span(
-            self.state,
+            self.state.value,
             "transfers",
             since_ns,
             self._since_ns,
@@ -116,6 +145,9 @@ class Transfer:
     planning_seconds: float = 0.0
     verify_seconds: float = 0.0
     verified: bool | None = None
+    # The deliveries that are running or done, and how many have ended.
+    _served: dict[Delivery, None] = field(default_factory=dict)
+    _ended: int = 0
 
     @property
     def is_pull(self) -> bool:
@@ -124,20 +156,32 @@ class Transfer:
     @property
     def pinned(self) -> VersionId | None:
         """The version that a destination already gets, so that later ones get the same."""
-        return next((d.version for d in self.deliveries if d.state in ("running", "done")), None)
+        return next((delivery.version for delivery in self._served), None)
 
     @property
-    def state(self) -> str:
+    def ended(self) -> bool:
+        return self._ended == len(self.deliveries)
+
+    @property
+    def state(self) -> State:
         states = {delivery.state for delivery in self.deliveries}
-        order = ("running", "planning", "parked", "waiting", "failed", "cancelled", "done")
-        return next(state for state in order if state in states)
+        return next(state for state in State if state in states)
+
+    def note_state(self, delivery: Delivery, state: State) -> None:
+        self._ended += state in _ENDED
+        if state in (State.RUNNING, State.DONE):
+            self._served[delivery] = None
+        else:
+            self._served.pop(delivery, None)
 
     def progress(self) -> pb.Progress:
         attempts = {d.attempt for d in self.deliveries if d.attempt is not None}
         reasons = [d.waiting_for for d in self.deliveries] + [a.waiting_for() for a in attempts]
+        # An attempt's bytes are added to `bytes` when its commit begins.
+        moving = [attempt for attempt in attempts if not attempt.committing]
         return pb.Progress(
-            written=self.bytes + sum(attempt.written for attempt in attempts),
-            total=self.bytes + sum(attempt.bytes for attempt in attempts),
+            written=self.bytes + sum(attempt.written for attempt in moving),
+            total=self.bytes + sum(attempt.spec.bytes for attempt in moving),
             waiting_for="; ".join([*dict.fromkeys(filter(None, reasons))][:4]),
         )
 
@@ -148,6 +192,7 @@ class Transfer:
                     name=d.destination,
                     error=encode_error(d.error) if d.error else None,
                     version=d.version.number if d.version and d.error is None else None,
+                    warnings=d.warnings,
                 )
                 for d in self.deliveries
             ],
@@ -200,12 +245,14 @@ class Transfers:
     def end(self, delivery: Delivery, error: TensorwayError | None) -> None:
         delivery.error = error
         cancelled = isinstance(error, CancelledError)
-        delivery.enter("done" if error is None else "cancelled" if cancelled else "failed")
+        delivery.enter(
+            State.DONE if error is None else State.CANCELLED if cancelled else State.FAILED
+        )
         transfer = delivery.transfer
         if error is not None and not cancelled:
             fields = {"transfer": transfer.id, "destination": delivery.destination}
             log.warning("transfer failed: %s", error, extra=fields)
-        if all(each.ended for each in transfer.deliveries):
+        if transfer.ended:
             self._close(transfer)
 
     def _close(self, transfer: Transfer) -> None:
@@ -215,7 +262,7 @@ class Transfers:
         del self.live[transfer]
         transfer.seconds = time.monotonic() - transfer.started
         self.history.append(transfer)
-        observe_transfer(transfer.seconds, transfer.state)
+        observe_transfer(transfer.seconds, transfer.state.value)
         # Page copies, which have no version, are too many to log by default.
         level = logging.INFO if transfer.pinned else logging.DEBUG
         fields = {"transfer": transfer.id, "bytes": transfer.bytes}

@@ -7,7 +7,7 @@ the planner sees the layouts as they are after selecting.
 
 import fnmatch
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -95,6 +95,21 @@ def select(
         digest_of(repr((paged, lists)).encode()),
         sizes,
     )
+
+
+def selected_boxes(holding: Holding, picks: Picks) -> Iterator[tuple[int, Box]]:
+    """Gives the selected parts of each shard, in the tensor's own coordinates."""
+    lists = {**picks.fixed, **dict(zip(picks.paged_dims, picks.pages.T, strict=True))}
+    lists = {dim: np.unique(indices) for dim, indices in lists.items()}
+    for shard, box in enumerate(holding.boxes):
+        spans = [
+            [(int(lists[dim][first]), length) for first, length in _runs(lists[dim], at, n)]
+            if dim in lists
+            else [(at, n)]
+            for dim, at, n in zip(holding.dims, *box, strict=True)
+        ]
+        for corner in itertools.product(*spans) if box.size else ():
+            yield shard, Box(*zip(*corner, strict=True))
 
 
 @lru_cache(1024)

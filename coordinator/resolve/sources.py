@@ -1,6 +1,6 @@
 """Chooses which of a version's holders the planner may read from."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Container, Iterable
 
 from tensorway.coordinator.registry.nodes import Nodes
 from tensorway.coordinator.registry.sets import SetRecord
@@ -11,7 +11,7 @@ _MOST_REPLICAS = 3
 
 
 def choose_sources(
-    batch: list[Ready], origin: str, claimed: Collection[SetRecord], busy: bool, nodes: Nodes
+    batch: list[Ready], origin: str, claimed: Container[SetRecord], busy: bool, nodes: Nodes
 ) -> list[SetRecord]:
     """Gives the best holder, and the replicas that would help it.
 

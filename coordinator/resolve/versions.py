@@ -1,17 +1,19 @@
 """Works out which version a request means, and which sets can serve it."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+import math
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from tensorway.coordinator.registry.sets import Held, SetRecord, Sets, VersionId
+from tensorway.coordinator.registry.sets import SetRecord, Sets
 from tensorway.coordinator.registry.transfers import Delivery
 from tensorway.coordinator.resolve.selection import Names
+from tensorway.coordinator.resolve.serving import has_tensors, is_faithful
+from tensorway.coordinator.waits import Blocked, Event
 from tensorway.core.errors import TensorwayError
-from tensorway.core.tensors.dtypes import is_lossless
-from tensorway.core.tensors.layout import SetLayout
-from tensorway.protos.coordinator_pb2 import RankState, Version
+from tensorway.core.tensors.contents import VersionId
 from tensorway.protos.requests_pb2 import Copy
+
+Holders = Mapping[VersionId, Collection[SetRecord]]
 
 
 class Offer(NamedTuple):
@@ -19,79 +21,90 @@ class Offer(NamedTuple):
     holders: list[SetRecord]  # the best first; empty if the destination already has it
 
 
-class _Casts(NamedTuple):
-    none: bool
-    lossless: bool
-
-
 def find_version(
     sets: Sets, delivery: Delivery, destination: SetRecord, names: Names
-) -> Offer | str:
+) -> Offer | Blocked:
     """Gives an `Offer`, or says what the delivery waits for. Raises if the version is gone."""
     request = delivery.transfer.request
     source = sets.find(request.source.set)
     holders = _holders(sets, request.source.set, source)
-    fitting = {
-        version: able
-        for version, records in holders.items()
-        if _is_wanted(request, version.number)
-        and not _is_older(version, delivery.version)
-        and (able := [r for r in records if _can_serve(r, source, version, destination, names)])
-    }
-    if not fitting:
-        return _explain(request, source, holders)
     pinned = delivery.transfer.pinned
-    version = pinned if pinned in fitting else max(fitting, key=lambda each: each.number)
-    others = [record for record in fitting[version] if record is not destination]
-    has_it = len(others) < len(fitting[version])
-    insists = request.HasField("version") or request.always_move or request.verify
-    if has_it and not (insists or delivery.transfer.has_after):
-        writing = _writer(source) if not (others or request.HasField("min_version")) else None
-        return writing or Offer(version, [])
+    wanted = [
+        v for v in holders if _is_wanted(request, v.number) and not _is_older(v, delivery.version)
+    ]
+    for version in sorted(wanted, key=lambda each: (each != pinned, -each.number)):
+        complete = [r for r in holders[version] if has_tensors(r, version, destination, names)]
+        able = [
+            record
+            for record in complete
+            if (record, version) not in delivery.unfit_sources
+            and (record is source or is_faithful(record, version, destination, names))
+        ]
+        able.sort(key=lambda r: (r is not source, r.held[version].marks.combined))
+        if (offer := _offer(delivery, source, destination, version, able)) is not None:
+            return offer
+        if destination in complete:
+            # It needs this version's bytes again, and must not be given an older version's.
+            _check_can_come_again(delivery, source, destination, version)
+            break
+    if request.HasField("version"):
+        _check_not_gone(request.source.set, request.version, source, holders)
+    if delivery.unfit_sources and (source is None or not source.ranks):
+        raise next(iter(delivery.unfit_sources.values()))
+    return _blocked(request, lambda: _explain(sets, request, destination))
+
+
+def _offer(
+    delivery: Delivery,
+    source: SetRecord | None,
+    destination: SetRecord,
+    version: VersionId,
+    able: list[SetRecord],
+) -> Offer | Blocked | None:
+    """None if no set can give the delivery this version."""
+    request = delivery.transfer.request
+    others = [record for record in able if record is not destination]
+    # `after` must run on bytes that have just arrived, so a pull that has one never holds them.
+    has_it = len(others) < len(able) and not delivery.transfer.has_after
+    if has_it and not (request.HasField("version") or request.always_move or request.verify):
+        if (
+            source is not None
+            and source.writing
+            and not (others or request.HasField("min_version"))
+        ):
+            return _blocked(request, lambda: _describe_writer(source))
+        return Offer(version, [])
     healthy = [record for record in others if record.name not in delivery.bad_sources]
-    if available := [record for record in healthy if record.absence() is None]:
+    if available := [record for record in healthy if record.available]:
         return Offer(version, available)
     if has_it:
         return Offer(version, [])
-    if not healthy:
+    if healthy:
+        return _blocked(request, healthy[0].absence)
+    if others:
         raise delivery.faults[-1]
-    return healthy[0].absence() or ""
+    return None
 
 
-def fidelity_after(
-    sources: Sequence[SetRecord], version: VersionId, destination: SetRecord, names: Names
-) -> Version.Fidelity:
-    """How faithfully the destination will hold the version, once copied from these sources."""
-    worst = Version.EXACT
-    for source in sources:
-        casts = _casts(source.layout, destination.layout, names)
-        fidelity = source.held[version].fidelity
-        if fidelity == Version.EXACT:
-            worst = max(worst, Version.EXACT if casts.lossless else Version.ROUNDED)
-        else:
-            worst = max(worst, fidelity if casts.none else Version.PRIVATE)
-    return worst
+def _blocked(request: Copy, reason: Callable[[], str]) -> Blocked:
+    name = request.source.set
+    least = -math.inf
+    if request.HasField("version") or request.HasField("min_version"):
+        least = request.version if request.HasField("version") else request.min_version
+    return Blocked(reason, ((Event.VERSIONS, name), (Event.COPIES, name)), min_version=least)
 
 
-def _holders(sets: Sets, name: str, source: SetRecord | None) -> dict[VersionId, list[SetRecord]]:
+def _holders(sets: Sets, name: str, source: SetRecord | None) -> Holders:
     """Gives the holders of each version: the source, and replicas of its current attachment."""
-    found = {version: [source] for version in source.held} if source else {}
-    if any(version.origin != name for version in found):
-        return found
-    copies = [
-        (version, record)
-        for record in sets.attached.values()
-        for version in record.held
-        if version.origin == name and record is not source
-    ]
+    if source is not None and any(version.origin != name for version in source.held):
+        # A replica that is asked by name serves what it holds, and nobody stands in for it.
+        return dict.fromkeys(source.held, (source,))
+    copies = sets.holders(name)
     if source is not None and (source.ranks or source.epoch):
         epoch = source.epoch
     else:
-        epoch = max((version.epoch for version, _ in copies), default=None)
-    for version, record in sorted(copies, key=lambda copy: copy[1].held[copy[0]].fidelity):
-        if version.epoch == epoch:
-            found.setdefault(version, []).append(record)
-    return found
+        epoch = max((version.epoch for version in copies), default=None)
+    return {version: records for version, records in copies.items() if version.epoch == epoch}
 
 
 def _is_wanted(request: Copy, number: int) -> bool:
@@ -105,90 +118,73 @@ def _is_older(version: VersionId, seen: VersionId | None) -> bool:
     return seen is not None and version.epoch == seen.epoch and version.number < seen.number
 
 
-def _can_serve(
-    holder: SetRecord,
-    source: SetRecord | None,
-    version: VersionId,
-    destination: SetRecord,
-    names: Names,
-) -> bool:
-    held: Held = holder.held[version]
-    if held.only is not None and not held.only.issuperset(
-        destination.layout.tensors if names is None else names
-    ):
-        return False
-    if holder is source or holder is destination or held.fidelity == Version.EXACT:
-        return True
-    return (
-        held.fidelity == Version.ROUNDED and _casts(holder.layout, destination.layout, names).none
+def _check_can_come_again(
+    delivery: Delivery, source: SetRecord | None, destination: SetRecord, version: VersionId
+) -> None:
+    if source is not None and source.complete:
+        return
+    need = "`after` needs its bytes as they arrive"
+    if not delivery.transfer.has_after:
+        need = f"what {destination.name} holds of it has been changed, or rounded twice"
+    raise TensorwayError(
+        f"version {version.number} of {version.origin} is gone: no other set holds it, and {need}"
     )
 
 
-@lru_cache(1024)
-def _casts(source: SetLayout, destination: SetLayout, names: Names) -> _Casts:
-    pairs = {
-        (source.tensors[name].dtype, holding.dtype)
-        for name, holding in destination.tensors.items()
-        if name in source.tensors and (names is None or name in names)
-    }
-    return _Casts(all(a is b for a, b in pairs), all(is_lossless(a, b) for a, b in pairs))
-
-
-def _writer(source: SetRecord | None) -> str | None:
-    for rank in source.ranks.values() if source else ():
-        if rank.state.writing:
-            return f"{rank} is still writing version {rank.state.latest}"
-    return None
-
-
-def _explain(
-    request: Copy, source: SetRecord | None, holders: dict[VersionId, list[SetRecord]]
-) -> str:
-    """Says which rank has yet to write the wanted version. Raises if that version is gone."""
-    name = request.source.set
-    if request.HasField("version"):
-        _check_not_gone(name, request.version, source, holders)
-    if source is None:
-        return f"no set named {name} is attached"
-    if not source.complete:
-        return source.absence() or ""
-    numbers = {rank: _newest(rank.state) for rank in source.ranks.values()}
-    known = [number for number in numbers.values() if number is not None]
-    if request.HasField("version"):
-        known = [request.version]
-    elif request.HasField("min_version"):
-        known.append(request.min_version)
-    if not known:
-        return f"rank 0 of {name} has not written any version"
-    number = max(known)
-    for rank in sorted(numbers, key=lambda each: each.rank):
-        if rank.state.writing and rank.state.latest == number:
-            return f"{rank} has not written version {number}: it is still inside write"
-        if all(version.number != number for version in rank.state.versions):
-            at = "" if numbers[rank] in (None, number) else f": it is at version {numbers[rank]}"
-            return f"{rank} has not written version {number}{at}"
-    return f"{name} does not hold all the wanted tensors at version {number}"
-
-
-def _check_not_gone(
-    name: str, number: int, source: SetRecord | None, holders: dict[VersionId, list[SetRecord]]
-) -> None:
+def _check_not_gone(name: str, number: int, source: SetRecord | None, holders: Holders) -> None:
     gone = f"version {number} of {name} is gone"
     if source is None:
         if any(version.number > number for version in holders):
             raise TensorwayError(f"{gone}: {name} has left, and its replicas have moved on")
         return
-    for rank in source.ranks.values():
-        newest = _newest(rank.state)
-        kept = any(version.number == number for version in rank.state.versions)
-        if newest is not None and newest > number and not kept:
-            raise TensorwayError(f"{gone}: {rank} is at version {newest}")
+    if source.newest is not None and source.newest > number:
+        for rank in source.ranks.values():
+            newest = rank.state.newest
+            if newest is not None and newest > number and not rank.state.holds(number):
+                raise TensorwayError(f"{gone}: {rank} is at version {newest}")
     for departure in source.departed.values():
-        if (newest := _newest(departure.state)) is not None and newest >= number:
+        if departure.newest is not None and departure.newest >= number:
             raise TensorwayError(f"{gone}: {departure.reason}")
 
 
-def _newest(state: RankState) -> int | None:
-    if state.HasField("latest"):
-        return state.latest
-    return max((version.number for version in state.versions), default=None)
+def _describe_writer(source: SetRecord) -> str:
+    if not source.writing:
+        return ""
+    rank = source.ranks[min(source.writing)]
+    return f"{rank} is still writing version {rank.state.newest}"
+
+
+def _explain(sets: Sets, request: Copy, destination: SetRecord) -> str:
+    """Says which rank has yet to write the wanted version."""
+    name = request.source.set
+    if (source := sets.find(name)) is None:
+        return f"no set named {name} is attached"
+    if not source.complete:
+        return source.absence()
+    reason = _describe_laggard(request, source)
+    for version in destination.held:
+        if version.origin == name and version.epoch != source.epoch:
+            return (
+                f"{reason}. {name} has been restarted since {destination.name} got its version "
+                f"{version.number}, so its numbers may have gone back"
+            )
+    return reason
+
+
+def _describe_laggard(request: Copy, source: SetRecord) -> str:
+    known = [] if source.newest is None else [source.newest]
+    if request.HasField("version"):
+        known = [request.version]
+    elif request.HasField("min_version"):
+        known.append(request.min_version)
+    if not known:
+        return f"rank 0 of {source.name} has not written any version"
+    number = max(known)
+    for _, rank in sorted(source.ranks.items()):
+        newest = rank.state.newest
+        if rank.state.writing and newest == number:
+            return f"{rank} has not written version {number}: it is still inside write"
+        if not rank.state.holds(number):
+            at = "" if newest in (None, number) else f": it is at version {newest}"
+            return f"{rank} has not written version {number}{at}"
+    return f"{source.name} does not hold all the wanted tensors at version {number}"

@@ -106,6 +106,8 @@ class Handler(CoordinatorServicer):
             for peer in list(self._agents.values()):
                 if (quiet := now - peer.heard_at) > self._deadlines.node_lost:
                     self._drop(peer, f"it has been silent for {quiet:.1f} s")
+                elif peer.expelled:
+                    self._drop(peer, peer.expelled)
             for peer in [*self._agents.values(), *self._sessions]:
                 if peer.outbox.backlog > MAX_UNREAD_MESSAGES:
                     self._drop(peer, "it has passed the limit MAX_UNREAD_MESSAGES")
@@ -163,7 +165,7 @@ class Handler(CoordinatorServicer):
                 return True
             case "request" if (
                 self._executor.backlog > MAX_PENDING_REQUESTS
-                and report.request.WhichOneof("kind") not in ("cancel", "ready")
+                and report.request.WhichOneof("kind") not in ("cancel", "ready", "withdraw")
             ):
                 busy = TensorwayError("the coordinator is at its limit MAX_PENDING_REQUESTS")
                 Requester(peer, report.request.id).fail(busy)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 
 from google.protobuf.message import DecodeError
 
+from tensorway.core.deadlines import FINALIZE_DEADLINE
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS, check_limit
 from tensorway.nodeagent.aio.background import BackgroundTasks
@@ -22,6 +23,7 @@ from tensorway.nodeagent.clients.liveness import Liveness
 from tensorway.nodeagent.coordinator_link import CoordinatorLink
 from tensorway.nodeagent.ranks.rank import Rank
 from tensorway.nodeagent.ranks.registry import RankRegistry
+from tensorway.nodeagent.runs.local_pages import RequestKey
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.coordinator_pb2 import Report
@@ -32,9 +34,16 @@ from tensorway.protos.values_pb2 import Names
 
 log = logging.getLogger(__name__)
 
-# How long a client may take to copy out its staged arrays and run a pull's `after` function.
-_FINALIZE_DEADLINE = 1800.0
-_CLIENT_REQUESTS = ("copy", "cancel", "inspect", "ready", "await_tag", "describe")
+_CLIENT_REQUESTS = (
+    "copy",
+    "cancel",
+    "inspect",
+    "ready",
+    "withdraw",
+    "await_tag",
+    "describe",
+    "summarize",
+)
 
 
 class ClientConnection:
@@ -72,11 +81,12 @@ class ClientConnection:
         if self.frozen or self.frames.closed:
             raise TensorwayError(f"the process of {rank} is {'frozen' if self.frozen else 'gone'}")
         message = pb.Finalize(attachment=rank.attachment, tensors=tensors, pull=pull)
+        message.overlapping.names.extend(name for group in rank.overlaps for name in group)
         with self._finalizing.expect() as (message.id, future):
             self._unanswered[message.id], rank.finalizing = rank, True
             self.frames.send(pb.ToClient(finalize=message))
             try:
-                reply = await asyncio.wait_for(future, _FINALIZE_DEADLINE)
+                reply = await asyncio.wait_for(future, FINALIZE_DEADLINE)
                 if reply.HasField("error"):
                     raise decode_error(reply.error)
             except TimeoutError:
@@ -178,7 +188,7 @@ class ClientConnection:
 
     async def _abandon(self, request: int) -> None:
         """Cancels a request that the client has given up on, and releases any lock it took."""
-        self._forwarder.cancel((self, request))
+        self._forwarder.cancel(RequestKey(self, request))
         if (waiting := self._locking.get(request)) is not None:
             waiting.cancel()
         for rank in [rank for rank in self._own.values() if self._ranks.locks[rank].has(request)]:
@@ -197,7 +207,7 @@ class ClientConnection:
         if request.copy.HasField("pulling_rank"):
             puller = self._rank_named(request.copy.destinations, request.copy.pulling_rank)
         request.id = request_id
-        self._forwarder.forward((self, request_id), request, self._reply, puller)
+        self._forwarder.forward(RequestKey(self, request_id), request, self._reply, puller)
 
     def _rank_named(self, destinations: Sequence[Selection], number: int) -> Rank:
         names = [destination.set for destination in destinations]

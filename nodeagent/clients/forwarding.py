@@ -15,7 +15,7 @@ from tensorway.core.limits import MAX_PENDING_REQUESTS
 from tensorway.core.pending import PendingRequests
 from tensorway.nodeagent.coordinator_link import CoordinatorLink
 from tensorway.nodeagent.ranks.rank import PendingPull, Rank
-from tensorway.nodeagent.runs.local_pages import Key, LocalPageCopies
+from tensorway.nodeagent.runs.local_pages import LocalPageCopies, RequestKey
 from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.coordinator_pb2 import Report
 from tensorway.protos.requests_pb2 import Reply, Request
@@ -23,10 +23,11 @@ from tensorway.protos.requests_pb2 import Reply, Request
 
 @dataclass(eq=False)
 class _ForwardedRequest:
-    key: Key
+    key: RequestKey
     request: Request
     reply: Callable[[Reply], None]
-    pull: tuple[Rank, PendingPull] | None = None
+    puller: Rank | None = None
+    pull: PendingPull | None = None
     sent: bool = False
     # Set while no coordinator knows of the request. It fails the request when it fires.
     timer: asyncio.TimerHandle | None = None
@@ -39,7 +40,7 @@ class _ForwardedRequest:
         copy may not, because the pages that it names may have been reused since.
         """
         if self.pull is not None:
-            return not self.pull[1].started
+            return not self.pull.started
         return self.request.copy.HasField("version") and not self.request.copy.tag
 
 
@@ -47,74 +48,75 @@ class RequestForwarder:
     def __init__(self, link: CoordinatorLink, local_pages: LocalPageCopies) -> None:
         self._link, self._local_pages = link, local_pages
         self._by_id = PendingRequests[_ForwardedRequest](link.ids)
-        self._by_key: dict[Key, _ForwardedRequest] = {}
+        self._by_key: dict[RequestKey, _ForwardedRequest] = {}
 
     def forward(
-        self, key: Key, request: Request, reply: Callable[[Reply], None], puller: Rank | None
+        self, key: RequestKey, request: Request, reply: Callable[[Reply], None], puller: Rank | None
     ) -> None:
         if request.HasField("cancel"):
-            self.cancel((key[0], request.cancel))
+            self.cancel(RequestKey(key.client, request.cancel))
             return
         if key in self._by_key:  # The reply to the first request answers this repeat too.
             return
         if self._local_pages.take(key, request.copy, reply):
             return
-        if request.HasField("inspect") and not self._can_inspect(key[0], request, reply):
+        if request.HasField("inspect") and not self._can_inspect(key.client, request, reply):
             return
         if len(self._by_id) >= MAX_PENDING_REQUESTS:
             raise TensorwayError(
                 f"the agent is at its limit MAX_PENDING_REQUESTS of {len(self._by_id):,}"
             )
-        forward = self._by_key[key] = _ForwardedRequest(key, request, reply)
-        request.id = self._by_id.add(forward)
+        pending = self._by_key[key] = _ForwardedRequest(key, request, reply)
+        request.id = self._by_id.add(pending)
         if puller is not None:
-            forward.pull = puller, PendingPull(key[1], request.copy.hooked)
-            puller.pulls.append(forward.pull[1])
+            pending.puller, pending.pull = puller, PendingPull(key.request, request.copy.hooked)
+            puller.pulls.append(pending.pull)
         if self._link.up.is_set():
-            self._send(forward)
+            self._send(pending)
         else:
-            self._fail_later(forward, self._link.deadlines.give_up)
+            self._fail_later(pending, self._link.deadlines.give_up)
 
-    def cancel(self, key: Key) -> None:
+    def cancel(self, key: RequestKey) -> None:
         self._local_pages.cancel(key)
-        if (forward := self._by_key.get(key)) is None:
+        if (pending := self._by_key.get(key)) is None:
             return
-        if forward.timer is None:
-            self._link.send(Report(request=Request(cancel=forward.request.id)))
-        elif not forward.sent or (forward.pull is not None and forward.repeatable):
-            self._fail(forward, CancelledError("it was cancelled"))
+        if pending.timer is None:
+            self._link.send(Report(request=Request(cancel=pending.request.id)))
+        elif not pending.sent or (pending.pull is not None and pending.repeatable):
+            self._fail(pending, CancelledError("it was cancelled"))
         else:
-            forward.request.ClearField("copy")  # This keeps it from being sent again.
+            pending.request.ClearField("copy")  # This keeps it from being sent again.
 
     def cancel_all(self, client: Hashable) -> None:
-        for key in [key for key in (*self._by_key, *self._local_pages.running) if key[0] is client]:
+        for key in [
+            key for key in (*self._by_key, *self._local_pages.running) if key.client is client
+        ]:
             self.cancel(key)
 
     def answer(self, reply: Reply) -> None:
-        if (forward := self._by_id.pop(reply.id)) is None:
+        if (pending := self._by_id.pop(reply.id)) is None:
             return
-        del self._by_key[forward.key]
-        if forward.timer is not None:
-            forward.timer.cancel()
-        if forward.pull is not None:
-            rank, pending = forward.pull
-            rank.pulls.remove(pending)
-            rank.failure = _failure_of(reply)
-        reply.id = forward.key[1]
-        forward.reply(reply)
+        del self._by_key[pending.key]
+        if pending.timer is not None:
+            pending.timer.cancel()
+        if pending.puller is not None and pending.pull is not None:
+            pending.puller.pulls.remove(pending.pull)
+            pending.puller.ledger.pull_ended(_failure_of(reply))
+        reply.id = pending.key.request
+        pending.reply(reply)
 
     def disconnected(self) -> None:
-        """Sets each request to fail later, unless the link comes back first.
+        """Sets each request to fail later, unless the coordinator is reached again first.
 
         It cannot fail at once, because other nodes may go on writing until the coordinator notices
         that this one is lost.
         """
         left = self._link.heard_at + self._link.deadlines.give_up - time.monotonic()
-        for forward in self._by_id.values():
-            if forward.timer is None:
+        for pending in self._by_id.values():
+            if pending.timer is None:
                 # If this process was frozen, that time has already passed, but this node's own
                 # workers still need time to stop.
-                self._fail_later(forward, max(left, self._link.deadlines.drain))
+                self._fail_later(pending, max(left, self._link.deadlines.drain))
 
     def connected(self, same_coordinator: bool) -> None:
         """Sends the requests that were never sent, and those that are safe to repeat.
@@ -122,28 +124,28 @@ class RequestForwarder:
         Nothing is repeated to a coordinator that did not restart, because it has already failed
         those requests on every other rank.
         """
-        for forward in self._by_id.values():
-            if not forward.sent or (forward.repeatable and not same_coordinator):
-                if forward.pull is not None:
-                    forward.request.copy.resumed = True
-                self._send(forward)
-            elif forward.pull is not None:
+        for pending in self._by_id.values():
+            if not pending.sent or (pending.repeatable and not same_coordinator):
+                if pending.pull is not None:
+                    pending.request.copy.resumed = True
+                self._send(pending)
+            elif pending.pull is not None:
                 # Fail it now, or it would be mistaken for the rank's next pull.
-                self._fail(forward, TensorwayError(self._link.unreachable()))
+                self._fail(pending, TensorwayError(self._link.unreachable()))
 
-    def _send(self, forward: _ForwardedRequest) -> None:
-        if forward.timer is not None:
-            forward.timer.cancel()
-        forward.sent, forward.timer = True, None
-        self._link.send(Report(request=forward.request))
-        if forward.request.HasField("ready"):
-            self.answer(Reply(id=forward.request.id))
+    def _send(self, pending: _ForwardedRequest) -> None:
+        if pending.timer is not None:
+            pending.timer.cancel()
+        pending.sent, pending.timer = True, None
+        self._link.send(Report(request=pending.request))
+        if pending.request.HasField("ready"):
+            self.answer(Reply(id=pending.request.id))
 
     def _can_inspect(
         self, client: Hashable, request: Request, reply: Callable[[Reply], None]
     ) -> bool:
         """Whether the coordinator knows the inspected request. If not, this replies itself."""
-        target = self._by_key.get((client, request.inspect))
+        target = self._by_key.get(RequestKey(client, request.inspect))
         if target is not None and target.timer is None:
             request.inspect = target.request.id
             return True
@@ -152,13 +154,13 @@ class RequestForwarder:
         reply(answer)
         return False
 
-    def _fail_later(self, forward: _ForwardedRequest, seconds: float) -> None:
-        forward.timer = asyncio.get_running_loop().call_later(
-            seconds, lambda: self._fail(forward, TensorwayError(self._link.unreachable()))
+    def _fail_later(self, pending: _ForwardedRequest, seconds: float) -> None:
+        pending.timer = asyncio.get_running_loop().call_later(
+            seconds, lambda: self._fail(pending, TensorwayError(self._link.unreachable()))
         )
 
-    def _fail(self, forward: _ForwardedRequest, error: TensorwayError) -> None:
-        self.answer(Reply(id=forward.request.id, error=encode_error(error)))
+    def _fail(self, pending: _ForwardedRequest, error: TensorwayError) -> None:
+        self.answer(Reply(id=pending.request.id, error=encode_error(error)))
 
 
 def _failure_of(reply: Reply) -> TensorwayError | None:

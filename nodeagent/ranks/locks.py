@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
+from tensorway.core.tensors.contents import VersionId
 from tensorway.nodeagent.ranks.rank import Rank, RankBuffer
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.telemetry.counters import WaitCounter, wait_counter
@@ -50,17 +51,9 @@ class Locks:
         if (pause := self._reads_from - time.monotonic()) > 0:
             await asyncio.sleep(min(pause, timeout))
         await self._wait(lambda: buffer.writer is None, timeout, "read", _READ)
-        if rank.failure is not None:
-            raise TensorwayError(f"{rank} cannot be read, as its last pull failed: {rank.failure}")
-        if buffer.version is None:
-            why = (
-                "a copy or write into it did not finish"
-                if rank.half_written
-                else "pull or write one"
-            )
-            raise TensorwayError(f"{rank} holds no version: {why}")
+        number = rank.ledger.readable()
         buffer.readers.add(lock)
-        return buffer.version.number
+        return number
 
     async def write(self, lock: int, number: int, timeout: float) -> int:
         """Takes a write lock for a client, and returns the index of the buffer to write."""
@@ -71,18 +64,18 @@ class Locks:
         finally:
             self._waiting_writers -= 1
             self.released()
-        if rank.published is not None and number <= rank.published:
-            raise InputError(f"{rank} wrote version {rank.published}, so it cannot write {number}")
-        buffer = min(rank.buffers, key=_reuse_order)
+        rank.ledger.check_rising(number)
+        index = min(range(len(rank.buffers)), key=self._reuse_order)
+        buffer = rank.buffers[index]
         for attempt in [reader for reader in buffer.readers if not isinstance(reader, int)]:
-            # A trainer never waits for a slow replica. It takes the snapshot back, and the copy
-            # that was reading it fails.
+            # A trainer never waits for a slow replica. The coordinator leaves one of several
+            # snapshots unread, but a single one must be taken back, and its copies then fail.
             buffer.readers.remove(attempt)
             attempt.abort(TensorwayError(f"{rank} needed the snapshot back for version {number}"))
-        buffer.writer, buffer.version = lock, None
-        rank.latest, rank.writing = number, True
+        buffer.writer = lock
+        rank.ledger.begin_write(index, number)
         rank.publish()
-        return rank.buffers.index(buffer)
+        return index
 
     def unlock(self, lock: int, completed: bool) -> bool:
         """Releases a client's lock. `completed` says whether a write ran to its end.
@@ -92,13 +85,8 @@ class Locks:
         rank = self._rank
         written = next((buffer for buffer in rank.buffers if buffer.writer == lock), None)
         if written is not None:
-            written.writer, rank.writing = None, False
-            if completed:
-                written.version = pb.Version(origin=rank.info.set, number=rank.latest)
-                rank.published, rank.failure = rank.latest, None
-                rank.half_written.clear()
-            else:
-                rank.half_written.update(rank.layout.catalog.names)
+            written.writer = None
+            rank.ledger.end_write(rank.buffers.index(written), completed)
         elif lock in rank.buffers[0].readers:
             rank.buffers[0].readers.remove(lock)
             if self._pauses_left and not rank.buffers[0].readers:
@@ -108,13 +96,13 @@ class Locks:
         self.released()
         return written is not None
 
-    def buffer_to_read(self, version: pb.Version | None, retry: bool) -> RankBuffer | str:
+    def buffer_to_read(self, version: VersionId | None, retry: bool) -> RankBuffer | str:
         """The buffer that an attempt may read `version` from, or the reason why it may not."""
         rank = self._rank
         if not rank.info.versioned or version is None:
             return self._refuse(self._suspension_reason()) or rank.buffers[0]
-        buffer = next((buffer for buffer in rank.buffers if buffer.holds(version)), None)
-        if buffer is None or buffer.writer is not None:
+        index = rank.ledger.buffer_with(version)
+        if index is None or (buffer := rank.buffers[index]).writer is not None:
             return self._refuse(f"{rank} is being written")
         if self._waiting_writers and not retry:
             return self._refuse(f"{rank} is about to write")
@@ -142,7 +130,7 @@ class Locks:
         self._rank.notify()
         if self._refused:
             self._refused = False
-            self._rank.report(pb.Report(unlocked=True))
+            self._rank.report(pb.Report(unlocked=True, unlocked_set=self._rank.info.set))
 
     def _refuse(self, reason: str) -> str:
         """Returns `reason` and, unless it is empty, remembers that an attempt was refused."""
@@ -162,8 +150,13 @@ class Locks:
 
     def _can_write(self) -> bool:
         if self._rank.info.snapshots:
-            return not self._rank.writing
+            return not self._rank.ledger.writing
         return not (self._holders() or self._rank.finalizing)
+
+    def _reuse_order(self, buffer: int) -> tuple[bool, bool, int]:
+        """A sort key. A write takes the lowest: unread before read, then empty, then oldest."""
+        number = self._rank.ledger.number_in(buffer)
+        return bool(self._rank.buffers[buffer].readers), number is not None, number or 0
 
     async def _wait(
         self, condition: Callable[[], bool], timeout: float, verb: str, counter: WaitCounter
@@ -181,12 +174,3 @@ class Locks:
                 ) from None
         if rank.closed or rank.suspended:
             raise InputError(f"{rank} is {'closed' if rank.closed else 'suspended'}")
-
-
-def _reuse_order(buffer: RankBuffer) -> tuple[bool, bool, int]:
-    """A sort key. A write takes the lowest: unread before read, then empty, then oldest."""
-    return (
-        bool(buffer.readers),
-        buffer.version is not None,
-        buffer.version.number if buffer.version else 0,
-    )

@@ -1,20 +1,21 @@
 """Checks the memory that a client passes to the agent.
 
 `registry` calls `accept_memory` to check that the descriptors and addresses fit the rank's layout.
-Before a copy, `find_overlap` checks that no destination shares bytes with a source. Nothing here
-maps or reads the memory.
+Before a copy, `find_overlap` checks that no destination shares bytes with a source, and
+`overlapping_names` finds a rank's tensors that share bytes. Nothing here maps or reads the memory.
 """
 
 import itertools
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
 from tensorway.core.errors import InputError
 from tensorway.core.tensors.layout import RankLayout
-from tensorway.core.tensors.memory_map import MemoryMap, tensor_of_shard
+from tensorway.core.tensors.memory_map import MemoryMap, shard_extents, tensor_of_shard
 from tensorway.memory.memfd import check_descriptor
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.convert.runs import decode_memory_map
@@ -73,17 +74,45 @@ def find_overlap(written: ClientMemory, other: ClientMemory) -> tuple[str, str] 
     """The names of two tensors, one from each memory, that share a byte, or None."""
     for ours, theirs in itertools.product(written.footprints, other.footprints):
         for a, b in _candidate_pairs(written.layout, ours, other.layout, theirs):
-            views = (
+            if _share_bytes(
                 _address_only_array(written.layout, ours.map, a),
                 _address_only_array(other.layout, theirs.map, b),
-            )
-            try:
-                if not np.shares_memory(*views, max_work=_OVERLAP_EFFORT):  # type: ignore[arg-type]
-                    continue
-            except np.exceptions.TooHardError:
-                pass
-            return tensor_of_shard(written.layout, a), tensor_of_shard(other.layout, b)
+            ):
+                return tensor_of_shard(written.layout, a), tensor_of_shard(other.layout, b)
     return None
+
+
+def overlapping_names(memory: ClientMemory, ties: Iterable[Sequence[str]]) -> list[tuple[str, ...]]:
+    """Gives the groups of tensors that share bytes, other than by being in one of `ties`.
+
+    A group may be a single tensor, whose own elements share bytes.
+    """
+    layout, tie_of = memory.layout, {name: group for group in ties for name in group}
+    groups: dict[str, set[str]] = {}
+    for footprint in memory.footprints:
+        for a, b in _overlapping_shards(layout, footprint):
+            first, second = tensor_of_shard(layout, a), tensor_of_shard(layout, b)
+            if first == second or second not in tie_of.get(first, ()):
+                group = groups.get(first, {first}) | groups.get(second, {second})
+                groups.update(dict.fromkeys(group, group))
+    return sorted({tuple(sorted(group)) for group in groups.values()})
+
+
+def _overlapping_shards(layout: RankLayout, footprint: _Footprint) -> Iterator[tuple[int, int]]:
+    extents, _ = shard_extents(layout)
+    repeats = ((footprint.map.strides == 0) & (extents > 1)).any(axis=1) & (extents > 0).all(axis=1)
+    yield from ((shard, shard) for shard in np.flatnonzero(repeats).tolist())
+    view = cache(partial(_address_only_array, layout, footprint.map))
+    for a, b in _candidate_pairs(layout, footprint, layout, footprint):
+        if a < b and _share_bytes(view(a), view(b)):
+            yield a, b
+
+
+def _share_bytes(a: np.ndarray, b: np.ndarray) -> bool:
+    try:
+        return np.shares_memory(a, b, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
 
 
 def _candidate_pairs(
@@ -94,19 +123,23 @@ def _candidate_pairs(
         return
     low, high, occupied = ours.map.spans(layout)
     other_low, other_high, other_occupied = theirs.map.spans(other_layout)
-    for space in common:
-        mine = np.flatnonzero(occupied & _lies_in(ours, space))
-        others = np.flatnonzero(other_occupied & _lies_in(theirs, space))
+    our_shards, their_shards = _by_space(ours, occupied), _by_space(theirs, other_occupied)
+    for space in common & our_shards.keys() & their_shards.keys():
+        mine, others = np.array(our_shards[space]), np.array(their_shards[space])
         others = others[np.argsort(other_low[others])]
         first = np.searchsorted(np.maximum.accumulate(other_high[others]), low[mine], "right")
         last = np.searchsorted(other_low[others], high[mine])
-        for at in np.flatnonzero(first < last):
+        # A shard always meets itself, which is of no interest.
+        for at in np.flatnonzero(first + (ours is theirs) < last):
             yield from ((int(mine[at]), int(b)) for b in others[first[at] : last[at]])
 
 
-def _lies_in(footprint: _Footprint, space: Hashable) -> np.ndarray:
-    segments = [number for number, each in enumerate(footprint.spaces) if each == space]
-    return np.isin(footprint.map.segment, segments)
+def _by_space(footprint: _Footprint, occupied: np.ndarray) -> dict[Hashable, list[int]]:
+    shards: dict[Hashable, list[int]] = {}
+    segments = footprint.map.segment.tolist()
+    for shard in np.flatnonzero(occupied).tolist():
+        shards.setdefault(footprint.spaces[segments[shard]], []).append(shard)
+    return shards
 
 
 class _AddressOnlyArray:

@@ -12,7 +12,7 @@ from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.limits import MAX_SNAPSHOTS, check_limit, check_name
 from tensorway.nodeagent.coordinator_link import CoordinatorLink
 from tensorway.nodeagent.ranks.locks import Locks
-from tensorway.nodeagent.ranks.memory import accept_memory
+from tensorway.nodeagent.ranks.memory import accept_memory, overlapping_names
 from tensorway.nodeagent.ranks.rank import Rank, RankBuffer, RankOwner
 from tensorway.nodeagent.workers.pool import WorkerPool
 from tensorway.protos import coordinator_pb2 as pb
@@ -73,8 +73,7 @@ class RankRegistry:
             rank.suspended = False
         finally:
             if not message.keep_version:
-                for buffer in rank.buffers:
-                    buffer.version = None
+                rank.ledger.forget()
             rank.publish()
             self.locks[rank].released()
 
@@ -115,6 +114,10 @@ class RankRegistry:
             memories = accept_memory(message, fds, rank.layout, gpu)
         except InputError as error:
             raise InputError(f"{rank}: {error}") from None
+        if not rank.info.snapshots:  # A set with snapshots is never a destination.
+            ties = [tie.names for tie in rank.info.ties]
+            # On a thread, since many interleaved shards take long to tell apart.
+            rank.overlaps = await asyncio.to_thread(overlapping_names, memories[0], ties)
         try:
             for memory in memories:
                 mapping = ToWorker.Map(

@@ -15,6 +15,7 @@ from tensorway.nodeagent.ranks.memory import ClientMemory
 from tensorway.nodeagent.ranks.rank import Rank, RankBuffer
 from tensorway.nodeagent.workers.handle import Worker
 from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.convert.contents import decode_contents
 from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.runs_pb2 import Finished, Regions, RunProgress
 from tensorway.protos.worker_pb2 import ToWorker
@@ -46,10 +47,10 @@ class LocalAttempt:
         self._reads, self._writes = reads, writes
         self._deadlines, self._on_finished = deadlines, on_finished
         self._tensors = prepare.tensors if prepare.HasField("tensors") else None
+        self._names = None if self._tensors is None else frozenset(self._tensors.names)
         self._report = Finished(attempt=self.id)
         self._moved = 0
         self._error: TensorwayError | None = None
-        self._before: dict[Rank, pb.Version | None] = {}
         self._kill_timer: asyncio.TimerHandle | None = None
         for locked in reads + writes:
             locked.rank.attempts.add(self)
@@ -64,10 +65,9 @@ class LocalAttempt:
         return f"transfer {self.prepare.run.transfer}"
 
     def start(self, workers: Iterable[Worker], plan: bytes) -> None:
-        for rank, locks, buffer, _ in self._writes:
+        for rank, locks, _, _ in self._writes:
             if rank.info.versioned:
-                self._before[rank] = buffer.version
-                rank.invalidate(self._tensors)
+                rank.ledger.begin_copy(self._names)
                 rank.publish()
                 locks.copy_started()
             if rank.pulls and rank.info.set in self.prepare.pulls:
@@ -104,7 +104,7 @@ class LocalAttempt:
     def worker_finished(self, worker: Worker, finished: Finished) -> None:
         if (progress := self.running.pop(worker, None)) is None:
             return
-        self._moved += progress.moved + 1
+        self._moved += progress.moved + 1  # Finishing counts as progress too.
         self._report.written += finished.written
         self._report.traffic.extend(finished.traffic)
         if finished.HasField("error"):
@@ -145,21 +145,30 @@ class LocalAttempt:
             return pb.Checksums(attempt=self.id, error=encode_error(self._error))
         return result
 
-    async def commit(self, versions: Mapping[str, pb.Version]) -> pb.Committed:
-        """Releases the sources, gives each destination its version, and releases those too."""
+    @property
+    def destinations(self) -> set[str]:
+        return {locked.rank.info.set for locked in self._writes}
 
-        async def settle(locked: LockedBuffer) -> None:
-            name = locked.rank.info.set
+    async def commit(self, destination: str, version: pb.Version | None) -> pb.Committed:
+        """Gives one destination's ranks their version, and releases them.
+
+        With no version they are only released, and a versioned one stays invalid.
+        """
+
+        async def settle(locked: LockedBuffer, version: pb.Version) -> None:
             try:
-                if name in versions:
-                    await self._commit_rank(locked, versions[name])
+                await self._commit_rank(locked, version)
             except TensorwayError as error:
-                result.errors[name].CopyFrom(encode_error(error))
+                result.errors[destination].CopyFrom(encode_error(error))
 
-        result = pb.Committed(attempt=self.id)
-        self.release(keep_destinations=True)
-        await asyncio.gather(*map(settle, self._writes))
-        self.release()
+        result = pb.Committed(attempt=self.id, destination=destination)
+        own = [locked for locked in self._writes if locked.rank.info.set == destination]
+        try:
+            if version is not None:
+                await asyncio.gather(*(settle(locked, version) for locked in own))
+        finally:
+            self._writes = [each for each in self._writes if each.rank.info.set != destination]
+            self._unlock(own)
         return result
 
     def release(self, *, keep_sources: bool = False, keep_destinations: bool = False) -> None:
@@ -168,6 +177,9 @@ class LocalAttempt:
             freed, self._reads = self._reads, []
         if not keep_destinations:
             freed, self._writes = freed + self._writes, []
+        self._unlock(freed)
+
+    def _unlock(self, freed: list[LockedBuffer]) -> None:
         for rank, locks, buffer, _ in freed:
             buffer.readers.discard(self)
             if buffer.writer is self:
@@ -183,9 +195,12 @@ class LocalAttempt:
             await rank.owner.finalize(rank, self._tensors, after_request)
         if locked.buffer.memory is not locked.memory:
             raise self._error or TensorwayError(f"{rank} has left")
-        rank.commit(version, self._tensors, self._before.get(rank))
-        if after_request and locked.buffer.version is not None:
-            locked.buffer.version.fidelity = pb.Version.PRIVATE
+        disturbed = () if self._names is None else rank.sharing_memory_with(self._names)
+        rank.ledger.commit_copy(
+            decode_contents(version), self._names, disturbed, bool(after_request)
+        )
+        if not (rank.pulls and rank.pulls[0].started):
+            rank.owner.announce_copy(rank)
         rank.publish()
 
     def _kill_running_workers(self) -> None:

@@ -22,6 +22,7 @@ from tensorway.nodeagent.runs.local_pages import LocalPageCopies
 from tensorway.nodeagent.workers.handle import Worker
 from tensorway.nodeagent.workers.pool import WorkerPool
 from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.convert.contents import decode_version_id
 from tensorway.protos.convert.values import encode_error
 from tensorway.protos.runs_pb2 import Finished, Regions
 from tensorway.protos.worker_pb2 import ToWorker
@@ -72,7 +73,9 @@ class AttemptCommands:
                 self._background.run(self._verify(attempt, command.verify.regions))
             case "commit" if attempt := self.attempts.get(command.commit.attempt):
                 attempt.committing = True
-                self._background.run(self._commit(attempt, command.commit.versions))
+                # At once, since the next command may lock another snapshot of these sources.
+                attempt.release(keep_destinations=True)
+                self._background.run(self._commit(attempt, command.commit))
             case "release" if attempt := self.attempts.get(command.release.attempt):
                 attempt.release(keep_sources=command.release.keep_sources)
                 if not command.release.keep_sources:
@@ -153,7 +156,7 @@ class AttemptCommands:
         if (rank := self._ranks.get(attachment)) is None:
             raise _RefusedError(f"a rank on {self._node} has just left")
         locks = self._ranks.locks[rank]
-        version = prepare.version if prepare.HasField("version") else None
+        version = decode_version_id(prepare.version) if prepare.HasField("version") else None
         buffer = (
             locks.buffer_to_write() if writing else locks.buffer_to_read(version, prepare.retry)
         )
@@ -214,13 +217,20 @@ class AttemptCommands:
     async def _verify(self, attempt: LocalAttempt, regions: Mapping[int, Regions]) -> None:
         self._link.send(pb.Report(checksums=await attempt.checksums(regions)))
 
-    async def _commit(self, attempt: LocalAttempt, versions: Mapping[str, pb.Version]) -> None:
+    async def _commit(self, attempt: LocalAttempt, commit: pb.Commit) -> None:
+        async def commit_one(name: str) -> pb.Committed:
+            committed = await attempt.commit(name, commit.versions.get(name))
+            if commit.each:
+                self._link.send(pb.Report(committed=committed))
+            return committed
+
         try:
-            committed = await attempt.commit(versions)
+            answers = await asyncio.gather(*map(commit_one, attempt.destinations))
         finally:
             del self.attempts[attempt.id]
-        if attempt.prepare.destinations:
-            self._link.send(pb.Report(committed=committed))
+        if answers and not commit.each:  # The coordinator is of release 0.1.0.
+            errors = {name: error for each in answers for name, error in each.errors.items()}
+            self._link.send(pb.Report(committed=pb.Committed(attempt=attempt.id, errors=errors)))
 
     def _forget_plans(self, plan_ids: list[bytes]) -> None:
         for plan_id in plan_ids:

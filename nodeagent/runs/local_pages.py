@@ -8,6 +8,7 @@ each copy here first. A request that looks wrong is left to the coordinator, whi
 import secrets
 import time
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,15 +27,19 @@ _MOST_GRANTS = 1024
 # Copies beyond this many at once go to the coordinator, which queues and limits them.
 _MOST_RUNNING = 256
 
-Key = tuple[Hashable, int]  # a client, and its own id for the request
 Runner = Callable[[Prepare, Callable[[Finished], None]], LocalAttempt | None]
+
+
+class RequestKey(NamedTuple):
+    client: Hashable
+    request: int  # the client's own id for it
 
 
 class LocalPageCopies:
     def __init__(self, run: Runner) -> None:
         self._run = run
         self._granted: BoundedDict[bytes, Prepare] = BoundedDict(_MOST_GRANTS)
-        self.running: dict[Key, LocalAttempt] = {}
+        self.running: dict[RequestKey, LocalAttempt] = {}
 
     def grant(self, prepare: Prepare) -> None:
         """Remembers a copy that the coordinator allows this agent to repeat."""
@@ -44,7 +49,7 @@ class LocalPageCopies:
     def revoke(self) -> None:
         self._granted.clear()
 
-    def take(self, key: Key, request: Copy, reply: Callable[[Reply], None]) -> bool:
+    def take(self, key: RequestKey, request: Copy, reply: Callable[[Reply], None]) -> bool:
         """Starts the copy here if it can. Returns False if it must go to the coordinator."""
         if key in self.running:
             return True
@@ -58,7 +63,7 @@ class LocalPageCopies:
 
         def finish(finished: Finished) -> None:
             self.running.pop(key, None)
-            answer = Reply(id=key[1])
+            answer = Reply(id=key.request)
             answer.result.bytes = finished.written
             error = finished.error if finished.HasField("error") else None
             answer.result.destinations.add(name=request.destinations[0].set, error=error)
@@ -70,7 +75,7 @@ class LocalPageCopies:
             self.running[key] = attempt
         return attempt is not None
 
-    def cancel(self, key: Key) -> None:
+    def cancel(self, key: RequestKey) -> None:
         if (attempt := self.running.get(key)) is not None:
             attempt.abort(CancelledError("it was cancelled"))
 

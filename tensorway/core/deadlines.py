@@ -13,6 +13,8 @@ from tensorway.core.errors import InputError
 DEFAULT_DEADLINE = 10.0
 # The longest pause, in seconds, between an agent's tries at reaching its coordinator.
 LONGEST_RETRY_PAUSE = 1.0
+# How long a live client may take to copy out its staged arrays and run a pull's `after` function.
+FINALIZE_DEADLINE = 1800.0
 
 
 @dataclass

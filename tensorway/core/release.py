@@ -17,7 +17,26 @@ RELEASE = "0.2.0"
 # columns need a feature of their own.
 PLAN_TABLES = "plan-tables-1"
 
-FEATURES = frozenset({PLAN_TABLES})
+# The agent keeps each tensor's marks when it commits a copy of only some tensors.
+TENSOR_MARKS = "tensor-marks"
+
+# The agent answers a Commit for each destination by itself, and says in its heartbeats that it is
+# still waiting for a client.
+COMMIT_EACH = "commit-each"
+
+# The agent passes its clients' `withdraw` and `summarize` requests on.
+WITHDRAW = "withdraw"
+SUMMARIZE = "summarize"
+
+FEATURES = frozenset(
+    {
+        PLAN_TABLES,
+        TENSOR_MARKS,
+        COMMIT_EACH,
+        WITHDRAW,
+        SUMMARIZE,
+    }
+)
 
 
 class Release(NamedTuple):

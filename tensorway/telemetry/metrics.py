@@ -4,7 +4,8 @@ prometheus-client is slow to import, so it is loaded at the first call.
 """
 
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -92,6 +93,22 @@ def observe_transfer(seconds: float, state: str) -> None:
 
 def count_plan_cache(hit: bool) -> None:
     _metrics().plan_cache.labels("hit" if hit else "miss").inc()
+
+
+def forget_node(node: str, devices: list[str]) -> None:
+    """Drops the series of a node that has gone, or they would pile up as nodes come and go."""
+    metrics = _metrics()
+    for gauge in (metrics.registers_used, metrics.registers_size):
+        _drop_series(gauge, lambda labels: labels["device"] in {f"{node}/{d}" for d in devices})
+    _drop_series(metrics.link_bytes, lambda labels: node in (labels["sender"], labels["receiver"]))
+
+
+def _drop_series(metric: Any, is_dropped: Callable[[dict[str, str]], bool]) -> None:
+    samples = (sample for family in metric.collect() for sample in family.samples)
+    for values in {
+        tuple(sample.labels.values()) for sample in samples if is_dropped(sample.labels)
+    }:
+        metric.remove(*values)
 
 
 def set_register_use(device: str, used: int, total: int) -> None:

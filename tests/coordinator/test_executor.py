@@ -64,7 +64,7 @@ async def onboard_and_copy(address, number):
         await stream.write(pb.Upstream(link=link, reports=reports))
         command = (await stream.read()).commands[0]
         assert command.prepare.plan, command
-        finished = Finished(attempt=command.prepare.run.attempt)
+        finished = Finished(attempt=command.prepare.run.attempt, written=(4 + number) * 8 * 4)
         await stream.write(pb.Upstream(reports=[pb.Report(finished=finished)]))
         (reply,) = (command.reply for command in (await stream.read()).commands)
         assert reply.result.bytes == (4 + number) * 8 * 4

@@ -4,7 +4,7 @@ import time
 
 from tensorway.coordinator.planning.planning import Planning
 from tensorway.coordinator.registry.sets import Sets
-from tensorway.coordinator.scheduler import Scheduler
+from tensorway.coordinator.schedule.scheduler import Scheduler
 
 BUSY_SECONDS = 3.0
 _plan, _attach, _schedule = Planning.plan, Sets.attach, Scheduler.schedule

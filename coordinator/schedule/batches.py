@@ -1,0 +1,52 @@
+"""Groups the deliveries that can start into broadcasts, and states each one's planning problem."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from tensorway.coordinator.registry.sets import SetRecord
+from tensorway.coordinator.resolve.readiness import Ready
+from tensorway.coordinator.resolve.selection import Names
+from tensorway.core.plans.problem import CopyProblem
+from tensorway.protos.convert.values import decode_hints
+
+
+def batch_key(ready: Ready) -> Hashable:
+    """Deliveries with equal keys share one plan, so one broadcast serves them all."""
+    delivery, request = ready.delivery, ready.delivery.transfer.request
+    structure = ready.destination.structure
+    # A destination passes chunks on from its own memory. If its names share memory, it passes on
+    # whichever was written last, which is right only for a destination with the same ties.
+    if delivery.alone or ready.selected is not None or structure.overlaps:
+        return delivery
+    return (
+        delivery.transfer if request.when_ready else None,
+        ready.holders[0].name,
+        ready.version,
+        ready.names,
+        (structure.ties, structure.names) if structure.ties else None,
+        request.hints.SerializeToString(),
+        request.verify,
+        delivery.broken_links,
+        # The same unversioned set may be wanted twice, and one plan can fill it only once.
+        None if ready.destination.versioned else delivery.transfer,
+    )
+
+
+def problem_of(batch: list[Ready], sources: list[SetRecord], names: Names) -> CopyProblem:
+    first = batch[0]
+    problem = CopyProblem(
+        tuple(source.layout for source in sources),
+        tuple(ready.destination.layout for ready in batch),
+        names,
+        decode_hints(first.delivery.transfer.request.hints),
+        first.delivery.broken_links,
+    )
+    if (selected := first.selected) is None:
+        return problem
+    return replace(
+        problem,
+        sources=(selected.source,),
+        destinations=(selected.destination,),
+        paged=bool(selected.source_picks.paged_dims),
+        variant=selected.variant,
+    )

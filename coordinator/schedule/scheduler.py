@@ -1,0 +1,205 @@
+"""Starts the deliveries that have been woken, and parks those that still cannot start.
+
+The Executor calls `settle` after each task, and `schedule` after each batch of tasks. Every
+delivery that has not ended is in exactly one place: woken, parked in `waits`, or in an attempt.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+
+from tensorway.coordinator.attempt.attempt import Attempt
+from tensorway.coordinator.attempt.spec import AttemptSpec
+from tensorway.coordinator.planning.planning import Planning
+from tensorway.coordinator.registry.nodes import Nodes, SlotNeed
+from tensorway.coordinator.registry.sets import SetRecord, Sets
+from tensorway.coordinator.registry.transfers import Delivery, State
+from tensorway.coordinator.resolve.readiness import Readiness, Ready, check_not_frozen
+from tensorway.coordinator.resolve.sources import choose_sources
+from tensorway.coordinator.resolve.ties import for_pages, resolve_shared
+from tensorway.coordinator.schedule.batches import batch_key, problem_of
+from tensorway.coordinator.schedule.deliveries import LOCKS, REGISTERS, VERSION, Deliveries
+from tensorway.coordinator.schedule.outcomes import Outcomes
+from tensorway.coordinator.waits import Blocked, Event, Waits
+from tensorway.core.deadlines import Deadlines
+from tensorway.core.errors import InputError, TensorwayError
+from tensorway.telemetry.counters import WaitCounter
+
+log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        nodes: Nodes,
+        sets: Sets,
+        planning: Planning,
+        waits: Waits[Delivery],
+        deadlines: Deadlines,
+    ) -> None:
+        self.deliveries = Deliveries(sets, waits)
+        self._readiness = Readiness(sets, self.deliveries.pulls, deadlines.stall)
+        self._outcomes = Outcomes(nodes, sets, self.deliveries, waits, deadlines)
+        self.attempts = self._outcomes.attempts
+        self._usage = self.deliveries.usage
+        self._nodes, self._sets, self._planning = nodes, sets, planning
+        self._waits, self._deadlines = waits, deadlines
+        # What the page copies that are queued for slots need.
+        self._slot_queues: set[SlotNeed] = set()
+
+    def settle(self) -> None:
+        self._outcomes.settle()
+
+    def schedule(self) -> None:
+        while True:
+            self._wake_slot_queues()
+            if woken := self._waits.take_woken():
+                self._start_what_can(woken)
+            elif not self._outcomes.release_kept_sources():
+                return
+
+    def _wake_slot_queues(self) -> None:
+        """Wakes the oldest page copy of each queue that now has room.
+
+        Page copies queue in their hundreds, and each that ends makes room for about one more.
+        Waking them all each time would cost the square of their number.
+        """
+        for need in list(self._slot_queues):
+            if (first := self._waits.first((Event.SLOT_QUEUE, need))) is None:
+                self._slot_queues.remove(need)
+            elif not self._nodes.must_wait(need):
+                self._waits.wake_one(first)
+
+    def _start_what_can(self, woken: list[Delivery]) -> None:
+        batches: dict[Hashable, list[Ready]] = defaultdict(list)
+        for delivery in sorted(woken, key=lambda each: each.transfer.started):
+            try:
+                if (ready := self._admit(delivery)) is not None:
+                    batches[batch_key(ready)].append(ready)
+            except Exception as error:
+                self._fail(delivery, error)
+        for batch in batches.values():
+            try:
+                self._start(batch)
+            except Exception as error:
+                if len(batch) == 1:
+                    self._fail(batch[0].delivery, error)
+                    continue
+                # One bad destination must not fail the others, so each is now tried alone.
+                for ready in batch:
+                    ready.delivery.alone = True
+                    self._waits.wake_one(ready.delivery)
+
+    def _admit(self, delivery: Delivery) -> Ready | None:
+        """Gives what the delivery would copy, or else parks it or ends it."""
+        ready = self._readiness.assess(delivery)
+        if isinstance(ready, Blocked):
+            self._usage.drop_claim(delivery)
+            self.deliveries.park(delivery, State.WAITING, ready, VERSION)
+            return None
+        if ready.destination.versioned and (busy := self._usage.claim(delivery, ready.destination)):
+            self.deliveries.park(delivery, State.PARKED, busy, LOCKS)
+            return None
+        delivery.version = ready.version
+        if not ready.holders:
+            self.deliveries.end(delivery, None)
+            return None
+        if (refusing := self._sets.attached.get(delivery.refused_by)) is not None:
+            check_not_frozen(refusing)
+        return ready
+
+    def _start(self, batch: list[Ready]) -> None:
+        # Sorted, so that the order in which replicas asked does not change the plan.
+        batch = sorted(batch, key=lambda ready: ready.destination.name)
+        if (spec := self._plan(batch)) is None:
+            return
+        deliveries, request = spec.deliveries, spec.request
+        if request.when_ready and (
+            blocked := self.deliveries.tags.blocked(
+                request, [rank.rank for rank in spec.read_ranks]
+            )
+        ):
+            check_not_frozen(spec.sources[0])
+            self._park(deliveries, spec.sources, State.WAITING, blocked, VERSION)
+        elif blocked := self._usage.source_blocked(spec):
+            self._park(deliveries, spec.sources, State.PARKED, blocked, LOCKS)
+        elif isinstance(slots := spec.find_slots(self._nodes.ready), SlotNeed):
+            self._park(deliveries, spec.sources, State.PARKED, self._queue(slots, spec), REGISTERS)
+        else:
+            self._outcomes.start(Attempt(spec, self._nodes.ready, slots, self._deadlines))
+            seconds = self._planning.charge(spec.plan)
+            for transfer in {delivery.transfer for delivery in deliveries}:
+                transfer.planning_seconds += seconds
+
+    def _plan(self, batch: list[Ready]) -> AttemptSpec | None:
+        """Chooses the sources and gets the plan. Gives None if the batch must be tried again."""
+        first, deliveries = batch[0], [ready.delivery for ready in batch]
+        named, structure = first.delivery.transfer.request.source.set, first.destination.structure
+        busy = self._usage.is_read(first.holders[0])
+        sources = choose_sources(batch, named, self._usage.claims, busy, self._nodes)
+        shared = resolve_shared(tuple(s.structure for s in sources), structure, first.names)
+        if shared.compared and len(sources) > 1:
+            # Checksums are compared with a single set's.
+            sources = sources[:1]
+            shared = resolve_shared((sources[0].structure,), structure, first.names)
+        if first.selected is not None:
+            shared = for_pages(shared, sources[0].structure, structure)
+        destinations = [ready.destination for ready in batch]
+        self._nodes.check_staying([*sources, *destinations])
+        try:
+            plan = self._planning.plan(problem_of(batch, sources, shared.copied))
+        except InputError as error:
+            if len(batch) > 1 or sources[0].name == named or first.version is None:
+                raise
+            # The replicas that stand in for the origin may lack something that the origin has.
+            first.delivery.unfit_sources |= {(each, first.version): error for each in sources}
+            self._waits.wake_one(first.delivery)
+            return None
+        if plan is None:
+            blocked = Blocked("its first plan is being made", ((Event.PLAN,),))
+            self._park(deliveries, sources, State.PLANNING, blocked, None)
+            return None
+        return AttemptSpec(
+            deliveries,
+            sources,
+            destinations,
+            first.version,
+            first.names,
+            first.selected,
+            plan,
+            shared,
+        )
+
+    def _queue(self, need: SlotNeed, spec: AttemptSpec) -> Blocked:
+        nodes = tuple((Event.NODE, name) for name in spec.nodes)
+        if spec.selected is None:
+            # These are woken all at once, since they may then share a broadcast.
+            return Blocked(self._nodes.describe_wait(need), ((Event.SLOTS, need.node), *nodes))
+        self._slot_queues.add(need)
+        return Blocked(self._nodes.describe_wait(need), ((Event.SLOT_QUEUE, need), *nodes))
+
+    def _park(
+        self,
+        deliveries: Iterable[Delivery],
+        sources: list[SetRecord],
+        state: State,
+        blocked: Blocked,
+        counter: WaitCounter | None,
+    ) -> None:
+        """Parks deliveries whose sources were chosen, so that a change in those wakes them."""
+        events = (Event.MEMBERS, Event.VERSIONS)
+        keys = tuple((event, source.name) for source in sources for event in events)
+        blocked = replace(blocked, keys=blocked.keys + keys)
+        for delivery in deliveries:
+            self.deliveries.park(delivery, state, blocked, counter)
+
+    def _fail(self, delivery: Delivery, error: Exception) -> None:
+        if not isinstance(error, TensorwayError):
+            log.error("scheduling failed", exc_info=error, extra={"transfer": delivery.transfer.id})
+            error = TensorwayError(f"the coordinator could not start this copy: {error!r}")
+        elif delivery.faults and error is not delivery.faults[-1]:
+            # A retry found no way forward. The user needs the fault that forced the retry.
+            cause = delivery.faults[-1]
+            error = TensorwayError(f"{cause}; no other way was left: {error}")
+        self.deliveries.end(delivery, error)

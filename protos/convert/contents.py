@@ -1,0 +1,39 @@
+"""A buffer's `Contents`, to and from the `Version` message.
+
+Daemons of release 0.1.0 read and write only the message's `fidelity`, and pass its `marks` on
+untouched. So both are written, and a fidelity that is worse than the marks is believed.
+"""
+
+from tensorway.core.tensors.contents import Contents, Mark, Marks, VersionId
+from tensorway.protos import coordinator_pb2 as pb
+
+
+def encode_contents(contents: Contents) -> pb.Version:
+    (origin, epoch, number), marks = contents.version, contents.marks
+    message = pb.Version(origin=origin, epoch=epoch, number=number, fidelity=_fidelity(marks))
+    if marks.combined:
+        message.marks.usual = marks.usual
+        message.marks.others.update(marks.by_name)
+    if contents.only is not None:
+        message.only.SetInParent()
+        message.only.names.extend(contents.only)
+    return message
+
+
+def decode_contents(message: pb.Version) -> Contents:
+    others = frozenset((name, Mark(bits)) for name, bits in message.marks.others.items())
+    marks = Marks(Mark(message.marks.usual), others)
+    if message.fidelity > _fidelity(marks):
+        marks |= Marks(Mark.ROUNDED if message.fidelity == pb.Version.ROUNDED else Mark.CHANGED)
+    only = frozenset(message.only.names) if message.HasField("only") else None
+    return Contents(decode_version_id(message), marks, only)
+
+
+def decode_version_id(message: pb.Version) -> VersionId:
+    return VersionId(message.origin, message.epoch, message.number)
+
+
+def _fidelity(marks: Marks) -> pb.Version.Fidelity:
+    if marks.combined & Mark.CHANGED:
+        return pb.Version.PRIVATE
+    return pb.Version.ROUNDED if marks.combined & Mark.ROUNDED else pb.Version.EXACT

@@ -1,0 +1,248 @@
+"""Drives the coordinator task by task, with no thread, socket or agent."""
+
+import itertools
+import time
+from concurrent.futures import Future
+
+import pytest
+
+from tensorway.coordinator.resolve.readiness import Readiness
+from tensorway.coordinator.state import CoordinatorState
+from tensorway.coordinator.tasks import Leave, Onboard, Reports, Tick
+from tensorway.core.cluster.registers import RegisterSet
+from tensorway.core.cluster.topology import Device, Membership, Node
+from tensorway.core.deadlines import Deadlines
+from tensorway.core.release import FEATURES, RELEASE
+from tensorway.core.tensors.box import Box
+from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.layout import Holding, RankLayout
+from tensorway.protos import coordinator_pb2 as pb
+from tensorway.protos.convert.layouts import encode_rank_layout
+from tensorway.protos.convert.values import encode_node
+from tensorway.protos.requests_pb2 import Copy, Request, Selection, Tag
+from tensorway.protos.runs_pb2 import Finished, RunProgress
+
+LAYOUT = encode_rank_layout(RankLayout.of({"w": Holding(DType.float32, (4,), (Box.whole((4,)),))}))
+BYTES = 16
+DEADLINE = 10.0
+IDS = itertools.count(1)
+
+
+class FakeAgent:
+    """Stands for a `Peer`, and keeps the commands that it is sent."""
+
+    def __init__(self, state, name):
+        self.state, self.node, self.link = state, name, next(IDS)
+        self.commands, self.expelled, self.heard_at, self.ranks = [], "", 0.0, {}
+        devices = (Device("cpu:0", RegisterSet.uniform(4, 1 << 20)),)
+        request = pb.OnboardNodeAgentRequest(
+            node=encode_node(Node(name, devices, (Membership("lan", 1e9),))),
+            ports=pb.Ports(ports={"cpu:0": 1}),
+            release=RELEASE,
+            features=FEATURES,
+        )
+        state.execute(Onboard(self, request, done := Future()))
+        done.result(0)
+
+    def send(self, command):
+        self.commands.append(command)
+
+    def report(self, *reports, **fields):
+        self.state.execute(Reports(self, reports or [pb.Report(**fields)]))
+        self.state.schedule()
+
+    def take(self, kind):
+        taken = [getattr(each, kind) for each in self.commands if each.HasField(kind)]
+        self.commands = [each for each in self.commands if not each.HasField(kind)]
+        return taken
+
+    def attaching(self, name, versioned=True, **options):
+        self.ranks[name] = state = next(IDS)
+        rank = pb.Rank(set=name, world_size=1, device="cpu:0", versioned=versioned, layout=LAYOUT)
+        rank.MergeFrom(pb.Rank(state=pb.RankState(attachment=state), **options))
+        return pb.Report(attach=rank)
+
+    def attach(self, name, **options):
+        self.report(self.attaching(name, **options))
+
+    def hold(self, name, *numbers):
+        versions = [pb.Version(origin=name, number=number) for number in numbers]
+        self.report(state=pb.RankState(attachment=self.ranks[name], versions=versions))
+
+    def copy(self, source, destination, **options):
+        copy = Copy(
+            source=Selection(set=source), destinations=[Selection(set=destination)], **options
+        )
+        self.report(request=Request(id=next(IDS), copy=copy))
+
+    def errors(self):
+        """The error of each copy that has been answered, or "" if it succeeded."""
+        return [reply.result.destinations[0].error.message for reply in self.take("reply")]
+
+
+@pytest.fixture
+def agents():
+    state = CoordinatorState(Deadlines(DEADLINE), (), lambda _: None)
+    yield FakeAgent(state, "a"), FakeAgent(state, "b")
+    state.close()
+
+
+@pytest.fixture
+def attempt(agents):
+    """The id of an attempt from `policy` on a to `replica` on b, which has just been prepared."""
+    a, b = agents
+    a.attach("policy")
+    b.attach("replica")
+    a.hold("policy", 1)
+    b.copy("policy", "replica")
+    return b.take("prepare")[0].run.attempt
+
+
+def run(agents, attempt, written=BYTES):
+    a, b = agents
+    for agent in agents:
+        agent.report(prepared=pb.Prepared(attempt=attempt))
+    a.report(finished=Finished(attempt=attempt))
+    b.report(finished=Finished(attempt=attempt, written=written))
+
+
+def tick(agent, seconds):
+    agent.state.execute(Tick(time.monotonic() + seconds))
+    agent.state.schedule()
+
+
+def test_a_waiting_delivery_is_looked_at_only_when_what_it_waits_for_happens(agents, monkeypatch):
+    a, b = agents
+    a.attach("policy")
+    a.attach("prefill", versioned=False)
+    b.attach("decode", versioned=False)
+    for number in range(20):
+        b.attach(f"replica-{number}")
+        b.copy("policy", f"replica-{number}", min_version=5)
+        b.copy("prefill", "decode", tag=f"t{number}", when_ready=True)
+    looked_at, assess = [], Readiness.assess
+    monkeypatch.setattr(Readiness, "assess", lambda *both: looked_at.append(1) or assess(*both))
+    a.attach("other")
+    a.hold("other", 9)
+    a.hold("policy", 4)
+    tick(a, 100)
+    assert not looked_at
+    a.report(request=Request(ready=Tag(set="prefill", tag="t3")))
+    assert len(looked_at) == len(b.take("prepare")) == 1
+    a.hold("policy", 5)
+    assert [len(prepare.destinations) for prepare in b.take("prepare")] == [20]
+
+
+def test_nothing_is_committed_unless_the_bytes_written_are_the_plans(agents, attempt):
+    run(agents, attempt, BYTES - 4)
+    assert not agents[1].take("commit")
+    assert agents[1].errors() == ["the workers wrote 12 bytes, but the plan has 16"]
+
+
+@pytest.mark.parametrize("phase", ["take an attempt's locks", "stop an attempt", "commit a copy"])
+def test_a_node_that_does_not_answer_is_dropped_in_every_phase(agents, attempt, phase):
+    a, b = agents
+    if phase.startswith("commit"):
+        run(agents, attempt)
+    elif phase.startswith("stop"):
+        a.report(finished=Finished(attempt=attempt, error={"message": "it broke"}))
+    else:
+        a.report(prepared=pb.Prepared(attempt=attempt))
+    tick(a, DEADLINE / 2)
+    assert not b.expelled
+    tick(a, DEADLINE + 1)
+    assert (a.expelled, b.expelled) == ("", f"it did not {phase} in time")
+    a.state.execute(Leave(b, b.expelled))
+    a.report(finished=Finished(attempt=attempt))
+    assert b.errors()[0].startswith("node b was lost: it did not")
+
+
+def test_the_deadline_does_not_limit_a_live_clients_after(agents, attempt, monkeypatch):
+    _, b = agents
+    run(agents, attempt)
+    clock = [time.monotonic()]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    for _ in range(20):
+        clock[0] += DEADLINE / 2
+        b.report(heartbeat=pb.Heartbeat(runs=[RunProgress(attempt=attempt)]))
+        tick(b, 1)
+        assert not b.expelled
+    b.report(committed=pb.Committed(attempt=attempt, destination="replica"))
+    assert b.errors() == [""]
+
+
+@pytest.mark.parametrize("freed", ["before the other node answers", "after"])
+def test_a_refused_delivery_tries_again_once_the_lock_is_free(agents, attempt, freed):
+    a, b = agents
+    b.report(prepared=pb.Prepared(attempt=attempt, refusal="inside read", refusing_set="replica"))
+    steps = [
+        lambda: b.report(unlocked=True, unlocked_set="replica"),
+        lambda: a.report(finished=Finished(attempt=attempt)),
+    ]
+    first, second = steps[:: -1 if freed == "after" else 1]
+    first()
+    b.report(unlocked=True, unlocked_set="another")
+    assert not b.take("prepare")
+    second()
+    assert len(b.take("prepare")) == 1
+
+
+def test_a_plan_is_never_forgotten_while_an_attempt_needs_it(agents):
+    a, b = agents
+    a.attach("policy")
+    a.hold("policy", 1)
+    for number in range(260):
+        a.attach(f"replica-{number}")
+        a.copy("policy", f"replica-{number}")
+    prepares = a.take("prepare")
+    assert len({prepare.run.plan_id for prepare in prepares}) == 260
+    assert not any(prepare.forget_plans for prepare in prepares)
+    for prepare in prepares:
+        a.report(finished=Finished(attempt=prepare.run.attempt, written=BYTES))
+    a.report(detach=pb.Detach(attachment=a.ranks["replica-259"]))
+    b.attach("late")
+    b.copy("policy", "late")
+    # The five oldest make room, and the last is of a set that has gone.
+    expected = [prepare.run.plan_id for prepare in (*prepares[:5], prepares[-1])]
+    assert list(a.take("prepare")[0].forget_plans) == expected
+
+
+def test_readers_leave_the_trainer_one_snapshot(agents):
+    a, b = agents
+    a.attach("policy", snapshots=2)
+    for name in ("first", "second", "third"):
+        b.attach(name)
+    a.hold("policy", 1)
+    b.copy("policy", "first")
+    (first,) = b.take("prepare")
+    a.hold("policy", 1, 2)
+    b.copy("policy", "second")
+    a.hold("policy", 1, 3)
+    b.copy("policy", "third")
+    assert not b.take("prepare")
+    run(agents, first.run.attempt)
+    assert [(p.version.number, len(p.destinations)) for p in b.take("prepare")] == [(3, 2)]
+
+
+@pytest.mark.parametrize("side", ["prefill", "decode"])
+def test_a_cache_that_is_replaced_between_two_rounds_fails_the_copies_that_waited(agents, side):
+    a, _ = agents
+    a.attach("prefill", versioned=False)
+    a.attach("decode", versioned=False)
+    a.copy("prefill", "decode", tag="t", when_ready=True)
+    leaving = pb.Report(detach=pb.Detach(attachment=a.ranks[side]))
+    ready = pb.Report(request=Request(ready=Tag(set="prefill", tag="t")))
+    a.report(leaving, a.attaching(side, versioned=False), ready)
+    assert a.errors() == [f"rank 0 of {side}, on a, has detached"]
+
+
+def test_a_withdrawn_tag_starts_no_copy(agents):
+    a, _ = agents
+    a.attach("prefill", versioned=False)
+    a.attach("decode", versioned=False)
+    a.report(request=Request(ready=Tag(set="prefill", tag="t")))
+    a.report(request=Request(id=next(IDS), withdraw=Tag(set="prefill", tag="t")))
+    a.copy("prefill", "decode", tag="t", when_ready=True)
+    assert not a.take("prepare")
+    a.report(request=Request(ready=Tag(set="prefill", tag="t")))
+    assert len(a.take("prepare")) == 1
