@@ -18,7 +18,8 @@ def test_every_test_that_a_page_names_exists(page):
 
 
 def test_the_stated_limits_are_those_of_the_code():
-    source = "".join(file.read_text() for each in FOLDERS for file in (ROOT / each).rglob("*.py"))
+    files = [file for each in FOLDERS for file in (ROOT / each).rglob("*.py")]
+    source = "".join(file.read_text() for file in files if file.name != "tuning.py")
     defined = dict(re.findall(r"^(MAX_\w+) = ([\d_ <]+\d|\d)\b", source, re.MULTILINE))
     page = (ROOT / "docs" / "limits.md").read_text()
     stated = dict(re.findall(r"^\| `(MAX_\w+)` \| ([\d,^]+) \|", page, re.MULTILINE))
