@@ -11,7 +11,7 @@ from tensorway.coordinator.resolve.selection import Names, Selected
 from tensorway.coordinator.resolve.serving import contents_after, rounding_warnings
 from tensorway.coordinator.resolve.ties import SharedNames
 from tensorway.core.errors import TensorwayError
-from tensorway.core.release import TENSOR_MARKS
+from tensorway.core.release import TENSOR_MARKS, common_features
 from tensorway.core.tensors.contents import Contents, VersionId
 from tensorway.planner import CachedPlan
 from tensorway.protos import coordinator_pb2 as pb
@@ -95,9 +95,8 @@ class AttemptSpec:
 
     def versions(self, nodes: Mapping[str, NodeRecord]) -> dict[str, pb.Version]:
         """The `versions` of the Commit message."""
-        replaces_marks = self.names is not None and any(
-            TENSOR_MARKS not in nodes[name].release.features for name in self.nodes
-        )
+        features = common_features({name: nodes[name].release for name in self.nodes})
+        replaces_marks = self.names is not None and TENSOR_MARKS not in features
         versions = {}
         for destination, contents in self.contents.items():
             if replaces_marks and (before := destination.held.get(contents.version)):
