@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from tensorway.protos import values_pb2 as tensorway_dot_protos_dot_values__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensorway/protos/jobs.proto\x12\x0etensorway.jobs\x1a\x1dtensorway/protos/values.proto\"\xc3\x02\n\x07Request\x12*\n\x07inspect\x18\x01 \x01(\x0b\x32\x17.tensorway.jobs.InspectH\x00\x12%\n\x05\x63heck\x18\x02 \x01(\x0b\x32\x14.tensorway.jobs.SetsH\x00\x12&\n\x06\x63reate\x18\x03 \x01(\x0b\x32\x14.tensorway.jobs.SetsH\x00\x12%\n\x05stage\x18\x04 \x01(\x0b\x32\x14.tensorway.jobs.SetsH\x00\x12\"\n\x06\x63ommit\x18\x05 \x01(\x0b\x32\x10.tensorway.NamesH\x00\x12!\n\x05prune\x18\x06 \x01(\x0b\x32\x10.tensorway.NamesH\x00\x12\"\n\x06\x66inish\x18\x07 \x01(\x0b\x32\x10.tensorway.NamesH\x00\x12#\n\x07release\x18\x08 \x01(\x0b\x32\x10.tensorway.NamesH\x00\x42\x06\n\x04kind\"<\n\x07Inspect\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0f\n\x07tensors\x18\x02 \x01(\x08\x12\x12\n\ncompanions\x18\x03 \x01(\x08\"\x96\x01\n\x04Sets\x12!\n\x04sets\x18\x01 \x03(\x0b\x32\x13.tensorway.jobs.Set\x12\x38\n\ncompanions\x18\x02 \x03(\x0b\x32$.tensorway.jobs.Sets.CompanionsEntry\x1a\x31\n\x0f\x43ompanionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xbc\x01\n\x03Set\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nworld_size\x18\x02 \x01(\r\x12#\n\x05ranks\x18\x03 \x03(\x0b\x32\x14.tensorway.jobs.Rank\x12\x0e\n\x04load\x18\x04 \x01(\tH\x00\x12\x11\n\x07pattern\x18\x05 \x01(\x08H\x00\x12\x0c\n\x04save\x18\x06 \x01(\t\x12\x12\n\nsave_model\x18\x07 \x01(\t\x12\x0f\n\x07save_id\x18\x08 \x01(\t\x12\x0c\n\x04\x63\x61st\x18\t \x01(\rB\n\n\x08\x63ontents\"Y\n\x04Rank\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12%\n\x06layout\x18\x03 \x01(\x0b\x32\x15.tensorway.RankLayout\x12\x0c\n\x04uuid\x18\x04 \x01(\t\"\x88\x02\n\x05Reply\x12\x1f\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x10.tensorway.Error\x12%\n\x06stored\x18\x02 \x01(\x0b\x32\x15.tensorway.RankLayout\x12\x0f\n\x07save_id\x18\x03 \x01(\t\x12\x39\n\ncompanions\x18\x04 \x03(\x0b\x32%.tensorway.jobs.Reply.CompanionsEntry\x12\x0f\n\x07machine\x18\x05 \x01(\t\x12\x18\n\x10\x61vailable_memory\x18\x06 \x01(\x04\x12\r\n\x05names\x18\x07 \x03(\t\x1a\x31\n\x0f\x43ompanionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensorway/protos/jobs.proto\x12\x0etensorway.jobs\x1a\x1dtensorway/protos/values.proto\"\xd6\x02\n\x07Request\x12*\n\x07inspect\x18\x01 \x01(\x0b\x32\x17.tensorway.jobs.InspectH\x00\x12%\n\x05\x63heck\x18\x02 \x01(\x0b\x32\x14.tensorway.jobs.SetsH\x00\x12&\n\x06\x63reate\x18\x03 \x01(\x0b\x32\x14.tensorway.jobs.SetsH\x00\x12%\n\x05stage\x18\x04 \x01(\x0b\x32\x14.tensorway.jobs.SetsH\x00\x12\"\n\x06\x63ommit\x18\x05 \x01(\x0b\x32\x10.tensorway.NamesH\x00\x12!\n\x05prune\x18\x06 \x01(\x0b\x32\x10.tensorway.NamesH\x00\x12\"\n\x06\x66inish\x18\x07 \x01(\x0b\x32\x10.tensorway.NamesH\x00\x12#\n\x07release\x18\x08 \x01(\x0b\x32\x10.tensorway.NamesH\x00\x12\x11\n\x07resolve\x18\t \x01(\tH\x00\x42\x06\n\x04kind\"<\n\x07Inspect\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0f\n\x07tensors\x18\x02 \x01(\x08\x12\x12\n\ncompanions\x18\x03 \x01(\x08\"\x96\x01\n\x04Sets\x12!\n\x04sets\x18\x01 \x03(\x0b\x32\x13.tensorway.jobs.Set\x12\x38\n\ncompanions\x18\x02 \x03(\x0b\x32$.tensorway.jobs.Sets.CompanionsEntry\x1a\x31\n\x0f\x43ompanionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xbc\x01\n\x03Set\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nworld_size\x18\x02 \x01(\r\x12#\n\x05ranks\x18\x03 \x03(\x0b\x32\x14.tensorway.jobs.Rank\x12\x0e\n\x04load\x18\x04 \x01(\tH\x00\x12\x11\n\x07pattern\x18\x05 \x01(\x08H\x00\x12\x0c\n\x04save\x18\x06 \x01(\t\x12\x12\n\nsave_model\x18\x07 \x01(\t\x12\x0f\n\x07save_id\x18\x08 \x01(\t\x12\x0c\n\x04\x63\x61st\x18\t \x01(\rB\n\n\x08\x63ontents\"Y\n\x04Rank\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12%\n\x06layout\x18\x03 \x01(\x0b\x32\x15.tensorway.RankLayout\x12\x0c\n\x04uuid\x18\x04 \x01(\t\"\xae\x02\n\x05Reply\x12\x1f\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x10.tensorway.Error\x12%\n\x06stored\x18\x02 \x01(\x0b\x32\x15.tensorway.RankLayout\x12\x0f\n\x07save_id\x18\x03 \x01(\t\x12\x39\n\ncompanions\x18\x04 \x03(\x0b\x32%.tensorway.jobs.Reply.CompanionsEntry\x12\x0f\n\x07machine\x18\x05 \x01(\t\x12\x18\n\x10\x61vailable_memory\x18\x06 \x01(\x04\x12\r\n\x05names\x18\x07 \x03(\t\x12\x10\n\x08resolved\x18\x08 \x01(\t\x12\x12\n\nfrom_cache\x18\t \x01(\x08\x1a\x31\n\x0f\x43ompanionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,19 +27,19 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_REPLY_COMPANIONSENTRY']._options = None
   _globals['_REPLY_COMPANIONSENTRY']._serialized_options = b'8\001'
   _globals['_REQUEST']._serialized_start=79
-  _globals['_REQUEST']._serialized_end=402
-  _globals['_INSPECT']._serialized_start=404
-  _globals['_INSPECT']._serialized_end=464
-  _globals['_SETS']._serialized_start=467
-  _globals['_SETS']._serialized_end=617
-  _globals['_SETS_COMPANIONSENTRY']._serialized_start=568
-  _globals['_SETS_COMPANIONSENTRY']._serialized_end=617
-  _globals['_SET']._serialized_start=620
-  _globals['_SET']._serialized_end=808
-  _globals['_RANK']._serialized_start=810
-  _globals['_RANK']._serialized_end=899
-  _globals['_REPLY']._serialized_start=902
-  _globals['_REPLY']._serialized_end=1166
-  _globals['_REPLY_COMPANIONSENTRY']._serialized_start=568
-  _globals['_REPLY_COMPANIONSENTRY']._serialized_end=617
+  _globals['_REQUEST']._serialized_end=421
+  _globals['_INSPECT']._serialized_start=423
+  _globals['_INSPECT']._serialized_end=483
+  _globals['_SETS']._serialized_start=486
+  _globals['_SETS']._serialized_end=636
+  _globals['_SETS_COMPANIONSENTRY']._serialized_start=587
+  _globals['_SETS_COMPANIONSENTRY']._serialized_end=636
+  _globals['_SET']._serialized_start=639
+  _globals['_SET']._serialized_end=827
+  _globals['_RANK']._serialized_start=829
+  _globals['_RANK']._serialized_end=918
+  _globals['_REPLY']._serialized_start=921
+  _globals['_REPLY']._serialized_end=1223
+  _globals['_REPLY_COMPANIONSENTRY']._serialized_start=587
+  _globals['_REPLY_COMPANIONSENTRY']._serialized_end=636
 # @@protoc_insertion_point(module_scope)

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("inspect", "check", "create", "stage", "commit", "prune", "finish", "release")
+    __slots__ = ("inspect", "check", "create", "stage", "commit", "prune", "finish", "release", "resolve")
     INSPECT_FIELD_NUMBER: _ClassVar[int]
     CHECK_FIELD_NUMBER: _ClassVar[int]
     CREATE_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class Request(_message.Message):
     PRUNE_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    RESOLVE_FIELD_NUMBER: _ClassVar[int]
     inspect: Inspect
     check: Sets
     create: Sets
@@ -24,7 +25,8 @@ class Request(_message.Message):
     prune: _values_pb2.Names
     finish: _values_pb2.Names
     release: _values_pb2.Names
-    def __init__(self, inspect: _Optional[_Union[Inspect, _Mapping]] = ..., check: _Optional[_Union[Sets, _Mapping]] = ..., create: _Optional[_Union[Sets, _Mapping]] = ..., stage: _Optional[_Union[Sets, _Mapping]] = ..., commit: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., prune: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., finish: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., release: _Optional[_Union[_values_pb2.Names, _Mapping]] = ...) -> None: ...
+    resolve: str
+    def __init__(self, inspect: _Optional[_Union[Inspect, _Mapping]] = ..., check: _Optional[_Union[Sets, _Mapping]] = ..., create: _Optional[_Union[Sets, _Mapping]] = ..., stage: _Optional[_Union[Sets, _Mapping]] = ..., commit: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., prune: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., finish: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., release: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., resolve: _Optional[str] = ...) -> None: ...
 
 class Inspect(_message.Message):
     __slots__ = ("path", "tensors", "companions")
@@ -86,7 +88,7 @@ class Rank(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., device: _Optional[str] = ..., layout: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ..., uuid: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("error", "stored", "save_id", "companions", "machine", "available_memory", "names")
+    __slots__ = ("error", "stored", "save_id", "companions", "machine", "available_memory", "names", "resolved", "from_cache")
     class CompanionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +103,8 @@ class Reply(_message.Message):
     MACHINE_FIELD_NUMBER: _ClassVar[int]
     AVAILABLE_MEMORY_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
+    RESOLVED_FIELD_NUMBER: _ClassVar[int]
+    FROM_CACHE_FIELD_NUMBER: _ClassVar[int]
     error: _values_pb2.Error
     stored: _values_pb2.RankLayout
     save_id: str
@@ -108,4 +112,6 @@ class Reply(_message.Message):
     machine: str
     available_memory: int
     names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, error: _Optional[_Union[_values_pb2.Error, _Mapping]] = ..., stored: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ..., save_id: _Optional[str] = ..., companions: _Optional[_Mapping[str, bytes]] = ..., machine: _Optional[str] = ..., available_memory: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
+    resolved: str
+    from_cache: bool
+    def __init__(self, error: _Optional[_Union[_values_pb2.Error, _Mapping]] = ..., stored: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ..., save_id: _Optional[str] = ..., companions: _Optional[_Mapping[str, bytes]] = ..., machine: _Optional[str] = ..., available_memory: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ..., resolved: _Optional[str] = ..., from_cache: bool = ...) -> None: ...

@@ -19,6 +19,7 @@ from tensorway.client import Client, TensorSet, connect
 from tensorway.core.errors import InputError
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.layout import RankLayout
+from tensorway.formats.checkpoints import hub
 from tensorway.formats.checkpoints.checkpoint import Checkpoint
 from tensorway.formats.checkpoints.companions import read_companions
 from tensorway.formats.checkpoints.data_dir import DataDir
@@ -59,6 +60,9 @@ class JobSets:
 
     def answer(self, request: pb.Request) -> pb.Reply:
         match request.WhichOneof("kind"):
+            case "resolve":
+                resolved = hub.resolve(request.resolve)
+                return pb.Reply(resolved=resolved.path, from_cache=resolved.from_cache)
             case "inspect":
                 return self._inspect(request.inspect)
             case "check":
@@ -126,6 +130,8 @@ class JobSets:
             held.memories += pool.map(partial(self._load, self._client, spec), spec.ranks)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+        if spec.load:
+            self._inspected.pop(spec.load).check_unchanged()
         for rank, memory in zip(spec.ranks, held.memories, strict=True):
             handle = self._client.attach(
                 spec.name,
@@ -138,7 +144,6 @@ class JobSets:
             if spec.HasField("contents"):
                 with handle.write(version=1, timeout=_LOCK_SECONDS):
                     pass
-        self._inspected.pop(spec.load, None)
 
     def _load(self, client: Client, spec: pb.Set, rank: pb.Rank) -> JobMemory:
         layout = decode_rank_layout(rank.layout)

@@ -102,6 +102,17 @@ def test_a_file_replaced_after_planning(tmp_path):
         read(checkpoint, "w", Box.whole((4, 6)))
 
 
+def test_a_file_rewritten_with_the_same_shapes_during_a_load(tmp_path):
+    save_file({"w": W}, tmp_path / "m.safetensors")
+    os.utime(tmp_path / "m.safetensors", (0, 0))
+    checkpoint = Checkpoint(".", DataDir(tmp_path))
+    read(checkpoint, "w", Box((0, 0), (2, 6)))
+    checkpoint.check_unchanged()
+    save_file({"w": W + 1}, tmp_path / "m.safetensors")
+    with pytest.raises(TensorwayError, match=r"m\.safetensors changed while the job ran"):
+        checkpoint.check_unchanged()
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [

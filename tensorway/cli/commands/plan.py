@@ -38,13 +38,15 @@ def run(args: argparse.Namespace) -> int:
             options.coordinator_of(args, "--cluster CLUSTER")
             with options.connect(args) as control, JobCalls(control, args.timeout) as calls:
                 problem, report = plan_on_cluster(job, control, calls, args.wait)
-    view.warn(problem.warnings)
+    view.warn([*problem.warnings, *problem.revisions.warnings])
+    view.revisions(problem.revisions.resolved)
     if args.html:
         from tensorway.cli.views.plan_html import render_html
 
         _write_page(folder, name, render_html(report))
     if args.json:
-        print(json.dumps(report.json() | {"warnings": view.warnings}))
+        more = {"revisions": problem.revisions.resolved, "warnings": view.warnings}
+        print(json.dumps(report.json() | more))
     else:
         print_report(report, view.console)
     return 0

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     report |= dict.fromkeys(_KEYS_FROM_PLAN)
     report |= {"bytes": 0, "traffic": [], "destinations": [], "runs": [], "verified": None}
     view = JobView(args.json)
-    report["warnings"] = view.warnings
+    report |= {"revisions": {}, "warnings": view.warnings}
     job = job_options.job_of(args)
     _note_destinations(report, [spec.name for spec in job.destinations], done=())
     with _connect(args, view) as control, JobCalls(control, args.timeout) as calls:
@@ -94,7 +94,9 @@ def _run_job(
         check_saves_apart(problem.new_sets, one_disk=bool(args.local))
         execution = JobExecution(problem, control, calls)
         execution.check()
-    view.warn(problem.warnings)
+    view.warn([*problem.warnings, *problem.revisions.warnings])
+    view.revisions(problem.revisions.resolved)
+    report["revisions"] = problem.revisions.resolved
     planned = plan.json()
     report |= {key: planned[key] for key in _KEYS_FROM_PLAN}
     _show_routes(plan, view)

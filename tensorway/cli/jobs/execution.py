@@ -128,7 +128,7 @@ class JobExecution:
         if job_set.save_model:
             template.cast = model_dtype(self._problem.tensors, spec.dtype_rules) or 0
         if spec.load:
-            template.load = spec.load
+            template.load = self._problem.revisions.pinned(spec.load, job_set.nodes)
         elif spec.tensors:
             template.pattern = True
         return parts_by_node(self._problem.layouts[job_set.name], self._problem.topology, template)
@@ -170,7 +170,8 @@ class JobExecution:
                 return self._companions[other.name]
         source, spec = self._problem.source, job_set.spec
         node = (job_set if spec.config_from else source).nodes[0]
-        asked = pb.Inspect(path=spec.config_from or source.spec.load, companions=True)
+        path = self._problem.revisions.pinned(spec.config_from or source.spec.load, [node])
+        asked = pb.Inspect(path=path, companions=True)
         with spec.fields.get("config_from", spec.fields["save_model"]).locating_errors():
             return dict(self._calls.ask({node: pb.Request(inspect=asked)})[node].companions)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tensorway.cli.jobs.agent_calls import JobCalls
+from tensorway.cli.jobs.revisions import Revisions
 from tensorway.cli.views.plan_report import PlanReport, build_report
 from tensorway.core.cluster.declared import Cluster
 from tensorway.core.cluster.topology import Device, Topology
@@ -39,6 +40,7 @@ class JobProblem:
     destinations: list[JobSet]
     layouts: dict[str, SetLayout]
     hints: Hints
+    revisions: Revisions
     warnings: list[str]
 
     @property
@@ -60,13 +62,13 @@ class JobProblem:
 def plan_offline(job: Job, cluster: Cluster) -> tuple[JobProblem, PlanReport]:
     """Plans for a cluster file, with no daemon. The checkpoint is read from this machine."""
 
-    def inspect(source: JobSet) -> dict[str, RankLayout]:
-        return dict.fromkeys(source.nodes, Checkpoint(source.spec.load, DataDir()).stored())
+    def inspect(path: str, nodes: list[str]) -> dict[str, RankLayout]:
+        return dict.fromkeys(nodes, Checkpoint(path, DataDir()).stored())
 
     def describe(name: str) -> SetLayout:
         raise InputError(f"{name!r} has only a name, so only --coordinator knows its layout")
 
-    problem = _problem(job, _assume_devices(cluster, job), inspect, describe)
+    problem = _problem(job, _assume_devices(cluster, job), Revisions(None), inspect, describe)
     return problem, build_report(problem.topology, problem.copy)
 
 
@@ -75,9 +77,9 @@ def plan_on_cluster(
 ) -> tuple[JobProblem, PlanReport]:
     """Plans for a running cluster, after waiting up to `wait` seconds for the job's nodes."""
 
-    def inspect(source: JobSet) -> dict[str, RankLayout]:
-        request = pb.Request(inspect=pb.Inspect(path=source.spec.load, tensors=True))
-        replies = calls.ask(dict.fromkeys(source.nodes, request))
+    def inspect(path: str, nodes: list[str]) -> dict[str, RankLayout]:
+        request = pb.Request(inspect=pb.Inspect(path=path, tensors=True))
+        replies = calls.ask(dict.fromkeys(nodes, request))
         if len({reply.save_id for reply in replies.values()}) > 1:
             raise InputError("its nodes hold rank files of different saves")
         return {node: decode_rank_layout(reply.stored) for node, reply in replies.items()}
@@ -85,7 +87,7 @@ def plan_on_cluster(
     deadline = time.monotonic() + wait
     topology = _wait_until(control, deadline, lambda ready: _has_nodes_of(job, ready))
     warnings = _check_lost_nodes(job, control)
-    problem = _problem(job, topology, inspect, control.describe)
+    problem = _problem(job, topology, Revisions(calls), inspect, control.describe)
     problem.warnings.extend(warnings)
     while True:
         try:
@@ -104,7 +106,8 @@ def plan_on_cluster(
 def _problem(
     job: Job,
     topology: Topology,
-    inspect: Callable[[JobSet], dict[str, RankLayout]],
+    revisions: Revisions,
+    inspect: Callable[[str, list[str]], dict[str, RankLayout]],
     describe: Callable[[str], SetLayout],
 ) -> JobProblem:
     """Works out the layout of every set.
@@ -124,7 +127,7 @@ def _problem(
     tensors: Mapping[str, Holding] = source.spec.tensors
     if source.spec.load:
         with source.spec.fields["load"].locating_errors():
-            stored = inspect(source)
+            stored = inspect(revisions.pinned(source.spec.load, source.nodes), source.nodes)
         tensors = {name: held for files in stored.values() for name, held in files.items()}
     elif not source.devices:
         tensors = attached[source.name].tensors
@@ -133,7 +136,7 @@ def _problem(
         with source.spec.fields["load"].locating_errors():
             check_stored(layouts[source.name], stored)
     warnings = filter(None, (rounding_warning(tensors, x.dtype_rules) for x in job.destinations))
-    return JobProblem(topology, source, destinations, layouts, job.hints, list(warnings))
+    return JobProblem(topology, source, destinations, layouts, job.hints, revisions, list(warnings))
 
 
 def _check_hints(hints: Hints, topology: Topology) -> None:

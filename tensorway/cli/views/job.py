@@ -1,7 +1,7 @@
 """The status lines, spinners and progress bars of `submit`, `plan` and `probe`."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
@@ -29,6 +29,10 @@ class JobView:
 
     def line(self, label: str, text: str, style: str = "") -> None:
         self.console.print(Text.assemble((f"{label:<9} ", "bold"), (printable(text), style)))
+
+    def revisions(self, resolved: Mapping[str, str]) -> None:
+        for path, pinned in resolved.items():
+            self.line("Revision", f"{path} is {pinned}")
 
     @contextmanager
     def busy(self, doing: str) -> Iterator[None]:

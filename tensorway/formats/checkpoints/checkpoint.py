@@ -5,13 +5,11 @@ contradict each other are refused when the checkpoint is opened.
 """
 
 import json
-import mmap
 import threading
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from tensorway.core.errors import InputError, TensorwayError, listed
@@ -19,6 +17,7 @@ from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.layout import Holding, RankLayout
 from tensorway.formats.boxes import overlap, within
 from tensorway.formats.checkpoints.data_dir import DataDir
+from tensorway.formats.checkpoints.files import StoredFile, Strided
 from tensorway.formats.checkpoints.folders import Folder, locate, read_small
 from tensorway.formats.checkpoints.rank_files import RANK_FILE, parse_rank
 from tensorway.formats.checkpoints.safetensors import MAX_HEADER_BYTES, Header, read_header
@@ -27,13 +26,13 @@ MODEL_FILE = "model.safetensors"
 _INDEX = ".safetensors.index.json"
 
 
-class _MappedFile(NamedTuple):
+class _OpenFile(NamedTuple):
     header: Header
-    memory: mmap.mmap
+    file: StoredFile
 
 
 class Checkpoint:
-    """Reads only headers at first. A file is fetched and mapped when `read` first needs it."""
+    """Reads only headers at first. A file is fetched and opened when `read` first needs it."""
 
     def __init__(self, path: str, data_dir: DataDir) -> None:
         self.save_id = ""
@@ -41,8 +40,9 @@ class Checkpoint:
         self._tensors: dict[str, Holding] = {}
         self._file_of_box: dict[str, dict[Box, str]] = {}
         self._headers: dict[str, Header] = {}
-        self._files: dict[str, _MappedFile] = {}
-        self._mapping_lock = threading.Lock()
+        self._files: dict[str, _OpenFile] = {}
+        self._stamps: dict[str, str] = {}
+        self._opening_locks: dict[str, threading.Lock] = {}
         for file in [name] if name else _choose_files(self._folder.names(), path):
             if file.endswith(".json"):
                 for part, names in _read_index(self._folder, file).items():
@@ -68,15 +68,25 @@ class Checkpoint:
         """
         for stored_box, file_name in self._file_of_box[name].items():
             if common := overlap(stored_box, box):
-                with self._mapping_lock:
-                    file = self._mapped(file_name)
-                start = file.header.entries[name].start
-                stored = np.ndarray(stored_box.extent, out.dtype, file.memory, start)
-                out[within(common, box)] = stored[within(common, stored_box)]
+                with self._opening_locks.setdefault(file_name, threading.Lock()):
+                    header, file = self._opened(file_name)
+                place = Strided.row_major(
+                    header.entries[name].start, stored_box.extent, out.itemsize
+                )
+                first = tuple(span.start for span in within(common, stored_box))
+                # Without the ellipsis, indexing a scalar would give a copy.
+                file.read_array(place.moved(first), out[(*within(common, box), ...)])
+
+    def check_unchanged(self) -> None:
+        """Call it after the last `read`, which may have met a file while it was being written."""
+        for name, stamp in self._stamps.items():
+            if self._folder.stamp(name) != stamp:
+                raise self._changed(name)
 
     def _add_file(self, file: str, only: Collection[str] | None = None) -> None:
         """Notes the tensors of one file: all of them, or `only` those that an index lists."""
         label = self._folder.label(file)
+        self._stamps[file] = self._folder.stamp(file)
         header = self._folder.header(file)
         saved = parse_rank(header, label)
         if saved is None and RANK_FILE.fullmatch(file):
@@ -100,16 +110,18 @@ class Checkpoint:
                 raise InputError(f"{label} gives {name!r} another shape or dtype than other ranks")
             self._file_of_box.setdefault(name, {}).setdefault(holding.boxes[0], file)
 
-    def _mapped(self, name: str) -> _MappedFile:
+    def _opened(self, name: str) -> _OpenFile:
         if name not in self._files:
-            label = self._folder.label(name)
-            with self._folder.open(name) as file:
-                header = read_header(file, label)
-                if _without_offsets(header) != _without_offsets(self._headers[name]):
-                    raise TensorwayError(f"{label} changed while the job ran: submit it again")
-                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            self._files[name] = _MappedFile(header, memory)
+            file = self._folder.open(name)
+            header = read_header(file, self._folder.label(name))
+            if _without_offsets(header) != _without_offsets(self._headers[name]):
+                raise self._changed(name)
+            self._files[name] = _OpenFile(header, file)
         return self._files[name]
+
+    def _changed(self, name: str) -> TensorwayError:
+        label = self._folder.label(name)
+        return TensorwayError(f"{label} changed while the job ran: submit it again")
 
 
 def _choose_files(names: list[str], path: str) -> list[str]:

@@ -1,10 +1,11 @@
 """One interface to a checkpoint's folder, whether it is on this node or on a model hub."""
 
 import os
-from typing import BinaryIO, Protocol
+from typing import Protocol
 
 from tensorway.core.errors import InputError
 from tensorway.formats.checkpoints.data_dir import DataDir
+from tensorway.formats.checkpoints.files import DiskFile, StoredFile
 from tensorway.formats.checkpoints.hub import SCHEME, HubFolder
 from tensorway.formats.checkpoints.safetensors import Header, read_header
 
@@ -15,7 +16,10 @@ class Folder(Protocol):
 
     def names(self) -> list[str]: ...
 
-    def open(self, name: str) -> BinaryIO: ...
+    def open(self, name: str) -> StoredFile: ...
+
+    def stamp(self, name: str) -> str:
+        """Returns text that changes whenever the file is written or replaced."""
 
     def header(self, name: str) -> Header:
         """Reads a safetensors file's header, without fetching the rest of the file."""
@@ -32,12 +36,16 @@ class LocalFolder:
     def names(self) -> list[str]:
         return self._data_dir.names_in(self._path or ".")
 
-    def open(self, name: str) -> BinaryIO:
-        return self._data_dir.open_file(self.label(name))
+    def open(self, name: str) -> DiskFile:
+        return DiskFile(self._data_dir.open_file(self.label(name)), self.label(name))
+
+    def stamp(self, name: str) -> str:
+        with self._data_dir.open_file(self.label(name)) as file:
+            status = os.fstat(file.fileno())
+        return f"{status.st_size} {status.st_mtime_ns}"
 
     def header(self, name: str) -> Header:
-        with self.open(name) as file:
-            return read_header(file, self.label(name))
+        return read_header(self.open(name), self.label(name))
 
 
 def locate(path: str, data_dir: DataDir) -> tuple[Folder, str | None]:
@@ -53,8 +61,7 @@ def locate(path: str, data_dir: DataDir) -> tuple[Folder, str | None]:
 
 def read_small(folder: Folder, name: str, most: int) -> bytes:
     """Reads a whole file, and refuses one of more than `most` bytes."""
-    with folder.open(name) as file:
-        content = file.read(most + 1)
-    if len(content) > most:
+    file = folder.open(name)
+    if file.size > most:
         raise InputError(f"{folder.label(name)} is past the limit of {most:,} bytes")
-    return content
+    return file.read(0, file.size)

@@ -1,70 +1,92 @@
 """Reads hf://OWNER/MODEL[@REVISION][/PATH] through huggingface_hub and its cache.
 
-`folders.locate` creates a `HubFolder` for such a path. Only `open` downloads a whole file.
+A branch can move between two downloads, so a job first calls `resolve`, and then reads only the
+path that `resolve` returned, which names a commit. `folders.locate` creates a `HubFolder` for that
+path. Only `open` downloads a whole file.
 """
 
 import posixpath
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, NamedTuple
 
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.extras import import_extra
+from tensorway.formats.checkpoints.files import DiskFile
 from tensorway.formats.checkpoints.safetensors import Header, parse_entry, read_header
 
 SCHEME = "hf://"
-_LOCATION = re.compile(r"([\w.-]+(?:/[\w.-]+)?)(?:@([\w.-]+))?(?:/(.*))?", re.ASCII)
+_LISTING_SECONDS = 30
+
+
+class Resolved(NamedTuple):
+    path: str  # It names a commit.
+    from_cache: bool  # The hub could not be reached, so the revision may have moved on since.
+
+
+def resolve(path: str) -> Resolved:
+    """Replaces the path's revision with the commit that it stands for now."""
+    hub, uri = _library(), _parse(path)
+    # `resolve_revision` has no timeout, and does not say whether it reached the hub.
+    try:
+        with _translating_errors(path):
+            hub.model_info(uri.id, revision=uri.revision, timeout=_LISTING_SECONDS)
+        offline = False
+    except TensorwayError:
+        offline = True
+    with _translating_errors(path):
+        commit = hub.resolve_revision(uri.id, revision=uri.revision, local_files_only=offline)
+    pinned = replace(uri, revision=commit.resolved).to_uri()
+    # Agents of release 0.1.0 know only the form without the repository's type.
+    short = pinned.replace(f"{SCHEME}models/", SCHEME, 1)
+    return Resolved(short, offline and commit.resolved != uri.revision)
 
 
 class HubFolder:
     def __init__(self, repository: str, revision: str | None, folder: str) -> None:
-        self._hub = import_extra("huggingface_hub", "hf", SCHEME)
+        self._hub = _library()
         self._repository = repository
         self._revision = revision
         self._folder = folder
 
     @classmethod
     def locate(cls, path: str) -> tuple["HubFolder", str | None]:
-        match = _LOCATION.fullmatch(path.removeprefix(SCHEME))
-        if not match or ".." in path.split("/"):
-            raise InputError(f"{path!r} is not a model: write {SCHEME}OWNER/MODEL[@REVISION]")
-        inside = (match[3] or "").strip("/")
-        if inside.endswith((".safetensors", ".json")):
-            folder, name = posixpath.split(inside)
-            return cls(match[1], match[2], folder), name
-        return cls(match[1], match[2], inside), None
+        uri = _parse(path)
+        if uri.path_in_repo.endswith((".safetensors", ".json")):
+            folder, name = posixpath.split(uri.path_in_repo)
+            return cls(uri.id, uri.revision, folder), name
+        return cls(uri.id, uri.revision, uri.path_in_repo), None
 
     def label(self, name: str) -> str:
-        return posixpath.join(f"{SCHEME}{self._repository}", self._folder, name)
+        revision = f"@{self._revision}" if self._revision else ""
+        root = f"{SCHEME}{self._repository}{revision}"
+        return posixpath.join(root, self._folder, name).rstrip("/")
 
     def names(self) -> list[str]:
-        try:
-            with self._translating_errors(""):
-                info = self._hub.model_info(self._repository, revision=self._revision, timeout=30)
-            paths = [file.rfilename for file in info.siblings or ()]
-        except TensorwayError:
-            if not (paths := self._cached_paths()):
-                raise
-        split = map(posixpath.split, paths)
-        return sorted(name for folder, name in split if folder == self._folder)
+        start = self._path_in_repository("")
+        inside = (path.removeprefix(start) for path in self._paths if path.startswith(start))
+        return sorted({path.partition("/")[0] for path in inside})
 
-    def open(self, name: str) -> BinaryIO:
-        with self._translating_errors(name):
+    def open(self, name: str) -> DiskFile:
+        with _translating_errors(self.label(name)):
             path = self._hub.hf_hub_download(
                 self._repository, self._path_in_repository(name), revision=self._revision
             )
-            return open(path, "rb")
+            return DiskFile(Path(path).open("rb"), self.label(name))
+
+    def stamp(self, name: str) -> str:
+        """A commit's files never change."""
+        return ""
 
     def header(self, name: str) -> Header:
-        where = (self._repository, self._path_in_repository(name))
-        with self._translating_errors(name):
+        where, label = (self._repository, self._path_in_repository(name)), self.label(name)
+        with _translating_errors(label):
             cached = self._hub.try_to_load_from_cache(*where, revision=self._revision)
             if isinstance(cached, str):
-                with open(cached, "rb") as file:
-                    return read_header(file, self.label(name))
+                return read_header(DiskFile(Path(cached).open("rb"), label), label)
             remote = self._hub.parse_safetensors_file_metadata(*where, revision=self._revision)
             entries = {key: parse_entry(key, asdict(x), 0) for key, x in remote.tensors.items()}
             return Header(entries, dict(remote.metadata))
@@ -72,32 +94,58 @@ class HubFolder:
     def _path_in_repository(self, name: str) -> str:
         return posixpath.join(self._folder, name)
 
-    def _cached_paths(self) -> list[str]:
-        """Lists the files of an earlier download, for use when the hub cannot be reached."""
-        for name in ("model.safetensors", "model.safetensors.index.json", "config.json"):
-            with self._translating_errors(name):
-                cached = self._hub.try_to_load_from_cache(
-                    self._repository, self._path_in_repository(name), revision=self._revision
-                )
-            if isinstance(cached, str):
-                return [
-                    self._path_in_repository(file.name) for file in Path(cached).parent.iterdir()
-                ]
-        return []
-
-    @contextmanager
-    def _translating_errors(self, name: str) -> Iterator[None]:
+    @cached_property
+    def _paths(self) -> list[str]:
+        """Lists the repository's files, or those in the cache if the hub does not answer."""
+        where = {"repo_id": self._repository, "revision": self._revision}
         try:
-            yield
-        except TensorwayError:
-            raise
-        # The errors of huggingface_hub and of its HTTP client have no common base class.
-        except Exception as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            label = self.label(name).rstrip("/")
-            if status in (401, 403, 404):
-                raise InputError(
-                    f"{label} is not on the hub, or needs HF_TOKEN (HTTP {status})"
-                ) from None
-            kind = InputError if isinstance(error, ValueError) else TensorwayError
-            raise kind(f"cannot fetch {label}: {str(error).strip() or repr(error)}") from None
+            with _translating_errors(self.label("")):
+                info = self._hub.model_info(**where, timeout=_LISTING_SECONDS)
+            return [file.rfilename for file in info.siblings or ()]
+        except TensorwayError as error:
+            try:
+                # With no pattern allowed, it accepts a snapshot that holds only some of the files.
+                root = self._hub.snapshot_download(
+                    **where, local_files_only=True, allow_patterns=[]
+                )
+            except FileNotFoundError:
+                raise error from None
+            return [str(file.relative_to(root)) for file in Path(root).rglob("*")]
+
+
+def _library() -> Any:
+    hub = import_extra("huggingface_hub", "hf", SCHEME)
+    if not hasattr(hub, "resolve_revision"):
+        raise InputError(
+            f"{SCHEME} needs a later huggingface_hub than {hub.__version__}: "
+            "pip install 'tensorway[hf]'"
+        )
+    return hub
+
+
+def _parse(path: str) -> Any:
+    advice = f"{path!r} is not a model: write {SCHEME}OWNER/MODEL[@REVISION][/PATH]"
+    try:
+        uri = _library().parse_hf_uri(path)
+    except ValueError:
+        raise InputError(advice) from None
+    if uri.type != "model" or ".." in f"{uri.revision}/{uri.path_in_repo}".split("/"):
+        raise InputError(advice)
+    return uri
+
+
+@contextmanager
+def _translating_errors(label: str) -> Iterator[None]:
+    try:
+        yield
+    except TensorwayError:
+        raise
+    # The errors of huggingface_hub and of its HTTP client have no common base class.
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise InputError(
+                f"{label} is not on the hub, or needs HF_TOKEN (HTTP {status})"
+            ) from None
+        kind = InputError if isinstance(error, ValueError) else TensorwayError
+        raise kind(f"cannot fetch {label}: {str(error).strip() or repr(error)}") from None

@@ -5,15 +5,15 @@ into memory that we own, and it writes only from whole tensors on the host.
 """
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_DIMS, MAX_TENSORS, check_limit
 from tensorway.core.tensors.dtypes import DType
+from tensorway.formats.checkpoints.files import StoredFile
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSOR_BYTES = 1 << 50
@@ -61,10 +61,10 @@ class Header:
     metadata: dict[str, str]
 
 
-def read_header(file: BinaryIO, label: str) -> Header:
+def read_header(file: StoredFile, label: str) -> Header:
     """Reads and checks the header. The file is refused unless its tensors fill it exactly."""
-    size = os.fstat(file.fileno()).st_size
-    first = file.read(8)
+    size = file.size
+    first = file.read(0, 8)
     if first.startswith(b"version "):
         raise InputError(f"{label} is a Git LFS pointer, not the file itself: run `git lfs pull`")
     length = int.from_bytes(first, "little")
@@ -73,7 +73,7 @@ def read_header(file: BinaryIO, label: str) -> Header:
     if 8 + length > size:
         raise InputError(f"{label} is truncated: it ends inside its header")
     try:
-        described = json.loads(file.read(length).decode(), object_pairs_hook=_without_repeats)
+        described = json.loads(file.read(8, length).decode(), object_pairs_hook=_without_repeats)
         metadata = described.pop(_METADATA, None) or {}
         if not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError("its metadata is not all text")
