@@ -29,14 +29,16 @@ class Request(_message.Message):
     def __init__(self, inspect: _Optional[_Union[Inspect, _Mapping]] = ..., check: _Optional[_Union[Sets, _Mapping]] = ..., create: _Optional[_Union[Sets, _Mapping]] = ..., stage: _Optional[_Union[Sets, _Mapping]] = ..., commit: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., prune: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., finish: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., release: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., resolve: _Optional[str] = ...) -> None: ...
 
 class Inspect(_message.Message):
-    __slots__ = ("path", "tensors", "companions")
+    __slots__ = ("path", "tensors", "companions", "all_companions")
     PATH_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     COMPANIONS_FIELD_NUMBER: _ClassVar[int]
+    ALL_COMPANIONS_FIELD_NUMBER: _ClassVar[int]
     path: str
     tensors: bool
     companions: bool
-    def __init__(self, path: _Optional[str] = ..., tensors: bool = ..., companions: bool = ...) -> None: ...
+    all_companions: bool
+    def __init__(self, path: _Optional[str] = ..., tensors: bool = ..., companions: bool = ..., all_companions: bool = ...) -> None: ...
 
 class Sets(_message.Message):
     __slots__ = ("sets", "companions")
@@ -54,7 +56,7 @@ class Sets(_message.Message):
     def __init__(self, sets: _Optional[_Iterable[_Union[Set, _Mapping]]] = ..., companions: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Set(_message.Message):
-    __slots__ = ("name", "world_size", "ranks", "load", "pattern", "save", "save_model", "save_id", "cast")
+    __slots__ = ("name", "world_size", "ranks", "load", "pattern", "save", "save_model", "save_id", "cast", "weights_name", "companion_names")
     NAME_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +66,8 @@ class Set(_message.Message):
     SAVE_MODEL_FIELD_NUMBER: _ClassVar[int]
     SAVE_ID_FIELD_NUMBER: _ClassVar[int]
     CAST_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_NAME_FIELD_NUMBER: _ClassVar[int]
+    COMPANION_NAMES_FIELD_NUMBER: _ClassVar[int]
     name: str
     world_size: int
     ranks: _containers.RepeatedCompositeFieldContainer[Rank]
@@ -73,7 +77,9 @@ class Set(_message.Message):
     save_model: str
     save_id: str
     cast: int
-    def __init__(self, name: _Optional[str] = ..., world_size: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., load: _Optional[str] = ..., pattern: bool = ..., save: _Optional[str] = ..., save_model: _Optional[str] = ..., save_id: _Optional[str] = ..., cast: _Optional[int] = ...) -> None: ...
+    weights_name: str
+    companion_names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., world_size: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., load: _Optional[str] = ..., pattern: bool = ..., save: _Optional[str] = ..., save_model: _Optional[str] = ..., save_id: _Optional[str] = ..., cast: _Optional[int] = ..., weights_name: _Optional[str] = ..., companion_names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Rank(_message.Message):
     __slots__ = ("rank", "device", "layout", "uuid")
@@ -88,7 +94,7 @@ class Rank(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., device: _Optional[str] = ..., layout: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ..., uuid: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("error", "stored", "save_id", "companions", "machine", "available_memory", "names", "resolved", "from_cache")
+    __slots__ = ("error", "stored", "save_id", "companions", "weights_name", "left_out", "saves_all_companions", "machine", "available_memory", "names", "resolved", "from_cache")
     class CompanionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +106,9 @@ class Reply(_message.Message):
     STORED_FIELD_NUMBER: _ClassVar[int]
     SAVE_ID_FIELD_NUMBER: _ClassVar[int]
     COMPANIONS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_NAME_FIELD_NUMBER: _ClassVar[int]
+    LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    SAVES_ALL_COMPANIONS_FIELD_NUMBER: _ClassVar[int]
     MACHINE_FIELD_NUMBER: _ClassVar[int]
     AVAILABLE_MEMORY_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
@@ -109,9 +118,12 @@ class Reply(_message.Message):
     stored: _values_pb2.RankLayout
     save_id: str
     companions: _containers.ScalarMap[str, bytes]
+    weights_name: str
+    left_out: _containers.RepeatedScalarFieldContainer[str]
+    saves_all_companions: bool
     machine: str
     available_memory: int
     names: _containers.RepeatedScalarFieldContainer[str]
     resolved: str
     from_cache: bool
-    def __init__(self, error: _Optional[_Union[_values_pb2.Error, _Mapping]] = ..., stored: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ..., save_id: _Optional[str] = ..., companions: _Optional[_Mapping[str, bytes]] = ..., machine: _Optional[str] = ..., available_memory: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ..., resolved: _Optional[str] = ..., from_cache: bool = ...) -> None: ...
+    def __init__(self, error: _Optional[_Union[_values_pb2.Error, _Mapping]] = ..., stored: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ..., save_id: _Optional[str] = ..., companions: _Optional[_Mapping[str, bytes]] = ..., weights_name: _Optional[str] = ..., left_out: _Optional[_Iterable[str]] = ..., saves_all_companions: bool = ..., machine: _Optional[str] = ..., available_memory: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ..., resolved: _Optional[str] = ..., from_cache: bool = ...) -> None: ...

@@ -6,6 +6,7 @@ name until the job commits.
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -17,8 +18,8 @@ from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.layout import RankLayout
 from tensorway.formats.boxes import blocks, overlap, within
-from tensorway.formats.checkpoints.checkpoint import MODEL_FILE
-from tensorway.formats.checkpoints.companions import COMPANION, with_dtype
+from tensorway.formats.checkpoints import model_folder
+from tensorway.formats.checkpoints.companions import MODEL, with_config_updated
 from tensorway.formats.checkpoints.data_dir import DataDir
 from tensorway.formats.checkpoints.folders import LocalFolder
 from tensorway.formats.checkpoints.output import OutputFolder, check_output
@@ -28,7 +29,7 @@ from tensorway.formats.checkpoints.rank_files import (
     rank_header,
     save_id_of,
 )
-from tensorway.formats.checkpoints.safetensors import TensorEntry, encode_header
+from tensorway.formats.checkpoints.safetensors import TensorEntry
 from tensorway.nodeagent.jobs.rank_memory import BLOCK_BYTES, JobMemory, bits_dtype
 from tensorway.protos import jobs_pb2 as pb
 
@@ -40,7 +41,14 @@ def check_save(spec: pb.Set, layouts: Sequence[RankLayout], data_dir: DataDir) -
         check_output(spec.save, data_dir, names, sum(layout.nbytes for layout in layouts))
     if spec.save_model:
         size = sum(entry.nbytes for entry in _whole_entries(layouts[0]).values())
-        check_output(spec.save_model, data_dir, [MODEL_FILE, "config.json"], size)
+        weights_name = spec.weights_name or MODEL
+        names = [f"{weights_name}.safetensors{end}" for end in ("", ".index.json")]
+        check_output(spec.save_model, data_dir, [*names, *spec.companion_names], size)
+        # A command of release 0.1.0 sends no names, so only `write_model` can make this check.
+        if spec.companion_names:
+            model_folder.earlier_weights(
+                spec.save_model, data_dir, weights_name, spec.companion_names
+            )
 
 
 def write_ranks(output: OutputFolder, spec: pb.Set, memories: Sequence[JobMemory]) -> None:
@@ -55,17 +63,18 @@ def write_model(
     spec: pb.Set,
     memories: Sequence[JobMemory],
     companions: Mapping[str, bytes],
+    data_dir: DataDir,
 ) -> None:
-    """Writes all the weights to one file, so that an earlier model's are replaced atomically."""
-    if spec.cast:
-        companions = with_dtype(companions, DType(spec.cast))
-    for name, content in companions.items():
-        if not COMPANION.fullmatch(name):
-            raise InputError(f"{name!r} is not a config or tokenizer file")
-        output.write(name, [content])
-    header, order = encode_header(_whole_entries(memories[0].layout), {"format": "pt"})
-    values = (bits for name in order for bits in _gather(name, memories))
-    output.write(MODEL_FILE, chain([header], values))
+    name = spec.weights_name or MODEL
+    output.supersede(model_folder.earlier_weights(spec.save_model, data_dir, name, companions))
+    model_folder.write_model(
+        output,
+        name,
+        _whole_entries(memories[0].layout),
+        partial(_gather, memories=memories),
+        with_config_updated(companions, DType(spec.cast) if spec.cast else None),
+        spec.save_id,
+    )
 
 
 def prune_ranks(output: OutputFolder, spec: pb.Set, data_dir: DataDir) -> None:

@@ -21,8 +21,9 @@ from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.layout import RankLayout
 from tensorway.formats.checkpoints import hub
 from tensorway.formats.checkpoints.checkpoint import Checkpoint
-from tensorway.formats.checkpoints.companions import read_companions
+from tensorway.formats.checkpoints.companions import first_companions, read_companions
 from tensorway.formats.checkpoints.data_dir import DataDir
+from tensorway.formats.checkpoints.folders import locate
 from tensorway.formats.checkpoints.output import OutputFolder
 from tensorway.formats.pattern import fill_pattern
 from tensorway.nodeagent.jobs import saving
@@ -111,15 +112,28 @@ class JobSets:
             reply.stored.CopyFrom(encode_rank_layout(checkpoint.stored()))
             reply.save_id = checkpoint.save_id
         if asked.companions:
-            reply.companions.update(read_companions(asked.path, self._data_dir))
+            reply.MergeFrom(self._companions(asked))
         return reply
+
+    def _companions(self, asked: pb.Inspect) -> pb.Reply:
+        """Reads them from the folder that `asked` names, or from the one that holds its file."""
+        folder, file = locate(asked.path, self._data_dir)
+        source = self._inspected.get(asked.path)
+        loaded = source.first_file if source else file or ""
+        weights_name, files, left_out = read_companions(
+            folder, loaded, with_adapter=source is not None and file is None
+        )
+        if not asked.all_companions:
+            files = first_companions(weights_name, files)
+        return pb.Reply(weights_name=weights_name, companions=files, left_out=left_out)
 
     def _check(self, specs: Iterable[pb.Set]) -> pb.Reply:
         for spec in specs:
             layouts = [decode_rank_layout(rank.layout) for rank in spec.ranks]
             saving.check_save(spec, layouts, self._data_dir)
         machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return pb.Reply(machine=machine, available_memory=psutil.virtual_memory().available)
+        memory = psutil.virtual_memory().available
+        return pb.Reply(machine=machine, available_memory=memory, saves_all_companions=True)
 
     def _create(self, spec: pb.Set) -> None:
         if spec.name in self._held:
@@ -161,7 +175,9 @@ class JobSets:
                 saving.write_ranks(held.outputs[-1], held.spec, held.memories)
             if held.spec.save_model:
                 held.outputs.append(OutputFolder(held.spec.save_model, self._data_dir))
-                saving.write_model(held.outputs[-1], held.spec, held.memories, companions)
+                saving.write_model(
+                    held.outputs[-1], held.spec, held.memories, companions, self._data_dir
+                )
 
     def _release(self, names: set[str]) -> None:
         for name in names:

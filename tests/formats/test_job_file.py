@@ -90,6 +90,13 @@ def test_fan_out(resolve):
     ]
 
 
+@pytest.mark.parametrize("quote", "'\"")
+def test_a_no_break_space_is_kept_only_between_quotes(resolve, quote):
+    text = JOB.replace("name: dst", "name: é 😀").replace(": out", f": &to {quote}my out {quote}")
+    _, sets, _ = resolve(text.replace(" ", "\xa0"))
+    assert (sets[1].name, sets[1].save) == ("é 😀", "my\xa0out\xa0")
+
+
 def test_hints(resolve):
     job, *_ = resolve(JOB + "hints: {forbid_relays: a, max_paths: 2, chunk_size: 1MiB}")
     assert job.hints == Hints(forbid_relays=("a",), max_paths=2, chunk_size=1 << 20)

@@ -94,7 +94,7 @@ def _run_job(
         check_saves_apart(problem.new_sets, one_disk=bool(args.local))
         execution = JobExecution(problem, control, calls)
         execution.check()
-    view.warn([*problem.warnings, *problem.revisions.warnings])
+    view.warn([*problem.warnings, *problem.revisions.warnings, *execution.warnings])
     view.revisions(problem.revisions.resolved)
     report["revisions"] = problem.revisions.resolved
     planned = plan.json()

@@ -6,15 +6,17 @@
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from tensorway.cli.jobs.agent_calls import JobCalls, parts_by_node
 from tensorway.cli.jobs.problem import JobProblem
 from tensorway.client import CopyResult, Transfer
 from tensorway.client.control import CoordinatorSession
-from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
+from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError, listed
 from tensorway.core.units import format_size
+from tensorway.formats.checkpoints.companions import MODEL, first_companions
 from tensorway.formats.config.dtype_rules import model_dtype
+from tensorway.formats.config.job import SetSpec
 from tensorway.formats.config.job_sets import JobSet
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.values_pb2 import Names
@@ -27,10 +29,11 @@ class JobExecution:
 
     def __init__(self, problem: JobProblem, control: CoordinatorSession, calls: JobCalls) -> None:
         self.errors: dict[str, TensorwayError] = {}
+        self.warnings: list[str] = []
         self._problem = problem
         self._control = control
         self._calls = calls
-        self._companions: dict[str, dict[str, bytes]] = {}
+        self._companions: dict[str, Mapping[str, bytes]] = {}
         # Equal replicas may save to the same folder, so they must have the same save id.
         save_ids = {(each.spec, each.mesh): secrets.token_hex(8) for each in problem.new_sets}
         self._parts = {
@@ -52,12 +55,14 @@ class JobExecution:
                     f"a set named {each.name!r} is already attached: use it by its name alone, "
                     "or free it with `tensorway release`"
                 )
+        models = [each for each in self._problem.new_sets if each.save_model]
+        self._read_companions(models)
         requests = self._by_node(self._problem.new_sets)
         replies = self._calls.ask({node: pb.Request(check=sets) for node, sets in requests.items()})
         self._check_memory(replies)
-        for each in self._problem.new_sets:
-            if each.save_model:
-                self._companions[each.name] = self._read_companions(each)
+        for each in models:
+            if not replies[each.nodes[0]].saves_all_companions:
+                self._prepare_for_first_release(each)
 
     def load(self) -> None:
         """Creates the job's sets and fills the source. It raises only if a source node fails."""
@@ -164,16 +169,40 @@ class JobExecution:
                     f"of node {node!r}, which has {format_size(reply.available_memory)} available"
                 )
 
-    def _read_companions(self, job_set: JobSet) -> dict[str, bytes]:
-        for other in self._problem.new_sets:
-            if other.spec is job_set.spec and other.name in self._companions:
-                return self._companions[other.name]
-        source, spec = self._problem.source, job_set.spec
-        node = (job_set if spec.config_from else source).nodes[0]
-        path = self._problem.revisions.pinned(spec.config_from or source.spec.load, [node])
-        asked = pb.Inspect(path=path, companions=True)
+    def _read_companions(self, models: list[JobSet]) -> None:
+        read: dict[SetSpec, pb.Reply] = {}
+        for each in models:
+            spec, source = each.spec, self._problem.source
+            if spec not in read:
+                node = (each if spec.config_from else source).nodes[0]
+                read[spec] = self._ask_for_companions(spec, node)
+            reply = read[spec]
+            self._companions[each.name] = reply.companions
+            (part,) = self._parts[each.name].values()
+            part.weights_name = reply.weights_name or MODEL
+            part.companion_names.extend(reply.companions)
+
+    def _ask_for_companions(self, spec: SetSpec, node: str) -> pb.Reply:
+        path = spec.config_from or self._problem.source.spec.load
+        pinned = self._problem.revisions.pinned(path, [node])
+        asked = pb.Inspect(path=pinned, companions=True, all_companions=True)
         with spec.fields.get("config_from", spec.fields["save_model"]).locating_errors():
-            return dict(self._calls.ask({node: pb.Request(inspect=asked)})[node].companions)
+            reply = self._calls.ask({node: pb.Request(inspect=asked)})[node]
+        if reply.left_out:
+            self.warnings.append(f"save_model does not copy {listed(reply.left_out)} from {path}")
+        return reply
+
+    def _prepare_for_first_release(self, model: JobSet) -> None:
+        """Leaves out what the model's agent would refuse, and warns of what it will not do."""
+        ((node, part),) = self._parts[model.name].items()
+        files = self._companions[model.name]
+        with model.spec.fields["save_model"].locating_errors():
+            self._companions[model.name] = first_companions(part.weights_name, files)
+        left_out = sorted(files.keys() - self._companions[model.name].keys())
+        self.warnings.append(
+            f"node {node!r} runs release 0.1.0, which leaves an earlier model's files in "
+            f"{model.save_model}" + (f", and cannot save {listed(left_out)}" if left_out else "")
+        )
 
 
 def _wait_with_progress(

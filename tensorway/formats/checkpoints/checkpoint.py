@@ -22,7 +22,7 @@ from tensorway.formats.checkpoints.folders import Folder, locate, read_small
 from tensorway.formats.checkpoints.rank_files import RANK_FILE, parse_rank
 from tensorway.formats.checkpoints.safetensors import MAX_HEADER_BYTES, Header, read_header
 
-MODEL_FILE = "model.safetensors"
+_MODEL_FILE = "model.safetensors"
 _INDEX = ".safetensors.index.json"
 
 
@@ -43,7 +43,10 @@ class Checkpoint:
         self._files: dict[str, _OpenFile] = {}
         self._stamps: dict[str, str] = {}
         self._opening_locks: dict[str, threading.Lock] = {}
-        for file in [name] if name else _choose_files(self._folder.names(), path):
+        files = [name] if name else _choose_files(self._folder.names(), path)
+        # The file or index from which the load starts.
+        self.first_file = files[0]
+        for file in files:
             if file.endswith(".json"):
                 for part, names in _read_index(self._folder, file).items():
                     self._add_file(part, names)
@@ -75,7 +78,8 @@ class Checkpoint:
                 )
                 first = tuple(span.start for span in within(common, stored_box))
                 # Without the ellipsis, indexing a scalar would give a copy.
-                file.read_array(place.moved(first), out[(*within(common, box), ...)])
+                index: Any = (*within(common, box), ...)
+                file.read_array(place.moved(first), out[index])
 
     def check_unchanged(self) -> None:
         """Call it after the last `read`, which may have met a file while it was being written."""
@@ -132,7 +136,7 @@ def _choose_files(names: list[str], path: str) -> list[str]:
     files = [name for name in names if name.endswith(".safetensors") and name[0] != "."]
     ranks = [name for name in files if RANK_FILE.fullmatch(name)]
     indexes = [name for name in names if name.endswith(_INDEX) and name[0] != "."]
-    model = next((name for name in (MODEL_FILE, f"model{_INDEX}") if name in names), None)
+    model = next((name for name in (_MODEL_FILE, f"model{_INDEX}") if name in names), None)
     if ranks and model:
         raise InputError(f"{path} holds both {model} and rank files: name the file to load")
     if model or ranks:

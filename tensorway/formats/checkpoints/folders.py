@@ -14,7 +14,7 @@ class Folder(Protocol):
     def label(self, name: str) -> str:
         """Returns what error messages call this file."""
 
-    def names(self) -> list[str]: ...
+    def names(self, subfolder: str = "") -> list[str]: ...
 
     def open(self, name: str) -> StoredFile: ...
 
@@ -33,8 +33,8 @@ class LocalFolder:
     def label(self, name: str) -> str:
         return os.path.join(self._path, name)
 
-    def names(self) -> list[str]:
-        return self._data_dir.names_in(self._path or ".")
+    def names(self, subfolder: str = "") -> list[str]:
+        return self._data_dir.names_in(self.label(subfolder).rstrip("/") or self._path or ".")
 
     def open(self, name: str) -> DiskFile:
         return DiskFile(self._data_dir.open_file(self.label(name)), self.label(name))

@@ -65,8 +65,8 @@ class HubFolder:
         root = f"{SCHEME}{self._repository}{revision}"
         return posixpath.join(root, self._folder, name).rstrip("/")
 
-    def names(self) -> list[str]:
-        start = self._path_in_repository("")
+    def names(self, subfolder: str = "") -> list[str]:
+        start = posixpath.join(self._folder, subfolder, "")
         inside = (path.removeprefix(start) for path in self._paths if path.startswith(start))
         return sorted({path.partition("/")[0] for path in inside})
 

@@ -50,6 +50,9 @@ class OutputFolder:
 
     def __init__(self, path: str, data_dir: DataDir) -> None:
         self._path = path
+        self._data_dir = data_dir
+        self._subfolders: dict[str, OutputFolder] = {}
+        self._superseded: set[str] = set()
         self._unnamed_fds: dict[str, int] = {}
         self._hidden_names: dict[str, str] = {}
         real = data_dir.resolve(path)
@@ -62,31 +65,40 @@ class OutputFolder:
 
     def write(self, name: str, parts: Iterable[Any]) -> None:
         """Writes a file from `parts`, which are buffers of bytes, and syncs it to disk."""
+        subfolder, _, inside = name.rpartition("/")
+        if subfolder:
+            if subfolder not in self._subfolders:
+                path = os.path.join(self._path, subfolder)
+                self._subfolders[subfolder] = OutputFolder(path, self._data_dir)
+            self._subfolders[subfolder].write(inside, parts)
+            return
         with self._translating_errors(name), open(self._create(name), "wb") as file:
             for part in parts:
                 file.write(part)
             file.flush()
             os.fsync(file.fileno())
 
+    def supersede(self, names: Iterable[str]) -> None:
+        """Has `commit` remove these earlier files, except those that a new file replaces."""
+        self._superseded.update(names)
+
     def commit(self) -> None:
-        folder = self._folder
+        """Names the files: those in subfolders, then the others in the order of their writing."""
         # Giving a file a name can fail on a full disk, so every file gets a hidden name before any
         # earlier file is replaced.
-        for name, fd in self._unnamed_fds.items():
-            with self._translating_errors(name):
-                os.link(f"/proc/self/fd/{fd}", self._new_hidden_name(name), dst_dir_fd=folder)
-        for name, hidden in self._hidden_names.items():
-            with self._translating_errors(name):
-                os.replace(hidden, name, src_dir_fd=folder, dst_dir_fd=folder)
-        self._hidden_names.clear()
-        with contextlib.suppress(OSError):
-            os.fsync(folder)
+        outputs = (*self._subfolders.values(), self)
+        for output in outputs:
+            output._link_under_hidden_names()
+        for output in outputs:
+            output._replace_earlier_files()
 
     def remove(self, name: str) -> None:
         with self._translating_errors(name), contextlib.suppress(FileNotFoundError):
             os.unlink(name, dir_fd=self._folder)
 
     def close(self) -> None:
+        while self._subfolders:
+            self._subfolders.popitem()[1].close()
         for hidden in self._hidden_names.values():
             with contextlib.suppress(OSError):
                 os.unlink(hidden, dir_fd=self._folder)
@@ -95,6 +107,23 @@ class OutputFolder:
         for folder in self._created_folders:
             with contextlib.suppress(OSError):
                 folder.rmdir()
+
+    def _link_under_hidden_names(self) -> None:
+        for name, fd in self._unnamed_fds.items():
+            with self._translating_errors(name):
+                hidden = self._new_hidden_name(name)
+                os.link(f"/proc/self/fd/{fd}", hidden, dst_dir_fd=self._folder)
+
+    def _replace_earlier_files(self) -> None:
+        folder = self._folder
+        for name, hidden in self._hidden_names.items():
+            with self._translating_errors(name):
+                os.replace(hidden, name, src_dir_fd=folder, dst_dir_fd=folder)
+        for name in self._superseded - self._hidden_names.keys():
+            self.remove(name)
+        self._hidden_names.clear()
+        with contextlib.suppress(OSError):
+            os.fsync(folder)
 
     def _create(self, name: str) -> int:
         try:

@@ -5,6 +5,7 @@
 
 import difflib
 import re
+import string
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -68,7 +69,7 @@ class YamlValue:
             raise self._expected("text")
         if "\0" in content:
             raise self.error("text cannot hold a NUL character")
-        return content.strip()
+        return content.strip(string.whitespace)
 
     def parsed(self, parse: Callable[[str], T]) -> T:
         text = self.text()

@@ -38,7 +38,7 @@ def read_yaml(path: str | os.PathLike[str]) -> YamlValue:
     check_limit("MAX_YAML_BYTES", MAX_YAML_BYTES, len(raw), f"{file}: bytes")
     text = _indent_with_spaces(_decode(raw, file), file)
     try:
-        root = _ItemBuilder(yaml.parse(text, _LOADER), file).document()
+        root = _ItemBuilder(text, file).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         reason = _QUOTE_GLOBS if "alias" in (error.context or "") else error.problem
@@ -60,8 +60,9 @@ def _decode(raw: bytes, file: str) -> str:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{file}:{line}: this is not UTF-8 text: save it as UTF-8") from None
     # Text pasted from a web page may have no-break spaces and a Markdown code fence.
-    text = re.sub("\r\n?", "\n", text).replace("\xa0", " ")
-    return re.sub(r"(?m)^```(ya?ml)? *$", "", text)
+    text = re.sub("\r\n?", "\n", text)
+    text = re.sub(r"(?m)^[ \t\xa0]+", lambda indent: indent[0].replace("\xa0", " "), text)
+    return re.sub(r"(?m)^```(ya?ml)?[ \xa0]*$", "", text)
 
 
 def _indent_with_spaces(text: str, file: str) -> str:
@@ -93,8 +94,10 @@ class _ItemBuilder:
     built.
     """
 
-    def __init__(self, events: Iterator[yaml.Event], file: str) -> None:
-        self._events = events
+    def __init__(self, text: str, file: str) -> None:
+        self._text = text
+        # A no-break space counts as a space, except between quotes, where `_scalar` restores it.
+        self._events: Iterator[yaml.Event] = yaml.parse(text.replace("\xa0", " "), _LOADER)
         self._file = file
         self._anchors: dict[str, _Anchored] = {}
         self._values = 0
@@ -122,7 +125,8 @@ class _ItemBuilder:
             return self._anchors[event.anchor].item
         self._count(1)
         if isinstance(event, yaml.ScalarEvent):
-            item = YamlItem(event.value, line, null=not event.style and event.value in _NULLS)
+            null = not event.style and event.value in _NULLS
+            item = YamlItem(self._scalar(event), line, null)
         elif isinstance(event, yaml.SequenceStartEvent):
             item = YamlItem(self._children(depth), line)
         else:
@@ -130,6 +134,14 @@ class _ItemBuilder:
         if event.anchor:
             self._anchors[event.anchor] = _Anchored(item, self._values - before)
         return item
+
+    def _scalar(self, event: yaml.ScalarEvent) -> str:
+        assert event.start_mark is not None and event.end_mark is not None
+        written = self._text[event.start_mark.index : event.end_mark.index]
+        if event.style not in ("'", '"') or "\xa0" not in written:
+            return event.value
+        # An anchor or a tag may come before the opening quote.
+        return yaml.load(written[written.index(event.style) :], yaml.BaseLoader)
 
     def _children(self, depth: int) -> list[YamlItem]:
         children = []
