@@ -57,7 +57,7 @@ class BaseBackend(ABC, Generic[Memory, Prepared]):
     def unmap(self, memory_id: int) -> None:
         if (memory := self._memories.pop(memory_id, None)) is None:
             return
-        for loaded in self._plans.values():
+        for loaded in list(self._plans.values()):  # another thread may load a plan meanwhile
             for key in list(loaded.prepared):
                 if any(used == memory_id for _, used in key):
                     del loaded.prepared[key]

@@ -1,7 +1,7 @@
 """What a worker process asks of its backend.
 
-The worker's main thread makes every call. A backend reports the end of slow work through a
-callback, and once it has reported the end of a run, that run touches no memory again.
+A backend reports the end of slow work through a callback, and once it has reported the end of a
+run, that run touches no memory again.
 """
 
 import time
@@ -48,7 +48,10 @@ class BackendConfig:
 
 
 class Backend(Protocol):
-    """One thread calls these methods. It also answers the agent's pings, so none may take long."""
+    """The thread that calls these methods also answers the agent's pings, so none may take long.
+
+    The exceptions are `map` and `unmap`, which a second thread calls, one at a time.
+    """
 
     @property
     def port(self) -> int: ...
@@ -56,9 +59,9 @@ class Backend(Protocol):
     def map(
         self, memory_id: int, layout: RankLayout, memory: MemoryMap, fds: Sequence[int]
     ) -> None:
-        """Maps a rank's memory.
+        """Maps a rank's memory. On a GPU, the rank may be a source on one of the GPU's peers.
 
-        `fds` are its memfd segments in order, and the caller closes them.
+        `fds` are its segments' descriptors in order, and the caller closes them.
         """
 
     def unmap(self, memory_id: int) -> None:

@@ -13,7 +13,7 @@ from rigs import doubles
 from rigs.conformance.harness import Cluster
 from rigs.conformance.tensors import split
 from rigs.gpu.machines import on_doubles
-from rigs.gpu.platforms import GpuPlatform, RemoteBackend
+from rigs.gpu.platforms import DryPlatform, RemoteBackend
 from tensorway.core.cluster.registers import RegisterSet, registers_for
 from tensorway.core.plans.problem import CopyProblem, Hints
 from tensorway.core.tensors.dtypes import DType
@@ -34,13 +34,8 @@ CASES = {
 LIMITED_BY_SLOTS = ("NCCL, packed", "NCCL, through a relay")
 
 
-class DryPlatform(GpuPlatform):
+class WithAHost(DryPlatform):
     host_devices = frozenset({"d0"})
-
-    def memory(self, device, size):
-        memory = super().memory(device, size)
-        memory.write = lambda offset, data: None
-        return memory
 
 
 def work_so_far():
@@ -87,7 +82,7 @@ def measure(cluster, name, mib=None):
 
 
 def main() -> list[Result]:
-    platform = DryPlatform(on_doubles(dry=1))
+    platform = WithAHost(on_doubles(dry=1))
     cluster = Cluster(platform, RegisterSet.uniform(4, max(REGISTER_MIB) << 20))
     try:
         return [

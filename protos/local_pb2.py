@@ -17,7 +17,7 @@ from tensorway.protos import requests_pb2 as tensorway_dot_protos_dot_requests__
 from tensorway.protos import values_pb2 as tensorway_dot_protos_dot_values__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctensorway/protos/local.proto\x12\ttensorway\x1a\"tensorway/protos/coordinator.proto\x1a\x1ftensorway/protos/requests.proto\x1a\x1dtensorway/protos/values.proto\"\x9b\x01\n\tMemoryMap\x12.\n\x08segments\x18\x01 \x03(\x0b\x32\x1c.tensorway.MemoryMap.Segment\x12\x0f\n\x07segment\x18\x02 \x01(\x0c\x12\x0e\n\x06offset\x18\x03 \x01(\x0c\x12\x0f\n\x07strides\x18\x04 \x01(\x0c\x1a,\n\x07Segment\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x13\n\x0b\x63uda_handle\x18\x02 \x01(\x0c\"g\n\x06Memory\x12#\n\x05\x62\x61nks\x18\x01 \x03(\x0b\x32\x14.tensorway.MemoryMap\x12\'\n\toriginals\x18\x02 \x01(\x0b\x32\x14.tensorway.MemoryMap\x12\x0f\n\x07process\x18\x03 \x01(\x0c\"\xd5\x02\n\x07ToAgent\x12\n\n\x02id\x18\x01 \x01(\x04\x12%\n\x07request\x18\x02 \x01(\x0b\x32\x12.tensorway.RequestH\x00\x12#\n\x06\x61ttach\x18\x03 \x01(\x0b\x32\x11.tensorway.AttachH\x00\x12!\n\x05remap\x18\x04 \x01(\x0b\x32\x10.tensorway.RemapH\x00\x12\x1f\n\x04lock\x18\x05 \x01(\x0b\x32\x0f.tensorway.LockH\x00\x12#\n\x06unlock\x18\x06 \x01(\x0b\x32\x11.tensorway.UnlockH\x00\x12%\n\x07suspend\x18\x07 \x01(\x0b\x32\x12.tensorway.SuspendH\x00\x12\x10\n\x06\x64\x65tach\x18\x08 \x01(\x06H\x00\x12%\n\tfinalized\x18\t \x01(\x0b\x32\x10.tensorway.ReplyH\x00\x12\x0e\n\x04pong\x18\n \x01(\x08H\x00\x12\x11\n\x07\x61\x62\x61ndon\x18\x0b \x01(\x04H\x00\x42\x06\n\x04kind\"\x95\x01\n\x08ToClient\x12%\n\x07welcome\x18\x01 \x01(\x0b\x32\x12.tensorway.WelcomeH\x00\x12!\n\x05reply\x18\x02 \x01(\x0b\x32\x10.tensorway.ReplyH\x00\x12\'\n\x08\x66inalize\x18\x03 \x01(\x0b\x32\x13.tensorway.FinalizeH\x00\x12\x0e\n\x04ping\x18\x04 \x01(\x01H\x00\x42\x06\n\x04kind\"]\n\x07Welcome\x12\x1d\n\x04node\x18\x01 \x01(\x0b\x32\x0f.tensorway.Node\x12\x10\n\x08\x64\x65\x61\x64line\x18\x02 \x01(\x01\x12\x0f\n\x07release\x18\x03 \x01(\t\x12\x10\n\x08\x66\x65\x61tures\x18\x04 \x03(\t\"[\n\x06\x41ttach\x12\x1d\n\x04rank\x18\x01 \x01(\x0b\x32\x0f.tensorway.Rank\x12!\n\x06memory\x18\x02 \x01(\x0b\x32\x11.tensorway.Memory\x12\x0f\n\x07timeout\x18\x03 \x01(\x01\"T\n\x05Remap\x12\x12\n\nattachment\x18\x01 \x01(\x06\x12!\n\x06memory\x18\x02 \x01(\x0b\x32\x11.tensorway.Memory\x12\x14\n\x0ckeep_version\x18\x03 \x01(\x08\"I\n\x04Lock\x12\x12\n\nattachment\x18\x01 \x01(\x06\x12\x12\n\x05write\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0f\n\x07timeout\x18\x03 \x01(\x01\x42\x08\n\x06_write\"*\n\x06Unlock\x12\x12\n\nattachment\x18\x01 \x01(\x06\x12\x0c\n\x04lock\x18\x02 \x01(\x04\".\n\x07Suspend\x12\x12\n\nattachment\x18\x01 \x01(\x06\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\"\x82\x01\n\x08\x46inalize\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nattachment\x18\x02 \x01(\x06\x12!\n\x07tensors\x18\x03 \x01(\x0b\x32\x10.tensorway.Names\x12\x0c\n\x04pull\x18\x04 \x01(\x04\x12%\n\x0boverlapping\x18\x05 \x01(\x0b\x32\x10.tensorway.Namesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctensorway/protos/local.proto\x12\ttensorway\x1a\"tensorway/protos/coordinator.proto\x1a\x1ftensorway/protos/requests.proto\x1a\x1dtensorway/protos/values.proto\"\xc3\x01\n\tMemoryMap\x12.\n\x08segments\x18\x01 \x03(\x0b\x32\x1c.tensorway.MemoryMap.Segment\x12\x0f\n\x07segment\x18\x02 \x01(\x0c\x12\x0e\n\x06offset\x18\x03 \x01(\x0c\x12\x0f\n\x07strides\x18\x04 \x01(\x0c\x1aT\n\x07Segment\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x13\n\x0b\x63uda_handle\x18\x02 \x01(\x0c\x12\x11\n\tvmm_sizes\x18\x03 \x03(\x04\x12\x13\n\x0bvmm_address\x18\x04 \x01(\x04\"g\n\x06Memory\x12#\n\x05\x62\x61nks\x18\x01 \x03(\x0b\x32\x14.tensorway.MemoryMap\x12\'\n\toriginals\x18\x02 \x01(\x0b\x32\x14.tensorway.MemoryMap\x12\x0f\n\x07process\x18\x03 \x01(\x0c\"\xfc\x02\n\x07ToAgent\x12\n\n\x02id\x18\x01 \x01(\x04\x12%\n\x07request\x18\x02 \x01(\x0b\x32\x12.tensorway.RequestH\x00\x12#\n\x06\x61ttach\x18\x03 \x01(\x0b\x32\x11.tensorway.AttachH\x00\x12!\n\x05remap\x18\x04 \x01(\x0b\x32\x10.tensorway.RemapH\x00\x12\x1f\n\x04lock\x18\x05 \x01(\x0b\x32\x0f.tensorway.LockH\x00\x12#\n\x06unlock\x18\x06 \x01(\x0b\x32\x11.tensorway.UnlockH\x00\x12%\n\x07suspend\x18\x07 \x01(\x0b\x32\x12.tensorway.SuspendH\x00\x12\x10\n\x06\x64\x65tach\x18\x08 \x01(\x06H\x00\x12%\n\tfinalized\x18\t \x01(\x0b\x32\x10.tensorway.ReplyH\x00\x12\x0e\n\x04pong\x18\n \x01(\x08H\x00\x12\x11\n\x07\x61\x62\x61ndon\x18\x0b \x01(\x04H\x00\x12%\n\x07handles\x18\x10 \x01(\x0b\x32\x12.tensorway.HandlesH\x00\x42\x06\n\x04kind\"\x95\x01\n\x08ToClient\x12%\n\x07welcome\x18\x01 \x01(\x0b\x32\x12.tensorway.WelcomeH\x00\x12!\n\x05reply\x18\x02 \x01(\x0b\x32\x10.tensorway.ReplyH\x00\x12\'\n\x08\x66inalize\x18\x03 \x01(\x0b\x32\x13.tensorway.FinalizeH\x00\x12\x0e\n\x04ping\x18\x04 \x01(\x01H\x00\x42\x06\n\x04kind\"]\n\x07Welcome\x12\x1d\n\x04node\x18\x01 \x01(\x0b\x32\x0f.tensorway.Node\x12\x10\n\x08\x64\x65\x61\x64line\x18\x02 \x01(\x01\x12\x0f\n\x07release\x18\x03 \x01(\t\x12\x10\n\x08\x66\x65\x61tures\x18\x04 \x03(\t\"[\n\x06\x41ttach\x12\x1d\n\x04rank\x18\x01 \x01(\x0b\x32\x0f.tensorway.Rank\x12!\n\x06memory\x18\x02 \x01(\x0b\x32\x11.tensorway.Memory\x12\x0f\n\x07timeout\x18\x03 \x01(\x01\"5\n\x07Handles\x12\x12\n\nattachment\x18\x01 \x01(\x06\x12\x16\n\x0e\x61lready_passed\x18\x02 \x01(\r\"T\n\x05Remap\x12\x12\n\nattachment\x18\x01 \x01(\x06\x12!\n\x06memory\x18\x02 \x01(\x0b\x32\x11.tensorway.Memory\x12\x14\n\x0ckeep_version\x18\x03 \x01(\x08\"I\n\x04Lock\x12\x12\n\nattachment\x18\x01 \x01(\x06\x12\x12\n\x05write\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0f\n\x07timeout\x18\x03 \x01(\x01\x42\x08\n\x06_write\"*\n\x06Unlock\x12\x12\n\nattachment\x18\x01 \x01(\x06\x12\x0c\n\x04lock\x18\x02 \x01(\x04\".\n\x07Suspend\x12\x12\n\nattachment\x18\x01 \x01(\x06\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\"\x82\x01\n\x08\x46inalize\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nattachment\x18\x02 \x01(\x06\x12!\n\x07tensors\x18\x03 \x01(\x0b\x32\x10.tensorway.Names\x12\x0c\n\x04pull\x18\x04 \x01(\x04\x12%\n\x0boverlapping\x18\x05 \x01(\x0b\x32\x10.tensorway.Namesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,27 +25,29 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorway.protos.local_pb2'
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_MEMORYMAP']._serialized_start=144
-  _globals['_MEMORYMAP']._serialized_end=299
+  _globals['_MEMORYMAP']._serialized_end=339
   _globals['_MEMORYMAP_SEGMENT']._serialized_start=255
-  _globals['_MEMORYMAP_SEGMENT']._serialized_end=299
-  _globals['_MEMORY']._serialized_start=301
-  _globals['_MEMORY']._serialized_end=404
-  _globals['_TOAGENT']._serialized_start=407
-  _globals['_TOAGENT']._serialized_end=748
-  _globals['_TOCLIENT']._serialized_start=751
-  _globals['_TOCLIENT']._serialized_end=900
-  _globals['_WELCOME']._serialized_start=902
-  _globals['_WELCOME']._serialized_end=995
-  _globals['_ATTACH']._serialized_start=997
-  _globals['_ATTACH']._serialized_end=1088
-  _globals['_REMAP']._serialized_start=1090
-  _globals['_REMAP']._serialized_end=1174
-  _globals['_LOCK']._serialized_start=1176
-  _globals['_LOCK']._serialized_end=1249
-  _globals['_UNLOCK']._serialized_start=1251
-  _globals['_UNLOCK']._serialized_end=1293
-  _globals['_SUSPEND']._serialized_start=1295
-  _globals['_SUSPEND']._serialized_end=1341
-  _globals['_FINALIZE']._serialized_start=1344
-  _globals['_FINALIZE']._serialized_end=1474
+  _globals['_MEMORYMAP_SEGMENT']._serialized_end=339
+  _globals['_MEMORY']._serialized_start=341
+  _globals['_MEMORY']._serialized_end=444
+  _globals['_TOAGENT']._serialized_start=447
+  _globals['_TOAGENT']._serialized_end=827
+  _globals['_TOCLIENT']._serialized_start=830
+  _globals['_TOCLIENT']._serialized_end=979
+  _globals['_WELCOME']._serialized_start=981
+  _globals['_WELCOME']._serialized_end=1074
+  _globals['_ATTACH']._serialized_start=1076
+  _globals['_ATTACH']._serialized_end=1167
+  _globals['_HANDLES']._serialized_start=1169
+  _globals['_HANDLES']._serialized_end=1222
+  _globals['_REMAP']._serialized_start=1224
+  _globals['_REMAP']._serialized_end=1308
+  _globals['_LOCK']._serialized_start=1310
+  _globals['_LOCK']._serialized_end=1383
+  _globals['_UNLOCK']._serialized_start=1385
+  _globals['_UNLOCK']._serialized_end=1427
+  _globals['_SUSPEND']._serialized_start=1429
+  _globals['_SUSPEND']._serialized_end=1475
+  _globals['_FINALIZE']._serialized_start=1478
+  _globals['_FINALIZE']._serialized_end=1608
 # @@protoc_insertion_point(module_scope)

@@ -11,12 +11,16 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class MemoryMap(_message.Message):
     __slots__ = ("segments", "segment", "offset", "strides")
     class Segment(_message.Message):
-        __slots__ = ("size", "cuda_handle")
+        __slots__ = ("size", "cuda_handle", "vmm_sizes", "vmm_address")
         SIZE_FIELD_NUMBER: _ClassVar[int]
         CUDA_HANDLE_FIELD_NUMBER: _ClassVar[int]
+        VMM_SIZES_FIELD_NUMBER: _ClassVar[int]
+        VMM_ADDRESS_FIELD_NUMBER: _ClassVar[int]
         size: int
         cuda_handle: bytes
-        def __init__(self, size: _Optional[int] = ..., cuda_handle: _Optional[bytes] = ...) -> None: ...
+        vmm_sizes: _containers.RepeatedScalarFieldContainer[int]
+        vmm_address: int
+        def __init__(self, size: _Optional[int] = ..., cuda_handle: _Optional[bytes] = ..., vmm_sizes: _Optional[_Iterable[int]] = ..., vmm_address: _Optional[int] = ...) -> None: ...
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
@@ -38,7 +42,7 @@ class Memory(_message.Message):
     def __init__(self, banks: _Optional[_Iterable[_Union[MemoryMap, _Mapping]]] = ..., originals: _Optional[_Union[MemoryMap, _Mapping]] = ..., process: _Optional[bytes] = ...) -> None: ...
 
 class ToAgent(_message.Message):
-    __slots__ = ("id", "request", "attach", "remap", "lock", "unlock", "suspend", "detach", "finalized", "pong", "abandon")
+    __slots__ = ("id", "request", "attach", "remap", "lock", "unlock", "suspend", "detach", "finalized", "pong", "abandon", "handles")
     ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +54,7 @@ class ToAgent(_message.Message):
     FINALIZED_FIELD_NUMBER: _ClassVar[int]
     PONG_FIELD_NUMBER: _ClassVar[int]
     ABANDON_FIELD_NUMBER: _ClassVar[int]
+    HANDLES_FIELD_NUMBER: _ClassVar[int]
     id: int
     request: _requests_pb2.Request
     attach: Attach
@@ -61,7 +66,8 @@ class ToAgent(_message.Message):
     finalized: _requests_pb2.Reply
     pong: bool
     abandon: int
-    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[_requests_pb2.Request, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., remap: _Optional[_Union[Remap, _Mapping]] = ..., lock: _Optional[_Union[Lock, _Mapping]] = ..., unlock: _Optional[_Union[Unlock, _Mapping]] = ..., suspend: _Optional[_Union[Suspend, _Mapping]] = ..., detach: _Optional[int] = ..., finalized: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., pong: bool = ..., abandon: _Optional[int] = ...) -> None: ...
+    handles: Handles
+    def __init__(self, id: _Optional[int] = ..., request: _Optional[_Union[_requests_pb2.Request, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., remap: _Optional[_Union[Remap, _Mapping]] = ..., lock: _Optional[_Union[Lock, _Mapping]] = ..., unlock: _Optional[_Union[Unlock, _Mapping]] = ..., suspend: _Optional[_Union[Suspend, _Mapping]] = ..., detach: _Optional[int] = ..., finalized: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., pong: bool = ..., abandon: _Optional[int] = ..., handles: _Optional[_Union[Handles, _Mapping]] = ...) -> None: ...
 
 class ToClient(_message.Message):
     __slots__ = ("welcome", "reply", "finalize", "ping")
@@ -96,6 +102,14 @@ class Attach(_message.Message):
     memory: Memory
     timeout: float
     def __init__(self, rank: _Optional[_Union[_coordinator_pb2.Rank, _Mapping]] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., timeout: _Optional[float] = ...) -> None: ...
+
+class Handles(_message.Message):
+    __slots__ = ("attachment", "already_passed")
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    ALREADY_PASSED_FIELD_NUMBER: _ClassVar[int]
+    attachment: int
+    already_passed: int
+    def __init__(self, attachment: _Optional[int] = ..., already_passed: _Optional[int] = ...) -> None: ...
 
 class Remap(_message.Message):
     __slots__ = ("attachment", "memory", "keep_version")

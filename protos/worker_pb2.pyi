@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ToWorker(_message.Message):
-    __slots__ = ("id", "lease_until", "setup", "map", "unmap", "load", "unload", "start", "abort", "checksum", "ping", "record")
+    __slots__ = ("id", "lease_until", "setup", "map", "unmap", "load", "unload", "start", "abort", "checksum", "ping", "record", "descriptors")
     class Setup(_message.Message):
         __slots__ = ("node", "devices", "listen_hosts", "link_timeout", "token")
         NODE_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +74,7 @@ class ToWorker(_message.Message):
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTORS_FIELD_NUMBER: _ClassVar[int]
     id: int
     lease_until: float
     setup: ToWorker.Setup
@@ -86,7 +87,8 @@ class ToWorker(_message.Message):
     checksum: ToWorker.Checksum
     ping: bool
     record: bool
-    def __init__(self, id: _Optional[int] = ..., lease_until: _Optional[float] = ..., setup: _Optional[_Union[ToWorker.Setup, _Mapping]] = ..., map: _Optional[_Union[ToWorker.Map, _Mapping]] = ..., unmap: _Optional[int] = ..., load: _Optional[_Union[ToWorker.Load, _Mapping]] = ..., unload: _Optional[bytes] = ..., start: _Optional[_Union[ToWorker.Start, _Mapping]] = ..., abort: _Optional[int] = ..., checksum: _Optional[_Union[ToWorker.Checksum, _Mapping]] = ..., ping: bool = ..., record: bool = ...) -> None: ...
+    descriptors: int
+    def __init__(self, id: _Optional[int] = ..., lease_until: _Optional[float] = ..., setup: _Optional[_Union[ToWorker.Setup, _Mapping]] = ..., map: _Optional[_Union[ToWorker.Map, _Mapping]] = ..., unmap: _Optional[int] = ..., load: _Optional[_Union[ToWorker.Load, _Mapping]] = ..., unload: _Optional[bytes] = ..., start: _Optional[_Union[ToWorker.Start, _Mapping]] = ..., abort: _Optional[int] = ..., checksum: _Optional[_Union[ToWorker.Checksum, _Mapping]] = ..., ping: bool = ..., record: bool = ..., descriptors: _Optional[int] = ...) -> None: ...
 
 class FromWorker(_message.Message):
     __slots__ = ("answer", "finished", "pong")

@@ -7,13 +7,14 @@ builds tables and checksums on background threads, and hands each run to the eng
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from tensorway.backends.base import CLOSE_SECONDS, BaseBackend
 from tensorway.backends.gpu.assembly import PreparedProgram
 from tensorway.backends.gpu.device.checksums import checksum_regions
 from tensorway.backends.gpu.device.gpu import CudaDevice
-from tensorway.backends.gpu.device.mappings import IpcMappings
+from tensorway.backends.gpu.device.mappings import GpuMappings
 from tensorway.backends.gpu.device.tables import build_tables
 from tensorway.backends.gpu.engine import GpuEngine
 from tensorway.backends.gpu.nccl.communicator import load_nccl
@@ -23,6 +24,8 @@ from tensorway.backends.interface import BackendConfig
 from tensorway.backends.kernel.build import MappedRank
 from tensorway.backends.transport import DataTransport
 from tensorway.core.cluster.topology import DeviceId
+from tensorway.core.plans.peer_reads import with_peer_sources
+from tensorway.core.plans.program import NodePlan
 from tensorway.core.plans.run import Run, RunResult
 from tensorway.core.tensors.layout import RankLayout
 from tensorway.core.tensors.memory_map import MemoryMap
@@ -38,7 +41,7 @@ class GpuBackend(BaseBackend[MappedRank, PreparedProgram]):
         load_nccl()
         self._engine = GpuEngine(self._gpu, self._device, config, transport)
         super().__init__(transport, self._engine.context.threads)
-        self._mappings = IpcMappings()
+        self._mappings = GpuMappings(device.uuid)
         self._checksumming = threading.Lock()
         self._unmapping = threading.Lock()
 
@@ -47,7 +50,16 @@ class GpuBackend(BaseBackend[MappedRank, PreparedProgram]):
     ) -> None:
         self.unmap(memory_id)
         self._gpu.bind()
-        self._memories[memory_id] = self._mappings.map(layout, memory)
+        self._memories[memory_id] = self._mappings.map(layout, memory, fds)
+
+    def load(self, plan_id: bytes, plan: NodePlan) -> None:
+        """Keeps only this GPU's program, and none if it has no steps, as when peers read it."""
+        own = tuple(
+            with_peer_sources(plan, number)
+            for number, program in enumerate(plan.programs)
+            if program.device == self._device and len(program.steps)
+        )
+        super().load(plan_id, replace(plan, programs=own))
 
     def start(self, run: Run, done: Callable[[RunResult], None]) -> None:
         state = RunState(self._gpu, self._device, run, self._lease)
@@ -63,11 +75,10 @@ class GpuBackend(BaseBackend[MappedRank, PreparedProgram]):
     ) -> None:
         """Gives `ready` this GPU's program with its tables, or None if the plan has none for it."""
         loaded = self._plan(run.plan_id)
-        programs = loaded.plan.programs
-        number = next((n for n, each in enumerate(programs) if each.device == self._device), None)
-        if number is None:
+        if not loaded.plan.programs:
             return ready(None)
-        bound = [(each.set_name, each.rank) for each in programs[number].bindings]
+        (program,) = loaded.plan.programs
+        bound = [(each.set_name, each.rank) for each in program.bindings]
         key = frozenset((rank, run.memories[rank]) for rank in bound)
         if key in loaded.prepared:
             return ready(loaded.prepared[key])
@@ -75,8 +86,8 @@ class GpuBackend(BaseBackend[MappedRank, PreparedProgram]):
 
         def build() -> PreparedProgram:
             self._gpu.bind()
-            tables = build_tables(self._gpu, loaded.plan, number, ranks, run)
-            return loaded.prepared.setdefault(key, PreparedProgram(programs[number], tables))
+            tables = build_tables(self._gpu, loaded.plan, ranks, run)
+            return loaded.prepared.setdefault(key, PreparedProgram(program, tables))
 
         return self._in_background(build, ready)
 

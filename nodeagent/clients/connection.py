@@ -19,6 +19,7 @@ from tensorway.core.limits import MAX_PENDING_REQUESTS, check_limit
 from tensorway.nodeagent.aio.background import BackgroundTasks
 from tensorway.nodeagent.aio.frames import FramedSocket
 from tensorway.nodeagent.clients.forwarding import RequestForwarder
+from tensorway.nodeagent.clients.handles import PassedHandles
 from tensorway.nodeagent.clients.liveness import Liveness
 from tensorway.nodeagent.coordinator_link import CoordinatorLink
 from tensorway.nodeagent.ranks.rank import Rank
@@ -61,6 +62,7 @@ class ClientConnection:
         self._on_close = on_close
         self._liveness = Liveness(pid, link.deadlines)
         self._own: dict[int, Rank] = {}
+        self._handles = PassedHandles()
         self._evicted: dict[int, str] = {}
         self._locking: dict[int, asyncio.Task[None]] = {}
         self._attaching: dict[int, asyncio.Task[None]] = {}
@@ -126,10 +128,13 @@ class ClientConnection:
                 pass
             case "finalized":
                 self._finalized(message.finalized)
+            case "handles":
+                self._handles.add(message.handles, fds)
+                self._reply(Reply(id=message.id))
             case _:
                 pending = len(self._background.tasks)
                 check_limit("MAX_PENDING_REQUESTS", MAX_PENDING_REQUESTS, pending, "requests")
-                taken = fds.copy()
+                taken = self._handles.take(message) + fds
                 fds.clear()
                 task = self._background.run(self._answer(message, taken))
                 task.add_done_callback(lambda _: close_all(taken))
@@ -245,6 +250,7 @@ class ClientConnection:
 
     async def _closed(self) -> None:
         self._finalizing.fail_all("its process died")
+        self._handles.close()
         # An attach that was under way may add a rank during the first pass, so make two.
         for _ in range(2):
             own, self._own = self._own, {}

@@ -8,7 +8,7 @@ Before a copy, `find_overlap` checks that no destination shares bytes with a sou
 import itertools
 import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
@@ -18,7 +18,9 @@ from tensorway.core.tensors.layout import RankLayout
 from tensorway.core.tensors.memory_map import MemoryMap, shard_extents, tensor_of_shard
 from tensorway.memory.memfd import check_descriptor
 from tensorway.protos import local_pb2 as pb
+from tensorway.protos import values_pb2
 from tensorway.protos.convert.runs import decode_memory_map
+from tensorway.protos.worker_pb2 import ToWorker
 
 _ids = itertools.count(1)
 # The `max_work` of `np.shares_memory`. Views that are harder to tell apart count as overlapping.
@@ -42,15 +44,19 @@ class ClientMemory:
     fds: list[int]
     footprints: list[_Footprint]
 
+    def map_command(self, layout: values_pb2.RankLayout) -> ToWorker.Map:
+        return ToWorker.Map(memory=self.id, layout=layout, map=self.message)
+
 
 def accept_memory(
     message: pb.Memory, fds: list[int], layout: RankLayout, gpu: bool
 ) -> list[ClientMemory]:
     """Checks the memory, and returns one entry for each buffer. The caller still owns `fds`."""
-    segments = [segment for buffer in message.banks for segment in buffer.segments]
-    if any(bool(segment.cuda_handle) != gpu for segment in segments):
+    maps = [decode_memory_map(buffer) for buffer in message.banks]
+    segments = [segment for described in maps for segment in described.segments]
+    if any(segment.on_gpu != gpu for segment in segments):
         raise InputError(f"{'host' if gpu else 'GPU'} memory cannot be attached to this device")
-    if len(fds) != (0 if gpu else len(segments)):
+    if len(fds) != sum(segment.descriptors for segment in segments):
         raise InputError(f"{len(fds)} descriptors were passed for {len(segments)} segments")
     originals = []
     if message.HasField("originals"):
@@ -58,16 +64,26 @@ def accept_memory(
         described.check(layout)
         originals.append(_Footprint(described, [message.process] * len(described.segments)))
     memories, unused = [], iter(fds)
-    for buffer in message.banks:
-        described = decode_memory_map(buffer)
+    for buffer, described in zip(message.banks, maps, strict=True):
         described.check(layout)
-        own = [] if gpu else list(itertools.islice(unused, len(buffer.segments)))
-        for fd, segment in zip(own, buffer.segments, strict=False):
-            check_descriptor(fd, segment.size)
-        spaces: list[Hashable] = [segment.cuda_handle for segment in buffer.segments]
-        footprint = _Footprint(described, [os.fstat(fd).st_ino for fd in own] or spaces)
+        own = list(itertools.islice(unused, sum(each.descriptors for each in described.segments)))
+        footprint = _on_gpu(described, message.process) if gpu else _on_host(described, own)
         memories.append(ClientMemory(next(_ids), layout, buffer, own, [footprint, *originals]))
     return memories
+
+
+def _on_host(described: MemoryMap, fds: list[int]) -> _Footprint:
+    for fd, segment in zip(fds, described.segments, strict=True):
+        check_descriptor(fd, segment.size)
+    return _Footprint(described, [os.fstat(fd).st_ino for fd in fds])
+
+
+def _on_gpu(described: MemoryMap, process: bytes) -> _Footprint:
+    """A VMM descriptor does not show which memory it is for, so the client's addresses are used."""
+    starts = np.array([*(each.vmm_address for each in described.segments), 0], np.uint64)
+    offset = described.offset + starts.view(np.int64).take(described.segment, mode="clip")
+    spaces: list[Hashable] = [each.cuda_handle or process for each in described.segments]
+    return _Footprint(replace(described, offset=offset), spaces)
 
 
 def find_overlap(written: ClientMemory, other: ClientMemory) -> tuple[str, str] | None:

@@ -1,7 +1,8 @@
 """Attaches, remaps, suspends and detaches the ranks of this node.
 
 Clients' connections call it. A rank's memory is mapped in its worker before the coordinator hears
-of the rank, and is unmapped only after every run that uses it has stopped.
+of the rank, and is unmapped only after every run that uses it has stopped. It is then unmapped in
+every worker, since those of other GPUs may have mapped it to read it.
 """
 
 import asyncio
@@ -19,7 +20,6 @@ from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos import local_pb2
 from tensorway.protos.convert.layouts import decode_rank_layout
 from tensorway.protos.streams.framing import close_all
-from tensorway.protos.worker_pb2 import ToWorker
 
 
 class RankRegistry:
@@ -120,10 +120,7 @@ class RankRegistry:
             rank.overlaps = await asyncio.to_thread(overlapping_names, memories[0], ties)
         try:
             for memory in memories:
-                mapping = ToWorker.Map(
-                    memory=memory.id, layout=rank.info.layout, map=memory.message
-                )
-                await rank.worker.map(mapping, memory.fds)
+                await rank.worker.map(memory.map_command(rank.info.layout), memory.fds)
         except BaseException:
             for memory in memories:
                 await rank.worker.unmap(memory.id)
@@ -144,5 +141,5 @@ class RankRegistry:
                 attempt.abort(error, [rank.info.set] if broken else [])
         await rank.until(lambda: not any(attempt.running for attempt in rank.attempts))
         for memory in memories:
-            await rank.worker.unmap(memory.id)
+            await self._workers.unmap(memory.id)
             close_all(memory.fds)

@@ -5,7 +5,7 @@ workers has stopped or been killed, so no memory is touched after that report.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from tensorway.core.deadlines import Deadlines
@@ -13,7 +13,9 @@ from tensorway.core.errors import TensorwayError
 from tensorway.nodeagent.ranks.locks import Locks
 from tensorway.nodeagent.ranks.memory import ClientMemory
 from tensorway.nodeagent.ranks.rank import Rank, RankBuffer
+from tensorway.nodeagent.runs.stored_plan import StoredPlan
 from tensorway.nodeagent.workers.handle import Worker
+from tensorway.nodeagent.workers.mappings import MapResult
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.contents import decode_contents
 from tensorway.protos.convert.values import decode_error, encode_error
@@ -52,6 +54,8 @@ class LocalAttempt:
         self._moved = 0
         self._error: TensorwayError | None = None
         self._kill_timer: asyncio.TimerHandle | None = None
+        # Those of `running` that must map other GPUs' memory before they can start.
+        self._mapping: dict[Worker, asyncio.Task[None]] = {}
         for locked in reads + writes:
             locked.rank.attempts.add(self)
         for locked in reads:
@@ -64,7 +68,11 @@ class LocalAttempt:
     def __str__(self) -> str:
         return f"transfer {self.prepare.run.transfer}"
 
-    def start(self, workers: Iterable[Worker], plan: bytes) -> None:
+    def start(self, workers: Collection[Worker], plan: StoredPlan) -> None:
+        # Most attempts cannot have a peer read, and for those the plan need not be decoded.
+        peer_sources = (
+            plan.peer_sources if len(workers) > 1 and self._reads and self._writes else {}
+        )
         for rank, locks, _, _ in self._writes:
             if rank.info.versioned:
                 rank.ledger.begin_copy(self._names)
@@ -80,9 +88,12 @@ class LocalAttempt:
         for worker in workers:
             if plan_id not in worker.plans:
                 worker.plans.add(plan_id)
-                worker.send(ToWorker(load=ToWorker.Load(plan_id=plan_id, plan=plan)))
+                worker.send(ToWorker(load=ToWorker.Load(plan_id=plan_id, plan=plan.payload)))
             self.running[worker] = RunProgress()
-            worker.send(start)
+            if maps := self._map_peers(worker, peer_sources.get(worker.devices[0], ())):
+                self._mapping[worker] = asyncio.create_task(self._start_after(maps, worker, start))
+            else:
+                worker.send(start)
         self._finish_if_drained()
 
     def abort(self, error: TensorwayError, broken_sets: Iterable[str] = ()) -> None:
@@ -99,6 +110,10 @@ class LocalAttempt:
                 worker.send(ToWorker(abort=self.id))
             loop = asyncio.get_running_loop()
             self._kill_timer = loop.call_later(self._deadlines.drain, self._kill_running_workers)
+        while self._mapping:
+            worker, starting = self._mapping.popitem()
+            starting.cancel()
+            self.running.pop(worker, None)
         self._finish_if_drained()
 
     def worker_finished(self, worker: Worker, finished: Finished) -> None:
@@ -119,6 +134,8 @@ class LocalAttempt:
             )
 
     def progress(self) -> RunProgress:
+        # Mapping may take longer than an attempt may stall, and has a deadline of its own.
+        self._moved += len(self._mapping)
         parts = self.running.values()
         return RunProgress(
             attempt=self.id,
@@ -178,6 +195,29 @@ class LocalAttempt:
         if not keep_destinations:
             freed, self._writes = freed + self._writes, []
         self._unlock(freed)
+
+    def _map_peers(
+        self, worker: Worker, sources: Collection[tuple[str, int]]
+    ) -> dict[Rank, MapResult]:
+        """Has the worker map those of `sources` that it has not mapped for an earlier run."""
+        return {
+            rank: worker.mappings.map(memory.map_command(rank.info.layout), memory.fds)
+            for rank, _, _, memory in self._reads
+            if (rank.info.set, rank.info.rank) in sources and memory.id not in worker.mappings
+        }
+
+    async def _start_after(
+        self, maps: Mapping[Rank, MapResult], worker: Worker, start: ToWorker
+    ) -> None:
+        await asyncio.wait(maps.values())
+        del self._mapping[worker]
+        if (rank := next((each for each in maps if maps[each].result()), None)) is None:
+            worker.send(start)
+            return
+        del self.running[worker]
+        reason = f"{worker.label} cannot read {rank} on its peer {rank.info.device}"
+        readers = {each.rank.info.set for each in self._writes if each.rank.worker is worker}
+        self.abort(TensorwayError(f"{reason}: {maps[rank].result()}"), readers)
 
     def _unlock(self, freed: list[LockedBuffer]) -> None:
         for rank, locks, buffer, _ in freed:

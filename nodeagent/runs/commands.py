@@ -19,6 +19,7 @@ from tensorway.nodeagent.ranks.memory import find_overlap
 from tensorway.nodeagent.ranks.registry import RankRegistry
 from tensorway.nodeagent.runs.attempt import LocalAttempt, LockedBuffer
 from tensorway.nodeagent.runs.local_pages import LocalPageCopies
+from tensorway.nodeagent.runs.stored_plan import StoredPlan
 from tensorway.nodeagent.workers.handle import Worker
 from tensorway.nodeagent.workers.pool import WorkerPool
 from tensorway.protos import coordinator_pb2 as pb
@@ -56,7 +57,7 @@ class AttemptCommands:
         self.attempts: dict[int, LocalAttempt] = {}
         self._node, self._ranks, self._workers = node, ranks, workers
         self._link, self._deadlines = link, deadlines
-        self._plans: dict[bytes, bytes] = {}
+        self._plans: dict[bytes, StoredPlan] = {}
         self._known_disjoint: BoundedDict[tuple[int, ...], None] = BoundedDict(_CHECKED_GROUPS)
         self._background = BackgroundTasks()
         self.local_pages = LocalPageCopies(self._run_without_coordinator)
@@ -100,7 +101,7 @@ class AttemptCommands:
     def _prepare(self, prepare: pb.Prepare) -> None:
         attempt_id = prepare.run.attempt
         if prepare.plan:
-            self._plans[prepare.run.plan_id], prepare.plan = prepare.plan, b""
+            self._plans[prepare.run.plan_id], prepare.plan = StoredPlan(prepare.plan), b""
         self._forget_plans(list(prepare.forget_plans))
         try:
             attempt = self._lock(prepare, self._report)
@@ -178,10 +179,11 @@ class AttemptCommands:
             return
         try:
             workers = self._workers_of(attempt.prepare)
+            attempt.start(workers, self._plans.get(attempt.prepare.run.plan_id) or StoredPlan(b""))
         except _RefusedError as refused:
             attempt.abort(TensorwayError(refused.reason))
-        else:
-            attempt.start(workers, self._plans.get(attempt.prepare.run.plan_id, b""))
+        except InputError as error:
+            attempt.abort(error)
 
     def _check_disjoint(self, reads: list[LockedBuffer], writes: list[LockedBuffer]) -> None:
         """Refuses a copy whose destination shares memory with its source."""

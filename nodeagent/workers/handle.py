@@ -1,12 +1,11 @@
 """The agent's handle on one worker process, which it replaces if the process dies or freezes.
 
 `pool` creates the handles, and ranks and attempts send their commands through them. A new process
-maps all the old one's memory before it is used. A loss is reported only after the old process has
-exited, so that it can no longer write.
+maps its own ranks' memory before it is used, and other GPUs' when a run next reads it. A loss is
+reported only after the old process has exited, so that it can no longer write.
 """
 
 import asyncio
-import contextlib
 import json
 import logging
 import subprocess
@@ -17,6 +16,7 @@ from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
 from tensorway.core.system.children import start_child
 from tensorway.nodeagent.aio.frames import FramedSocket
+from tensorway.nodeagent.workers.mappings import Mappings
 from tensorway.protos.convert.values import decode_error
 from tensorway.protos.runs_pb2 import Finished, RunProgress
 from tensorway.protos.streams.replies import AwaitedReplies
@@ -61,8 +61,9 @@ class Worker:
         self._setup, self._environment = setup, environment
         self._deadlines, self._supervisor = deadlines, supervisor
         self._answers = AwaitedReplies[FromWorker.Answer]()
-        # The memory that a replacement process must map again.
-        self._mapped: dict[int, tuple[ToWorker.Map, Sequence[int]]] = {}
+        self.mappings = Mappings(self.ask, self.kill, deadlines)
+        # The memory of its own devices' ranks, which a replacement process must map again.
+        self._own: dict[int, tuple[ToWorker.Map, Sequence[int]]] = {}
         self._up = asyncio.Event()
         self._missed_pings = 0
         self._killed_for: str | None = None
@@ -98,17 +99,18 @@ class Worker:
         return answer
 
     async def map(self, message: ToWorker.Map, fds: Sequence[int]) -> None:
+        """Maps the memory of a rank on one of this worker's own devices."""
         try:
             await asyncio.wait_for(self._up.wait(), _START_DEADLINE)
         except TimeoutError:
             raise TensorwayError(f"{self.label} is not running") from None
-        await self.ask(ToWorker(map=message), fds)
-        self._mapped[message.memory] = message, fds
+        if error := await asyncio.shield(self.mappings.map(message, fds)):
+            raise error
+        self._own[message.memory] = message, fds
 
     async def unmap(self, memory: int) -> None:
-        if self._mapped.pop(memory, None) is not None:
-            with contextlib.suppress(TensorwayError):  # a dead process maps nothing
-                await self.ask(ToWorker(unmap=memory))
+        self._own.pop(memory, None)
+        await self.mappings.unmap(memory)
 
     def ping(self) -> None:
         """Pings the worker, or kills it if it has missed too many pings.
@@ -118,6 +120,7 @@ class Worker:
         """
         if self.port is None:
             return
+        self.mappings.count_heartbeat()
         self._missed_pings += 1
         if self._missed_pings * self._deadlines.heartbeat > self._deadlines.silence:
             self.kill("it stopped answering")
@@ -139,10 +142,11 @@ class Worker:
         self._frames = FramedSocket(sock, self._on_frame, lambda: self._on_close(closed))
         self._missed_pings, self._killed_for = 0, None
         self.plans.clear()
+        self.mappings = Mappings(self.ask, self.kill, self._deadlines)
         try:
             async with asyncio.timeout(_START_DEADLINE):
                 port = (await self.ask(ToWorker(setup=self._setup))).numbers[0]
-                for memory in list(self._mapped):
+                for memory in list(self._own):
                     await self._map_again(memory)
         except TimeoutError:
             raise TensorwayError(f"{self.label} did not start in time") from None
@@ -150,14 +154,16 @@ class Worker:
         self._up.set()
 
     async def _map_again(self, memory: int) -> None:
-        if memory in self._mapped:
-            message, fds = self._mapped[memory]
-            try:
-                await self.ask(ToWorker(map=message), fds)
-            except TensorwayError as error:
-                if self._frames.closed:
-                    raise
-                log.warning("%s could not map memory again: %s", self.label, error)
+        if memory not in self._own:
+            return
+        mapped = self.mappings.map(*self._own[memory])
+        closed = asyncio.create_task(self._closed.wait())
+        await asyncio.wait([mapped, closed], return_when=asyncio.FIRST_COMPLETED)
+        closed.cancel()
+        if self._frames.closed:
+            raise TensorwayError(f"{self.label} has died")
+        if error := mapped.result():
+            log.warning("%s could not map memory again: %s", self.label, error)
 
     async def _keep_alive(self) -> None:
         while True:
@@ -185,6 +191,7 @@ class Worker:
         while process.poll() is None:
             await asyncio.sleep(0.002)
         self._process = None
+        self.mappings.process_exited()
         self._fail_answers()
         return process.returncode
 

@@ -11,6 +11,8 @@ import os
 import socket
 import sys
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from tensorway.backends.factory import make_backend
@@ -37,18 +39,22 @@ class WorkerService:
     def __init__(self, sock: socket.socket) -> None:
         self._reader, self._writer = FrameReader(sock), FrameWriter(sock)
         self._lease = Lease()
+        # Mapping can take seconds, so it must not run on the thread that answers pings.
+        self._mapper = ThreadPoolExecutor(1, "mapping")
+        self._descriptors: dict[int, list[int]] = {}  # of each memory that is about to be mapped
 
     def serve(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 for body, fds in self._reader.read():
-                    self._handle(ToWorker.FromString(body), fds)
-                    close_all(fds)
+                    message = ToWorker.FromString(body)
+                    self._lease.until = message.lease_until
+                    self._carry_out(message, partial(self._dispatch, message, fds))
 
-    def _handle(self, message: ToWorker, fds: list[int]) -> None:
-        self._lease.until = message.lease_until
+    def _carry_out(self, message: ToWorker, action: Callable[[], None]) -> None:
+        """Calls `action`, and reports an error from it as the outcome of `message`."""
         try:
-            self._dispatch(message, fds)
+            action()
         except Exception as error:
             if not isinstance(error, TensorwayError):
                 log.exception("a command failed")
@@ -72,15 +78,13 @@ class WorkerService:
                 self._backend.load(message.load.plan_id, decode_node_plan(message.load.plan))
             case "unload":
                 self._backend.unload(message.unload)
+            case "descriptors":
+                self._descriptors.setdefault(message.descriptors, []).extend(fds)
+                answer([])
             case "map":
-                layout = decode_rank_layout(message.map.layout)
-                self._backend.map(
-                    message.map.memory, layout, decode_memory_map(message.map.map), fds
-                )
-                answer([])
+                self._mapper.submit(self._carry_out, message, partial(self._map, message))
             case "unmap":
-                self._backend.unmap(message.unmap)
-                answer([])
+                self._mapper.submit(self._carry_out, message, partial(self._unmap, message))
             case "checksum":
                 regions = decode_regions(message.checksum.regions)
                 self._backend.checksum(message.checksum.memory, regions, answer)
@@ -93,6 +97,20 @@ class WorkerService:
             case "setup":
                 self._backend = _make_backend(message.setup, self._lease)
                 answer([self._backend.port])
+
+    def _map(self, message: ToWorker) -> None:
+        fds = self._descriptors.pop(message.map.memory, [])
+        try:
+            layout = decode_rank_layout(message.map.layout)
+            self._backend.map(message.map.memory, layout, decode_memory_map(message.map.map), fds)
+        finally:
+            close_all(fds)
+        self._answer(message.id, [])
+
+    def _unmap(self, message: ToWorker) -> None:
+        close_all(self._descriptors.pop(message.unmap, []))
+        self._backend.unmap(message.unmap)
+        self._answer(message.id, [])
 
     def _answer(self, request: int, result: list[int] | bytes | Exception) -> None:
         answer = FromWorker.Answer(id=request)

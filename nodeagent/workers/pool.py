@@ -59,6 +59,10 @@ class WorkerPool:
     async def stop(self) -> None:
         await asyncio.gather(*(worker.stop() for worker in self))
 
+    async def unmap(self, memory: int) -> None:
+        """Returns once every worker that mapped the memory has unmapped it, or has exited."""
+        await asyncio.gather(*(worker.unmap(memory) for worker in self))
+
     # The remaining methods implement telemetry's `Children`, and are called from its threads.
 
     def counters(self) -> list[dict[str, dict[str, int]]]:

@@ -44,10 +44,7 @@ def decode_run(message: runs_pb2.Run, memories: Mapping[tuple[str, int], int]) -
 
 def encode_memory_map(memory: MemoryMap) -> local_pb2.MemoryMap:
     return local_pb2.MemoryMap(
-        segments=[
-            local_pb2.MemoryMap.Segment(size=size, cuda_handle=handle)
-            for size, handle in memory.segments
-        ],
+        segments=[local_pb2.MemoryMap.Segment(**each._asdict()) for each in memory.segments],
         segment=memory.segment.tobytes(),
         offset=memory.offset.tobytes(),
         strides=memory.strides.tobytes(),
@@ -57,7 +54,10 @@ def encode_memory_map(memory: MemoryMap) -> local_pb2.MemoryMap:
 def decode_memory_map(message: local_pb2.MemoryMap) -> MemoryMap:
     try:
         return MemoryMap(
-            tuple(Segment(segment.size, segment.cuda_handle) for segment in message.segments),
+            tuple(
+                Segment(each.size, each.cuda_handle, tuple(each.vmm_sizes), each.vmm_address)
+                for each in message.segments
+            ),
             np.frombuffer(message.segment, np.int32),
             np.frombuffer(message.offset, np.int64),
             np.frombuffer(message.strides, np.int64).reshape(-1, MAX_DIMS),

@@ -2,6 +2,7 @@
 
 A platform supplies what differs between backends:
 
+    device_counts: the number of devices of each node
     device(node, number) -> "cpu:N" or "cuda:N"
     backend(config) -> a Backend, or a proxy for one in another process
     memory(device_id, size) -> .segment, .fds, .write(offset, uint8 array), .read(offset, size)
@@ -19,6 +20,7 @@ from tensorway.backends.interface import BackendConfig
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.cluster.topology import Device, DeviceId, Membership, Node, Topology
 from tensorway.core.limits import MAX_DIMS
+from tensorway.core.plans.peer_reads import with_peer_sources
 from tensorway.core.plans.problem import CopyProblem, Hints
 from tensorway.core.plans.run import Endpoint, Picks, Run
 from tensorway.core.tensors.memory_map import MemoryMap, Segment
@@ -46,6 +48,8 @@ class HostMemory:
 
 
 class HostPlatform:
+    device_counts = DEVICES
+
     def device(self, node, number):
         return f"cpu:{number}"
 
@@ -109,7 +113,13 @@ class Rank:
             np.array(rows, np.int64).reshape(-1, MAX_DIMS),
         )
         self.fill()
-        cluster.backend(device).map(self.id, layout, self.map, self.memory.fds)
+        self._cluster, self.backends = cluster, set()
+        self.map_on(device)
+
+    def map_on(self, device):
+        if (backend := self._cluster.backend(device)) not in self.backends:
+            backend.map(self.id, self.layout, self.map, self.memory.fds)
+            self.backends.add(backend)
 
     def image(self, whole=None):
         """Returns the bytes that the memory should hold, given `whole(name, holding)`."""
@@ -145,14 +155,20 @@ class Cluster:
         """Parses a short name: "a1" is the second device of node a."""
         return DeviceId(text[0], self.platform.device(text[0], int(text[1:] or 0)))
 
-    def topology(self, registers=None, bandwidth=None, **networks):
-        """Returns a topology to plan for. `a="east west"` puts node a on those two networks."""
+    def topology(self, registers=None, bandwidth=None, peer_access=False, **networks):
+        """Returns a topology to plan for. `a="east west"` puts node a on those two networks.
+
+        With `peer_access`, the GPUs of each node can read each other's memory.
+        """
         nodes = []
-        for name, count in DEVICES.items():
+        for name, count in self.platform.device_counts.items():
             names = [self.platform.device(name, number) for number in range(count)]
             devices = tuple(Device(each, registers or self.registers) for each in names)
             joined = networks.get(name, "default").split()
-            nodes.append(Node(name, devices, tuple(Membership(net, bandwidth) for net in joined)))
+            memberships = tuple(Membership(net, bandwidth) for net in joined)
+            gpus = tuple(device.name for device in devices if device.is_gpu)
+            groups = (gpus,) if peer_access and len(gpus) > 1 else ()
+            nodes.append(Node(name, devices, memberships, peer_access=groups))
         return Topology(tuple(nodes))
 
     def worker(self, device):
@@ -187,7 +203,7 @@ class Cluster:
         for copy in self._plans:
             copy.unload()
         for rank in self._ranks:
-            if backend := self._backends.get(self.worker(rank.device)):
+            for backend in rank.backends.intersection(self._backends.values()):
                 backend.unmap(rank.id)
         self._ranks, self._plans = [], []
 
@@ -205,6 +221,13 @@ class Copy:
         self.programs = [program for node in plan.nodes.values() for program in node.programs]
         self.workers = {cluster.worker(p.device): cluster.backend(p.device) for p in self.programs}
         self.attempts = []
+        self._gpu_bindings = [
+            (program.device, binding)
+            for node in plan.nodes.values()
+            for number, program in enumerate(node.programs)
+            if program.device.is_gpu
+            for binding in with_peer_sources(node, number).bindings
+        ]
         for (node, _), backend in self.workers.items():
             backend.load(self.id, plan.nodes[node])
 
@@ -213,6 +236,8 @@ class Copy:
 
         The slots do not overlap those of the attempt `beside`.
         """
+        for device, binding in self._gpu_bindings:
+            sets[binding.set_name][binding.rank].map_on(device)
         slots = {}
         for program in self.programs:
             taken = beside.slots.get(program.device, ()) if beside else ()

@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 _KERNEL = (ROOT / "backends/gpu/device/kernels.cu", ROOT / "backends/kernel/pieces.h")
 _LIBRARIES = {
-    "libcuda.so.1": ("driver.c", "streams.c", "memory.c", "kernels.c"),
+    "libcuda.so.1": ("driver.c", "streams.c", "memory.c", "vmm.c", "kernels.c"),
     "libnccl.so.2": ("nccl.c",),
     "libnvidia-ml.so.1": ("nvml.c",),
 }

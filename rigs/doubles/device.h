@@ -10,8 +10,8 @@
 
 enum {
     OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEVICE = 100,
-    INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, INVALID_HANDLE = 400,
-    NOT_FOUND = 500, NOT_READY = 600, ILLEGAL_ADDRESS = 700
+    INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NO_PEER_ACCESS = 217,
+    INVALID_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600, ILLEGAL_ADDRESS = 700
 };
 enum { MAX_GPUS = 8 };
 
@@ -60,6 +60,15 @@ extern _Atomic long double_counters[COUNTERS];
  * live allocation holds the whole range. */
 enum { ON_DEVICE = 1, PINNED = 2 };
 char *double_resolve(uint64_t address, size_t size, int kinds);
+/* Call these before mapping the memory of `gpu` for the current GPU, and before unmapping. */
+int double_check_mapping(int gpu);
+void double_delay_mapping(void);
+
+/* vmm.c: memory.c passes on each address that is not in one of its own allocations. */
+enum { BUFFER_ID = 7, DEVICE_ORDINAL = 9, IS_LEGACY_IPC_CAPABLE = 10, MEMORY_BLOCK_ID = 20 };
+char *double_resolve_vmm(uint64_t address, size_t size);
+int double_vmm_range(uint64_t *base, size_t *size, uint64_t address);
+int double_vmm_attribute(int *value, int attribute, uint64_t address);
 
 /* streams.c: each item of queued work is allocated with malloc and begins with the struct below.
  * Its `advance` must not block. */

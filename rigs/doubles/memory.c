@@ -1,5 +1,8 @@
 /* libcuda: memory. A device address is an unreadable reservation, so a host that reads it crashes.
- * The bytes are in a memfd, which an IPC handle names by process and descriptor. */
+ * The bytes are in a memfd, which an IPC handle names by process and descriptor.
+ *
+ * While the folder TENSORWAY_DOUBLE_FAULTS holds a file `slow_mapping`, no call that maps or unmaps
+ * returns. With `no_peer_access`, another GPU's memory cannot be mapped, whatever NVML says. */
 #include "device.h"
 
 #include <fcntl.h>
@@ -45,8 +48,26 @@ static allocation *find(uint64_t address, size_t size) {
 
 char *double_resolve(uint64_t address, size_t size, int kinds) {
     allocation *found = find(address, size);
-    if (!found || !(found->kind & kinds) || (found->header && found->header->is_freed)) return NULL;
+    if (!found) return kinds & ON_DEVICE ? double_resolve_vmm(address, size) : NULL;
+    if (!(found->kind & kinds) || (found->header && found->header->is_freed)) return NULL;
     return found->bytes + (address - found->address);
+}
+
+static int is_flagged(const char *name) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/%s", getenv("TENSORWAY_DOUBLE_FAULTS") ?: "", name);
+    return !access(path, F_OK);
+}
+
+void double_delay_mapping(void) {
+    while (is_flagged("slow_mapping")) usleep(2000);
+}
+
+int double_check_mapping(int gpu) {
+    double_delay_mapping();
+    if (gpu == double_current_gpu()) return OK;
+    int is_cut_off = setting_is("TENSORWAY_DOUBLE_LINKS", "none") || is_flagged("no_peer_access");
+    return is_cut_off ? NO_PEER_ACCESS : OK;
 }
 
 static uint64_t add(allocation made) {
@@ -90,7 +111,7 @@ int cuMemAlloc(uint64_t *address, size_t size) {
     return OK;
 }
 
-/* Like expandable segments, a pool's memory has no IPC handle. */
+/* A pool's memory has no IPC handle. */
 int cuMemAllocAsync(uint64_t *address, size_t size, void *stream) {
     int status = double_check_stream(stream) ?: cuMemAlloc(address, size);
     if (!status) find(*address, 1)->is_pooled = 1;
@@ -145,15 +166,15 @@ int cuMemGetInfo(size_t *free, size_t *total) {
 int cuMemGetAddressRange(uint64_t *base, size_t *size, uint64_t address) {
     NEEDS_CONTEXT;
     allocation *found = find(address, 1);
-    if (!found) return NOT_FOUND;
+    if (!found) return double_vmm_range(base, size, address);
     *base = found->address, *size = found->size;
     return OK;
 }
 
 int cuPointerGetAttribute(int *value, int attribute, uint64_t address) {
-    enum { BUFFER_ID = 7, DEVICE_ORDINAL = 9, IS_LEGACY_IPC_CAPABLE = 10 };
     allocation *found = find(address, 1);
-    if (!found || found->kind != ON_DEVICE) return INVALID_VALUE;
+    if (!found) return double_vmm_attribute(value, attribute, address);
+    if (found->kind != ON_DEVICE) return INVALID_VALUE;
     if (attribute == DEVICE_ORDINAL) *value = double_ordinal(found->header->gpu);
     else if (attribute == BUFFER_ID) *(uint64_t *)value = found->header->serial;
     else if (attribute == IS_LEGACY_IPC_CAPABLE) *(char *)value = !found->is_pooled;
@@ -181,6 +202,8 @@ int cuIpcOpenMemHandle(uint64_t *address, ipc_handle handle, unsigned flags) {
     header wanted = handle.header, actual;
     if (flags != LAZY_PEER_ACCESS) return double_misuse(INVALID_VALUE, "wrong flags for IPC");
     if (wanted.pid == getpid()) return double_misuse(INVALID_CONTEXT, "opening our own handle");
+    int refusal = double_check_mapping(wanted.gpu);
+    if (refusal) return refusal;
     for (allocation *each = allocations; each < allocations + allocation_count; each++)
         if (each->address && each->imports && !memcmp(each->header, &wanted, sizeof wanted))
             return each->imports++, *address = each->address, OK;
@@ -210,6 +233,7 @@ int cuIpcCloseMemHandle(uint64_t address) {
     NEEDS_CONTEXT;
     allocation *found = starting_at(address, ON_DEVICE);
     if (!found || !found->imports) return double_misuse(INVALID_VALUE, "closing what is not open");
+    double_delay_mapping();
     if (--found->imports) return OK;
     double_counters[IPC_MAPPINGS]--;
     unmap_device_memory(found);

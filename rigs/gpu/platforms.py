@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from rigs import doubles
-from rigs.conformance.harness import DEVICES, HostPlatform
+from rigs.conformance.harness import HostPlatform
 from rigs.gpu.machines import best_machine
 from rigs.gpu.remote import TIMEOUT, Remote
 from tensorway.backends.factory import make_backend
@@ -99,7 +99,8 @@ class GpuPlatform(HostPlatform):
 
     def __init__(self, machine=None, **variables):
         self.machine, self._variables = machine or best_machine(), variables
-        devices = [(node, f"cuda:{n}") for node, count in DEVICES.items() for n in range(count)]
+        counts = self.device_counts.items()
+        devices = [(node, f"cuda:{n}") for node, count in counts for n in range(count)]
         self._uuids = dict(zip(devices, itertools.cycle(self.machine.uuids)))
         self._client = Remote(self.machine.environment)
         self._names, self._garbage = itertools.count(), []
@@ -131,6 +132,15 @@ class GpuPlatform(HostPlatform):
 
     def close(self):
         self._client.close()
+
+
+class DryPlatform(GpuPlatform):
+    """For doubles with `dry=1`, which move no bytes. It does not fill the ranks' memory either."""
+
+    def memory(self, device, size):
+        memory = super().memory(device, size)
+        memory.write = lambda offset, data: None
+        return memory
 
 
 class MixedPlatform(GpuPlatform):

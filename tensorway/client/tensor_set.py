@@ -277,6 +277,7 @@ class TensorSet:
         check_name(tag, "a tag")
         if self._attachment.closed:
             raise InputError(f"{self._label} is closed")
+        self._attachment.check_awake()
         return Tag(set=self.name, rank=self.rank, tag=tag)
 
     @contextlib.contextmanager

@@ -23,6 +23,9 @@ MAX_DESCRIPTORS = 4096
 MAX_SNAPSHOTS = 16
 MAX_TAGS = 65_536
 MAX_NAME_LENGTH = 256
+# Where there may be thousands of descriptors, this many are passed, and then a reply is awaited.
+# Linux counts those in transit against the sender's limit on open files, which is often 1,024.
+DESCRIPTOR_BATCH = 128
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 

@@ -28,6 +28,9 @@ COMMIT_EACH = "commit-each"
 WITHDRAW = "withdraw"
 SUMMARIZE = "summarize"
 
+# The agent takes descriptors of VMM memory from its clients, and its workers map them.
+VMM_HANDLES = "vmm-handles"
+
 FEATURES = frozenset(
     {
         PLAN_TABLES,
@@ -35,6 +38,7 @@ FEATURES = frozenset(
         COMMIT_EACH,
         WITHDRAW,
         SUMMARIZE,
+        VMM_HANDLES,
     }
 )
 

@@ -1,11 +1,13 @@
-"""Allocates GPU memory, and exports it through CUDA IPC so that a worker can map it.
+"""Allocates GPU memory, and exports it so that a worker can map it.
 
-The client exports the user's arrays with it. `DeviceBuffer` serves whoever needs GPU memory without
-torch or CuPy.
+The client exports the user's arrays with it. Memory from cudaMalloc has an IPC handle. Memory from
+CUDA's virtual memory management (VMM), as in torch's expandable segments and vLLM's sleep mode, is
+exported as file descriptors. `DeviceBuffer` serves whoever needs GPU memory without torch or CuPy.
 """
 
+import contextlib
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from tensorway.memory.cuda_driver import (
     CudaError,
     Event,
     call,
+    driver,
     free_when_collected,
     on_device,
     ordinal_of,
@@ -32,7 +35,7 @@ _COPY_TIMEOUT = 600.0
 
 
 class NotExportable(TensorwayError):
-    """CUDA IPC cannot share this memory. The message says why."""
+    """This memory cannot be shared with another process. The message says why."""
 
 
 def device_uuid(pointer: int) -> str:
@@ -44,16 +47,13 @@ def device_uuid(pointer: int) -> str:
 
 
 def export(pointer: int) -> tuple[int, Segment]:
-    """Return the start of the allocation that contains `pointer`, and its IPC handle.
+    """Return the start of the allocation that contains `pointer`, and a segment of just that.
 
     The caller must keep the allocation alive until the worker has unmapped it.
     """
     with on_device(device_uuid(pointer)):
         if not pointer_attribute("IS_LEGACY_CUDA_IPC_CAPABLE", pointer):
-            raise NotExportable(
-                "CUDA IPC shares only memory from cudaMalloc, and this is from torch's "
-                "expandable_segments, a cudaMallocAsync pool, or managed memory"
-            )
+            return _describe_vmm(pointer)
         try:
             base, size = call("cuMemGetAddressRange", pointer)
             handle = call("cuIpcGetMemHandle", base)
@@ -62,9 +62,63 @@ def export(pointer: int) -> tuple[int, Segment]:
     return int(base), Segment(size, ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES))
 
 
+def _describe_vmm(pointer: int) -> tuple[int, Segment]:
+    with _vmm_handle(pointer) as handle:
+        properties = call("cuMemGetAllocationPropertiesFromHandle", handle)
+    if not int(properties.requestedHandleTypes) & int(descriptor_type()):
+        raise NotExportable("its allocator did not make it exportable as a file descriptor")
+    if physical_id(pointer) is None:
+        raise NotExportable("the driver gives it no id, by which to notice that it was replaced")
+    # For VMM memory, this is the range of one allocation, and not all that was reserved.
+    base, size = call("cuMemGetAddressRange", pointer)
+    return int(base), Segment(size, vmm_sizes=(size,), vmm_address=int(base))
+
+
+def export_descriptor(pointer: int) -> int:
+    """Return a new descriptor for the VMM allocation at `pointer`.
+
+    The memory cannot be freed until that descriptor and all copies of it are closed.
+    """
+    with on_device(device_uuid(pointer)), _vmm_handle(pointer) as handle:
+        try:
+            return int(call("cuMemExportToShareableHandle", handle, descriptor_type(), 0))
+        except CudaError as error:
+            raise NotExportable(f"CUDA refused to export it: {error}") from None
+
+
+@contextlib.contextmanager
+def _vmm_handle(pointer: int) -> Iterator[Any]:
+    try:
+        handle = call("cuMemRetainAllocationHandle", pointer)
+    except CudaError:
+        raise NotExportable("it is from a cudaMallocAsync pool, or is managed memory") from None
+    try:
+        yield handle
+    finally:
+        call("cuMemRelease", handle)
+
+
+def descriptor_type() -> Any:
+    return driver().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+
+def allow_access(uuid: str, address: int, size: int) -> None:
+    """Let the GPU `uuid` read and write a range of VMM memory, which may be on a peer."""
+    rule = driver().CUmemAccessDesc()
+    rule.location.type = driver().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    rule.location.id = ordinal_of(uuid)
+    rule.flags = driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    call("cuMemSetAccess", address, size, [rule], 1)
+
+
 def allocation_id(pointer: int) -> int | None:
     """Return the id of the allocation at `pointer`, or None. CUDA never reuses an id."""
     return pointer_attribute("BUFFER_ID", pointer)
+
+
+def physical_id(pointer: int) -> int | None:
+    """Like `allocation_id`, for the physical memory that VMM has mapped at `pointer`."""
+    return pointer_attribute("MEMORY_BLOCK_ID", pointer)
 
 
 class DeviceBuffer:

@@ -14,6 +14,16 @@ PLATFORMS = {
 }
 
 
+def pytest_collection_modifyitems(items):
+    """Leaves out peer access where no node has two GPUs, as it would only repeat "one node"."""
+
+    def repeats(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return given.get("path") == "peer access" and given["platform"] != f"gpu-{BEST}"
+
+    items[:] = [item for item in items if not repeats(item)]
+
+
 @pytest.fixture(scope="session", params=PLATFORMS)
 def platform(request):
     made = pkgutil.resolve_name(PLATFORMS[request.param])()

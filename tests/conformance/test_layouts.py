@@ -1,4 +1,4 @@
-"""Each layout is copied on one device, inside a node, between nodes, and through relays."""
+"""Each layout is copied on one device, inside a node in both ways, between nodes, and by relays."""
 
 import random
 from itertools import permutations
@@ -17,6 +17,7 @@ CHAIN = {"a": "ac", "c": "ac cd", "d": "cd db", "b": "db"}
 PATHS = {
     "one device": ("a0 a0 a0 a0", "a0 a0 a0 a0", {}),
     "one node": ("a0 a1 a0 a1", "a1 a0 a0 a1", {}),
+    "peer access": ("a0 a1 a0 a1", "a1 a0 a0 a1", {"peer_access": True}),
     "two nodes": ("a0 a1 a0 a1", "b0 b1 b0 b1", {}),
     "two relays": ("a0 a1 a0 a1", "b0 b1 b0 b1", CHAIN),
 }
@@ -200,13 +201,15 @@ def test_a_nan_keeps_its_sign_and_payload_and_is_never_an_infinity(path):
     path.copy(*path.split({"w": (48,)}, (1, 1), (0, 0), list(bits)), whole=whole)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(50))
 def test_random_layouts(cluster, seed):
     rng = random.Random(seed)
     registers = RegisterSet(rng.choice([(16,), (64,), (24, 100), (40, 40, 40), (1 << 20,) * 2]))
     networks = rng.choice([{}, CHAIN, {"a": "x y", "b": "z", "c": "x z", "d": "y z"}])
     # On very slow links even these few bytes are worth relays and several paths.
-    topology = cluster.topology(registers, rng.choice([None, 100]), **networks)
+    topology = cluster.topology(
+        registers, rng.choice([None, 100]), peer_access=seed >= 40, **networks
+    )
     problem = random_problem(rng, topology)
     layouts = problem.sources + problem.destinations
     sets = {layout.name: cluster.attach(layout, any_way(rng)) for layout in layouts}

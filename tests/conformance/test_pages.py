@@ -13,6 +13,7 @@ SIZES = {"page": 40, "kv": 2, "token": 4, "head": 4, "dim": 16}
 LAYERS = ("layer0", "layer1", "layer2")
 PATHS = {
     "one node": ("a0 a1", "a0 a1 a1 a0", {}),
+    "peer access": ("a0 a1", "a0 a1 a1 a0", {"peer_access": True}),
     "two nodes": ("a0 a1", "b0 b1 b1 b0", {}),
     "a relay": ("a0 a1", "b0 b1 b1 b0", {"a": "east", "c": "east west", "b": "west"}),
 }
@@ -105,7 +106,9 @@ def test_fixed_picks_give_real_coordinates(cluster, path):
 
 
 @pytest.mark.parametrize("bad", [40, -1, 1 << 62])
-@pytest.mark.parametrize(("path", "side"), [("one node", 0), ("one node", 1), ("two nodes", 1)])
+@pytest.mark.parametrize(
+    ("path", "side"), [("one node", 0), ("one node", 1), ("peer access", 0), ("two nodes", 1)]
+)
 def test_a_page_outside_the_shard_is_refused_before_any_byte_moves(cluster, path, side, bad):
     caches, pages = Caches(cluster, path), [[0, 1], [0, 1]]
     pages[side][1] = bad

@@ -12,12 +12,10 @@ import pytest
 
 import tensorway as tw
 from rigs import doubles
-from rigs.chaos.processes import workers_of
 from rigs.commands import eventually, tensorway
 from rigs.gpu.arrays import GpuArray
 from rigs.gpu.machines import BEST, best_machine, on_doubles
-from rigs.gpu.remote import Remote
-from tensorway.core.deadlines import DEFAULT_DEADLINE
+from rigs.gpu.site import Site
 from tensorway.memory.cuda import allocation_id
 from tensorway.memory.cuda_driver import on_device
 
@@ -45,43 +43,6 @@ DEADLINE = 8.0
 WHOLE = np.arange(600 * 1000, dtype=np.float32).reshape(600, 1000)
 
 
-class Site:
-    """A cluster, and a client process that numbers the GPUs the other way round."""
-
-    def __init__(self, folder, machine):
-        self.folder = folder
-        (folder / "cluster.yaml").write_text(CLUSTER)
-        environment = machine.environment | {"TENSORWAY_DOUBLE_FAULTS": str(folder)}
-        # A real NCCL takes seconds over its first communicator, and holds the driver meanwhile.
-        deadline = DEFAULT_DEADLINE if machine.is_real else DEADLINE
-        self.cluster = tw.LocalCluster(
-            folder / "cluster.yaml", deadline=deadline, data_dir=folder, env=environment
-        )
-        visible = {"CUDA_VISIBLE_DEVICES": ",".join(reversed(machine.uuids))}
-        self.client = Remote(machine.environment | visible)
-
-    def run(self, body, *arguments):
-        sockets = {node: self.cluster.socket(node) for node in self.cluster.nodes}
-        return self.client.call(_connected, body, sockets, arguments)
-
-    def workers(self, node):
-        workers = eventually(lambda: workers_of(self.cluster.process(node).pid))
-        return [each.pid for each in workers]
-
-    def close(self):
-        self.client.close()
-        self.cluster.close()
-
-
-def _connected(body, sockets, arguments):
-    with (
-        tw.connect(sockets["trainer"]) as trainer,
-        tw.connect(sockets["gateway"]) as gateway,
-        tw.connect(sockets["serve"]) as serve,
-    ):
-        return body(trainer, gateway, serve, *arguments)
-
-
 def on_gpu(values, **options):
     return GpuArray(values, ordinal=-1, **options)
 
@@ -94,7 +55,7 @@ def sites(tmp_path_factory):
         def site_on(kind):
             machine = best_machine() if kind == "hardware" else on_doubles(gpus=2)
             return stack.enter_context(
-                contextlib.closing(Site(tmp_path_factory.mktemp(kind), machine))
+                contextlib.closing(Site(tmp_path_factory.mktemp(kind), machine, CLUSTER, DEADLINE))
             )
 
         yield site_on
@@ -180,8 +141,8 @@ def stage_pooled_memory(trainer, gateway, _):
             replica.pull("policy").wait(60)
             np.testing.assert_array_equal(remote["a"].get(), WHOLE * version)
             np.testing.assert_array_equal(remote["b"].get(), WHOLE + 1)
-    assert ["expandable_segments" in str(each.message) for each in caught] == [True, True]
-    with pytest.raises(tw.TensorwayError, match="expandable_segments"):
+    assert ["cudaMallocAsync" in str(each.message) for each in caught] == [True, True]
+    with pytest.raises(tw.TensorwayError, match="cudaMallocAsync"):
         trainer.attach("cache", local, versioned=False)
 
 

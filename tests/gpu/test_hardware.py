@@ -79,8 +79,12 @@ def stage_torch(one, two):
     assert sum("staged" in str(each.message) for each in caught) == 2
 
 
-def test_expandable_segments_are_staged(cuda_torch, run):
-    run(stage_torch, "expandable_segments:True")
+def test_expandable_segments_are_mapped(cuda_torch, run):
+    run(map_torch, "expandable_segments:True")
+
+
+def test_a_cuda_malloc_async_pool_is_staged(cuda_torch, run):
+    run(stage_torch, "backend:cudaMallocAsync")
 
 
 def pull_cupy(one, two):

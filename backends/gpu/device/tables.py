@@ -56,20 +56,20 @@ class ProgramTables:
 
 
 def build_tables(
-    gpu: CudaDevice, plan: NodePlan, number: int, ranks: Sequence[MappedRank], run: Run
+    gpu: CudaDevice, plan: NodePlan, ranks: Sequence[MappedRank], run: Run
 ) -> ProgramTables:
-    """Builds the tables of program `number`, and waits until they are on the device.
+    """Builds the tables of the plan's only program, and waits until they are on the device.
 
     `ranks` has the memory of each of the program's bindings.
     """
-    program = plan.programs[number]
+    (program,) = plan.programs
 
     def is_destination(stage: int) -> bool:
         return program.bindings[program.stage_rows[stage].binding].is_destination
 
     def memory(stage: int) -> StageMemory:
         picks = run.destination if is_destination(stage) else run.source
-        return StageMemory(number, stage, ranks[program.stage_rows[stage].binding], picks)
+        return StageMemory(0, stage, ranks[program.stage_rows[stage].binding], picks)
 
     pairs = [
         (row.from_stage if row.op == Op.COPY else row.stage, row.stage) for row in program.step_rows

@@ -10,6 +10,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Container, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tensorway.client.memory.collect import (
@@ -22,9 +23,11 @@ from tensorway.client.memory.collect import (
 )
 from tensorway.client.memory.gpu_order import finish_queued_work
 from tensorway.client.memory.mapped import AttachOptions, MappedMemory
+from tensorway.client.memory.vmm_handles import pass_handles
 from tensorway.client.rpc.calls import DEFAULT_TIMEOUT
 from tensorway.client.rpc.connection import AgentConnection
 from tensorway.core.errors import InputError
+from tensorway.core.release import VMM_HANDLES
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.convert.layouts import encode_rank_layout
 from tensorway.protos.coordinator_pb2 import Rank
@@ -39,6 +42,8 @@ class Attachment:
         # The id's high bits are the time, so that a restarted coordinator can tell which of two
         # attachments is the newer.
         self.id = (time.time_ns() >> 20) << 20 | secrets.randbits(20)
+        if VMM_HANDLES not in connection.features:
+            options = replace(options, vmm_refusal="the agent's release cannot map VMM memory")
         self.options = options
         self.closed = self.suspended = False
         self._connection = connection
@@ -56,7 +61,7 @@ class Attachment:
         return self._mapped
 
     def attach(self, rank: Rank, timeout: float) -> None:
-        mapped = self.mapped
+        mapped = self._mapped = self._pass_handles(self.mapped)
         layout = mapped.shards.narrowed(self.options.snapshot_dtype)
         rank.layout.CopyFrom(encode_rank_layout(layout))
         rank.state.attachment = self.id
@@ -85,7 +90,8 @@ class Attachment:
             shards = self._collect(tensors)
             moved = reallocated or not shards.same_memory(mapped.shards)
             if moved and not self.options.snapshots:
-                self._remap(MappedMemory(shards, self.options, mapped), keep_version=False)
+                remapped = self._pass_handles(MappedMemory(shards, self.options, mapped))
+                self._remap(remapped, keep_version=False)
             else:
                 mapped.shards = shards
             self._fingerprint = Fingerprint(tensors)
@@ -106,6 +112,17 @@ class Attachment:
         if fingerprint and fingerprint.matches(tensors):
             return False
         return not self._collect(tensors).same_memory(mapped.shards)
+
+    def check_awake(self) -> None:
+        """Refuse to go on if an unversioned rank's memory was replaced under its addresses.
+
+        Such a rank has no `write` or `pull`, at which it could be mapped again.
+        """
+        if not self.options.versioned and self._mapped is not None and self._mapped.has_slept():
+            raise InputError(
+                f"the GPU memory of {self.options.label} was freed or replaced while it was "
+                "mapped: call suspend() before the engine sleeps, and resume() after it wakes"
+            )
 
     def finish_queued_work(self) -> None:
         finish_queued_work(self.mapped.shards.on_gpu)
@@ -155,6 +172,7 @@ class Attachment:
             if not self.suspended:
                 return
             mapped = MappedMemory(self._collect(self._read_source()), self.options, self._mapped)
+            mapped = self._pass_handles(mapped)
             if keep_version and not self.options.snapshots:
                 mapped.stage_in()
             finish_queued_work(mapped.shards.on_gpu)
@@ -176,7 +194,16 @@ class Attachment:
 
     def _is_fixed(self, mapped: MappedMemory) -> bool:
         """Return whether the source is a plain mapping of arrays whose memory cannot change."""
-        return isinstance(self._source, dict) and not mapped.shards.can_move
+        return isinstance(self._source, dict) and not (
+            mapped.shards.can_move or mapped.vmm_addresses
+        )
+
+    def _pass_handles(self, mapped: MappedMemory) -> MappedMemory:
+        """Return `mapped` once the agent has its VMM handles, or else a staged form of it."""
+        if refusal := pass_handles(self._connection, self.id, mapped.vmm_addresses):
+            mapped.release()
+            return MappedMemory(mapped.shards, replace(self.options, vmm_refusal=refusal))
+        return mapped
 
     def _read_source(self) -> Mapping[str, Any]:
         if self._mapped is not None:

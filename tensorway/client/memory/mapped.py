@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorway.client.memory.collect import RankShards
-from tensorway.client.memory.segments import Segments, in_this_process
+from tensorway.client.memory.segments import Segments, in_this_process, vmm_addresses
 from tensorway.client.memory.staging import Staging
 from tensorway.client.view import is_torch
 from tensorway.core.cluster.topology import Device
@@ -39,6 +39,7 @@ class AttachOptions:
     share: bool
     snapshots: int
     snapshot_dtype: DType | None
+    vmm_refusal: str | None = None  # why VMM memory must be staged, if it must
 
 
 class MappedMemory:
@@ -76,7 +77,8 @@ class MappedMemory:
         # Hold the memory's owners, because a torch tensor can drop its storage while the worker is
         # still serving a version from it.
         self._owners = owners_of(view.address for view in self.shards.views)
-        self.message = pb.Memory()
+        self.message = pb.Memory(process=_THIS_IMPORT + os.getpid().to_bytes(4, "little"))
+        self.vmm_addresses: list[int] = []
         segments, views = Segments(options.device), self.shards.views
         for staged in [staging.staged for staging in self._stagings] or [{}]:
             memory, buffers = segments.describe(
@@ -84,12 +86,13 @@ class MappedMemory:
             )
             self.message.banks.append(encode_memory_map(memory))
             self._buffers += buffers
+            self.vmm_addresses += vmm_addresses(memory)
         self.was_reallocated = segments.were_replaced if options.device.is_gpu else lambda: False
+        self.has_slept = segments.has_slept if self.vmm_addresses else lambda: False
         # `originals` tells the agent that this client has a last step to do after each copy into
         # the rank: filling staged arrays, or dropping FSDP2's gathered copies.
         if (self._stagings or self._gathered) and not options.snapshots:
             self.message.originals.CopyFrom(encode_memory_map(in_this_process(views)))
-            self.message.process = _THIS_IMPORT + os.getpid().to_bytes(4, "little")
 
     @property
     def fds(self) -> list[int]:
@@ -173,7 +176,7 @@ class MappedMemory:
         """Return the number of each shard that the worker cannot map in place, with the reason."""
         if self._policy.device.is_gpu and not self._policy.share:
             return {n: "share=False" for n, view in enumerate(self.shards.views) if view.size}
-        segments = Segments(self._policy.device)
+        segments = Segments(self._policy.device, self._policy.vmm_refusal)
         found = enumerate(map(segments.unmappable_reason, self.shards.views))
         # A read-only array is never mapped, because any process could then request a copy into it.
         read_only = dict.fromkeys(self.shards.read_only(), "it is read-only")

@@ -46,6 +46,7 @@ class AgentConnection:
             ) from None
         welcome = pb.ToClient.FromString(frames[0][0]).welcome
         self.node = decode_node(welcome.node)
+        self.features = frozenset(welcome.features)
         self.deadlines = Deadlines(welcome.deadline)
         self._socket.settimeout(self.deadlines.give_up)
         self._thread = threading.Thread(

@@ -16,10 +16,25 @@ from tensorway.core.tensors.layout import RankLayout
 
 
 class Segment(NamedTuple):
-    """One allocation. Without a `cuda_handle` it is a memfd, sent along with the message."""
+    """A range of memory that a worker maps as a whole.
+
+    With a `cuda_handle` it is one allocation from cudaMalloc. With `vmm_sizes` it is allocations
+    from CUDA's virtual memory management (VMM) that lie side by side. With neither, it is a memfd.
+    """
 
     size: int
     cuda_handle: bytes = b""
+    vmm_sizes: tuple[int, ...] = ()
+    vmm_address: int = 0  # where the allocations lie in the client
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.cuda_handle or self.vmm_sizes)
+
+    @property
+    def descriptors(self) -> int:
+        """How many file descriptors are passed for it."""
+        return len(self.vmm_sizes) if self.on_gpu else 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +52,8 @@ class MemoryMap:
         shapes = (self.segment.shape, self.offset.shape, self.strides.shape)
         if shapes != ((count,), (count,), (count, MAX_DIMS)):
             raise InputError(f"the memory map does not describe the rank's {count} shards")
+        if any(each.vmm_sizes and sum(each.vmm_sizes) != each.size for each in self.segments):
+            raise InputError("a segment's allocations do not add up to its size")
         low, high, occupied = self.spans(layout)
         sizes = np.array([segment.size for segment in self.segments] + [-1], np.float64)
         known = (self.segment >= 0) & (self.segment < len(self.segments))
