@@ -150,6 +150,29 @@ def test_memory_with_no_handle_is_staged_with_one_warning_for_each_set(site):
     site.run(stage_pooled_memory)
 
 
+def pull_vmm_memory(trainer, gateway, serve):
+    local, *remotes = (on_gpu(np.zeros_like(WHOLE), vmm=True) for _ in range(3))
+    with warnings.catch_warnings(action="error"):
+        policy = trainer.attach("policy", {"w": local})
+        replicas = [
+            client.attach(f"replica-{n}", {"w": remotes[n]})
+            for n, client in enumerate((gateway, serve))
+        ]
+    for version in (1, 2):
+        with policy.write(version):
+            local.set(WHOLE + version)
+        for replica, remote in zip(replicas, remotes, strict=True):
+            replica.pull("policy", verify=True).wait(60)
+            np.testing.assert_array_equal(remote.get(), WHOLE + version)
+        for array in (local, *remotes):
+            array.buffer.sleep()
+            array.buffer.wake()
+
+
+def test_vmm_memory_is_mapped_and_is_mapped_again_after_a_sleep(site):
+    site.run(pull_vmm_memory)
+
+
 def pull_a_snapshot(trainer, gateway, _):
     local, remote = on_gpu(WHOLE), on_gpu(np.zeros_like(WHOLE))
     policy = trainer.attach("policy", {"w": local}, snapshots=1)
