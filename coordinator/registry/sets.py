@@ -84,6 +84,8 @@ class SetRecord:
     # serving its versions, and changes when a new rank attaches.
     epoch: str | None = None
     held: dict[VersionId, Contents] = field(default_factory=dict)  # what every rank holds
+    # The highest number that all ranks have held at once in this epoch. A write may have taken it.
+    published: int | None = None
     # The ranks that are in each of these states.
     writing: set[int] = field(default_factory=set)
     suspended: set[int] = field(default_factory=set)
@@ -129,6 +131,10 @@ class SetRecord:
         tensors = self.layout.tensors if narrowed else ()
         return Marks.of({n: Mark.NARROWED if n in narrowed else Mark.EXACT for n in tensors})
 
+    def wrote(self, version: VersionId) -> bool:
+        """False if it only pulled the version, even from an earlier attachment of its own name."""
+        return (version.origin, version.epoch) == (self.name, self.epoch)
+
     def absence(self) -> str:
         """Says why the set can take no part in a copy now. It is empty if the set is available."""
         if not self.complete:
@@ -144,7 +150,7 @@ class SetRecord:
         self.departed.pop(record.rank, None)
         self.refusals.pop(record.rank, None)
         if record.attachment not in self._members:
-            self.epoch, self._members = None, frozenset()
+            self.epoch, self.published, self._members = None, None, frozenset()
             self.departed.clear()
         if self.complete:
             self._members = frozenset(rank.attachment for rank in self.ranks.values())
@@ -201,6 +207,8 @@ class SetRecord:
             if not version.epoch:
                 version = version._replace(epoch=self.epoch or "")
                 contents = Contents(version, self._own_marks)
+                if self.published is None or version.number > self.published:
+                    self.published = version.number
             other = self.held.get(version)
             self.held[version] = contents if other is None else contents.common(other)
 

@@ -27,7 +27,7 @@ def is_faithful(
     holder: SetRecord, version: VersionId, destination: SetRecord, names: Names
 ) -> bool:
     """Whether a copy from the holder gives the destination what one from the origin would."""
-    if holder.name == version.origin:
+    if holder.wrote(version):
         return True
     return not _marks_from(holder, version, destination, names).combined & Mark.CHANGED
 
@@ -54,7 +54,7 @@ def rounding_warnings(contents: Contents, destination: SetRecord, names: Names) 
 def _marks_from(
     source: SetRecord, version: VersionId, destination: SetRecord, names: Names
 ) -> Marks:
-    is_origin, marks = source.name == version.origin, source.held[version].marks
+    is_origin, marks = source.wrote(version), source.held[version].marks
     return marks_after(source.structure, marks, is_origin, destination.structure, names)
 
 

@@ -38,6 +38,7 @@ def find_version(
             record
             for record in complete
             if (record, version) not in delivery.unfit_sources
+            and not _is_superseded(request, record, version)
             and (record is source or is_faithful(record, version, destination, names))
         ]
         able.sort(key=lambda r: (r is not source, r.held[version].marks.combined))
@@ -96,7 +97,7 @@ def _blocked(request: Copy, reason: Callable[[], str]) -> Blocked:
 
 def _holders(sets: Sets, name: str, source: SetRecord | None) -> Holders:
     """Gives the holders of each version: the source, and replicas of its current attachment."""
-    if source is not None and any(version.origin != name for version in source.held):
+    if source is not None and not all(map(source.wrote, source.held)):
         # A replica that is asked by name serves what it holds, and nobody stands in for it.
         return dict.fromkeys(source.held, (source,))
     copies = sets.holders(name)
@@ -111,6 +112,16 @@ def _is_wanted(request: Copy, number: int) -> bool:
     if request.HasField("version"):
         return number == request.version
     return not request.HasField("min_version") or number >= request.min_version
+
+
+def _is_superseded(request: Copy, holder: SetRecord, version: VersionId) -> bool:
+    """Whether an origin has this version only because a slow reader has kept its snapshot.
+
+    While a write fills the snapshot that had the newest version, the old one is all that the origin
+    holds. A pull of the newest must wait for that write, and not keep the old snapshot locked.
+    """
+    is_old = holder.published is not None and version.number < holder.published
+    return is_old and holder.wrote(version) and not request.HasField("version")
 
 
 def _is_older(version: VersionId, seen: VersionId | None) -> bool:

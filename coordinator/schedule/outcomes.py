@@ -127,7 +127,7 @@ class Outcomes:
     def _park_refused(self, attempt: Attempt, delivery: Delivery, started_at: int) -> None:
         assert attempt.refusal is not None
         node, refusing, reason = attempt.refusal
-        names = {refusing, delivery.destination, *(each.name for each in attempt.spec.sources)}
+        names = {each.name for each in (*attempt.spec.sources, *attempt.spec.destinations)}
         keys: list[Key] = [(Event.NODE, node), (Event.LOCKS, refusing)]
         keys += [(Event.MEMBERS, name) for name in names]
         keys += [(Event.VERSIONS, each.name) for each in attempt.spec.sources]

@@ -250,3 +250,12 @@ def test_a_replica_that_waits_is_told_that_the_trainer_went_back(attach):
     with attach("policy", {"w": SQUARE.copy()}).write(5):
         pass
     waits_for(waiting, f"it is at version 5. {policy.name} has been restarted since")
+
+
+def test_a_trainer_that_restored_itself_from_a_replica_serves_that_version(attach):
+    policy = trainer(attach, {"w": SQUARE.copy()})
+    pull(replica := attach("replica", {"w": attach.zeros()}), policy)
+    policy.close()
+    pull(restarted := attach("policy", {"w": attach.zeros()}), replica)
+    assert pull(attach("late", {"w": (array := attach.zeros())}), restarted).version == 1
+    np.testing.assert_array_equal(array, SQUARE)

@@ -246,3 +246,34 @@ def test_a_withdrawn_tag_starts_no_copy(agents):
     assert not a.take("prepare")
     a.report(request=Request(ready=Tag(set="prefill", tag="t")))
     assert len(a.take("prepare")) == 1
+
+
+def test_a_pull_of_the_newest_never_joins_a_slow_readers_old_snapshot(agents):
+    a, b = agents
+    a.attach("policy", snapshots=2)
+    b.attach("slow")
+    b.attach("late")
+    a.hold("policy", 1)
+    b.copy("policy", "slow")
+    (slow,) = b.take("prepare")
+    a.hold("policy", 1, 50)
+    a.hold("policy", 1)  # It is writing 51 over 50.
+    b.copy("policy", "late")
+    run(agents, slow.run.attempt)
+    assert not b.take("prepare")
+    a.hold("policy", 1, 51)
+    assert [prepare.version.number for prepare in b.take("prepare")] == [51]
+
+
+def test_a_destination_that_leaves_during_prepare_does_not_strand_the_others(agents):
+    a, b = agents
+    a.attach("policy")
+    for name in ("staying", "leaving"):
+        b.attach(name)
+        b.copy("policy", name)
+    a.hold("policy", 1)
+    attempt = b.take("prepare")[0].run.attempt
+    b.report(detach=pb.Detach(attachment=b.ranks["leaving"]))
+    b.report(prepared=pb.Prepared(attempt=attempt, refusal="a rank on b has just left"))
+    a.report(finished=Finished(attempt=attempt))
+    assert [list(prepare.destinations) for prepare in b.take("prepare")] == [[b.ranks["staying"]]]
