@@ -91,7 +91,10 @@ class AttemptSpec:
         }
 
     def warnings(self) -> dict[str, list[str]]:
-        return {d.name: rounding_warnings(c, d, self.names) for d, c in self.contents.items()}
+        found = {destination.name: list(self.plan.warnings) for destination in self.destinations}
+        for destination, contents in self.contents.items():
+            found[destination.name] += rounding_warnings(contents, destination, self.names)
+        return found
 
     def versions(self, nodes: Mapping[str, NodeRecord]) -> dict[str, pb.Version]:
         """The `versions` of the Commit message."""

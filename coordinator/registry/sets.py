@@ -84,7 +84,7 @@ class SetRecord:
     # serving its versions, and changes when a new rank attaches.
     epoch: str | None = None
     held: dict[VersionId, Contents] = field(default_factory=dict)  # what every rank holds
-    # The highest number that all ranks have held at once in this epoch. A write may have taken it.
+    # The highest number that all ranks have held at once in this epoch, even if it is gone now.
     published: int | None = None
     # The ranks that are in each of these states.
     writing: set[int] = field(default_factory=set)

@@ -257,5 +257,6 @@ def test_a_trainer_that_restored_itself_from_a_replica_serves_that_version(attac
     pull(replica := attach("replica", {"w": attach.zeros()}), policy)
     policy.close()
     pull(restarted := attach("policy", {"w": attach.zeros()}), replica)
-    assert pull(attach("late", {"w": (array := attach.zeros())}), restarted).version == 1
+    array = attach.zeros()
+    assert pull(attach("late", {"w": array}), restarted).version == 1
     np.testing.assert_array_equal(array, SQUARE)

@@ -31,13 +31,14 @@ IDS = itertools.count(1)
 class FakeAgent:
     """Stands for a `Peer`, and keeps the commands that it is sent."""
 
-    def __init__(self, state, name):
+    def __init__(self, state, name, device="cpu:0", nccl=""):
         self.state, self.node, self.link = state, name, next(IDS)
         self.commands, self.expelled, self.heard_at, self.ranks = [], "", 0.0, {}
-        devices = (Device("cpu:0", RegisterSet.uniform(4, 1 << 20)),)
+        self.device = device
+        devices = (Device(device, RegisterSet.uniform(4, 1 << 20)),)
         request = pb.OnboardNodeAgentRequest(
-            node=encode_node(Node(name, devices, (Membership("lan", 1e9),))),
-            ports=pb.Ports(ports={"cpu:0": 1}),
+            node=encode_node(Node(name, devices, (Membership("lan", 1e9),), nccl=nccl)),
+            ports=pb.Ports(ports={device: 1}),
             release=RELEASE,
             features=FEATURES,
         )
@@ -58,7 +59,9 @@ class FakeAgent:
 
     def attaching(self, name, versioned=True, **options):
         self.ranks[name] = state = next(IDS)
-        rank = pb.Rank(set=name, world_size=1, device="cpu:0", versioned=versioned, layout=LAYOUT)
+        rank = pb.Rank(
+            set=name, world_size=1, device=self.device, versioned=versioned, layout=LAYOUT
+        )
         rank.MergeFrom(pb.Rank(state=pb.RankState(attachment=state), **options))
         return pb.Report(attach=rank)
 
@@ -277,3 +280,16 @@ def test_a_destination_that_leaves_during_prepare_does_not_strand_the_others(age
     b.report(prepared=pb.Prepared(attempt=attempt, refusal="a rank on b has just left"))
     a.report(finished=Finished(attempt=attempt))
     assert [list(prepare.destinations) for prepare in b.take("prepare")] == [[b.ranks["staying"]]]
+
+
+def test_a_plans_warning_reaches_the_requester(agents):
+    state = agents[0].state
+    old, new = FakeAgent(state, "c", "cuda:0", "2.27.7"), FakeAgent(state, "d", "cuda:0", "2.28.9")
+    old.attach("policy", versioned=False)
+    new.attach("replica", versioned=False)
+    new.copy("policy", "replica")
+    attempt = new.take("prepare")[0].run.attempt
+    old.report(finished=Finished(attempt=attempt))
+    new.report(finished=Finished(attempt=attempt, written=BYTES))
+    (warning,) = new.take("reply")[0].result.destinations[0].warnings
+    assert "2.27.7" in warning and "2.28.9" in warning
