@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Any
 from tensorway.core.errors import CancelledError, InputError, TensorwayError, WaitTimeoutError
 
 if TYPE_CHECKING:
-    from tensorway.client import Client, CopyResult, Selection, TensorSet, Transfer, connect
+    from tensorway.client import (
+        Client,
+        CopyResult,
+        Selection,
+        TensorSet,
+        Transfer,
+        TransferWarning,
+        connect,
+    )
     from tensorway.core.cluster.registers import RegisterSet
     from tensorway.core.plans.problem import Hints
     from tensorway.core.tensors.shard import Shard
@@ -34,6 +42,7 @@ __all__ = [
     "TensorwayError",
     "TorchrunCluster",
     "Transfer",
+    "TransferWarning",
     "WaitTimeoutError",
     "connect",
 ]

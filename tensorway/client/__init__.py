@@ -8,6 +8,14 @@ daemons, and must not load torch, CuPy or gRPC until it needs them.
 from tensorway.client.client import Client, connect
 from tensorway.client.selection import Selection
 from tensorway.client.tensor_set import TensorSet
-from tensorway.client.transfer import CopyResult, Transfer
+from tensorway.client.transfer import CopyResult, Transfer, TransferWarning
 
-__all__ = ["Client", "CopyResult", "Selection", "TensorSet", "Transfer", "connect"]
+__all__ = [
+    "Client",
+    "CopyResult",
+    "Selection",
+    "TensorSet",
+    "Transfer",
+    "TransferWarning",
+    "connect",
+]

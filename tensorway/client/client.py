@@ -5,16 +5,20 @@ agent sends it a `Finalize` message when a copy into one of those sets needs a l
 process, such as moving staged bytes into the user's arrays or running `after`.
 """
 
+import contextlib
+import gc
 import math
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from tensorway.client.describe import Describer, SetInfo
 from tensorway.client.memory.attachment import Attachment
-from tensorway.client.memory.collect import collect, named_tensors
+from tensorway.client.memory.changes import TensorReader
+from tensorway.client.memory.collect import SnapshotDTypes, collect, place_in_mesh
 from tensorway.client.memory.devices import choose_device
 from tensorway.client.memory.mapped import AttachOptions
 from tensorway.client.memory.staging import allocate_on, array_over
@@ -25,10 +29,16 @@ from tensorway.client.rpc.requests import build_copy
 from tensorway.client.selection import Selection
 from tensorway.client.tensor_set import TensorSet
 from tensorway.client.transfer import Transfer, start_copy
-from tensorway.client.view import is_torch
 from tensorway.core.arguments import system_text, whole_number
 from tensorway.core.errors import InputError, TensorwayError, listed
-from tensorway.core.limits import MAX_DIMS, MAX_RANKS, MAX_SNAPSHOTS, check_limit, check_name
+from tensorway.core.limits import (
+    MAX_DIMS,
+    MAX_RANKS,
+    MAX_SNAPSHOTS,
+    check_limit,
+    check_name,
+    is_text,
+)
 from tensorway.core.plans.problem import Hints
 from tensorway.core.system.agent_socket import socket_folder
 from tensorway.core.tensors.dtypes import CASTABLE, DType
@@ -47,8 +57,8 @@ def connect(
 
     The agent's socket is the first of these that is given or found: `socket_path`, the environment
     variable TENSORWAY_AGENT, the agent that a `RayCluster` runs on this Ray node, or the only
-    socket in the default folder. `timeout` is how many seconds the agent may take to answer, here
-    and in each `attach`.
+    socket in the default folder. `timeout` is how many seconds the agent may take to start and to
+    answer, here and in each `attach` and `describe`.
     """
     timeout = seconds(timeout)
     named = None if socket_path is None else system_text(socket_path, "the agent's socket")
@@ -67,6 +77,7 @@ class Client:
         self._sets: dict[int, TensorSet] = {}
         self._timeout = timeout
         self._connection = AgentConnection(socket_path, timeout, self._on_finalize)
+        self._describer = Describer(self._connection)
         self.node = self._connection.node.name
 
     def __enter__(self) -> Self:
@@ -102,17 +113,24 @@ class Client:
         - `share=False` leaves torch's host tensors where they are, and stages them and GPU tensors
           through a second copy. By default, torch's host tensors move into shared memory.
         - `snapshots=N` keeps N spare copies. Each `write` ends by filling one, and other sets read
-          those. `snapshot_dtype` casts wider floating-point tensors in them.
+          those. `snapshot_dtype` casts wider floating-point tensors in them. It is a dtype, or a
+          mapping of globs to dtypes, in which the first match wins and None keeps a tensor's own.
         """
         check_name(name, "a set's name")
-        named = named_tensors(tensors)
-        rank, world_size = _rank_and_world_size(name, named, rank, world_size)
-        label = f"rank {rank} of {name}"
-        shards = collect(named, label)
-        chosen = choose_device(self._connection.node, device, shards.views)
-        snapshots, cast_to = _check_snapshots(snapshots, snapshot_dtype, versioned)
-        options = AttachOptions(label, chosen, bool(versioned), bool(share), snapshots, cast_to)
-        attachment = Attachment(self._connection, tensors, shards, options)
+        with _collector_paused():
+            reader = TensorReader(tensors)
+            named = reader.read()
+            has_defaults = rank is None or world_size is None
+            mesh = (place_in_mesh(named) or (0, 1)) if has_defaults else None
+            rank, world_size = _rank_and_world_size(name, mesh, rank, world_size)
+            label = f"rank {rank} of {name}"
+            shards = collect(named, label)
+            chosen = choose_device(self._connection.node, device, shards.views)
+            snapshots, casts = _check_snapshots(snapshots, snapshot_dtype, versioned)
+            options = AttachOptions(
+                label, chosen, bool(versioned), bool(share), snapshots, casts, mesh
+            )
+            attachment = Attachment(self._connection, reader, named, shards, options)
         identity = name, rank, world_size
         handle = TensorSet(self._connection, attachment, identity, self._forget)
         # Register the handle first, because a waiting copy may be delivered to it before the agent
@@ -132,6 +150,13 @@ class Client:
             self._forget(attachment.id)
             raise
         return handle
+
+    def describe(self, name: str) -> SetInfo:
+        """Return the `tensors`, `world_size`, `versions` and `epoch` of the set `name`.
+
+        It raises an `InputError` unless all the set's ranks are attached. Asking again is cheap.
+        """
+        return self._describer.describe(name, self._timeout)
 
     def empty(self, shape: int | Sequence[int], dtype: Any, device: str | None = None) -> Any:
         """Allocate an array that the agent can map directly, so that it never needs staging.
@@ -233,14 +258,25 @@ def _only_socket() -> os.PathLike[str]:
     return sockets[0]
 
 
-def _rank_and_world_size(
-    name: str, tensors: Mapping[str, Any], rank: int | None, world_size: int | None
-) -> tuple[int, int]:
-    mesh = None
-    if (rank is None or world_size is None) and any(map(is_torch, tensors.values())):
-        from tensorway.client.pytorch.dtensors import mesh_position
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Pause Python's garbage collector.
 
-        mesh = mesh_position(tensors.values())
+    Describing a large model makes so many objects that it would search the whole process many
+    times over.
+    """
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _rank_and_world_size(
+    name: str, mesh: tuple[int, int] | None, rank: int | None, world_size: int | None
+) -> tuple[int, int]:
     in_mesh, mesh_size = mesh or (0, 1)
     rank = in_mesh if rank is None else whole_number(rank, "rank")
     world_size = mesh_size if world_size is None else whole_number(world_size, "world_size")
@@ -250,13 +286,18 @@ def _rank_and_world_size(
     return rank, world_size
 
 
-def _check_snapshots(count: int, dtype: Any, versioned: bool) -> tuple[int, DType | None]:
+def _check_snapshots(count: int, dtype: Any, versioned: bool) -> tuple[int, SnapshotDTypes]:
     count = whole_number(count, "snapshots")
     check_limit("MAX_SNAPSHOTS", MAX_SNAPSHOTS, count, "snapshots")
     if count < 0 or (count and not versioned):
         raise InputError(f"snapshots={count} needs a versioned set and a count of at least 0")
     if dtype is None:
-        return count, None
-    if not count or DType.of(dtype) not in CASTABLE:
+        return count, ()
+    casts = []
+    for glob, each in dtype.items() if isinstance(dtype, Mapping) else [("*", dtype)]:
+        if not is_text(glob):
+            raise InputError(f"a key of snapshot_dtype must be a name or a glob, not {glob!r}")
+        casts.append((glob, None if each is None else DType.of(each)))
+    if not count or any(cast not in (None, *CASTABLE) for _, cast in casts):
         raise InputError(f"snapshot_dtype={dtype} needs snapshots=N and a floating-point dtype")
-    return count, DType.of(dtype)
+    return count, tuple(casts)

@@ -6,28 +6,33 @@ memory.
 """
 
 import contextlib
-import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
+from tensorway.client.blocks import Actions, Block, Body, Wait
+from tensorway.client.locks import BlockLock, Claims
 from tensorway.client.memory.attachment import Attachment
-from tensorway.client.memory.gpu_order import mark_queued_work, waiter_for
+from tensorway.client.memory.gpu_order import mark_queued_work
 from tensorway.client.rpc.calls import DEFAULT_TIMEOUT, seconds
 from tensorway.client.rpc.connection import AgentConnection
 from tensorway.client.rpc.requests import build_copy
+from tensorway.client.rpc.waiting import call_locked
 from tensorway.client.selection import Selection, selects
+from tensorway.client.tags import ReadyTags
 from tensorway.client.transfer import Transfer, start_copy
 from tensorway.core.arguments import whole_number
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.limits import check_name
 from tensorway.core.plans.problem import Hints
 from tensorway.protos import local_pb2 as pb
-from tensorway.protos.requests_pb2 import Request, Tag
+from tensorway.protos.requests_pb2 import Copy, Request, Tag
 
-log = logging.getLogger(__name__)
+# How many finished pulls keep their warnings for the next `read`.
+_KEPT_WARNINGS = 1024
 
 
 class TensorSet:
@@ -50,15 +55,17 @@ class TensorSet:
         self._connection, self._attachment, self._on_close = connection, attachment, on_close
         self._label = attachment.options.label
         self._pulls: dict[int, tuple[Transfer, Callable[[], object] | None]] = {}
-        self._pulls_lock = threading.Lock()
+        self._pulls_lock = threading.RLock()
+        self._pulls_with_warnings: deque[Transfer] = deque(maxlen=_KEPT_WARNINGS)
         # The last version whose `write` finished on this rank, and whether the user's arrays still
         # hold it.
         self._last_written: int | None = None
         self._holds_last_written = False
         # The version that is known to be in the arrays that the user has now.
         self._confirmed_version: int | None = None
-        self._writing_thread: int | None = None  # the thread inside `write`
+        self._claims: Claims = {}
         self._ready_executor = ThreadPoolExecutor(1, "tensorway-events")
+        self._ready_tags = ReadyTags(connection, self._label, self._ready_executor)
 
     def __enter__(self) -> Self:
         return self
@@ -69,68 +76,25 @@ class TensorSet:
     def __repr__(self) -> str:
         return f"<TensorSet: {self._label}, on {self.device}>"
 
-    @contextlib.contextmanager
-    def write(self, version: int, timeout: float | None = DEFAULT_TIMEOUT) -> Iterator[None]:
+    def write(self, version: int, timeout: float | None = DEFAULT_TIMEOUT) -> Block[None]:
         """Change the tensors inside this block, to publish them as `version` when it ends.
 
-        Versions must rise, and one exists once every rank has written it. Entering the block waits
-        up to `timeout` seconds for copies that are reading the tensors. A set with snapshots
-        instead waits at the block's end, for a free snapshot. It never waits for other ranks. After
-        an exception inside the block, the tensors hold no version until the next `write`.
+        Enter it by `with` or `async with`. Versions must rise, and one exists once every rank has
+        written it. Entering waits up to `timeout` seconds for this rank's other blocks, and, unless
+        the set has snapshots, for copies that are reading the tensors. It never waits for other
+        ranks. After an exception inside the block, the tensors hold no version until the next
+        `write`.
         """
-        version, timeout = whole_number(version, "a version"), seconds(timeout)
-        attachment = self._versioned_attachment("write")
-        if self._last_written is not None and version <= self._last_written:
-            raise InputError(
-                f"versions must rise: {self._label} wrote {self._last_written}, "
-                f"so it cannot write {version}"
-            )
-        with contextlib.ExitStack() as stack:
-            if not attachment.options.snapshots:
-                buffer = stack.enter_context(self._locked(version, timeout))
-                self._writing_thread = threading.get_ident()
-                stack.callback(setattr, self, "_writing_thread", None)
-            self._holds_last_written = False
-            yield
-            if attachment.options.snapshots:
-                buffer = stack.enter_context(self._locked(version, timeout))
-            attachment.refresh()
-            attachment.mapped.stage_in(buffer)
-            attachment.finish_queued_work()
-        self._last_written = self._confirmed_version = version
-        self._holds_last_written = True
+        return self._block(lambda lock: self._write(lock, version, timeout), writes=True)
 
-    @contextlib.contextmanager
-    def read(self, timeout: float | None = DEFAULT_TIMEOUT) -> Iterator[int]:
-        """Use the tensors inside this block. It yields their version, and no copy changes them.
+    def read(self, timeout: float | None = DEFAULT_TIMEOUT) -> Block[int]:
+        """Use the tensors inside this block. It yields their version, and nothing changes them.
 
-        It first waits up to `timeout` seconds for this rank's pending pulls. It raises a
-        `TensorwayError` if the tensors hold no complete version, as after a failed pull.
+        Enter it by `with` or `async with`. It first waits up to `timeout` seconds for this rank's
+        pending pulls, and for a running write. It raises a `TensorwayError` if the tensors hold no
+        complete version, as after a failed pull.
         """
-        attachment, timeout = self._versioned_attachment("read"), seconds(timeout)
-        if attachment.options.snapshots:
-            if self._last_written is None or not self._holds_last_written:
-                raise TensorwayError(
-                    f"{self._label} holds no version: its last write did not finish"
-                )
-            yield self._last_written
-            return
-        until = time.monotonic() + timeout
-        for pull, _ in list(self._pulls.values()):
-            self._wait_for(pull, max(until - time.monotonic(), 0))
-        with self._locked(None, max(until - time.monotonic(), 0)) as version:
-            # A copy fills the memory that was mapped at the time. If the user has replaced the
-            # tensors since, the new ones do not hold the version.
-            if version != self._confirmed_version and attachment.refresh():
-                raise TensorwayError(
-                    f"the tensors of {self._label} were replaced, "
-                    f"so version {version} is not in them"
-                )
-            self._confirmed_version = version
-            try:
-                yield version
-            finally:
-                attachment.finish_queued_work()
+        return self._block(lambda lock: self._read(lock, timeout), writes=False)
 
     def pull(
         self,
@@ -165,9 +129,7 @@ class TensorSet:
         attachment.refresh()
         attachment.check_writable(lambda name: selects(selection, name))
         attachment.finish_queued_work()
-        with self._pulls_lock:
-            transfer = start_copy(self._connection, request)
-            self._pulls[transfer._call.id] = transfer, after
+        transfer = call_locked(self._pulls_lock, self._start_pull, request, after)
         transfer._call.add_done_callback(lambda _: self._on_pull_done(transfer))
         return transfer
 
@@ -184,8 +146,8 @@ class TensorSet:
         `keep_version` says whether they hold the same values as at `suspend`. By default it is true
         for a version that this rank wrote, and false for one that it pulled.
         """
-        holds_own_write = self._holds_last_written and self._confirmed_version == self._last_written
-        self._attachment.resume(holds_own_write if keep_version is None else bool(keep_version))
+        keep = self._holds_own_write() if keep_version is None else bool(keep_version)
+        self._attachment.resume(keep)
 
     def select(self, tensors: str | Iterable[str] | None = None, **dims: Any) -> Selection:
         """Return a `Selection` of part of this set. See `Selection.select`."""
@@ -197,13 +159,14 @@ class TensorSet:
         On a GPU, the announcement is sent once the torch or CuPy `event` has completed. Without an
         event, it is sent once the work queued so far on the current stream has.
         """
-        request = Request(ready=self._tag(tag))
-        views = self._attachment.mapped.shards.on_gpu
-        wait = mark_queued_work(views) if event is None else waiter_for(event)
-        if wait is None:
-            self._connection.request(request)
-        else:
-            self._ready_executor.submit(self._send_ready_after, wait, request, tag)
+        self._ready_tags.announce(self._tag(tag), event, self._attachment.mapped.shards.on_gpu)
+
+    def withdraw(self, tag: str) -> None:
+        """Take back this rank's `ready` for `tag`, and forget an arrival that it has not asked for.
+
+        Once this returns, the tag can be used again. It does not stop a copy that has started.
+        """
+        self._ready_tags.withdraw(self._tag(tag))
 
     def arrival(self, tag: str) -> Transfer:
         """Return a `Transfer` that is done once the copy tagged `tag` into this set has ended.
@@ -220,25 +183,105 @@ class TensorSet:
         """Detach this rank. Once this returns, no worker touches its tensors."""
         self._on_close(self._attachment.id)
         self._ready_executor.shutdown(wait=False, cancel_futures=True)
+        self._ready_tags.close()
         # If the agent has gone, there is nothing left to detach from.
         with contextlib.suppress(TensorwayError):
             self._attachment.close()
 
-    def _send_ready_after(self, wait: Callable[[], None], request: Request, tag: str) -> None:
+    def _block(self, actions: Callable[[BlockLock], Actions[None]], writes: bool) -> Block[Any]:
+        def start(is_async: bool) -> tuple[Actions[None], BlockLock]:
+            lock = BlockLock(self._connection, self._attachment, self._claims, writes, is_async)
+            return actions(lock), lock
+
+        return Block(start)
+
+    def _write(self, lock: BlockLock, version: int, timeout: float | None) -> Actions[None]:
+        version, timeout = whole_number(version, "a version"), seconds(timeout)
+        attachment = self._versioned_attachment("write")
+        self._check_rising(version)
+        lock.check_not_inside_write()
+        if attachment.options.snapshots:
+            yield from lock.take_in_process(timeout)
+            self._check_rising(version)  # another write may have ended meanwhile
+        else:
+            buffer = yield from lock.take_at_agent(version, timeout)
+        self._holds_last_written = False
+        if not (yield Body(None)):
+            yield from lock.abandon()
+            return
         try:
-            wait()
-            self._connection.request(request)
-        except Exception as error:
-            # No caller can receive this error, so log it. The copy is not started.
-            log.error("%s cannot say that %r is ready: %s", self._label, tag, error)
+            if attachment.options.snapshots:
+                buffer = yield from lock.take_at_agent(version, timeout)
+            if lock.is_async:
+                # The next step runs on another thread, and so on another CUDA stream.
+                yield from self._finish_queued_work(lock)
+            yield from lock.run(lambda: attachment.publish(buffer))
+        except Exception:
+            yield from lock.abandon()
+            raise
+        # Set these under the lock, because a copy that follows it must be able to reset them.
+        self._confirmed_version = version
+        self._holds_last_written = True
+        yield from lock.unlock()
+        self._last_written = version
+
+    def _read(self, lock: BlockLock, timeout: float | None) -> Actions[None]:
+        attachment, timeout = self._versioned_attachment("read"), seconds(timeout)
+        lock.check_not_inside_write()
+        if attachment.options.snapshots:
+            yield from lock.take_in_process(timeout)
+            if not self._holds_own_write():
+                raise TensorwayError(
+                    f"{self._label} holds no version: its last write did not finish"
+                )
+            yield Body(self._last_written)
+            if not attachment.closed and not attachment.suspended:
+                # The next write may run on another CUDA stream.
+                yield from self._finish_queued_work(lock)
+            return
+        until = time.monotonic() + timeout
+        for pull, _ in self._pulls.copy().values():
+            yield from self._wait_for(lock, pull, max(until - time.monotonic(), 0))
+        self._warn_of_pulls()
+        version = yield from lock.take_at_agent(None, max(until - time.monotonic(), 0))
+        # A copy fills the memory that was mapped at the time. If the user has replaced the tensors
+        # since, the new ones do not hold the version.
+        if version != self._confirmed_version:
+            yield from lock.run(lambda: attachment.check_holds(version))
+        self._confirmed_version = version
+        yield Body(version)
+        yield from self._finish_queued_work(lock)
+        yield from lock.unlock()
+
+    def _finish_queued_work(self, lock: BlockLock) -> Actions[None]:
+        """Wait for the GPU work that is queued on the calling thread's current stream."""
+        if (wait := mark_queued_work(self._attachment.mapped.shards.on_gpu)) is not None:
+            yield from lock.run(wait)
+
+    def _check_rising(self, version: int) -> None:
+        if self._last_written is not None and version <= self._last_written:
+            raise InputError(
+                f"versions must rise: {self._label} wrote {self._last_written}, "
+                f"so it cannot write {version}"
+            )
+
+    def _holds_own_write(self) -> bool:
+        return self._holds_last_written and self._confirmed_version == self._last_written
+
+    def _start_pull(self, request: Copy, after: Callable[[], object] | None) -> Transfer:
+        transfer = start_copy(self._connection, request)
+        self._pulls[transfer._call.id] = transfer, after
+        return transfer
 
     def _finalize(self, message: pb.Finalize) -> None:
         """Finish a copy into this rank: fill the user's staged arrays, then run `after`."""
         names = set(message.tensors.names) if message.HasField("tensors") else None
-        self._attachment.deliver(names)
+        self._attachment.deliver(names, message.overlapping.names)
         with self._pulls_lock:
             _, after = self._pulls.get(message.pull, (None, None))
-        if after is not None:
+        if message.pull:
+            if after is None:
+                raise TensorwayError("its call to pull was interrupted, so `after` cannot run")
             if self._attachment.was_replaced():
                 raise TensorwayError("its tensors were replaced while the pull was pending")
             after()
@@ -257,15 +300,24 @@ class TensorSet:
             # `after` is allowed to replace the tensors. `_finalize` checked them before it ran, so
             # `read` must not check them again.
             self._confirmed_version = None if entry[1] is None else transfer.result.version
+            if transfer._warnings():
+                self._pulls_with_warnings.append(transfer)
         self._pulls.pop(transfer._call.id, None)
 
-    def _wait_for(self, pull: Transfer, timeout: float) -> None:
-        try:
-            pull.wait(timeout)
-        except TensorwayError as error:
-            if not pull.done():
+    def _wait_for(self, lock: BlockLock, pull: Transfer, timeout: float) -> Actions[None]:
+        yield Wait(pull._call, timeout)
+        if not pull.done():
+            try:
+                yield from lock.run(lambda: pull._raise_if_pending(timeout))
+            except WaitTimeoutError as error:
                 raise WaitTimeoutError(f"{self._label} cannot be read yet: {error}") from None
         self._on_pull_done(pull)
+
+    def _warn_of_pulls(self) -> None:
+        """Issue the warnings of the finished pulls that nobody has waited for."""
+        while self._pulls_with_warnings:
+            with contextlib.suppress(IndexError):  # another thread took the last one
+                self._pulls_with_warnings.popleft()._warn()
 
     def _versioned_attachment(self, verb: str) -> Attachment:
         if not self._attachment.options.versioned:
@@ -279,30 +331,3 @@ class TensorSet:
             raise InputError(f"{self._label} is closed")
         self._attachment.check_awake()
         return Tag(set=self.name, rank=self.rank, tag=tag)
-
-    @contextlib.contextmanager
-    def _locked(self, write: int | None, timeout: float) -> Iterator[int]:
-        """Hold the agent's lock on this rank: to write version `write`, or to read if it is None.
-
-        A write lock yields the number of the buffer to fill (see `MappedMemory`). A read lock
-        yields the version.
-        """
-        if self._writing_thread == threading.get_ident():
-            raise InputError(f"{self._label} is already inside write, on this thread")
-        connection, attachment = self._connection, self._attachment.id
-        lock = pb.Lock(attachment=attachment, write=write, timeout=timeout)
-        call = connection.call(pb.ToAgent(lock=lock))
-        try:
-            # The agent enforces `timeout`, so that it never grants a lock to a client that has
-            # stopped waiting. The longer wait here only guards against a silent agent.
-            yield call.reply(timeout + connection.deadlines.total, "a lock").number
-        except BaseException:
-            unlock = pb.ToAgent(abandon=call.id)
-            with contextlib.suppress(TensorwayError):
-                connection.call(unlock).reply(connection.deadlines.total, "unlock")
-            raise
-        unlock = pb.ToAgent(unlock=pb.Unlock(attachment=attachment, lock=call.id))
-        if write is None:
-            connection.send(unlock)
-        else:
-            connection.call(unlock).reply(DEFAULT_TIMEOUT, "the end of a write")

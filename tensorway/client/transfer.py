@@ -5,9 +5,13 @@ what makes `done` a safe signal to reuse the memory.
 """
 
 import contextlib
+import sys
+import threading
+import warnings
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import FrameType
 from typing import Any, NamedTuple
 
 from tensorway.client.rpc.calls import DEFAULT_TIMEOUT, Call, Requester, seconds
@@ -17,6 +21,12 @@ from tensorway.protos.convert.values import decode_error
 
 _INSPECT_SECONDS = 0.5
 _CANCEL_SECONDS = 0.5
+# The packages whose frames lie between the user's line and a wait.
+_PLUMBING = "tensorway", "asyncio", "contextlib"
+
+
+class TransferWarning(UserWarning):
+    """A transfer succeeded, but its values may not be what the destination expects."""
 
 
 class Traffic(NamedTuple):
@@ -38,6 +48,7 @@ class CopyResult:
       nodes. If several pulls shared one broadcast, both describe the whole broadcast.
     - `planning_seconds` and `verify_seconds` are the time spent on planning and on checksums.
     - `verified` says whether the checksums matched, and is None if none were compared.
+    - `warnings` has the text of each `TransferWarning`.
     """
 
     destinations: dict[str, TensorwayError | None]
@@ -47,6 +58,7 @@ class CopyResult:
     planning_seconds: float = 0.0
     verify_seconds: float = 0.0
     verified: bool | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
 class Transfer:
@@ -57,6 +69,7 @@ class Transfer:
     ) -> None:
         self._requester, self._call = requester, call
         self._label, self._destinations = label, destinations
+        self._has_warned = threading.Lock()  # taken for good by the first thread that warns
 
     def __repr__(self) -> str:
         return f"<Transfer: {self._label}, {'done' if self.done() else 'pending'}>"
@@ -69,16 +82,13 @@ class Transfer:
         """Wait up to `timeout` seconds for the end, and return the `CopyResult`.
 
         It raises if any destination failed. At the timeout it raises a `WaitTimeoutError` that says
-        what the transfer is waiting for, and the transfer keeps running.
+        what the transfer is waiting for, and the transfer keeps running. The first wait to see
+        the end issues the transfer's warnings.
         """
         timeout = seconds(timeout)
-        try:
-            self._call.result(timeout)
-        except TimeoutError:
-            reason = self._inspect().waiting_for if timeout else ""
-            if not self.done():
-                message = f"{self._label} is not done after {timeout:g} s"
-                raise WaitTimeoutError(f"{message}: {reason}" if reason else message) from None
+        if not self._call.wait(timeout):
+            self._raise_if_pending(timeout)
+        self._warn()
         self._raise_failures()
         return self.result
 
@@ -89,8 +99,7 @@ class Transfer:
         """
         if not self.done():
             self._requester.notify(pb.Request(cancel=self._call.id))
-            with contextlib.suppress(TimeoutError):
-                self._call.result(_CANCEL_SECONDS)
+            self._call.wait(_CANCEL_SECONDS)
 
     def progress(self) -> tuple[int, int]:
         """Return the bytes written so far, and the total. Both are 0 until the copy starts."""
@@ -117,16 +126,29 @@ class Transfer:
             ended.planning_seconds,
             ended.verify_seconds,
             ended.verified if ended.HasField("verified") else None,
+            self._warnings(),
         )
 
     def __await__(self) -> Generator[Any, None, CopyResult]:
-        import asyncio
-
-        waiting = asyncio.wait([asyncio.wrap_future(self._call)], timeout=DEFAULT_TIMEOUT)
-        yield from waiting.__await__()
-        if not self.done():
+        if not (yield from self._call.wait_async(DEFAULT_TIMEOUT).__await__()):
             raise WaitTimeoutError(f"{self._label} is not done after {DEFAULT_TIMEOUT:g} s")
         return self.wait(0)
+
+    def _raise_if_pending(self, waited: float) -> None:
+        reason = self._inspect().waiting_for if waited else ""
+        if not self.done():
+            message = f"{self._label} is not done after {waited:g} s"
+            raise WaitTimeoutError(f"{message}: {reason}" if reason else message)
+
+    def _warnings(self) -> list[str]:
+        each = self._call.result().result.destinations
+        return list(dict.fromkeys(text for destination in each for text in destination.warnings))
+
+    def _warn(self) -> None:
+        """Issue the warnings of a transfer that is done, unless that has happened already."""
+        if self._has_warned.acquire(blocking=False):
+            for text in self._warnings():
+                warnings.warn(text, TransferWarning, stacklevel=_user_stack_level())
 
     def _inspect(self) -> pb.Progress:
         if not self.done():
@@ -155,11 +177,20 @@ def start_copy(requester: Requester, request: pb.Copy) -> Transfer:
     verb = "pull" if request.HasField("pulling_rank") else "copy"
     label = f"the {verb} of {request.source.set} to {target}"
     if _is_empty(request):
-        call = Call(0)
-        call.set_result(pb.Reply())
+        call = Call()
+        call.finish(pb.Reply())
     else:
         call = requester.request(pb.Request(copy=request))
     return Transfer(requester, call, label, names)
+
+
+def _user_stack_level() -> int:
+    """Return the `stacklevel` at which the caller's warning points to the user's own line."""
+    frame: FrameType | None = sys._getframe(1)
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in _PLUMBING:
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def _is_empty(request: pb.Copy) -> bool:

@@ -6,8 +6,9 @@ only inspects the arrays, and never moves or copies them.
 
 import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -21,6 +22,9 @@ from tensorway.core.tensors.dtypes import CASTABLE, DType
 from tensorway.core.tensors.layout import Holding, RankLayout
 from tensorway.core.tensors.memory_map import tensor_of_shard
 from tensorway.core.tensors.shard import Shard
+
+# Globs, each with the dtype that snapshots give its tensors, or None to keep theirs.
+SnapshotDTypes = tuple[tuple[str, DType | None], ...]
 
 _holding = lru_cache(4096)(Holding)
 
@@ -54,53 +58,95 @@ class RankShards:
                 groups.setdefault((id(holding), identities), []).append(name)
         return [tuple(names) for names in groups.values() if len(names) > 1]
 
+    @cached_property
+    def _numpy_shards(self) -> list[int]:
+        return [n for n, v in enumerate(self.views) if isinstance(v.data, np.ndarray) and v.size]
+
     def read_only(self) -> list[int]:
         """Return the numbers of the shards that are read-only NumPy arrays."""
-        return [
-            number
-            for number, view in enumerate(self.views)
-            if isinstance(view.data, np.ndarray) and not view.data.flags.writeable and view.size
+        return [n for n in self._numpy_shards if not self.views[n].data.flags.writeable]
+
+    def moved_from(self, other: "RankShards") -> frozenset[str]:
+        """Return the names of the tensors whose memory is not that of `other`'s."""
+        pairs = enumerate(zip(self.views, other.views, strict=True))
+        moved = [n for n, (ours, theirs) in pairs if ours[1:] != theirs[1:] and ours.size]
+        names = self.layout.catalog.names
+        at = np.searchsorted(self.layout.first_shard, moved, "right") - 1
+        return frozenset(names[number] for number in at.tolist())
+
+    def keeping(self, names: Container[str], other: "RankShards") -> "RankShards":
+        """Return these shards, but with `other`'s arrays for the tensors `names`."""
+        views = list(self.views)
+        bounds = itertools.pairwise(self.layout.first_shard.tolist())
+        for name, (start, stop) in zip(self.layout.catalog.names, bounds, strict=True):
+            if name in names:
+                views[start:stop] = other.views[start:stop]
+        return RankShards(self.layout, views)
+
+    def with_new_addresses(self) -> "RankShards":
+        """Return the same shards, after torch's storages have moved."""
+        views = [
+            View(view.data, view.data.data_ptr(), *view[2:]) if is_torch(view.data) else view
+            for view in self.views
         ]
-
-    def same_memory(self, other: "RankShards") -> bool:
-        return [view[1:] for view in self.views] == [view[1:] for view in other.views]
-
-    def reread(self) -> "RankShards":
-        """Return the same shards with the addresses that their arrays have now."""
-        return RankShards(self.layout, [view_of(view.data) for view in self.views])
+        return RankShards(self.layout, views)
 
     @property
     def torch_tensors(self) -> list[Any]:
         return [view.data for view in self.views if is_torch(view.data)]
 
-    def narrowed(self, dtype: DType | None) -> RankLayout:
-        """The layout, with floating-point tensors that are wider than `dtype` cast to it."""
-        if dtype is None:
-            return self.layout
-        holdings = (
-            replace(each, dtype=dtype)
-            if each.dtype in CASTABLE and each.dtype.itemsize > dtype.itemsize
-            else each
-            for each in self.layout.holdings
-        )
-        return RankLayout(self.layout.catalog, tuple(holdings))
+
+def narrowed(layout: RankLayout, casts: SnapshotDTypes) -> dict[str, DType]:
+    """Return the tensors that snapshots hold in a narrower dtype, each with that dtype."""
+    found = {}
+    for name, holding in layout.items() if casts else ():
+        matching = (dtype for glob, dtype in casts if name == glob or fnmatchcase(name, glob))
+        dtype = next(matching, None)
+        if dtype and holding.dtype in CASTABLE and holding.dtype.itemsize > dtype.itemsize:
+            found[name] = dtype
+    return found
 
 
-def named_tensors(source: Any) -> Mapping[str, Any]:
-    """Return the tensors of a mapping, a torch module, or a function that returns either."""
+def with_dtypes(layout: RankLayout, dtypes: Mapping[str, DType]) -> RankLayout:
+    if not dtypes:
+        return layout
+    cast = lru_cache(None)(lambda holding, dtype: replace(holding, dtype=dtype))
+    return RankLayout.of(
+        {name: cast(each, dtypes.get(name, each.dtype)) for name, each in layout.items()}
+    )
+
+
+def module_or_mapping(source: Any) -> Any:
+    """Return a mapping or a torch module as it is, and call a function that returns either."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(source, torch.nn.Module):
-        from tensorway.client.pytorch.modules import tensors_of_module
-
-        return tensors_of_module(source)
+        return source
     if callable(source):
-        return named_tensors(source())
+        return module_or_mapping(source())
     if not isinstance(source, Mapping):
         raise InputError(
             "attach takes a mapping of names to tensors, a torch module, or a function that "
             f"returns such a mapping, not {type(source).__name__}"
         )
     return source
+
+
+def named_tensors(source: Any) -> Mapping[str, Any]:
+    """Return the tensors of a mapping, a torch module, or a function that returns either."""
+    if isinstance(source := module_or_mapping(source), Mapping):
+        return source
+    from tensorway.client.pytorch.modules import tensors_of_module
+
+    return tensors_of_module(source)
+
+
+def place_in_mesh(tensors: Mapping[str, Any]) -> tuple[int, int] | None:
+    """Return this process's rank and world size in the DTensors' mesh, if there is a DTensor."""
+    if not any(map(is_torch, tensors.values())):
+        return None
+    from tensorway.client.pytorch.dtensors import mesh_position
+
+    return mesh_position(tensors.values())
 
 
 def shards_of(tensor: Any) -> list[Shard]:
@@ -124,50 +170,21 @@ def shards_of(tensor: Any) -> list[Shard]:
 def collect(tensors: Mapping[str, Any], label: str) -> RankShards:
     """Describe every shard of `tensors`. `label` names the rank in error messages."""
     holdings, views = {}, {}
+    whole_types: tuple[type, ...] = (np.ndarray,)
+    if (torch := sys.modules.get("torch")) is not None:
+        whole_types += torch.Tensor, torch.nn.Parameter
     for name, tensor in tensors.items():
         try:
-            if shards := shards_of(tensor):
+            if type(tensor) in whole_types:  # most tensors, so they skip making a Shard
+                views[name] = [view := view_of(tensor)]
+                holdings[name] = _whole_holding(view.dtype, view.extent)
+            elif shards := shards_of(tensor):
                 views[name] = [view_of(shard.data) for shard in shards]
                 holdings[name] = _holding_of(shards, views[name])
         except InputError as error:
             raise InputError(f"tensor {name!r} of {label}: {error}") from None
     layout = RankLayout.of(holdings)
     return RankShards(layout, [view for name in layout.catalog.names for view in views[name]])
-
-
-class Fingerprint:
-    """A cheap test that the tensors are unchanged, which saves calling `collect` again.
-
-    It compares objects by `id`, so it keeps the tensors alive to stop their ids from being reused.
-    Whatever cannot be compared cheaply is recorded as a new `object()`, which never matches.
-    """
-
-    def __init__(self, tensors: Mapping[str, Any]) -> None:
-        self._tensors = dict(tensors)
-        self._values = self._values_of(tensors)
-
-    def matches(self, tensors: Mapping[str, Any]) -> bool:
-        return self._values_of(tensors) == self._values
-
-    @staticmethod
-    def _values_of(tensors: Mapping[str, Any]) -> list[object]:
-        if (torch := sys.modules.get("torch")) is None:
-            return [object()]
-        from tensorway.client.pytorch.tensors import fingerprint_of
-
-        def value_of(tensor: Any) -> object:
-            if isinstance(tensor, torch.Tensor):
-                return fingerprint_of(tensor)
-            if isinstance(tensor, Shard):
-                return id(tensor), value_of(tensor.data)
-            if isinstance(tensor, list | tuple):
-                return [
-                    (each, value_of(each)) if isinstance(each, Shard) else object()
-                    for each in tensor
-                ]
-            return id(tensor)
-
-        return [list(tensors), *map(value_of, tensors.values())]
 
 
 def check_same_layout(before: RankLayout, now: RankLayout, label: str) -> None:
@@ -194,7 +211,13 @@ def check_same_ties(before: list[tuple[str, ...]], now: list[tuple[str, ...]], l
 def _format_holding(holding: Holding | None) -> str:
     if holding is None:
         return "absent"
-    return f"{holding.dtype} {' '.join(map(str, holding.boxes))} of {holding.shape}"
+    dims = f" with dims {holding.dims}" if holding.dims else ""
+    return f"{holding.dtype} {' '.join(map(str, holding.boxes))} of {holding.shape}{dims}"
+
+
+@lru_cache(4096)
+def _whole_holding(dtype: DType, shape: tuple[int, ...]) -> Holding:
+    return Holding(dtype, shape, (Box.whole(shape),))
 
 
 def _holding_of(shards: list[Shard], views: list[View]) -> Holding:

@@ -67,8 +67,8 @@ def finish_queued_work(views: Iterable[View]) -> None:
         wait()
 
 
-def waiter_for(event: Any) -> Callable[[], None]:
-    """Return a function that waits for a torch or CuPy event.
+def waiter_for(event: Any, stop: Callable[[], bool] = lambda: False) -> Callable[[], None]:
+    """Return a function that waits for a torch or CuPy event, or until `stop` returns true.
 
     It polls, because the events' own waits have no timeout.
     """
@@ -76,12 +76,14 @@ def waiter_for(event: Any) -> Callable[[], None]:
     if not (hasattr(event, "query") or isinstance(getattr(event, "done", None), bool)):
         raise InputError(f"event must be a torch or CuPy event, not {type(event).__name__}")
 
+    query = getattr(event, "query", lambda: event.done)
+
     def wait() -> None:
         with contextlib.ExitStack() as stack:
             # A set on the host may be in a process that has no CUDA driver.
             with contextlib.suppress(CudaError):
                 stack.enter_context(relaxed_capture_mode())
-            if not poll(getattr(event, "query", lambda: event.done), DEFAULT_TIMEOUT):
+            if not poll(lambda: stop() or query(), DEFAULT_TIMEOUT):
                 raise WaitTimeoutError("a GPU event never completed")
 
     return wait

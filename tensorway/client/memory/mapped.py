@@ -9,17 +9,16 @@ between the two.
 import os
 import secrets
 import warnings
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorway.client.memory.collect import RankShards
+from tensorway.client.memory.collect import RankShards, SnapshotDTypes, narrowed
 from tensorway.client.memory.segments import Segments, in_this_process, vmm_addresses
 from tensorway.client.memory.staging import Staging
 from tensorway.client.view import is_torch
 from tensorway.core.cluster.topology import Device
-from tensorway.core.errors import InputError
-from tensorway.core.tensors.dtypes import DType
+from tensorway.core.errors import InputError, TensorwayError, listed
 from tensorway.memory.arena import owners_of
 from tensorway.memory.memfd import SharedBuffer
 from tensorway.protos import local_pb2 as pb
@@ -38,7 +37,9 @@ class AttachOptions:
     versioned: bool
     share: bool
     snapshots: int
-    snapshot_dtype: DType | None
+    snapshot_dtypes: SnapshotDTypes
+    # The rank and world size that the tensors implied, or None if the user gave both.
+    place_in_mesh: tuple[int, int] | None
     vmm_refusal: str | None = None  # why VMM memory must be staged, if it must
 
 
@@ -47,19 +48,29 @@ class MappedMemory:
 
     `message` describes it to the agent as a list of buffers. A buffer is one complete copy of the
     rank's shards: a set with snapshots has one for each snapshot, and any other set has one.
+
+    `has_temporaries` says that some tensors must never be copied into: see `Attachment`.
     """
 
     def __init__(
-        self, shards: RankShards, options: AttachOptions, previous: "MappedMemory | None" = None
+        self,
+        shards: RankShards,
+        options: AttachOptions,
+        previous: "MappedMemory | None" = None,
+        has_temporaries: bool = False,
     ) -> None:
         self._policy = options
-        self.shards = shards
+        self.shards, self.has_temporaries = shards, has_temporaries
         self._stagings: list[Staging] = []
+        self._read_only = set(shards.read_only())
         try:
             # Move them even for snapshots: tensors that lie side by side are copied faster.
             self._move_torch_tensors()
-            if options.snapshots:
-                self._stagings = previous._stagings if previous else self._make_snapshots()
+            if options.snapshots and previous:
+                self._stagings = previous._stagings
+                self.follow(self.shards)
+            elif options.snapshots:
+                self._stagings = self._make_snapshots()
             else:
                 self._share_or_stage(previous)
         except InputError as error:
@@ -90,8 +101,8 @@ class MappedMemory:
         self.was_reallocated = segments.were_replaced if options.device.is_gpu else lambda: False
         self.has_slept = segments.has_slept if self.vmm_addresses else lambda: False
         # `originals` tells the agent that this client has a last step to do after each copy into
-        # the rank: filling staged arrays, or dropping FSDP2's gathered copies.
-        if (self._stagings or self._gathered) and not options.snapshots:
+        # the rank: filling staged arrays, dropping FSDP2's gathered copies, or refusing the copy.
+        if (self._stagings or self._gathered or has_temporaries) and not options.snapshots:
             self.message.originals.CopyFrom(encode_memory_map(in_this_process(views)))
 
     @property
@@ -102,15 +113,35 @@ class MappedMemory:
     def is_staged(self) -> bool:
         return bool(self._stagings)
 
+    def maps_read_only(self, shards: RankShards) -> bool:
+        """Return whether an array that was writable when this was made is read-only now."""
+        return not self._read_only.issuperset(shards.read_only())
+
+    def follow(self, shards: RankShards) -> None:
+        """Use other arrays, which need no other mapped memory, in place of the present ones."""
+        for staging in self._stagings:
+            staging.follow(shards)
+        self.shards = shards
+
     def stage_in(self, buffer: int = 0) -> None:
         """Copy the user's arrays into their staged copies in `buffer`."""
         if self._stagings:
             self._stagings[buffer].fill(self.shards)
 
-    def stage_out(self, names: Container[str] | None) -> None:
-        """Copy the staged tensors `names`, or all of them, back into the user's arrays."""
-        if self._stagings:
-            self._stagings[0].deliver(self.shards, names)
+    def stage_out(self, names: Container[str] | None, overlapping: Iterable[str]) -> None:
+        """Copy the staged tensors `names`, or all of them, back into the user's arrays.
+
+        It raises if one of those that are `overlapping` has then been overwritten by another.
+        """
+        if not self._stagings:
+            return
+        self._stagings[0].deliver(self.shards, names)
+        written = [name for name in overlapping if names is None or name in names]
+        if spoiled := self._stagings[0].differing(self.shards, written):
+            raise TensorwayError(
+                f"tensors {listed(spoiled)} were overwritten, because the source has different "
+                f"values for memory that is shared among {listed(written)}"
+            )
 
     def drop_gathered_copies(self) -> None:
         if self._gathered is not None:
@@ -133,8 +164,9 @@ class MappedMemory:
         return [v.data for v in self.shards.views if is_torch(v.data) and v.size and not v.on_gpu]
 
     def _make_snapshots(self) -> list[Staging]:
-        options, layout = self._policy, self.shards.narrowed(self._policy.snapshot_dtype)
-        every = [holding.dtype for _, holding in layout.items() for _ in holding.boxes]
+        options, layout = self._policy, self.shards.layout
+        casts = narrowed(layout, options.snapshot_dtypes)
+        every = [casts.get(name, each.dtype) for name, each in layout.items() for _ in each.boxes]
         dtypes = {n: dtype for n, dtype in enumerate(every) if self.shards.views[n].size}
         return [Staging(self.shards, dtypes, options.device) for _ in range(options.snapshots)]
 
@@ -147,7 +179,7 @@ class MappedMemory:
             from tensorway.client.pytorch.sharing import move_to_shared
 
             move_to_shared(movable, force=not options.versioned)
-            self.shards = self.shards.reread()
+            self.shards = self.shards.with_new_addresses()
 
     def _share_or_stage(self, previous: "MappedMemory | None") -> None:
         options, unmappable = self._policy, self._unmappable()
@@ -160,10 +192,11 @@ class MappedMemory:
                 f"versioned=False needs memory that can be shared, "
                 f"and tensor {name!r} cannot be: {reason}"
             )
-        if previous and previous._stagings and previous._stagings[0].fits(self.shards, unmappable):
-            self._stagings = previous._stagings
-            return
         dtypes = {number: self.shards.views[number].dtype for number in unmappable}
+        if previous and previous._stagings and previous._stagings[0].fits(self.shards, dtypes):
+            self._stagings = previous._stagings
+            self.follow(self.shards)
+            return
         self._stagings = [Staging(self.shards, dtypes, options.device)]
         if options.device.is_gpu and options.share:
             warnings.warn(
@@ -180,4 +213,9 @@ class MappedMemory:
         found = enumerate(map(segments.unmappable_reason, self.shards.views))
         # A read-only array is never mapped, because any process could then request a copy into it.
         read_only = dict.fromkeys(self.shards.read_only(), "it is read-only")
+        # Nor is an array that is tied to one, since tied names must share their mapped memory too.
+        if identities := {self.shards.views[number].identity for number in read_only}:
+            for number, view in enumerate(self.shards.views):
+                if view.identity in identities:
+                    read_only.setdefault(number, "it is tied to a read-only array")
         return read_only | {number: reason for number, reason in found if reason is not None}

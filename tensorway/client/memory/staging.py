@@ -8,6 +8,7 @@ import ctypes
 import sys
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from tensorway.client.memory.collect import RankShards
 from tensorway.client.memory.gpu_order import current_stream, finish_queued_work
 from tensorway.client.view import View, dense_strides, is_cupy, is_torch
 from tensorway.core.cluster.topology import Device
-from tensorway.core.errors import InputError
+from tensorway.core.errors import InputError, listed
 from tensorway.core.tensors.dtypes import DType
 from tensorway.memory.arena import aligned, allocate_shared
 from tensorway.memory.cuda import DeviceBuffer, as_cupy, device_uuid
@@ -31,28 +32,41 @@ class Staging:
     """
 
     def __init__(self, shards: RankShards, dtypes: Mapping[int, DType], device: Device) -> None:
+        self._device, self._dtypes = device, dtypes
         self.first_tied = _first_tied(shards, dtypes)
-        dtypes = {number: dtypes[number] for number in self.first_tied.values()}
-        sizes = [aligned(shards.views[n].size * dtype.itemsize) for n, dtype in dtypes.items()]
-        self._buffer, base = allocate_on(device, sum(sizes))
+        self._untied = list(dict.fromkeys(self.first_tied.values()))
+        sizes = [aligned(shards.views[n].size * dtypes[n].itemsize) for n in self._untied]
+        self._buffer, self._base = allocate_on(device, sum(sizes))
+        self._offsets = dict(zip(self._untied, accumulate(sizes, initial=0), strict=False))
         self.staged: dict[int, View] = {}
-        offset = 0
-        for (number, dtype), size in zip(dtypes.items(), sizes, strict=True):
-            view = shards.views[number]
-            try:
-                data = _array_like(view, self._buffer, offset, dtype, device)
-            except InputError as error:
-                raise InputError(f"tensor {shards.name_of(number)!r}: {error}") from None
-            strides = dense_strides(view.extent, dtype)
-            self.staged[number] = View(
-                data, base + offset, dtype, view.extent, strides, device.is_gpu
-            )
-            offset += size
-        self._untied = list(self.staged)
+        self._kinds: dict[int, object] = {}
         self._filled_from: Callable[[], RankShards | None] = lambda: None
         self._memcpy_ranges: list[list[int]] = []
         self._library_copies: list[int] = []
-        self.staged |= {number: self.staged[first] for number, first in self.first_tied.items()}
+        self.follow(shards)
+
+    def follow(self, shards: RankShards) -> None:
+        """Prepare to copy from and to these arrays, and raise if that cannot be done."""
+        for number, first in self.first_tied.items():
+            view, dtype = shards.views[number], self._dtypes[number]
+            if number != first:
+                if view[1:] != shards.views[first][1:]:
+                    names = listed(map(shards.name_of, (first, number)))
+                    raise InputError(
+                        f"tensors {names} had the same memory at attach, and no longer have: "
+                        "close the set and attach it again"
+                    )
+                self.staged[number] = self.staged[first]
+            elif self._kinds.get(number) != (kind := (type(view.data), view.on_gpu, view.strides)):
+                offset, strides = self._offsets[number], dense_strides(view.extent, dtype)
+                try:
+                    data = _array_like(view, self._buffer, offset, dtype, self._device)
+                except InputError as error:
+                    raise InputError(f"tensor {shards.name_of(number)!r}: {error}") from None
+                self.staged[number] = View(
+                    data, self._base + offset, dtype, view.extent, strides, self._device.is_gpu
+                )
+                self._kinds[number] = kind
 
     def fill(self, shards: RankShards) -> None:
         """Copy the user's arrays into the buffer, and wait until the copy has finished."""
@@ -71,22 +85,36 @@ class Staging:
     def deliver(self, shards: RankShards, names: Container[str] | None) -> None:
         """Copy the tensors `names`, or all of them, from the buffer into the user's arrays."""
         wanted = {
-            first
+            first: number
             for number, first in self.first_tied.items()
             if names is None or shards.name_of(number) in names
         }
-        _copy_all((shards.views[number], self.staged[number]) for number in wanted)
+        _copy_all((shards.views[number], self.staged[number]) for number in wanted.values())
         finish_queued_work(shards.on_gpu)
 
-    def fits(self, shards: RankShards, numbers: Iterable[int]) -> bool:
+    def differing(self, shards: RankShards, names: Iterable[str]) -> list[str]:
+        """Return those of `names` whose arrays do not have the bytes of their staged copies."""
+        layout = shards.layout
+        return [
+            name
+            for name in names
+            for at in [layout.catalog.index[name]]
+            if any(
+                _bytes_of(shards.views[number]) != _bytes_of(self.staged[number])
+                for number in range(layout.first_shard[at], layout.first_shard[at + 1])
+                if number in self.staged
+            )
+        ]
+
+    def fits(self, shards: RankShards, dtypes: Mapping[int, DType]) -> bool:
         """Return whether the buffer can be reused: it has the same shards and the same ties."""
-        return self.first_tied == _first_tied(shards, numbers)
+        return self.first_tied == _first_tied(shards, dtypes)
 
 
-def _first_tied(shards: RankShards, numbers: Iterable[int]) -> dict[int, int]:
-    """Map each shard's number to that of the first shard with the same memory."""
+def _first_tied(shards: RankShards, dtypes: Mapping[int, DType]) -> dict[int, int]:
+    """Map each shard's number to that of the first with the same memory and staged dtype."""
     seen: dict[tuple[object, ...], int] = {}
-    return {number: seen.setdefault(shards.views[number].identity, number) for number in numbers}
+    return {n: seen.setdefault((shards.views[n].identity, dtype), n) for n, dtype in dtypes.items()}
 
 
 def allocate_on(device: Device, size: int) -> tuple[Any, int]:
@@ -121,6 +149,20 @@ def _array_like(view: View, buffer: Any, offset: int, dtype: DType, device: Devi
     if dtype is not view.dtype or view.strides != dense_strides(view.extent, dtype):
         raise InputError("only torch and CuPy arrays can be staged with strides or a cast")
     return view.data
+
+
+def _bytes_of(view: View) -> bytes:
+    """Return the elements' bytes, which unlike their values can be compared when they are NaN."""
+    if is_torch(view.data):
+        from tensorway.client.pytorch.tensors import bytes_of_tensor
+
+        return bytes_of_tensor(view.data)
+    if not view.on_gpu or is_cupy(view.data):
+        return bytes(view.data.tobytes())
+    data = np.empty(view.size * view.dtype.itemsize, np.uint8)
+    with on_device(device_uuid(view.address)):
+        call("cuMemcpyDtoH", data.ctypes.data, view.address, data.nbytes)
+    return data.tobytes()
 
 
 def _is_memcpy(staged: View, view: View) -> bool:

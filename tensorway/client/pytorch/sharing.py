@@ -38,7 +38,6 @@ class SharedBlock:
 
     def __init__(self, buffer: SharedBuffer, offset: int, size: int) -> None:
         self.address, self.size = buffer.address + offset, size
-        self.reservations: weakref.WeakSet[BlockReservation] = weakref.WeakSet()
         # How many views the storage had when it moved in, apart from the attached tensors.
         self.other_views = 0
         # The storage's old memory, which is kept alive if NumPy may still point into it.
@@ -51,7 +50,8 @@ class SharedBlock:
         ).atexit = False
 
     def move_in(self, storage: Any, used_by_numpy: bool) -> None:
-        populate(self.address, self.size)
+        if self.size > mmap.PAGESIZE:
+            populate(self.address, self.size)
         former = _swap(storage, torch.from_numpy(self._memory).untyped_storage())
         if used_by_numpy:
             self.former_memory = former
@@ -73,15 +73,14 @@ class BlockReservation:
 
     def __init__(self, tensors: Iterable[Any]) -> None:
         with _lock:
-            self._blocks = [block for _, block in _in_shared_blocks(_storages(tensors))]
-            for block in self._blocks:
-                block.reservations.add(self)
+            self.blocks = [block for _, block in _in_shared_blocks(_storages(tensors))]
+            _reservations.add(self)
 
     def release(self) -> None:
-        with _lock:
-            for block in self._blocks:
-                block.reservations.discard(self)
-            self._blocks = []
+        self.blocks = []
+
+
+_reservations: weakref.WeakSet[BlockReservation] = weakref.WeakSet()
 
 
 def move_to_shared(tensors: list[Any], force: bool) -> None:
@@ -99,10 +98,12 @@ def move_to_shared(tensors: list[Any], force: bool) -> None:
         return
     with _lock:
         storages, checkpoints = _storages(tensors), CheckpointMappings()
+        # Ask a tensor, because a storage would make a new one in order to answer.
+        pinned = {tensor.untyped_storage() for tensor in tensors if tensor.is_pinned()}
         used_by_numpy = {
             storage: _numpy_may_use(storage, attached, checkpoints)
             for storage, attached in storages.items()
-            if not (storage.is_shared() or storage.is_pinned())
+            if not (storage.is_shared() or storage in pinned)
         }
         moving = [storage for storage in used_by_numpy if force or not used_by_numpy[storage]]
         if force and any(used_by_numpy.values()):
@@ -113,8 +114,9 @@ def move_to_shared(tensors: list[Any], force: bool) -> None:
             )
         _allocate_blocks(moving)
         for storage in moving:
-            _blocks[storage].move_in(storage, used_by_numpy[storage])
-            _blocks[storage].other_views = _other_views(storage, storages[storage])
+            block = _blocks[storage]
+            block.move_in(storage, used_by_numpy[storage])
+            block.other_views = _other_views(storage, storages[storage])
 
 
 def move_to_private(tensors: list[Any]) -> None:
@@ -125,9 +127,10 @@ def move_to_private(tensors: list[Any]) -> None:
     """
     with _lock:
         storages = _storages(tensors)
+        reserved = {block for reservation in _reservations for block in reservation.blocks}
         for storage, block in _in_shared_blocks(storages):
             if (
-                not block.reservations
+                block not in reserved
                 and _other_views(storage, storages[storage]) <= block.other_views
             ):
                 block.move_out(storage)

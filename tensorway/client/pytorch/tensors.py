@@ -51,15 +51,6 @@ def view_of_tensor(tensor: Any) -> View:
     return view
 
 
-def fingerprint_of(tensor: Any) -> object:
-    """Return a cheap value that stays equal while the tensor keeps its memory and layout."""
-    if is_dtensor(tensor):
-        return id(tensor), tensor._spec.placements, fingerprint_of(tensor._local_tensor)
-    if hasattr(tensor, "__tensor_flatten__") or tensor.layout is not torch.strided:
-        return object()
-    return id(tensor), tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-
-
 def tensor_over(buffer: Any, offset: int, extent: tuple[int, ...], dtype: DType) -> Any:
     """Return a contiguous tensor in `buffer`, which is a uint8 NumPy array or a DeviceBuffer."""
     stop = offset + torch.Size(extent).numel() * dtype.itemsize
@@ -77,7 +68,16 @@ def copy_tensors(pairs: list[tuple[Any, Any]]) -> None:
     # Only inference mode allows writing to both parameters and inference tensors.
     with torch.inference_mode():
         for target, source in pairs:
+            if 0 in target.stride():
+                # torch refuses to write to an expanded tensor, so write each element only once.
+                index = tuple(slice(None if stride else 1) for stride in target.stride())
+                target, source = target[index], source[index]
             target.copy_(source)
+
+
+def bytes_of_tensor(tensor: Any) -> bytes:
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return bytes(dense.view(-1).view(torch.uint8).numpy())
 
 
 def check_has_memory(tensor: Any) -> None:

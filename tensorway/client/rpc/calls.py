@@ -5,11 +5,12 @@ and the connection's reading thread answers them. Each call gets exactly one rep
 connection ends, that reply carries the error.
 """
 
-import threading
-from concurrent.futures import Future
+from collections import deque
+from collections.abc import Callable
 from numbers import Real
 from typing import Protocol
 
+from tensorway.client.rpc.waiting import Latch
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.pending import PendingRequests
 from tensorway.protos.convert.values import decode_error, encode_error
@@ -28,23 +29,47 @@ def seconds(timeout: float | None) -> float:
     return float(min(max(timeout, 0.0), _LONGEST_TIMEOUT))
 
 
-class Call(Future[Reply]):
-    """The future of one request. Its result is the reply, even if that reply carries an error."""
+class Call(Latch):
+    """One request. It is done once it has a reply, even if that reply carries an error."""
 
-    def __init__(self, request_id: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.id = request_id
-        # A running future cannot be cancelled, not even by a cancelled `await`.
-        self.set_running_or_notify_cancel()
+        self.id = 0
+        self._callbacks: deque[Callable[[Call], object]] = deque()
+
+    def finish(self, reply: Reply) -> None:
+        self._reply = reply
+        self.set()
+        self._run_callbacks()
+
+    def add_done_callback(self, callback: Callable[["Call"], object]) -> None:
+        self._callbacks.append(callback)
+        if self.done():
+            self._run_callbacks()
+
+    def result(self) -> Reply:
+        """The reply of a call that is done."""
+        return self._reply
 
     def reply(self, timeout: float, what: str) -> Reply:
-        try:
-            reply = self.result(timeout)
-        except TimeoutError:
-            raise WaitTimeoutError(f"no answer to {what} within {timeout:g} s") from None
-        if reply.HasField("error"):
-            raise decode_error(reply.error)
-        return reply
+        """Wait for the reply, and raise its error if it has one."""
+        self.wait(timeout)
+        return self.checked_reply(timeout, what)
+
+    def checked_reply(self, waited: float, what: str) -> Reply:
+        if not self.done():
+            raise WaitTimeoutError(f"no answer to {what} within {waited:g} s")
+        if self._reply.HasField("error"):
+            raise decode_error(self._reply.error)
+        return self._reply
+
+    def _run_callbacks(self) -> None:
+        while self._callbacks:
+            try:
+                callback = self._callbacks.popleft()
+            except IndexError:  # another thread took the last one
+                return
+            callback(self)
 
 
 class Requester(Protocol):
@@ -57,31 +82,31 @@ class Requester(Protocol):
 
 
 class Calls:
+    """It has no lock, which an interrupt could leave held."""
+
     def __init__(self) -> None:
         self._pending = PendingRequests[Call]()
-        self._lock = threading.Lock()
         self.ended: TensorwayError | None = None
 
     def open(self) -> Call:
-        with self._lock:
-            if self.ended is not None:
-                raise type(self.ended)(str(self.ended))
-            call = Call(0)
-            call.id = self._pending.add(call)
+        call = Call()
+        call.id = self._pending.add(call)
+        # Test this second. Either we see the end here, or whoever ends it sees this call.
+        if self.ended is not None:
+            self._pending.pop(call.id)
+            raise type(self.ended)(str(self.ended))
         return call
 
     def answer(self, reply: Reply) -> None:
         if (call := self._pending.pop(reply.id)) is not None:
-            call.set_result(reply)
+            call.finish(reply)
 
     def pending(self) -> list[Call]:
-        with self._lock:
-            return self._pending.values()
+        return self._pending.values()
 
     def refuse_more(self, error: TensorwayError) -> None:
         """Makes every later `open` raise. The first error that is given is kept."""
-        with self._lock:
-            self.ended = self.ended or error
+        self.ended = self.ended or error
 
     def fail(self, calls: list[Call], error: TensorwayError) -> None:
         for call in calls:

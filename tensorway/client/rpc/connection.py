@@ -14,16 +14,14 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from tensorway.client.rpc.calls import Call, Calls
+from tensorway.client.rpc.sender import Sender
 from tensorway.core.deadlines import Deadlines
-from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.errors import CancelledError, InputError, TensorwayError
+from tensorway.core.release import FIRST_RELEASE, Release, require_feature
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.convert.values import decode_node
 from tensorway.protos.requests_pb2 import Reply, Request
-from tensorway.protos.streams.framing import FrameReader, FrameWriter
-
-# How long to wait for the socket to appear. An agent that is starting has none yet, but a mistyped
-# path should fail soon.
-_SOCKET_WAIT_SECONDS = 3.0
+from tensorway.protos.streams.framing import FrameReader
 
 _open: weakref.WeakSet["AgentConnection"] = weakref.WeakSet()
 
@@ -36,7 +34,7 @@ class AgentConnection:
         self._calls = Calls()
         self._copies: set[Call] = set()  # requests that may be moving bytes
         self._socket = _dial(path, timeout)
-        self._reader, self._writer = FrameReader(self._socket), FrameWriter(self._socket)
+        self._reader, self._sender = FrameReader(self._socket), Sender(self._socket)
         try:
             frames = self._reader.read_some()
         except (OSError, EOFError):
@@ -47,6 +45,7 @@ class AgentConnection:
         welcome = pb.ToClient.FromString(frames[0][0]).welcome
         self.node = decode_node(welcome.node)
         self.features = frozenset(welcome.features)
+        self._release = Release(welcome.release or FIRST_RELEASE.number, self.features)
         self.deadlines = Deadlines(welcome.deadline)
         self._socket.settimeout(self.deadlines.give_up)
         self._thread = threading.Thread(
@@ -55,18 +54,33 @@ class AgentConnection:
         self._thread.start()
         _open.add(self)
 
+    def require(self, feature: str, needed_by: str) -> None:
+        """Raises an error that names the node and its release, if the agent lacks the feature."""
+        require_feature({self.node.name: self._release}, feature, needed_by)
+
     def call(self, message: pb.ToAgent, fds: Sequence[int] = ()) -> Call:
-        call = self._calls.open()
+        call = self.open_call()
+        self.start(call, message, fds)
+        return call
+
+    def open_call(self) -> Call:
+        """With `start`, this is `call` in two steps, for a caller that must record it first."""
+        return self._calls.open()
+
+    def start(self, call: Call, message: pb.ToAgent, fds: Sequence[int] = ()) -> None:
         message.id = call.id
         try:
             self.send(message, fds)
         except InputError as error:
             self._calls.fail([call], error)
-        return call
+
+    def abandon(self, call: Call) -> None:
+        """Tells the agent to drop a request and any lock that it took. It may never reply."""
+        self.send(pb.ToAgent(abandon=call.id))
+        self._calls.fail([call], CancelledError("it was abandoned"))
 
     def send(self, message: pb.ToAgent, fds: Sequence[int] = ()) -> None:
-        with contextlib.suppress(OSError):  # the reader is about to find the socket closed
-            self._writer.send(message, fds)
+        self._sender.send(message, fds)
 
     def request(self, request: Request) -> Call:
         call = self.call(pb.ToAgent(request=request))
@@ -85,8 +99,7 @@ class AgentConnection:
             self.notify(Request(cancel=call.id))
         until = time.monotonic() + self.deadlines.total
         for call in copies:
-            with contextlib.suppress(TimeoutError):
-                call.result(max(until - time.monotonic(), 0))
+            call.wait(max(until - time.monotonic(), 0))
 
     def close(self) -> None:
         self._calls.refuse_more(InputError("the client is closed"))
@@ -101,7 +114,7 @@ class AgentConnection:
         If it stayed open, the agent would not notice the parent's death.
         """
         self._socket.close()
-        self._calls = Calls()
+        self._calls, self._sender = Calls(), Sender(self._socket)
         self._calls.refuse_more(InputError("a client does not survive a fork: connect again"))
 
     def _read(self, frames: list[tuple[bytes, list[int]]]) -> None:
@@ -157,7 +170,8 @@ class AgentConnection:
 
 
 def _dial(path: str, timeout: float) -> socket.socket:
-    until = time.monotonic() + min(timeout, _SOCKET_WAIT_SECONDS)
+    """Connects, and until the timeout waits for an agent that is still starting."""
+    until = time.monotonic() + timeout
     while True:
         sock = socket.socket(socket.AF_UNIX)
         sock.settimeout(max(timeout, 0.001))
