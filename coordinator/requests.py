@@ -106,7 +106,7 @@ class Requests:
                 deliveries.tags.add_delivery(delivery)
             deliveries.wake(delivery)
         # A `when_ready` copy reads only ranks that say they are ready, so it can wait for new ones.
-        gone = None if request.when_ready else self.sets.gone_for_good(request.source.set)
+        gone = None if request.when_ready else self.sets.why_gone(request.source.set)
         for delivery in transfer.deliveries if gone else ():
             deliveries.end(delivery, TensorwayError(gone))
 

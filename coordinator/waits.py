@@ -29,8 +29,7 @@ class Event(Enum):
     SNAPSHOTS = auto()  # a set: one of its snapshots is no longer being read
     TAG = auto()  # a set and a tag: one more rank is ready
     NODE = auto()  # a node: it left or is leaving, a worker came back, or some lock is free
-    SLOTS = auto()  # a node: slots were given back
-    SLOT_QUEUE = auto()  # a `SlotNeed`: see `Scheduler._wake_slot_queues`
+    SLOTS = auto()  # a `SlotNeed`, and whether it is a page copy's: those slots are free
     PLAN = auto()  # nothing: the planning process has finished a plan
 
 
@@ -54,10 +53,12 @@ class Waits(Generic[W]):
     def __init__(self) -> None:
         self.clock = 0  # counts events
         self._blocked: dict[W, Blocked] = {}
+        # Under each key, its waiters in order, each with its `min_version`.
         self._parked: dict[Key, dict[W, float]] = {}
         self._woken: dict[W, None] = {}
         self._timers: list[tuple[float, int, W]] = []
         self._timer_numbers = itertools.count()
+        # The `clock` of each key's last event. It is emptied when full, at clock `_forgotten_at`.
         self._woken_at: dict[Key, int] = {}
         self._forgotten_at = 0
 

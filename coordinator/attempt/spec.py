@@ -8,11 +8,11 @@ from tensorway.coordinator.registry.nodes import NodeRecord, SlotNeed, Slots
 from tensorway.coordinator.registry.sets import RankRecord, SetRecord
 from tensorway.coordinator.registry.transfers import Delivery
 from tensorway.coordinator.resolve.selection import Names, Selected
-from tensorway.coordinator.resolve.serving import contents_after, rounding_warnings
+from tensorway.coordinator.resolve.serving import contents_of_copy, rounding_warnings
 from tensorway.coordinator.resolve.ties import SharedNames
 from tensorway.core.errors import TensorwayError
 from tensorway.core.release import TENSOR_MARKS, common_features
-from tensorway.core.tensors.contents import Contents, VersionId
+from tensorway.core.tensors.contents import Contents, Mark, Marks, VersionId
 from tensorway.planner import CachedPlan
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.contents import encode_contents
@@ -39,10 +39,6 @@ class AttemptSpec:
     def request(self) -> Copy:
         """The first delivery's. Those that share an attempt agree on how to copy."""
         return self.deliveries[0].transfer.request
-
-    @property
-    def is_retry(self) -> bool:
-        return any(delivery.retrying for delivery in self.deliveries)
 
     @property
     def bytes(self) -> int:
@@ -86,7 +82,7 @@ class AttemptSpec:
         if self.version is None:
             return {}
         return {
-            each: contents_after(self.read_sets, self.version, each, self.names)
+            each: contents_of_copy(self.read_sets, self.version, each, self.names)
             for each in self.destinations
         }
 
@@ -99,12 +95,17 @@ class AttemptSpec:
     def versions(self, nodes: Mapping[str, NodeRecord]) -> dict[str, pb.Version]:
         """The `versions` of the Commit message."""
         features = common_features({name: nodes[name].release for name in self.nodes})
-        replaces_marks = self.names is not None and TENSOR_MARKS not in features
         versions = {}
         for destination, contents in self.contents.items():
-            if replaces_marks and (before := destination.held.get(contents.version)):
+            before = destination.held.get(contents.version)
+            if before and self.names is not None and TENSOR_MARKS not in features:
                 # An agent of release 0.1.0 would forget the marks of the tensors that stay.
-                contents = Contents(contents.version, contents.marks | before.marks)
+                marks = contents.marks | before.marks
+                if any(
+                    0 < len(self.names & set(tie)) < len(tie) for tie in destination.structure.ties
+                ):
+                    marks |= Marks(Mark.CHANGED)  # Nor would it notice that a tie has changed one.
+                contents = Contents(contents.version, marks)
             if destination.versioned:
                 versions[destination.name] = encode_contents(contents)
         return versions
@@ -171,7 +172,7 @@ class AttemptSpec:
         prepare.run.plan_id = self.plan.id
         prepare.brief = self.one_phase
         prepare.start = self.one_phase or len(self.nodes) == 1
-        prepare.retry = self.is_retry
+        prepare.retry = any(delivery.retrying for delivery in self.deliveries)
         if self.selected is not None:
             prepare.run.source.CopyFrom(encode_picks(self.selected.source_picks))
             prepare.run.destination.CopyFrom(encode_picks(self.selected.destination_picks))

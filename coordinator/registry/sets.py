@@ -210,7 +210,7 @@ class SetRecord:
                 if self.published is None or version.number > self.published:
                     self.published = version.number
             other = self.held.get(version)
-            self.held[version] = contents if other is None else contents.common(other)
+            self.held[version] = contents if other is None else contents.shared_with(other)
 
 
 class _Summary(NamedTuple):
@@ -243,7 +243,7 @@ class Sets:
     def find(self, name: str) -> SetRecord | None:
         return self.attached.get(name) or self._ended.get(name)
 
-    def gone_for_good(self, name: str) -> str | None:
+    def why_gone(self, name: str) -> str | None:
         """Says how an unversioned set lost a rank, if it has not been whole since.
 
         A copy that is asked for meanwhile means memory that no longer exists. It must not wait,
@@ -325,16 +325,20 @@ class Sets:
                 del self._holders[version.origin]
         for version in now.held.keys() - before.held.keys():
             self._holders.setdefault(version.origin, {}).setdefault(version, {})[record] = None
-        versions_concerned = before.held.keys() | now.held.keys()
-        numbers = [version.number for version in versions_concerned]
+        numbers = [version.number for version in (*before.held, *now.held)]
         if record.newest is not None:
             numbers.append(record.newest)
         if now.members != before.members:
             self._wake((Event.MEMBERS, record.name))
         if numbers:
             self._wake((Event.VERSIONS, record.name), max(numbers))
-        for version in versions_concerned:
-            if version.origin != record.name:
+        for version, contents in (*before.held.items(), *now.held.items()):
+            # A replica whose tensors have all been changed can serve nobody. It matters only once
+            # the origin has gone, as a sign that earlier versions will not come.
+            is_news = (
+                not contents.marks.common & Mark.CHANGED or version.origin not in self.attached
+            )
+            if is_news and version.origin != record.name:
                 self._wake((Event.COPIES, version.origin), version.number)
 
 

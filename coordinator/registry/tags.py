@@ -14,21 +14,23 @@ from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS, MAX_TAGS, check_limit
 from tensorway.protos import requests_pb2 as pb
 
-Key = tuple[str, str]  # set, tag
+TagKey = tuple[str, str]  # set, tag
 
 
 class Tags:
     def __init__(self, wake: Callable[..., None]) -> None:
         """`wake` is `Waits.wake`."""
         self._wake = wake
-        self._ready: BoundedDict[Key, set[int]] = BoundedDict(MAX_TAGS)
-        self._in_flight: dict[Key, Delivery] = {}
+        self._ready: BoundedDict[TagKey, set[int]] = BoundedDict(MAX_TAGS)
+        self._in_flight: dict[TagKey, Delivery] = {}
         # How a copy ended, and the ranks that have yet to hear it.
-        self._arrived: BoundedDict[Key, tuple[TensorwayError | None, set[int]]] = BoundedDict(
+        self._arrived: BoundedDict[TagKey, tuple[TensorwayError | None, set[int]]] = BoundedDict(
             MAX_TAGS
         )
-        self._waiting: dict[Key, dict[Requester, int]] = {}
-        self._keys: dict[Requester, Key] = {}
+        # The sets that have used a tag, so that other sets' ranks can leave without a search.
+        self._tagged_sets: BoundedDict[str, None] = BoundedDict(2 * MAX_TAGS)
+        self._waiting: dict[TagKey, dict[Requester, int]] = {}
+        self._keys: dict[Requester, TagKey] = {}
 
     def check_free(self, request: pb.Copy) -> None:
         for destination in request.destinations:
@@ -55,10 +57,12 @@ class Tags:
             _tell(requester, delivery.error)
         if untold:
             self._arrived.put(key, (delivery.error, untold))
+            self._tagged_sets.put(delivery.destination, None)
 
     def mark_ready(self, tag: pb.Tag) -> None:
         key = tag.set, tag.tag
         self._ready.put(key, self._ready.get(key, set()) | {tag.rank})
+        self._tagged_sets.put(tag.set, None)
         self._wake((Event.TAG, *key))
 
     def withdraw(self, tag: pb.Tag) -> None:
@@ -117,6 +121,8 @@ class Tags:
 
     def forget(self, name: str, rank: int) -> None:
         """Drops the tags of a rank that has left, so that the next in its place starts clean."""
+        if name not in self._tagged_sets:
+            return
         for tag in {
             tag for table in (self._ready, self._arrived) for of, tag in table if of == name
         }:

@@ -4,7 +4,9 @@ The scheduler calls it for each delivery that has been woken. It reads the regis
 nothing.
 """
 
+import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -27,6 +29,26 @@ class Ready(NamedTuple):
     version: VersionId | None
     names: Names
     selected: Selected | None
+
+
+class UnfitSourcesError(Exception):
+    """Replicas that stand in for an origin lack something, which the origin may well have."""
+
+    def __init__(self, sources: list[SetRecord], version: VersionId, cause: InputError) -> None:
+        self.causes = {(source, version): cause for source in sources}
+
+
+@contextlib.contextmanager
+def blaming_replicas(
+    named: str, sources: list[SetRecord], version: VersionId | None
+) -> Iterator[None]:
+    """Turns an `InputError` into an `UnfitSourcesError`, unless the set `named` is a source."""
+    try:
+        yield
+    except InputError as error:
+        if version is None or sources[0].name == named:
+            raise
+        raise UnfitSourcesError(sources, version, error) from None
 
 
 @dataclass(frozen=True)
@@ -59,7 +81,8 @@ class Readiness:
         if holders and (request.source.dims or delivery.selection.dims):
             holders = holders[:1]
             sides = holders[0].layout, request.source, destination.layout, delivery.selection
-            selected = select(*sides, names)
+            with blaming_replicas(request.source.set, holders, version):
+                selected = select(*sides, names)
             holders = holders if selected is not None else []
         if names is not None and not names:
             return Ready(delivery, destination, [], None, names, None)

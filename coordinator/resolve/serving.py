@@ -1,6 +1,6 @@
 """The rule for what a copy leaves in its destination, and the answers that follow from it.
 
-`marks_after` applies `mark_after` to each tensor. A holder may serve in its origin's place if that
+`marks_of_copy` applies `mark_of_copy` to each tensor. A holder may serve in its origin's place if that
 leaves no tensor CHANGED. A destination has nothing to move if it could serve itself. What an
 attempt commits is the same marks, from the sets that it really read.
 """
@@ -13,7 +13,7 @@ from tensorway.coordinator.registry.sets import SetRecord
 from tensorway.coordinator.registry.structure import Structure
 from tensorway.coordinator.resolve.selection import Names
 from tensorway.core.errors import listed
-from tensorway.core.tensors.contents import Contents, Mark, Marks, VersionId, mark_after
+from tensorway.core.tensors.contents import Contents, Mark, Marks, VersionId, mark_of_copy
 
 
 def has_tensors(
@@ -32,7 +32,7 @@ def is_faithful(
     return not _marks_from(holder, version, destination, names).combined & Mark.CHANGED
 
 
-def contents_after(
+def contents_of_copy(
     sources: Sequence[SetRecord], version: VersionId, destination: SetRecord, names: Names
 ) -> Contents:
     """What the destination holds of the tensors in `names`, once they are copied."""
@@ -55,17 +55,17 @@ def _marks_from(
     source: SetRecord, version: VersionId, destination: SetRecord, names: Names
 ) -> Marks:
     is_origin, marks = source.wrote(version), source.held[version].marks
-    return marks_after(source.structure, marks, is_origin, destination.structure, names)
+    return marks_of_copy(source.structure, marks, is_origin, destination.structure, names)
 
 
 @lru_cache(1024)
-def marks_after(
+def marks_of_copy(
     source: Structure, marks: Marks, is_origin: bool, destination: Structure, names: Names
 ) -> Marks:
     held, wanted = source.layout.tensors, destination.layout.tensors
     copied = wanted.keys() if names is None else wanted.keys() & names
-    after = {
-        name: mark_after(marks[name], held[name], wanted[name]) for name in copied & held.keys()
+    result = {
+        name: mark_of_copy(marks[name], held[name], wanted[name]) for name in copied & held.keys()
     }
     for group in destination.ties:
         asked = [name for name in group if name in copied]
@@ -73,8 +73,8 @@ def marks_after(
         for name in set(asked) - set(real) if real else ():
             # Only the origin, or a holder that got it this way, knows that the origin lacks it.
             known = is_origin or name in held
-            after[name] = after[real[0]] | (Mark.ALIASED if known else Mark.CHANGED)
-    return Marks.of(after)
+            result[name] = result[real[0]] | (Mark.ALIASED if known else Mark.CHANGED)
+    return Marks.of(result)
 
 
 @lru_cache(1024)

@@ -1,7 +1,8 @@
 """Works out which version a request means, and which sets can serve it."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from tensorway.coordinator.registry.sets import SetRecord, Sets
@@ -33,18 +34,15 @@ def find_version(
         v for v in holders if _is_wanted(request, v.number) and not _is_older(v, delivery.version)
     ]
     for version in sorted(wanted, key=lambda each: (each != pinned, -each.number)):
-        complete = [r for r in holders[version] if has_tensors(r, version, destination, names)]
-        able = [
-            record
-            for record in complete
-            if (record, version) not in delivery.unfit_sources
-            and not _is_superseded(request, record, version)
-            and (record is source or is_faithful(record, version, destination, names))
-        ]
-        able.sort(key=lambda r: (r is not source, r.held[version].marks.combined))
-        if (offer := _offer(delivery, source, destination, version, able)) is not None:
+        fits = partial(_can_serve, delivery, source, destination, names, version)
+        # Lazy, since a pull with nothing to move must not cost a look at every replica.
+        others = (each for each in holders[version] if each is not destination and fits(each))
+        holds = destination in holders[version]
+        # `after` must run on bytes that have just arrived, so a pull that has one never has them.
+        has_it = holds and fits(destination) and not delivery.transfer.has_after
+        if (offer := _offer(delivery, source, version, has_it, others)) is not None:
             return offer
-        if destination in complete:
+        if holds and has_tensors(destination, version, destination, names):
             # It needs this version's bytes again, and must not be given an older version's.
             _check_can_come_again(delivery, source, destination, version)
             break
@@ -55,26 +53,41 @@ def find_version(
     return _blocked(request, lambda: _explain(sets, request, destination))
 
 
-def _offer(
+def _can_serve(
     delivery: Delivery,
     source: SetRecord | None,
     destination: SetRecord,
+    names: Names,
     version: VersionId,
-    able: list[SetRecord],
+    holder: SetRecord,
+) -> bool:
+    return (
+        has_tensors(holder, version, destination, names)
+        and (holder, version) not in delivery.unfit_sources
+        and not _is_superseded(delivery.transfer.request, holder, version)
+        and (holder is source or is_faithful(holder, version, destination, names))
+    )
+
+
+def _offer(
+    delivery: Delivery,
+    source: SetRecord | None,
+    version: VersionId,
+    has_it: bool,
+    able: Iterator[SetRecord],
 ) -> Offer | Blocked | None:
-    """None if no set can give the delivery this version."""
+    """`able` are the other sets that could serve the version. Gives None if nobody can."""
     request = delivery.transfer.request
-    others = [record for record in able if record is not destination]
-    # `after` must run on bytes that have just arrived, so a pull that has one never holds them.
-    has_it = len(others) < len(able) and not delivery.transfer.has_after
     if has_it and not (request.HasField("version") or request.always_move or request.verify):
         if (
             source is not None
             and source.writing
-            and not (others or request.HasField("min_version"))
+            and not request.HasField("min_version")
+            and not any(able)
         ):
             return _blocked(request, lambda: _describe_writer(source))
         return Offer(version, [])
+    others = sorted(able, key=lambda each: (each is not source, each.held[version].marks.combined))
     healthy = [record for record in others if record.name not in delivery.bad_sources]
     if available := [record for record in healthy if record.available]:
         return Offer(version, available)

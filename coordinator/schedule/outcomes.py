@@ -54,8 +54,6 @@ class Outcomes:
             if (started_at := self._moving.pop(attempt, None)) is not None:
                 attempt.free_resources()
                 self._usage.stop_reading(attempt.spec)
-                for name in attempt.spec.plan.nodes:
-                    self._waits.wake((Event.SLOTS, name))
                 if attempt.phase is Phase.ABORTED:
                     self._settle_aborted(attempt, started_at)
                     continue

@@ -15,7 +15,13 @@ from tensorway.coordinator.planning.planning import Planning
 from tensorway.coordinator.registry.nodes import Nodes, SlotNeed
 from tensorway.coordinator.registry.sets import SetRecord, Sets
 from tensorway.coordinator.registry.transfers import Delivery, State
-from tensorway.coordinator.resolve.readiness import Readiness, Ready, check_not_frozen
+from tensorway.coordinator.resolve.readiness import (
+    Readiness,
+    Ready,
+    UnfitSourcesError,
+    blaming_replicas,
+    check_not_frozen,
+)
 from tensorway.coordinator.resolve.sources import choose_sources
 from tensorway.coordinator.resolve.ties import for_pages, resolve_shared
 from tensorway.coordinator.schedule.batches import batch_key, problem_of
@@ -23,7 +29,7 @@ from tensorway.coordinator.schedule.deliveries import LOCKS, REGISTERS, VERSION,
 from tensorway.coordinator.schedule.outcomes import Outcomes
 from tensorway.coordinator.waits import Blocked, Event, Waits
 from tensorway.core.deadlines import Deadlines
-from tensorway.core.errors import InputError, TensorwayError
+from tensorway.core.errors import TensorwayError
 from tensorway.telemetry.counters import WaitCounter
 
 log = logging.getLogger(__name__)
@@ -45,8 +51,8 @@ class Scheduler:
         self._usage = self.deliveries.usage
         self._nodes, self._sets, self._planning = nodes, sets, planning
         self._waits, self._deadlines = waits, deadlines
-        # What the page copies that are queued for slots need.
-        self._slot_queues: set[SlotNeed] = set()
+        # What the deliveries that are parked for slots need, and whether they copy pages.
+        self._slot_queues: set[tuple[SlotNeed, bool]] = set()
 
     def settle(self) -> None:
         self._outcomes.settle()
@@ -60,16 +66,21 @@ class Scheduler:
                 return
 
     def _wake_slot_queues(self) -> None:
-        """Wakes the oldest page copy of each queue that now has room.
+        """Wakes the deliveries whose slots are now free.
 
-        Page copies queue in their hundreds, and each that ends makes room for about one more.
-        Waking them all each time would cost the square of their number.
+        Page copies queue in their hundreds, and each that ends makes room for about one more, so
+        only the oldest is woken. Other deliveries are woken together, to share a broadcast.
         """
-        for need in list(self._slot_queues):
-            if (first := self._waits.first((Event.SLOT_QUEUE, need))) is None:
-                self._slot_queues.remove(need)
-            elif not self._nodes.must_wait(need):
+        for need, paged in list(self._slot_queues):
+            key = Event.SLOTS, need, paged
+            if (first := self._waits.first(key)) is None:
+                self._slot_queues.remove((need, paged))
+            elif self._nodes.must_wait(need):
+                continue
+            elif paged:
                 self._waits.wake_one(first)
+            else:
+                self._waits.wake(key)
 
     def _start_what_can(self, woken: list[Delivery]) -> None:
         batches: dict[Hashable, list[Ready]] = defaultdict(list)
@@ -133,9 +144,12 @@ class Scheduler:
                 transfer.planning_seconds += seconds
 
     def _plan(self, batch: list[Ready]) -> AttemptSpec | None:
-        """Chooses the sources and gets the plan. Gives None if the batch must be tried again."""
+        """Chooses the sources and gets the plan. Gives None if it has parked the batch."""
         first, deliveries = batch[0], [ready.delivery for ready in batch]
         named, structure = first.delivery.transfer.request.source.set, first.destination.structure
+        if blocked := self._usage.snapshot_blocked(first.holders[0], first.version, deliveries):
+            self._park(deliveries, first.holders[:1], State.PARKED, blocked, LOCKS)
+            return None
         busy = self._usage.is_read(first.holders[0])
         sources = choose_sources(batch, named, self._usage.claims, busy, self._nodes)
         shared = resolve_shared(tuple(s.structure for s in sources), structure, first.names)
@@ -147,15 +161,8 @@ class Scheduler:
             shared = for_pages(shared, sources[0].structure, structure)
         destinations = [ready.destination for ready in batch]
         self._nodes.check_staying([*sources, *destinations])
-        try:
+        with blaming_replicas(named, sources, first.version):
             plan = self._planning.plan(problem_of(batch, sources, shared.copied))
-        except InputError as error:
-            if len(batch) > 1 or sources[0].name == named or first.version is None:
-                raise
-            # The replicas that stand in for the origin may lack something that the origin has.
-            first.delivery.unfit_sources |= {(each, first.version): error for each in sources}
-            self._waits.wake_one(first.delivery)
-            return None
         if plan is None:
             blocked = Blocked("its first plan is being made", ((Event.PLAN,),))
             self._park(deliveries, sources, State.PLANNING, blocked, None)
@@ -173,11 +180,9 @@ class Scheduler:
 
     def _queue(self, need: SlotNeed, spec: AttemptSpec) -> Blocked:
         nodes = tuple((Event.NODE, name) for name in spec.nodes)
-        if spec.selected is None:
-            # These are woken all at once, since they may then share a broadcast.
-            return Blocked(self._nodes.describe_wait(need), ((Event.SLOTS, need.node), *nodes))
-        self._slot_queues.add(need)
-        return Blocked(self._nodes.describe_wait(need), ((Event.SLOT_QUEUE, need), *nodes))
+        paged = spec.selected is not None
+        self._slot_queues.add((need, paged))
+        return Blocked(self._nodes.describe_wait(need), ((Event.SLOTS, need, paged), *nodes))
 
     def _park(
         self,
@@ -195,6 +200,12 @@ class Scheduler:
             self.deliveries.park(delivery, state, blocked, counter)
 
     def _fail(self, delivery: Delivery, error: Exception) -> None:
+        if isinstance(error, UnfitSourcesError):
+            # It is tried again without them, and may share a broadcast again.
+            delivery.unfit_sources |= error.causes
+            delivery.alone = False
+            self._waits.wake_one(delivery)
+            return
         if not isinstance(error, TensorwayError):
             log.error("scheduling failed", exc_info=error, extra={"transfer": delivery.transfer.id})
             error = TensorwayError(f"the coordinator could not start this copy: {error!r}")

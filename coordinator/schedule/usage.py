@@ -45,11 +45,6 @@ class Usage:
             if (writer := self.claims.get(record)) is not None and writer.attempt is not None:
                 reason = f"{record.name} is being written by another transfer"
                 return Blocked(reason, ((Event.USE, record.name),))
-            if spec.version is not None and not self._may_lock(record, spec.version, spec):
-                reason = (
-                    f"other transfers are reading all the snapshots that {record.name} can spare"
-                )
-                return Blocked(reason, ((Event.SNAPSHOTS, record.name),))
         return None
 
     def start_reading(self, spec: AttemptSpec) -> None:
@@ -75,16 +70,21 @@ class Usage:
             if not versions:
                 del self._locked[record]
 
-    def _may_lock(self, record: SetRecord, version: VersionId, spec: AttemptSpec) -> bool:
+    def snapshot_blocked(
+        self, source: SetRecord, version: VersionId | None, deliveries: list[Delivery]
+    ) -> Blocked | None:
         """Readers may lock all but one of a set's snapshots, so that a write aborts no copy.
 
         It is counted for the whole set, or its ranks would keep different versions.
         """
-        spare = record.snapshots[0] - 1
-        if spare < 1 or not (locked := self._locked.get(record)):
-            return True
-        if version not in locked:
-            return len(locked) < spare
-        # Readers that keep joining a locked version would starve those that wait for a newer one.
-        waiting = self._waits.first((Event.SNAPSHOTS, record.name))
-        return waiting is None or spec.is_retry or spec.request.HasField("version")
+        spare, key = source.snapshots[0] - 1, (Event.SNAPSHOTS, source.name)
+        if spare < 1 or not (locked := self._locked.get(source)):
+            return None
+        if version in locked:
+            # Readers that keep joining a locked version would starve those that wait for another.
+            insists = any(d.retrying or d.transfer.request.HasField("version") for d in deliveries)
+            may_lock = insists or self._waits.first(key) is None
+        else:
+            may_lock = len(locked) < spare
+        reason = f"other transfers are reading all the snapshots that {source.name} can spare"
+        return None if may_lock else Blocked(reason, (key,))

@@ -260,3 +260,15 @@ def test_a_trainer_that_restored_itself_from_a_replica_serves_that_version(attac
     array = attach.zeros()
     assert pull(attach("late", {"w": array}), restarted).version == 1
     np.testing.assert_array_equal(array, SQUARE)
+
+
+def test_a_copy_of_rows_waits_for_the_trainer_if_the_only_replica_lacks_the_tensor(attach):
+    policy = trainer(attach, {name: tw.Shard(SQUARE.copy(), dims=("row", "x")) for name in "wv"})
+    pull(attach("partial", {"v": tw.Shard(attach.zeros(), dims=("row", "x"))}), policy)
+    array = attach.zeros()
+    rows = attach("rows", {"w": tw.Shard(array, dims=("row", "x"))}, versioned=False)
+    with policy.write(2):
+        copy = attach.client.copy(policy.select(row=[3]), rows.select(row=[0]))
+        waits_for(copy, "inside write")
+    copy.wait(WAIT)
+    np.testing.assert_array_equal(array[0], SQUARE[3])

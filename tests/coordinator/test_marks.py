@@ -1,4 +1,4 @@
-"""`mark_after` against NumPy: a holder that may serve gives the bytes that the origin would."""
+"""`mark_of_copy` against NumPy: a holder that may serve gives the bytes that the origin would."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorway.core.tensors.contents import Contents, Mark, Marks, VersionId, mark_after
+from tensorway.core.tensors.contents import Contents, Mark, Marks, VersionId, mark_of_copy
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.layout import Holding
 from tensorway.protos.convert.contents import decode_contents, encode_contents
@@ -30,7 +30,7 @@ def test_a_chain_of_copies_is_unchanged_only_if_it_equals_a_direct_copy():
         array = start = values.astype(DTYPES[origin.dtype])
         mark = Mark.EXACT
         for held, wanted in itertools.pairwise((origin, *chain)):
-            array, mark = copied(array, held, wanted), mark_after(mark, held, wanted)
+            array, mark = copied(array, held, wanted), mark_of_copy(mark, held, wanted)
         if not mark & Mark.CHANGED:
             unchanged += 1
             assert array.tobytes() == copied(start, origin, chain[-1]).tobytes(), (origin, chain)
@@ -39,7 +39,10 @@ def test_a_chain_of_copies_is_unchanged_only_if_it_equals_a_direct_copy():
 
 def test_a_holder_always_serves_its_like():
     for origin, holder in itertools.product(FORMS, repeat=2):
-        assert not mark_after(mark_after(Mark.EXACT, origin, holder), holder, holder) & Mark.CHANGED
+        assert (
+            not mark_of_copy(mark_of_copy(Mark.EXACT, origin, holder), holder, holder)
+            & Mark.CHANGED
+        )
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 An agent keeps a `Contents` for each buffer of each rank (`nodeagent.ranks.ledger`). The coordinator
 reads them to decide who may serve a pull, and derives the destination's from what it copies
-(`coordinator.resolve.serving`). `mark_after` is the one rule behind both.
+(`coordinator.resolve.serving`). `mark_of_copy` is the one rule behind both.
 """
 
 from collections import Counter
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntFlag
 from functools import cached_property, reduce
-from operator import or_
+from operator import and_, or_
 from typing import NamedTuple
 
 from tensorway.core.tensors.dtypes import is_lossless
@@ -31,20 +31,19 @@ class Mark(IntFlag):
     """How one tensor differs from the origin's. Never change a number: peers rely on it."""
 
     EXACT = 0
-    # These four are still what a copy from the origin gives this holder, but might not be what it
-    # gives another reader.
+    # The tensor is what a copy from the origin gives this holder, but perhaps not another reader.
     ROUNDED = 1  # it was cast to a dtype that cannot hold all of the origin's values
     TRANSPOSED = 2  # its named dimensions are in another order
     RELABELLED = 4  # only one of the two names its dimensions, so they were paired by position
     ALIASED = 8  # the origin has no such tensor: it is filled only by being tied to another
-    # It is not what a copy from the origin gives, for example because `after` has run.
+    # The tensor is not what a copy from the origin gives, for example because `after` has run.
     CHANGED = 16
-    # These two lead only to a warning.
+    # The user may need a warning, but the tensor can serve as usual.
     NARROWED = 32  # the origin's snapshot rounded it
     COARSE = 64  # it was rounded on the way, though its dtype here could hold more
 
 
-def mark_after(mark: Mark, held: Holding, wanted: Holding) -> Mark:
+def mark_of_copy(mark: Mark, held: Holding, wanted: Holding) -> Mark:
     """The mark of a tensor held as `wanted`, once copied from one that has `mark` and is `held`.
 
     It has CHANGED unless the copy gives the very bytes that a copy from the origin would.
@@ -90,6 +89,11 @@ class Marks:
         """Every bit that some tensor has."""
         return reduce(or_, set(self.by_name.values()), self.usual)
 
+    @cached_property
+    def common(self) -> Mark:
+        """The bits that every tensor has."""
+        return reduce(and_, set(self.by_name.values()), self.usual)
+
     def __getitem__(self, name: str) -> Mark:
         return self.by_name.get(name, self.usual)
 
@@ -113,7 +117,7 @@ class Contents:
     def covers(self, names: Iterable[str]) -> bool:
         return self.only is None or self.only.issuperset(names)
 
-    def common(self, other: "Contents") -> "Contents":
+    def shared_with(self, other: "Contents") -> "Contents":
         """What a set holds, given what two of its ranks hold of one version."""
         limits = [only for only in (self.only, other.only) if only is not None]
         only = frozenset.intersection(*limits) if limits else None
