@@ -30,6 +30,7 @@ class Event(Enum):
     TAG = auto()  # a set and a tag: one more rank is ready
     NODE = auto()  # a node: it left or is leaving, a worker came back, or some lock is free
     SLOTS = auto()  # a `SlotNeed`, and whether it is a page copy's: those slots are free
+    BATCH = auto()  # the number of its first delivery: one has ended, so the rest need less
     PLAN = auto()  # nothing: the planning process has finished a plan
 
 

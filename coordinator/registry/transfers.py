@@ -3,6 +3,7 @@
 A transfer has one delivery for each destination, and is answered once they have all ended.
 """
 
+import itertools
 import logging
 import secrets
 import time
@@ -56,6 +57,7 @@ class Delivery:
 
     transfer: "Transfer"
     selection: pb.Selection
+    number: int = field(default_factory=itertools.count().__next__)
     state: State = State.WAITING
     blocked: Blocked | None = None
     attempt: "Attempt | None" = None

@@ -1,7 +1,7 @@
 """The rule for what a copy leaves in its destination, and the answers that follow from it.
 
-`marks_of_copy` applies `mark_of_copy` to each tensor. A holder may serve in its origin's place if that
-leaves no tensor CHANGED. A destination has nothing to move if it could serve itself. What an
+`marks_of_copy` applies `mark_of_copy` to each tensor. A holder may serve in its origin's place if
+that leaves no tensor CHANGED. A destination has nothing to move if it could serve itself. What an
 attempt commits is the same marks, from the sets that it really read.
 """
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tensorway.coordinator.registry.sets import SetRecord, Sets
-from tensorway.coordinator.registry.transfers import Delivery
+from tensorway.coordinator.registry.transfers import Delivery, Transfer
 from tensorway.coordinator.resolve.selection import Names
 from tensorway.coordinator.resolve.serving import has_tensors, is_faithful
 from tensorway.coordinator.waits import Blocked, Event
@@ -64,7 +64,7 @@ def _can_serve(
     return (
         has_tensors(holder, version, destination, names)
         and (holder, version) not in delivery.unfit_sources
-        and not _is_superseded(delivery.transfer.request, holder, version)
+        and not _is_superseded(delivery.transfer, holder, version)
         and (holder is source or is_faithful(holder, version, destination, names))
     )
 
@@ -127,14 +127,15 @@ def _is_wanted(request: Copy, number: int) -> bool:
     return not request.HasField("min_version") or number >= request.min_version
 
 
-def _is_superseded(request: Copy, holder: SetRecord, version: VersionId) -> bool:
+def _is_superseded(transfer: Transfer, holder: SetRecord, version: VersionId) -> bool:
     """Whether an origin has this version only because a slow reader has kept its snapshot.
 
     While a write fills the snapshot that had the newest version, the old one is all that the origin
     holds. A pull of the newest must wait for that write, and not keep the old snapshot locked.
     """
     is_old = holder.published is not None and version.number < holder.published
-    return is_old and holder.wrote(version) and not request.HasField("version")
+    insists = transfer.request.HasField("version") or version == transfer.pinned
+    return is_old and holder.wrote(version) and not insists
 
 
 def _is_older(version: VersionId, seen: VersionId | None) -> bool:

@@ -46,6 +46,9 @@ class Deliveries:
             delivery.attempt.abort()
             return
         self._waits.forget(delivery)
+        for key in delivery.blocked.keys if delivery.blocked else ():
+            if key[0] is Event.BATCH:
+                self._waits.wake(key)
         self.usage.drop_claim(delivery)
         transfer = delivery.transfer
         self.transfers.end(delivery, error)

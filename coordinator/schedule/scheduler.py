@@ -6,7 +6,7 @@ delivery that has not ended is in exactly one place: woken, parked in `waits`, o
 
 import logging
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import replace
 
 from tensorway.coordinator.attempt.attempt import Attempt
@@ -186,7 +186,7 @@ class Scheduler:
 
     def _park(
         self,
-        deliveries: Iterable[Delivery],
+        deliveries: list[Delivery],
         sources: list[SetRecord],
         state: State,
         blocked: Blocked,
@@ -195,7 +195,7 @@ class Scheduler:
         """Parks deliveries whose sources were chosen, so that a change in those wakes them."""
         events = (Event.MEMBERS, Event.VERSIONS)
         keys = tuple((event, source.name) for source in sources for event in events)
-        blocked = replace(blocked, keys=blocked.keys + keys)
+        blocked = replace(blocked, keys=(*blocked.keys, *keys, (Event.BATCH, deliveries[0].number)))
         for delivery in deliveries:
             self.deliveries.park(delivery, state, blocked, counter)
 

@@ -142,7 +142,8 @@ def test_what_came_through_a_narrower_replica_is_fetched_again_from_the_trainer(
     policy = trainer(attach, {"w": values})
     pull(half := attach("half", {"w": attach.zeros(2, "float16")}), policy)
     wide = attach("wide", {"w": (array := attach.zeros(2))})
-    pull(wide, half)
+    with pytest.warns(tw.TransferWarning, match=r"the tensors 'w' of wide.* were rounded"):
+        pull(wide, half)
     assert array.tolist() == [1.234375, np.inf]
     pull(wide, policy)
     np.testing.assert_array_equal(array, values)
