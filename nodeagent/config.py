@@ -6,6 +6,7 @@ from pathlib import Path
 from tensorway.core.cluster.declared import Cluster
 from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address
+from tensorway.formats.checkpoints.data_dir import DataDir
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,8 @@ class AgentConfig:
     cluster: Cluster | None = None
     socket: Path | None = None
     socket_group: str | None = None
-    # Jobs may read and write only inside this folder. `submit --local` passes None, which allows
-    # any path that the user can reach.
-    data_dir: Path | None = field(default_factory=Path)
+    # The folder inside which jobs may read and write, and the URLs that they may read.
+    data_dir: DataDir = field(default_factory=lambda: DataDir(Path.cwd()))
     # The address at which peers reach this node, on networks that declare none. The default is the
     # local address from which the coordinator is reached.
     address: str | None = None

@@ -29,16 +29,18 @@ class Request(_message.Message):
     def __init__(self, inspect: _Optional[_Union[Inspect, _Mapping]] = ..., check: _Optional[_Union[Sets, _Mapping]] = ..., create: _Optional[_Union[Sets, _Mapping]] = ..., stage: _Optional[_Union[Sets, _Mapping]] = ..., commit: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., prune: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., finish: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., release: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., resolve: _Optional[str] = ...) -> None: ...
 
 class Inspect(_message.Message):
-    __slots__ = ("path", "tensors", "companions", "all_companions")
+    __slots__ = ("path", "tensors", "companions", "all_companions", "timeout")
     PATH_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     COMPANIONS_FIELD_NUMBER: _ClassVar[int]
     ALL_COMPANIONS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     path: str
     tensors: bool
     companions: bool
     all_companions: bool
-    def __init__(self, path: _Optional[str] = ..., tensors: bool = ..., companions: bool = ..., all_companions: bool = ...) -> None: ...
+    timeout: float
+    def __init__(self, path: _Optional[str] = ..., tensors: bool = ..., companions: bool = ..., all_companions: bool = ..., timeout: _Optional[float] = ...) -> None: ...
 
 class Sets(_message.Message):
     __slots__ = ("sets", "companions")

@@ -1,21 +1,27 @@
 """Small servers on loopback that stand in for the places where checkpoints are kept."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import re
+import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
+from xml.sax.saxutils import escape
 
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
-    def do_GET(self):
+    def handle(self):
         with contextlib.suppress(ConnectionError):
-            self.server.answer(self, unquote(urlsplit(self.path).path))
+            super().handle()
+
+    def do_GET(self):
+        self.server.answer(self, unquote(urlsplit(self.path).path))
 
     do_HEAD = do_GET
 
@@ -96,5 +102,70 @@ class Hub(Server):
             request.send_file(content, ETag=etag(content), X_Repo_Commit=commit)
 
 
+class Store(Server):
+    """One bucket, `bucket`, behind the reading half of S3's API and of Google Cloud Storage's.
+
+    With a certificate and its key, it is a web server for https:// instead. `faults` maps a key to
+    a function that takes a request for that object, and returns True if it has dealt with it.
+    """
+
+    def __init__(self, certificate=None, key=None):
+        super().__init__()
+        self.objects, self.faults = {}, {}
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate, key)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
+            self.url = self.url.replace("http:", "https:")
+
+    @property
+    def environment(self):
+        """Points the libraries here, and keeps them from asking a cloud for credentials."""
+        return {
+            "AWS_ENDPOINT_URL": self.url,
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": "test",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "STORAGE_EMULATOR_HOST": self.url,
+            "FSSPEC_GS_TOKEN": "anon",
+            "NO_GCE_CHECK": "true",
+            # Otherwise gcsfs asks Google's own servers what kind of bucket it is.
+            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+            "no_proxy": "127.0.0.1",
+        }
+
+    def upload(self, folder, prefix):
+        self.objects |= {f"{prefix}/{file.name}": file.read_bytes() for file in folder.iterdir()}
+
+    def answer(self, request, path):
+        google, key = re.fullmatch(r"(?:(.*/b/bucket/o)|/bucket)/?(.*)", path).groups()
+        query = dict(parse_qsl(urlsplit(request.path).query))
+        if key in self.faults and self.faults[key](request):
+            return
+        if not key:
+            prefix = query.get("prefix", "")
+            keys = [x for x in self.objects if re.fullmatch(f"{re.escape(prefix)}[^/]+", x)]
+            request.send(200, (self._google_listing if google else self._s3_listing)(keys).encode())
+        elif key not in self.objects:
+            request.send(404, b"{}" if google else b"<Error><Code>NoSuchKey</Code></Error>")
+        elif google and query.get("alt") != "media":
+            request.send(200, json.dumps(self._google_object(key)).encode())
+        else:
+            request.send_file(self.objects[key], ETag=etag(self.objects[key]))
+
+    def _s3_listing(self, keys):
+        entry = "<Contents><Key>{}</Key><Size>{}</Size></Contents>"
+        entries = "".join(entry.format(escape(key), len(self.objects[key])) for key in keys)
+        return f"<ListBucketResult><KeyCount>{len(keys)}</KeyCount>{entries}</ListBucketResult>"
+
+    def _google_listing(self, keys):
+        return json.dumps({"kind": "storage#objects", "items": [*map(self._google_object, keys)]})
+
+    def _google_object(self, key):
+        content = self.objects[key]
+        return {"bucket": "bucket", "name": key, "size": len(content), "generation": etag(content)}
+
+
+@functools.lru_cache(maxsize=64)
 def etag(content):
     return f'"{hashlib.sha1(content).hexdigest()}"'

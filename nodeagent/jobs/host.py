@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import check_limit
 from tensorway.core.system.children import start_child
+from tensorway.formats.checkpoints.data_dir import DataDir
 from tensorway.nodeagent.aio.frames import FramedSocket
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.convert.values import decode_error
@@ -26,15 +27,19 @@ from tensorway.protos.streams.replies import AwaitedReplies
 
 MAX_JOBS = 64
 DATA_DIR_VARIABLE = "TENSORWAY_JOB_DATA_DIR"
+URLS_VARIABLE = "TENSORWAY_JOB_URLS"
 _GRACE_SECONDS = 2.0
 
 
 class JobHost:
     """The loaders of this node."""
 
-    def __init__(self, socket: Path, data_dir: Path | None) -> None:
-        root = "" if data_dir is None else str(data_dir.resolve())
-        self._settings = {"TENSORWAY_AGENT": str(socket), DATA_DIR_VARIABLE: root}
+    def __init__(self, socket: Path, data_dir: DataDir) -> None:
+        self._settings = {
+            "TENSORWAY_AGENT": str(socket),
+            DATA_DIR_VARIABLE: str(data_dir.root or ""),
+            URLS_VARIABLE: "\n".join(data_dir.url_prefixes),
+        }
         self._sessions: dict[str, _Loader] = {}
         # Loaders whose command has ended, with the sets that each still holds.
         self._kept_sets: dict[_Loader, set[str]] = {}

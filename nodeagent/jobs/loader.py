@@ -18,7 +18,7 @@ from pathlib import Path
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.system.daemon import allow_most_descriptors
 from tensorway.formats.checkpoints.data_dir import DataDir
-from tensorway.nodeagent.jobs.host import DATA_DIR_VARIABLE
+from tensorway.nodeagent.jobs.host import DATA_DIR_VARIABLE, URLS_VARIABLE
 from tensorway.nodeagent.jobs.sets import JobSets
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.convert.values import encode_error
@@ -35,8 +35,8 @@ def main() -> None:
     # `connect_to_parent` is not used, because it has the process killed as soon as the agent dies,
     # which would leave no time to remove files.
     sock = socket.socket(fileno=int(sys.argv[1]))
-    root = os.environ[DATA_DIR_VARIABLE]
-    sets = JobSets(os.environ["TENSORWAY_AGENT"], DataDir(Path(root) if root else None))
+    root, urls = os.environ[DATA_DIR_VARIABLE], tuple(os.environ[URLS_VARIABLE].splitlines())
+    sets = JobSets(os.environ["TENSORWAY_AGENT"], DataDir(Path(root) if root else None, urls))
     committing = threading.Lock()
     _prepare_process()
     try:

@@ -6,6 +6,7 @@ memory that they need does not grow with a tensor's size.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,12 +60,17 @@ class JobMemory:
             for name, holding in self.layout.items()
         }
 
-    def fill(self, read: Reader) -> None:
+    def fills(self, read: Reader) -> Iterator[Callable[[], None]]:
+        """Yields a function for each block, which fills it. They may run in any threads."""
+
+        def fill(name: str, start: int, block: Box, dtype: np.dtype[Any]) -> None:
+            values = self._buffer.writable(start, block.extent, dtype)
+            read(name, block, values)
+            self._buffer.written(start, values)
+
         for name, holding in self.layout.items():
             for start, block in self._blocks(name, holding.boxes[0]):
-                values = self._buffer.writable(start, block.extent, bits_dtype(holding))
-                read(name, block, values)
-                self._buffer.written(start, values)
+                yield partial(fill, name, start, block, bits_dtype(holding))
 
     def read(self, name: str, part: Box | None = None) -> Iterator[tuple[Box, NDArray[Any]]]:
         """Yields a shard's raw bits, block by block.

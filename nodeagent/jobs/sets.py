@@ -4,11 +4,11 @@ The loader passes each request to `JobSets.answer`. The sets are attached throug
 client, so the agent treats them like any user's.
 """
 
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
+from concurrent import futures
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +108,8 @@ class JobSets:
     def _inspect(self, asked: pb.Inspect) -> pb.Reply:
         reply = pb.Reply()
         if asked.tensors:
-            checkpoint = self._inspected[asked.path] = Checkpoint(asked.path, self._data_dir)
+            checkpoint = Checkpoint(asked.path, self._data_dir, asked.timeout)
+            self._inspected[asked.path] = checkpoint
             reply.stored.CopyFrom(encode_rank_layout(checkpoint.stored()))
             reply.save_id = checkpoint.save_id
         if asked.companions:
@@ -117,7 +118,7 @@ class JobSets:
 
     def _companions(self, asked: pb.Inspect) -> pb.Reply:
         """Reads them from the folder that `asked` names, or from the one that holds its file."""
-        folder, file = locate(asked.path, self._data_dir)
+        folder, file = locate(asked.path, self._data_dir, asked.timeout)
         source = self._inspected.get(asked.path)
         loaded = source.first_file if source else file or ""
         weights_name, files, left_out = read_companions(
@@ -139,13 +140,17 @@ class JobSets:
         if spec.name in self._held:
             raise InputError(f"this job already holds a set {spec.name!r} here")
         held = self._held[spec.name] = _JobSet(spec)
-        pool = ThreadPoolExecutor(_LOADING_THREADS)
-        try:
-            held.memories += pool.map(partial(self._load, self._client, spec), spec.ranks)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        for rank in spec.ranks:
+            layout = decode_rank_layout(rank.layout)
+            held.memories.append(JobMemory(self._client, layout, rank.device, rank.uuid))
         if spec.load:
-            self._inspected.pop(spec.load).check_unchanged()
+            checkpoint = self._inspected.pop(spec.load)
+            _run_in_threads(fill for each in held.memories for fill in each.fills(checkpoint.read))
+            checkpoint.check_unchanged()
+        elif spec.pattern:
+            _run_in_threads(
+                fill for each in held.memories for fill in each.fills(_pattern(each.layout))
+            )
         for rank, memory in zip(spec.ranks, held.memories, strict=True):
             handle = self._client.attach(
                 spec.name,
@@ -158,13 +163,6 @@ class JobSets:
             if spec.HasField("contents"):
                 with handle.write(version=1, timeout=_LOCK_SECONDS):
                     pass
-
-    def _load(self, client: Client, spec: pb.Set, rank: pb.Rank) -> JobMemory:
-        layout = decode_rank_layout(rank.layout)
-        memory = JobMemory(client, layout, rank.device, rank.uuid)
-        if spec.HasField("contents"):
-            memory.fill(self._inspected[spec.load].read if spec.load else _pattern(layout))
-        return memory
 
     def _stage(self, held: _JobSet, companions: Mapping[str, bytes]) -> None:
         with ExitStack() as locks:
@@ -182,6 +180,23 @@ class JobSets:
     def _release(self, names: set[str]) -> None:
         for name in names:
             self._held.pop(name).close()
+
+
+def _run_in_threads(tasks: Iterable[Callable[[], None]]) -> None:
+    """Raises the first error without waiting for the other tasks, which may be stalled."""
+    pool = futures.ThreadPoolExecutor(_LOADING_THREADS)
+    running: set[futures.Future[None]] = set()
+    try:
+        for task in tasks:
+            if len(running) == 2 * _LOADING_THREADS:
+                done, running = futures.wait(running, return_when=futures.FIRST_COMPLETED)
+                for each in done:
+                    each.result()
+            running.add(pool.submit(task))
+        for each in futures.as_completed(running):
+            each.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _pattern(layout: RankLayout) -> Reader:

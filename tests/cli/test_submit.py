@@ -98,6 +98,20 @@ def test_a_blanket_dtype_warns_of_scales_and_its_advice_keeps_them(runner):
     assert {n: bits(t) for n, t in saved.items()} == {n: bits(t) for n, t in expected.items()}
 
 
+@pytest.mark.filterwarnings("error::tensorway.TransferWarning")
+def test_a_copys_warning_is_shown_once(runner):
+    with tw.connect(runner.cluster.socket("trainer")) as client:
+        weights = {"router": np.array([7.013, 7.014], np.float32)}
+        with client.attach("live", weights, snapshots=1, snapshot_dtype="bfloat16") as live:
+            with live.write(version=1):
+                pass
+            wide = {"name": "dst", "devices": NEAR[:1], "dtype": "float32"}
+            ran = runner.submit({"name": "live"}, wide, flags=["--repeat=2"])
+    (warning,) = ran.json["warnings"]
+    assert "'router' of dst were rounded" in warning
+    assert (ran.status, ran.err) == (0, f"tensorway: warning: {warning}\n")
+
+
 def test_a_kept_set_serves_later_jobs_and_live_clients(runner):
     spread = {"name": "copy", "nodes": "serve-*", "layout": {"*": 1}, "keep": True}
     source = SOURCE | {"devices": TRAINER[:1], "save": "pattern", "keep": True}

@@ -8,6 +8,7 @@ from pathlib import Path
 from tensorway.cli import options
 from tensorway.core.cluster.declared import Cluster
 from tensorway.core.errors import InputError
+from tensorway.formats.checkpoints.data_dir import DataDir, plain_url
 from tensorway.formats.config.cluster import load_cluster
 from tensorway.launch.parent_watch import ParentWatch
 from tensorway.nodeagent.config import AgentConfig
@@ -26,6 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=".",
         metavar="DIR",
         help="jobs load and save only inside this folder (default: the current one)",
+    )
+    parser.add_argument(
+        "--allow-url",
+        action="append",
+        default=[],
+        type=options.checked(plain_url),
+        metavar="PREFIX",
+        help="jobs may load from under this s3://, gs:// or https:// URL; repeatable",
     )
     # This hidden flag is for `submit --local`, where a job may use any path that the user can.
     parser.add_argument("--any-path", action="store_true", help=argparse.SUPPRESS)
@@ -48,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         cluster=_cluster_with(name, args.cluster) if args.cluster else None,
         socket=Path(socket_path) if socket_path else None,
         socket_group=args.socket_group,
-        data_dir=None if args.any_path else _data_dir(args.data_dir),
+        data_dir=DataDir(None if args.any_path else _folder(args.data_dir), tuple(args.allow_url)),
         address=args.address,
         http=args.http,
         trace=args.trace_port,
@@ -70,7 +79,7 @@ def _cluster_with(node: str, file: str) -> Cluster:
     return cluster
 
 
-def _data_dir(text: str) -> Path:
+def _folder(text: str) -> Path:
     if not os.path.isdir(text):
         raise InputError(f"--data-dir {text}: no such folder")
     return Path(text).resolve()

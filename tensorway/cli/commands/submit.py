@@ -171,6 +171,7 @@ def _copy(
         seconds, result = execution.copy(args.verify, args.timeout, show_progress)
         speed = f"in {format_seconds(seconds)}, {format_speed(result.bytes / seconds)}"
         show(result.bytes, speed if execution.remaining else "failed")
+    view.warn(result.warnings)
     if not report["runs"]:
         report["planning_seconds"] = result.planning_seconds
     if execution.remaining:

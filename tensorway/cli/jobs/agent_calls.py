@@ -25,7 +25,7 @@ _FINISH_SECONDS = 10.0
 class JobCalls:
     def __init__(self, control: "CoordinatorSession", timeout: float) -> None:
         self._control = control
-        self._timeout = timeout
+        self.timeout = timeout
         self._asked: set[str] = set()
         self._latest: dict[str, futures.Future[bytes]] = {}
 
@@ -44,10 +44,10 @@ class JobCalls:
     def ask(self, requests: Mapping[str, pb.Request]) -> dict[str, pb.Reply]:
         """Returns each node's reply. Raises the first error without waiting for the other nodes."""
         calls = self._start(requests)
-        done, _ = futures.wait(calls.values(), self._timeout, futures.FIRST_EXCEPTION)
+        done, _ = futures.wait(calls.values(), self.timeout, futures.FIRST_EXCEPTION)
         replies = {}
         for node, call in sorted(calls.items(), key=lambda item: item[1] not in done):
-            reply = _outcome(node, call, self._timeout)
+            reply = _outcome(node, call, self.timeout)
             if isinstance(reply, TensorwayError):
                 raise reply
             replies[node] = reply
@@ -57,7 +57,7 @@ class JobCalls:
         self, requests: Mapping[str, pb.Request], timeout: float | None = None
     ) -> dict[str, pb.Reply | TensorwayError]:
         """Returns each node's reply or error, so that one failure does not hide the others."""
-        timeout = self._timeout if timeout is None else timeout
+        timeout = self.timeout if timeout is None else timeout
         calls = self._start(requests)
         futures.wait(calls.values(), timeout)
         return {node: _outcome(node, call, timeout) for node, call in calls.items()}

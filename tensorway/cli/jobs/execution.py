@@ -5,12 +5,13 @@
 
 import secrets
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
 from tensorway.cli.jobs.agent_calls import JobCalls, parts_by_node
 from tensorway.cli.jobs.problem import JobProblem
-from tensorway.client import CopyResult, Transfer
+from tensorway.client import CopyResult, Transfer, TransferWarning
 from tensorway.client.control import CoordinatorSession
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError, listed
 from tensorway.core.units import format_size
@@ -83,7 +84,9 @@ class JobExecution:
             self._problem.source.name, names, hints=self._problem.hints, verify=verify
         )
         try:
-            _wait_with_progress(transfer, timeout, show)
+            # The command shows the result's warnings in its own way.
+            with warnings.catch_warnings(action="ignore", category=TransferWarning):
+                _wait_with_progress(transfer, timeout, show)
         finally:
             if not transfer.done():
                 transfer.cancel()
@@ -179,15 +182,25 @@ class JobExecution:
             reply = read[spec]
             self._companions[each.name] = reply.companions
             (part,) = self._parts[each.name].values()
-            part.weights_name = reply.weights_name or MODEL
+            part.weights_name = reply.weights_name
             part.companion_names.extend(reply.companions)
 
     def _ask_for_companions(self, spec: SetSpec, node: str) -> pb.Reply:
         path = spec.config_from or self._problem.source.spec.load
         pinned = self._problem.revisions.pinned(path, [node])
-        asked = pb.Inspect(path=pinned, companions=True, all_companions=True)
+        asked = pb.Inspect(
+            path=pinned, companions=True, all_companions=True, timeout=self._calls.timeout
+        )
         with spec.fields.get("config_from", spec.fields["save_model"]).locating_errors():
             reply = self._calls.ask({node: pb.Request(inspect=asked)})[node]
+        if not reply.weights_name:
+            # That release reads an adapter's config, but not the weights that must go with it.
+            files = first_companions(MODEL, reply.companions)
+            reply = pb.Reply(weights_name=MODEL, companions=files)
+            self.warnings.append(
+                f"node {node!r} runs release 0.1.0, which reads only the config and the common "
+                f"tokenizer files of {path}, and no adapter"
+            )
         if reply.left_out:
             self.warnings.append(f"save_model does not copy {listed(reply.left_out)} from {path}")
         return reply

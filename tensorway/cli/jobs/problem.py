@@ -20,7 +20,13 @@ from tensorway.formats.checkpoints.checkpoint import Checkpoint
 from tensorway.formats.checkpoints.data_dir import DataDir
 from tensorway.formats.config.dtype_rules import rounding_warning
 from tensorway.formats.config.job import Job, matches
-from tensorway.formats.config.job_sets import JobSet, check_stored, expand, lay_out
+from tensorway.formats.config.job_sets import (
+    JobSet,
+    check_stored,
+    expand,
+    lay_out,
+    rereading_warning,
+)
 from tensorway.formats.config.value import suggestion
 from tensorway.protos import jobs_pb2 as pb
 from tensorway.protos.convert.layouts import decode_rank_layout
@@ -78,10 +84,10 @@ def plan_on_cluster(
     """Plans for a running cluster, after waiting up to `wait` seconds for the job's nodes."""
 
     def inspect(path: str, nodes: list[str]) -> dict[str, RankLayout]:
-        request = pb.Request(inspect=pb.Inspect(path=path, tensors=True))
+        request = pb.Request(inspect=pb.Inspect(path=path, tensors=True, timeout=calls.timeout))
         replies = calls.ask(dict.fromkeys(nodes, request))
         if len({reply.save_id for reply in replies.values()}) > 1:
-            raise InputError("its nodes hold rank files of different saves")
+            raise InputError("its nodes see files of different saves")
         return {node: decode_rank_layout(reply.stored) for node, reply in replies.items()}
 
     deadline = time.monotonic() + wait
@@ -135,8 +141,10 @@ def _problem(
     if stored:
         with source.spec.fields["load"].locating_errors():
             check_stored(layouts[source.name], stored)
-    warnings = filter(None, (rounding_warning(tensors, x.dtype_rules) for x in job.destinations))
-    return JobProblem(topology, source, destinations, layouts, job.hints, revisions, list(warnings))
+    found = [rounding_warning(tensors, each.dtype_rules) for each in job.destinations]
+    found.append(rereading_warning(source.spec, layouts[source.name]))
+    warnings = [warning for warning in found if warning]
+    return JobProblem(topology, source, destinations, layouts, job.hints, revisions, warnings)
 
 
 def _check_hints(hints: Hints, topology: Topology) -> None:

@@ -1,6 +1,7 @@
 """Opens the paths that a job names, and refuses any that leads outside the agent's --data-dir.
 
-All code that loads or saves for a job must open its paths here.
+All code that loads or saves for a job must open its paths here. It also checks a job's URLs
+against the agent's --allow-url.
 """
 
 import os
@@ -9,19 +10,47 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
+from urllib.parse import unquote
 
 from tensorway.core.errors import InputError
+
+_SCHEMES = ("s3://", "gs://", "https://")
+
+
+def is_url(path: str) -> bool:
+    """Whether the path is in an object store or on a web server."""
+    return path.startswith(_SCHEMES)
+
+
+def plain_url(url: str) -> str:
+    """Returns the URL with no final slash. It refuses any URL that could slip out of a prefix."""
+    scheme, _, rest = url.partition("://")
+    parts = unquote(rest).removesuffix("/").split("/")
+    odd = {"", ".", ".."} & set(parts) or "@" in parts[0] or re.search(r"[?#;\\]", "".join(parts))
+    if not is_url(url) or odd or not unquote(url).isprintable():
+        raise InputError(
+            f"{url!r} is not a plain URL: write s3://BUCKET/PATH, gs://BUCKET/PATH or "
+            "https://HOST/PATH, with no user, query or '..'"
+        )
+    return f"{scheme}://{rest.removesuffix('/')}"
 
 
 @dataclass(frozen=True)
 class DataDir:
     """The folder that a job's paths are relative to and must stay inside.
 
-    `root` must have its symbolic links resolved. If it is None, any path is allowed, as it is for
-    commands that work on the user's own files.
+    `root` must have its symbolic links resolved. If it is None, any path or URL is allowed, as it
+    is for commands that work on the user's own files. Otherwise a URL must lie under one of
+    `url_prefixes`, which are results of `plain_url`.
     """
 
     root: Path | None = None
+    url_prefixes: tuple[str, ...] = ()
+
+    def check_url(self, url: str) -> None:
+        prefixes = tuple(f"{prefix}/" for prefix in self.url_prefixes)
+        if not f"{plain_url(url)}/".startswith(prefixes) and self.root is not None:
+            raise InputError(f"{url} is not under any --allow-url of the agent")
 
     def resolve(self, path: str) -> Path:
         if "\0" in path or re.match(r"[A-Za-z][A-Za-z0-9+]+://", path):

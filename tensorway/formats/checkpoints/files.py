@@ -3,6 +3,7 @@
 import mmap
 import os
 import weakref
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
@@ -10,6 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorway.core.errors import TensorwayError
+
+_SPAN_BYTES = 8 << 20
+
+
+class Stamp(NamedTuple):
+    """It changes whenever a file is written or replaced."""
+
+    size: int | None
+    version: str
 
 
 class Strided(NamedTuple):
@@ -34,6 +44,21 @@ class Strided(NamedTuple):
     def span(self, shape: tuple[int, ...], itemsize: int) -> int:
         """Returns the bytes from the start of a non-empty array to the end of its last element."""
         return self.moved(tuple(extent - 1 for extent in shape)).start - self.start + itemsize
+
+
+def short_spans(place: Strided, out: NDArray[Any]) -> Iterator[tuple[Strided, NDArray[Any]]]:
+    """Cuts an array into parts that each lie within a few megabytes of the file.
+
+    A few columns of a large matrix span most of it, and a read holds its whole span in memory.
+    """
+    if place.span(out.shape, out.itemsize) <= _SPAN_BYTES:
+        yield place, out
+        return
+    dim = max(range(out.ndim), key=lambda dim: place.strides[dim] * (out.shape[dim] > 1))
+    half = out.shape[dim] // 2
+    first, second = np.split(out, [half], dim)
+    yield from short_spans(place, first)
+    yield from short_spans(Strided(place.start + half * place.strides[dim], place.strides), second)
 
 
 class StoredFile(Protocol):

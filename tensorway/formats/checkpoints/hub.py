@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.extras import import_extra
-from tensorway.formats.checkpoints.files import DiskFile
+from tensorway.formats.checkpoints.files import DiskFile, Stamp
 from tensorway.formats.checkpoints.safetensors import Header, parse_entry, read_header
 
 SCHEME = "hf://"
@@ -46,6 +46,8 @@ def resolve(path: str) -> Resolved:
 
 
 class HubFolder:
+    has_shared_stamps = False
+
     def __init__(self, repository: str, revision: str | None, folder: str) -> None:
         self._hub = _library()
         self._repository = repository
@@ -55,7 +57,7 @@ class HubFolder:
     @classmethod
     def locate(cls, path: str) -> tuple["HubFolder", str | None]:
         uri = _parse(path)
-        if uri.path_in_repo.endswith((".safetensors", ".json")):
+        if uri.path_in_repo.endswith((".safetensors", ".json", ".metadata")):
             folder, name = posixpath.split(uri.path_in_repo)
             return cls(uri.id, uri.revision, folder), name
         return cls(uri.id, uri.revision, uri.path_in_repo), None
@@ -77,9 +79,9 @@ class HubFolder:
             )
             return DiskFile(Path(path).open("rb"), self.label(name))
 
-    def stamp(self, name: str) -> str:
-        """A commit's files never change."""
-        return ""
+    def stamp(self, name: str) -> Stamp:
+        """A commit's files never change, so the hub is not asked."""
+        return Stamp(None, "")
 
     def header(self, name: str) -> Header:
         where, label = (self._repository, self._path_in_repository(name)), self.label(name)

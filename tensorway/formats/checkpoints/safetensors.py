@@ -18,6 +18,14 @@ from tensorway.formats.checkpoints.files import StoredFile
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSOR_BYTES = 1 << 50
 
+PICKLED = (
+    "a pickled checkpoint, which could run code if it were loaded. If you trust it, convert it "
+    "with `python -m torch.distributed.checkpoint.format_utils torch_to_dcp FILE FOLDER`, or with "
+    "transformers' `from_pretrained` and `save_pretrained`, and load the new folder"
+)
+# How a file of `torch.save` starts: as a zip archive, or in the format before torch 1.6.
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
+
 DTYPES = {
     "BOOL": DType.bool,
     "U8": DType.uint8,
@@ -67,6 +75,8 @@ def read_header(file: StoredFile, label: str) -> Header:
     first = file.read(0, 8)
     if first.startswith(b"version "):
         raise InputError(f"{label} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    if first.startswith(_PICKLE_STARTS):
+        raise InputError(f"{label} is not a safetensors file. It is {PICKLED}")
     length = int.from_bytes(first, "little")
     if len(first) < 8 or not 2 <= length <= MAX_HEADER_BYTES:
         raise InputError(f"{label} is not a safetensors file")

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from math import prod
 
 from tensorway.core.cluster.topology import DeviceId, Topology
 from tensorway.core.errors import InputError, listed
@@ -14,6 +15,8 @@ from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.formats.boxes import uncovered
+from tensorway.formats.checkpoints.data_dir import is_url
+from tensorway.formats.checkpoints.files import Strided
 from tensorway.formats.config.dtype_rules import choose_rules
 from tensorway.formats.config.job import Job, SetSpec, matches
 from tensorway.formats.config.layout_rules import rank_layouts
@@ -98,6 +101,28 @@ def check_stored(source: SetLayout, stored: Mapping[str, RankLayout]) -> None:
                     "is a rank file missing?"
                 )
             covered.add((holding, found))
+
+
+def rereading_warning(spec: SetSpec, source: SetLayout) -> str | None:
+    """Warns of a layout that has a store serve the same bytes several times.
+
+    Each rank fetches its shard by itself, with whatever lies between the shard's rows.
+    """
+    if not is_url(spec.load):
+        return None
+    fetched = sum(
+        Strided.row_major(0, x.shape, x.dtype.itemsize).span(x.boxes[0].extent, x.dtype.itemsize)
+        for rank in source.ranks
+        for _, x in rank.items()
+        if x.boxes[0].size
+    )
+    size = sum(prod(x.shape) * x.dtype.itemsize for x in source.tensors.values())
+    if fetched <= 1.5 * size:
+        return None
+    return spec.fields["load"].locate(
+        f"this layout fetches the checkpoint about {fetched / size:.1f} times. To fetch it once, "
+        'give the source the layout {"*": 0}, and let a destination have the one that you need'
+    )
 
 
 def check_saves_apart(sets: Sequence[JobSet], one_disk: bool) -> None:
