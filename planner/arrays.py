@@ -4,6 +4,8 @@ The passes, the simulator and the verifier call them. A plan can have millions o
 them loops over rows in Python.
 """
 
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,12 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
+
+
+def columns_of(rows: Sequence[tuple[int, ...]], width: int) -> Ints:
+    """Turn rows of `width` integers into an array of [column, row]."""
+    flat = np.fromiter(chain.from_iterable(rows), np.int64, len(rows) * width)
+    return flat.reshape(-1, width).T.copy()
 
 
 def starts_of(counts: NDArray[Any]) -> Ints:
@@ -42,6 +50,14 @@ def distinct(*columns: NDArray[Any]) -> tuple[Ints, Ints]:
     example = np.empty(len(values), np.int64)
     example[number] = np.arange(len(key))
     return example, number
+
+
+def distinct_in_order(*columns: NDArray[Any]) -> tuple[Ints, Ints]:
+    """Like `distinct`, but number the rows as they first appear, and return those first rows."""
+    example, number = distinct(*columns)
+    np.minimum.at(example, number, np.arange(len(number)))
+    order = np.argsort(example)
+    return example[order], np.argsort(order)[number]
 
 
 def along_paths(parent: Ints, values: Floats) -> tuple[Floats, Floats]:

@@ -23,7 +23,7 @@ from tensorway.core.plans.program import (
 )
 from tensorway.planner.allocate.chunks import Allocation
 from tensorway.planner.arrays import Ints, ranges, starts_of
-from tensorway.planner.match.intersect import Matching
+from tensorway.planner.match.matching import Matching
 from tensorway.planner.model.network import Network
 from tensorway.planner.place.devices import NONE, Devices
 from tensorway.planner.place.flows import Flows
@@ -69,8 +69,8 @@ class _Writer:
         self._sends = _RowsByDevice(sent, flows.device[flows.parent[sent]], count)
         # The edge that feeds each stage. It is -1 for a source, which is its flow's first stage.
         self._edge = stages - flows.first_stage[flows.flow] - 1
-        self._first_piece = np.array([group.first_piece for group in matching.groups], np.int64)
-        self._piece_count = np.array([group.piece_count for group in matching.groups], np.int64)
+        self._first_piece = matching.groups.first_piece
+        self._piece_count = matching.groups.piece_count
         self._tables: dict[bytes, PieceTable] = {}
         # The index of each stage and channel end in its program, and of each program in its node's
         # plan.

@@ -18,7 +18,8 @@ from tensorway.planner.allocate.chunks import allocate
 from tensorway.planner.allocate.stripes import add_stripes
 from tensorway.planner.arrays import distinct
 from tensorway.planner.emit import emit
-from tensorway.planner.match.intersect import Matching, match
+from tensorway.planner.match.matching import Matching
+from tensorway.planner.match.replicas import match
 from tensorway.planner.match.seams import join_neighbours
 from tensorway.planner.model.communicators import count_communicators
 from tensorway.planner.model.network import Network
@@ -75,7 +76,7 @@ def plan_matched(network: Network, matching: Matching, problem: CopyProblem) -> 
     # that they choose routes and chunks for a typical request.
     scale = 1.0
     if problem.paged:
-        page = sum(group.size for group in matching.groups)
+        page = int(matching.groups.size.sum())
         scale = max(TYPICAL_PAGED_REQUEST / max(page, 1), 2.0)
     elif not problem.variant:
         # Only a selection has a variant, and its adjacent pieces may be far apart in memory.

@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 
 from tensorway.core.cluster.topology import Node
-from tensorway.planner.match.intersect import Matching
+from tensorway.planner.match.matching import Matching
 from tensorway.planner.model.network import Network
 from tensorway.planner.model.resources import HOST_GPU_BANDWIDTH, location_of
 from tensorway.planner.place.intranode.problem import (

@@ -14,7 +14,7 @@ from tensorway.core.cluster.topology import Device, DeviceId, Membership, Node, 
 from tensorway.core.plans.problem import CopyProblem, Hints
 from tensorway.planner.analysis.flow_bound import flow_seconds, variable_count
 from tensorway.planner.analysis.intranode_bound import inner_flow_seconds
-from tensorway.planner.match.intersect import Matching
+from tensorway.planner.match.matching import Matching
 from tensorway.planner.model.network import Network
 from tensorway.planner.model.resources import GPU_COPY_BANDWIDTH, inner_resources
 from tensorway.planner.passes import prepare
@@ -134,7 +134,7 @@ def inner_seconds(network: Network, matching: Matching) -> float:
     devices = [rank.device for rank in matching.ranks]
     holders = {
         n: {devices[p] for p in matching.rank_groups[n]}
-        for n in {g.suppliers for g in matching.groups}
+        for n in set(matching.groups.suppliers.tolist())
     }
     sizes: Counter[tuple[int, frozenset[DeviceId]]] = Counter()
     sinks: dict[int, dict[str, Counter[DeviceId]]] = {}

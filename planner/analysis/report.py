@@ -15,7 +15,7 @@ from tensorway.core.plans.problem import CopyProblem
 from tensorway.planner.analysis.lower_bound import Bound, bound_matched, inner_seconds
 from tensorway.planner.analysis.simulator import Simulation, simulate
 from tensorway.planner.analysis.wiring import Wiring
-from tensorway.planner.match.intersect import Matching
+from tensorway.planner.match.matching import Matching
 from tensorway.planner.model.network import Network
 from tensorway.planner.passes import Plan, plan_matched, prepare
 from tensorway.planner.route.demands import Demand, busy_seconds

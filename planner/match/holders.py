@@ -6,6 +6,7 @@ or dimension names, or if a source's tensor cannot be copied to a destination's.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from tensorway.core.cluster.topology import DeviceId
@@ -36,29 +37,20 @@ class Holders:
 
 
 @dataclass(eq=False)
-class EqualReplicas:
-    """Sets on one side of a copy whose ranks hold the same boxes. They are matched only once."""
+class SetHolders:
+    """How one set holds every class."""
 
-    name: str  # the name of the first set
+    name: str
     by_class: dict[int, Holders]
-    first_ranks: list[int] = field(default_factory=list)  # the index of each set's rank 0
+    first_rank: int  # the number of its rank 0, counting the ranks of the sets before it
 
 
-def find_equal_replicas(
-    sets: Sequence[SetLayout], is_destination: bool, classes: TensorClasses, ranks: list[CopyRank]
-) -> list[EqualReplicas]:
-    """Group the sets into equal replicas, and append all their ranks to `ranks`."""
-    found: dict[tuple[bytes, ...], EqualReplicas] = {}
-    for layout in sets:
-        key = tuple(rank.digest for rank in layout.ranks)
-        if key not in found:
-            found[key] = EqualReplicas(layout.name, _holders(layout, classes))
-        found[key].first_ranks.append(len(ranks))
-        ranks += [
-            CopyRank(layout.name, number, is_destination, device, rank)
-            for number, (rank, device) in enumerate(zip(layout.ranks, layout.devices, strict=True))
-        ]
-    return list(found.values())
+def find_holders(sets: Sequence[SetLayout], classes: TensorClasses) -> list[SetHolders]:
+    first_ranks = accumulate((len(layout.ranks) for layout in sets), initial=0)
+    return [
+        SetHolders(layout.name, _holders(layout, classes), first_rank)
+        for layout, first_rank in zip(sets, first_ranks, strict=False)
+    ]
 
 
 def _holders(layout: SetLayout, classes: TensorClasses) -> dict[int, Holders]:

@@ -20,7 +20,7 @@ from tensorway.core.plans.program import PieceTable
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.layout import RankLayout
 from tensorway.planner.limits import MAX_STAGES
-from tensorway.planner.match.intersect import Matching, PieceGroup, RankGroup
+from tensorway.planner.match.matching import Matching, PieceGroup, PieceGroups, RankGroup
 from tensorway.planner.tuning import SHORT_RUN
 
 # Joining can add 50% more stages. Copies with more stages than this are not joined, so that joining
@@ -158,4 +158,4 @@ def _tabulate(matching: Matching, members: list[tuple[PieceGroup, list[_JoinedRo
         size = int(sizes[first : first + len(pieces)].sum())
         groups.append(PieceGroup(group.suppliers, group.sinks, first, len(pieces), size))
         first += len(pieces)
-    return replace(matching, groups=groups, pieces=table)
+    return replace(matching, groups=PieceGroups.of(groups), pieces=table)

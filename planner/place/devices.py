@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorway.core.cluster.topology import DeviceId, Node
-from tensorway.planner.match.intersect import Matching
+from tensorway.planner.match.matching import Matching
 from tensorway.planner.model.network import Network, Tree
 from tensorway.planner.model.resources import HOST, Resource, inner_resources, location_of
 from tensorway.planner.place.intranode.choose import TreesByNode

@@ -18,7 +18,7 @@ from tensorway.core.cluster.topology import TransportKind
 from tensorway.core.limits import check_limit
 from tensorway.planner.arrays import Ints, distinct, ranges, starts_of
 from tensorway.planner.limits import MAX_STAGES
-from tensorway.planner.match.intersect import Matching
+from tensorway.planner.match.matching import Matching
 from tensorway.planner.model.network import Hop, Network, Tree
 from tensorway.planner.model.resources import HOST
 from tensorway.planner.place.devices import NONE, Devices, DeviceTree, PlacedRank, Placer, Vertex

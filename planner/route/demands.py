@@ -6,23 +6,26 @@ counts, and no ranks or pieces.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorway.planner.arrays import Floats
-from tensorway.planner.match.intersect import Matching
+from tensorway.planner.arrays import Floats, Ints, distinct_in_order, starts_of
+from tensorway.planner.match.matching import Matching
 from tensorway.planner.model.network import Network, Tree
+
+Nodes = tuple[int, ...]
 
 
 @dataclass(eq=False)
 class Demand:
     """Bytes that any one of the nodes `suppliers` can send, and that all `destinations` need."""
 
-    suppliers: tuple[int, ...]  # The preferred supplier comes first.
-    destinations: tuple[int, ...]
+    suppliers: Nodes  # The preferred supplier comes first.
+    destinations: Nodes
     size: float = 0
-    groups: list[int] = field(default_factory=list)
+    groups: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # rows of Matching.groups
 
 
 class Route(NamedTuple):
@@ -39,27 +42,42 @@ def find_demands(matching: Matching, network: Network, scale: float = 1) -> list
 
     A node that holds a piece serves its own ranks, so it is not a destination of that piece.
     """
+    groups = matching.groups
+    pairs, pair = node_pairs(matching, network)
+    found: dict[tuple[frozenset[int], tuple[int, ...]], int] = {}
+    demands, demand_of = [], []
+    for suppliers, sinks in pairs:
+        destinations = tuple(sorted(set(sinks).difference(suppliers)))
+        demand_of.append(found.setdefault((frozenset(suppliers), destinations), len(found)))
+        if len(found) > len(demands):
+            demands.append(Demand(suppliers, destinations))
+    number = np.array(demand_of, np.int64)[pair]
+    sizes = np.bincount(number, groups.size * scale).tolist()
+    order, starts = np.argsort(number, kind="stable"), starts_of(np.bincount(number)).tolist()
+    for demand, size, (start, stop) in zip(demands, sizes, pairwise(starts), strict=True):
+        demand.size, demand.groups = size, order[start:stop]
+    return [demand for demand in demands if demand.destinations]
+
+
+def node_pairs(matching: Matching, network: Network) -> tuple[list[tuple[Nodes, Nodes]], Ints]:
+    """List each distinct pair of (nodes that hold a group of pieces, nodes that need it).
+
+    The second result is each group's index in that list.
+    """
     node_of = [network.number[rank.device.node] for rank in matching.ranks]
-    numbers: dict[tuple[int, ...], int] = {}
-    # Many rank groups are on the same nodes. Number each tuple of nodes, since a number is quicker
-    # to look up than a long tuple.
-    nodes_number = [
-        numbers.setdefault(tuple(dict.fromkeys(map(node_of.__getitem__, rank_group))), len(numbers))
-        for rank_group in matching.rank_groups
-    ]
+    numbers: dict[Nodes, int] = {}
+    nodes_number = np.array(
+        [
+            numbers.setdefault(tuple(dict.fromkeys(map(node_of.__getitem__, ranks))), len(numbers))
+            for ranks in matching.rank_groups
+        ],
+        np.int64,
+    )
     nodes = list(numbers)
-    by_numbers: dict[tuple[int, int], Demand] = {}
-    by_nodes: dict[tuple[frozenset[int], tuple[int, ...]], Demand] = {}
-    for number, group in enumerate(matching.groups):
-        key = (nodes_number[group.suppliers], nodes_number[group.sinks])
-        if key not in by_numbers:
-            suppliers = nodes[key[0]]
-            destinations = tuple(sorted(set(nodes[key[1]]).difference(suppliers)))
-            fresh = Demand(suppliers, destinations)
-            by_numbers[key] = by_nodes.setdefault((frozenset(suppliers), destinations), fresh)
-        by_numbers[key].size += group.size * scale
-        by_numbers[key].groups.append(number)
-    return [demand for demand in by_nodes.values() if demand.destinations]
+    suppliers, sinks = nodes_number[matching.groups.suppliers], nodes_number[matching.groups.sinks]
+    first, pair = distinct_in_order(suppliers, sinks)
+    ends = zip(suppliers[first].tolist(), sinks[first].tolist(), strict=True)
+    return [(nodes[held], nodes[needed]) for held, needed in ends], pair
 
 
 def busy_seconds(network: Network, demands: Sequence[Demand], routing: Routing) -> Floats:

@@ -7,7 +7,7 @@ result keep that one tree.
 from collections import Counter, defaultdict
 
 from tensorway.core.cluster.topology import Node
-from tensorway.planner.match.intersect import Matching
+from tensorway.planner.match.matching import Matching
 from tensorway.planner.model.network import Network
 from tensorway.planner.model.resources import HOST, Resource, inner_resources, location_of
 from tensorway.planner.place.intranode.multi_tree import (

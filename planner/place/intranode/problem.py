@@ -10,7 +10,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tensorway.core.cluster.topology import Node
-from tensorway.planner.match.intersect import Matching
+from tensorway.planner.match.matching import Matching
 from tensorway.planner.model.resources import HOST, inner_resources, location_of
 
 # The sender of a piece that arrives from the network.
