@@ -4,17 +4,13 @@ No data moves: copy times are simulated. Planning times and memory are measured,
 process.
 """
 
-import multiprocessing
 import statistics
 import time
 import tracemalloc
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from pathlib import Path
-from typing import TypeVar
 
 from benchmarks.report import Result, show
+from benchmarks.support.fresh_process import in_fresh_process, peak_mib
 from rigs.planner import model_layouts as models
 from rigs.planner.hard_topologies import hard_case
 from rigs.planner.large_cases import Case, llama_case
@@ -25,12 +21,11 @@ from tensorway.core.plans.problem import Hints
 from tensorway.planner import CachedPlan, Planner, compile_plan, plan_copy
 from tensorway.planner.analysis.lower_bound import lower_bound
 from tensorway.planner.analysis.simulator import simulate
+from tensorway.planner.match.replicas import remembered_intersection
 from tensorway.protos.convert.plans import decode_node_plan
 
 TOPOLOGIES = 200
 MIB = 1 << 20
-
-T = TypeVar("T")
 
 
 def main() -> list[Result]:
@@ -49,7 +44,7 @@ def main() -> list[Result]:
     }
     results = hard_topologies()
     for name, case in cases.items():
-        results += _in_fresh_process(at_scale, name, case)
+        results += in_fresh_process(at_scale, name, case)
     sixty = base._replace(replicas=60)
     pairs = {
         "tensors": (base, llama_case(models.llama_405b(1263), 512)),
@@ -57,7 +52,7 @@ def main() -> list[Result]:
         "destination ranks": (base._replace(replicas=6), sixty),
     }
     for what, pair in pairs.items():
-        small, large = (_in_fresh_process(cost, case) for case in pair)
+        small, large = (in_fresh_process(cost, case) for case in pair)
         for measure, unit, before, after in zip(
             ("time", "memory"), ("s", "MiB"), small, large, strict=True
         ):
@@ -92,7 +87,7 @@ def at_scale(name: str, case: Case) -> list[Result]:
     plan = compile_plan(planner.topology, problem)
     planner.store(planner.key(problem), planner.topology, plan)
     seconds = time.perf_counter() - started
-    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    peak = peak_mib()
 
     started = time.perf_counter()
     if planner.lookup(planner.key(replace(problem))) is not plan:
@@ -116,9 +111,11 @@ def cost(case: Case) -> tuple[float, float]:
     topology = case.topology()
     times = []
     for _ in range(2):
+        remembered_intersection.cache_clear()
         started = time.perf_counter()
         compile_plan(topology, case.problem())
         times.append(time.perf_counter() - started)
+    remembered_intersection.cache_clear()
     tracemalloc.start()
     compile_plan(topology, case.problem())
     return min(times), tracemalloc.get_traced_memory()[1] / MIB
@@ -127,11 +124,6 @@ def cost(case: Case) -> tuple[float, float]:
 def _predicted(topology: Topology, plan: CachedPlan) -> float:
     nodes = {name: decode_node_plan(share.payload) for name, share in plan.nodes.items()}
     return simulate(topology, nodes).seconds
-
-
-def _in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result(timeout=300)
 
 
 if __name__ == "__main__":

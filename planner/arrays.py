@@ -46,10 +46,21 @@ def distinct(*columns: NDArray[Any]) -> tuple[Ints, Ints]:
             key, span = np.unique(key, return_inverse=True)[1], len(key)
         key = key * width + (column - low)
         span *= width
-    values, number = np.unique(key, return_inverse=True)
-    example = np.empty(len(values), np.int64)
+    if span <= 4 * len(key):  # Marking the keys that occur is much quicker than sorting them.
+        occurs = np.zeros(span, bool)
+        occurs[key] = True
+        number = np.cumsum(occurs)[key] - 1
+    else:
+        number = np.unique(key, return_inverse=True)[1]
+    example = np.empty(number.max(initial=-1) + 1, np.int64)
     example[number] = np.arange(len(key))
     return example, number
+
+
+def sorted_values(values: Ints) -> Ints:
+    """Return the distinct values in order, several times sooner than `np.unique`, which hashes."""
+    values = np.sort(values)
+    return values[np.diff(values, prepend=values[:1] - 1) != 0]
 
 
 def distinct_in_order(*columns: NDArray[Any]) -> tuple[Ints, Ints]:

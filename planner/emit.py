@@ -5,6 +5,8 @@ This pass numbers them again within each program, so that a node is sent only it
 the pieces that they use.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,7 +24,7 @@ from tensorway.core.plans.program import (
     Role,
 )
 from tensorway.planner.allocate.chunks import Allocation
-from tensorway.planner.arrays import Ints, ranges, starts_of
+from tensorway.planner.arrays import Ints, ranges, sorted_values, starts_of
 from tensorway.planner.match.matching import Matching
 from tensorway.planner.model.network import Network
 from tensorway.planner.place.devices import NONE, Devices
@@ -37,14 +39,20 @@ def emit(
     return {network.nodes[node].name: writer.node_plan(node) for node in writer.devices_of}
 
 
-class _RowsByDevice:
-    """Gives the row numbers of a table that belong to one device."""
+class _ByDevice:
+    """A table whose rows are sorted by device, and otherwise stay in their order.
 
-    def __init__(self, rows: Ints, owner: Ints, device_count: int) -> None:
-        self._rows = rows[np.argsort(owner.astype(np.int32), kind="stable")]
-        self._starts = starts_of(np.bincount(owner, minlength=device_count)).tolist()
+    Tables are filled in the order of the flows and sorted once, because gathering each device's
+    values column by column would miss the processor's cache on every one.
+    """
 
-    def __getitem__(self, device: int) -> Ints:
+    def __init__(self, rows: NDArray[Any], owner: Ints, device_count: int) -> None:
+        # NumPy sorts narrow integers by radix, which is much quicker.
+        order = np.argsort(owner.astype(np.min_scalar_type(device_count)), kind="stable")
+        self._starts = starts_of(np.bincount(owner, minlength=device_count))
+        self._rows = rows.take(order)
+
+    def __getitem__(self, device: int) -> NDArray[Any]:
         return self._rows[self._starts[device] : self._starts[device + 1]]
 
 
@@ -62,36 +70,46 @@ class _Writer:
         self._flows = flows
         self._allocation = allocation
         self._network_of = [*network.network_of, ""]
-        count = len(devices.ids)
-        stages = np.arange(len(flows.flow))
-        sent = np.flatnonzero(allocation.channels.of_stage != NONE)
-        self._stages = _RowsByDevice(stages, flows.device, count)
-        self._sends = _RowsByDevice(sent, flows.device[flows.parent[sent]], count)
-        # The edge that feeds each stage. It is -1 for a source, which is its flow's first stage.
-        self._edge = stages - flows.first_stage[flows.flow] - 1
         self._first_piece = matching.groups.first_piece
         self._piece_count = matching.groups.piece_count
         self._tables: dict[bytes, PieceTable] = {}
+        count, stages = len(devices.ids), np.arange(len(flows.flow))
+        # The edge that feeds each stage. It is -1 for a source, which is its flow's first stage.
+        self._edge = stages - flows.first_stage[flows.flow] - 1
         # The index of each stage and channel end in its program, and of each program in its node's
         # plan.
         self._stage_number = np.zeros_like(stages)
         self._program_number = np.zeros(count, np.int64)
         self._end_number = np.zeros_like(allocation.lane_of)
         self.devices_of: dict[int, list[int]] = {}
+        own = _ByDevice(stages, flows.device, count)
         for device in np.flatnonzero(np.bincount(flows.device)).tolist():
             siblings = self.devices_of.setdefault(devices.node_of[device], [])
             self._program_number[device] = len(siblings)
             siblings.append(device)
-            self._stage_number[self._stages[device]] = np.arange(len(self._stages[device]))
+            self._stage_number[own[device]] = np.arange(len(own[device]))
         for ends in allocation.ends.values():
             self._end_number[ends] = np.arange(len(ends))
 
+        is_sent = allocation.channels.of_stage != NONE
+        sent, copied = np.flatnonzero(is_sent), np.flatnonzero(~is_sent & (self._edge >= 0))
+        senders, receivers = flows.device[flows.parent[sent]], flows.device[sent]
+        self._stages = _ByDevice(self._all_stages(), flows.device, count)
+        self._sends = _ByDevice(self._channel_steps(Op.SEND, sent), senders, count)
+        self._receives = _ByDevice(self._channel_steps(Op.RECEIVE, sent), receivers, count)
+        self._copied = _ByDevice(copied, flows.device[copied], count)
+
     def node_plan(self, node: int) -> NodePlan:
-        flows, devices = self._flows, self.devices_of[node]
-        stages = np.concatenate([self._stages[device] for device in devices])
-        groups = np.unique(flows.group[flows.flow[stages[flows.rank[stages] != NONE]]])
-        programs = tuple(self._program(device, groups) for device in devices)
-        return NodePlan(self._pieces(groups), programs)
+        devices = self.devices_of[node]
+        tables = [self._stages[device] for device in devices]
+        flows = np.concatenate([stages["flow"][stages["role"] != Role.RELAY] for stages in tables])
+        groups = sorted_values(self._flows.group[flows])
+        first_pieces = starts_of(self._piece_count[groups])
+        for stages in tables:
+            bound = stages["role"] != Role.RELAY
+            group = self._flows.group[stages["flow"][bound]]
+            stages["first_piece"][bound] = first_pieces[np.searchsorted(groups, group)]
+        return NodePlan(self._pieces(groups), tuple(map(self._program, devices)))
 
     def _pieces(self, groups: Ints) -> PieceTable:
         """Return the table of these groups' pieces. Nodes with the same groups share one table."""
@@ -101,25 +119,20 @@ class _Writer:
             self._tables[key] = self._matching.pieces.take(rows)
         return self._tables[key]
 
-    def _program(self, device: int, groups: Ints) -> Program:
-        own = self._stages[device]
-        ranks = np.unique(self._flows.rank[own])
-        ranks = ranks[ranks != NONE]
+    def _program(self, device: int) -> Program:
+        stages = self._stages[device]
+        bound = stages["role"] != Role.RELAY
+        ranks, stages["binding"][bound] = np.unique(stages["binding"][bound], return_inverse=True)
         lanes = list(self._allocation.lanes.get(device, ()))
-        copied = own[(self._allocation.channels.of_stage[own] == NONE) & (self._edge[own] >= 0)]
-        received = own[self._allocation.channels.of_stage[own] != NONE]
-        steps = np.concatenate(
-            (
-                self._channel_steps(Op.SEND, self._sends[device]),
-                self._channel_steps(Op.RECEIVE, received),
-                self._copy_steps(copied, lanes),
-            )
-        )
+        copies = self._copy_steps(self._copied[device], lanes)
+        # Join them as bytes, because NumPy would join structured arrays slowly, field by field.
+        parts = (self._sends[device], self._receives[device], copies)
+        steps = np.frombuffer(b"".join(part.tobytes() for part in parts), STEP)
         return Program(
             self._devices.ids[device],
             tuple(map(self._binding, ranks.tolist())),
-            self._stage_table(own, ranks, groups),
-            steps[np.lexsort((steps["edge"], steps["stage"]))],
+            stages,
+            steps.take(np.lexsort((steps["edge"], steps["stage"]))),
             self._channels(device),
             tuple(lanes),
         )
@@ -129,19 +142,20 @@ class _Writer:
         class_of = self._matching.class_of[rank.layout.catalog.digest]
         return Binding(rank.set_name, rank.number, rank.is_destination, class_of)
 
-    def _stage_table(self, own: Ints, ranks: Ints, groups: Ints) -> NDArray[np.void]:
+    def _all_stages(self) -> NDArray[np.void]:
+        """Return the stages of the whole plan.
+
+        `node_plan` fills in `first_piece`, and `_program` turns `binding` from a rank to an index.
+        """
         flows = self._flows
-        flow, rank = flows.flow[own], flows.rank[own]
-        group, is_relay = flows.group[flow], rank == NONE
-        stages = np.zeros(len(own), STAGE)
+        flow, is_relay = flows.flow, flows.rank == NONE
+        stages = np.zeros(len(flow), STAGE)
         stages["flow"] = flow
-        stages["role"] = np.where(self._edge[own] < 0, Role.SOURCE, Role.SINK)
+        stages["role"] = np.where(self._edge < 0, Role.SOURCE, Role.SINK)
         stages["role"][is_relay] = Role.RELAY
-        stages["binding"] = np.where(is_relay, NONE, np.searchsorted(ranks, rank))
-        stages["duplicate"] = flows.duplicate[own]
-        first_piece = starts_of(self._piece_count[groups])[np.searchsorted(groups, group)]
-        stages["first_piece"] = first_piece * ~is_relay
-        stages["piece_count"] = self._piece_count[group] * ~is_relay
+        stages["binding"] = flows.rank
+        stages["duplicate"] = flows.duplicate
+        stages["piece_count"] = self._piece_count[flows.group][flow] * ~is_relay
         stages["start"], stages["stop"] = flows.start[flow], flows.stop[flow]
         stages["chunk"] = self._allocation.chunk[flow]
         return stages

@@ -23,8 +23,8 @@ from tensorway.planner.match.replicas import match
 from tensorway.planner.match.seams import join_neighbours
 from tensorway.planner.model.communicators import count_communicators
 from tensorway.planner.model.network import Network
+from tensorway.planner.place.choose import place_flows
 from tensorway.planner.place.devices import NONE, Devices
-from tensorway.planner.place.flows import place_flows
 from tensorway.planner.plan_warnings import plan_warnings
 from tensorway.planner.route.choose import route
 from tensorway.planner.route.demands import find_demands
@@ -83,7 +83,9 @@ def plan_matched(network: Network, matching: Matching, problem: CopyProblem) -> 
         matching = join_neighbours(matching)
     demands = find_demands(matching, network, scale)
     routing, is_final = route(network, demands, problem.hints.max_paths)
-    flows = place_flows(matching, network, devices, demands, routing, problem.hints.max_paths)
+    flows = place_flows(
+        matching, network, devices, demands, routing, problem.hints.max_paths, scale
+    )
     flows = add_stripes(flows, network, scale)
     allocation = allocate(flows, network, devices, problem.hints.chunk_size, scale)
     channels = allocation.channels

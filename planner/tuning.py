@@ -5,6 +5,9 @@ MIB = 1 << 20
 
 # A more complex plan replaces a simpler one only if it takes less than this fraction of its time.
 MAX_TIME_RATIO = 0.99
+# NCCL communicators cost memory and threads, so a plan between GPUs that has far more peers must be
+# quicker by more: it must take less than this fraction of the time.
+FEW_PEERS_TIME_RATIO = 0.97
 
 # The chunk size of each kind of flow, when nothing else limits it.
 HOST_CHUNK = 512 * KIB  # A packed chunk stays in the L2 cache.

@@ -118,13 +118,14 @@ def _ends_by_device(channels: Channels) -> dict[int, Ints]:
 
 
 def _describe_ends(channels: Channels) -> list[ChannelEnd]:
-    columns = (channels.transport, channels.reads_memory, channels.feeds_relay)
+    is_inner = channels.out_port == NONE
+    columns = (channels.transport, channels.reads_memory, channels.feeds_relay, is_inner)
     return [
         end
-        for transport, reads, feeds in zip(*(column.tolist() for column in columns), strict=True)
+        for kind, reads, feeds, inner in zip(*(column.tolist() for column in columns), strict=True)
         for end in (
-            ChannelEnd(transport, True, reads, False),
-            ChannelEnd(transport, False, True, feeds),
+            ChannelEnd(kind, True, reads, False, inner),
+            ChannelEnd(kind, False, True, feeds, inner),
         )
     ]
 

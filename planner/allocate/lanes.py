@@ -29,6 +29,7 @@ class ChannelEnd(NamedTuple):
     outgoing: bool
     takes_slots: bool
     feeds_relay: bool
+    is_inner: bool  # Its peer is on the same node.
 
 
 class LaneAssignment(NamedTuple):
@@ -84,15 +85,20 @@ def aligned(size: int) -> int:
 def _arrange(
     ends: Sequence[ChannelEnd], is_gpu: bool, arrangement: _Arrangement
 ) -> tuple[list[int], list[int]]:
-    kinds: dict[tuple[int, bool], list[int]] = {}
+    # A lane moves one chunk at a time, so a NIC would sit idle while its lane served NVLink. NCCL
+    # channels inside the node therefore get lanes apart from the others, if there are enough.
+    kinds: dict[tuple[int, bool, bool], list[int]] = {}
     for number, end in enumerate(ends):
-        kinds.setdefault((end.transport, end.outgoing and arrangement.lanes > 0), []).append(number)
+        apart = end.transport == TransportKind.NCCL and end.is_inner and arrangement.lanes > 1
+        outgoing = end.outgoing and arrangement.lanes > 0
+        kinds.setdefault((end.transport, outgoing, apart), []).append(number)
     lane_of = [0] * len(ends)
     slot_counts: list[int] = []
     plain_slots = arrangement.gpu_slots if is_gpu else 1
-    for (transport, _), members in kinds.items():
+    for (transport, outgoing, apart), members in kinds.items():
         most = MAX_UNSHARED_LANES if len(members) <= MAX_UNSHARED_LANES else MAX_LANES
-        most = MAX_NCCL_LANES if transport == TransportKind.NCCL else most
+        if transport == TransportKind.NCCL:
+            most = MAX_NCCL_LANES // (2 if (transport, outgoing, not apart) in kinds else 1)
         first, count = len(slot_counts), min(len(members), max(arrangement.lanes, 1), most)
         slot_counts += [0] * count
         for position, number in enumerate(members):

@@ -163,7 +163,13 @@ class _Matcher:
         ndim = max([1, *(len(each.wanted[0][0].offset) for each in spaces)])
         zeros, ones = (0,) * ndim, (1,) * ndim
         rows = [
-            (space, is_wanted, rank_group, *(box.offset + zeros)[:ndim], *(box.extent + ones)[:ndim])
+            (
+                space,
+                is_wanted,
+                rank_group,
+                *(box.offset + zeros)[:ndim],
+                *(box.extent + ones)[:ndim],
+            )
             for space, each in enumerate(spaces)
             for is_wanted, side in enumerate((each.held, each.wanted))
             for box, rank_group in side

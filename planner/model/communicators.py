@@ -1,13 +1,14 @@
 """What a plan's NCCL communicators cost each GPU, in number, memory and time.
 
-`place` weighs these costs against speed, and `passes` reports them. The costs are estimates from
-reading NCCL 2.28, and have not been measured.
+`route` and `place` weigh these costs against speed, and `passes` reports them. The costs are
+estimates from reading NCCL 2.28, and have not been measured.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from tensorway.core.cluster.topology import Node
 from tensorway.planner.arrays import Ints, distinct
 
 # The GPU memory that one communicator takes. NCCL opens many more buffers over NVLink.
@@ -22,6 +23,11 @@ class Communicators(NamedTuple):
 
     number: Ints
     memory: Ints
+
+
+def network_room(node: Node, gpus: int) -> int:
+    """Return the communicators that a GPU has left, once `gpus` of its node all regroup bytes."""
+    return node.max_communicators - 2 * (gpus - 1)
 
 
 def count_communicators(sender: Ints, receiver: Ints, node_of: Ints) -> Communicators:

@@ -1,8 +1,8 @@
 """Turns trees of nodes into trees of devices.
 
-`flows` asks a `Placer` which device sends, receives or relays on each node, and how a piece reaches
-the node's other ranks. A piece enters a node once, and enters each location (a GPU, or the host)
-once. Ranks at the same location copy it from each other.
+`builder` asks a `Placer` which device sends, receives or relays on each node, and how a piece
+reaches the node's other ranks. A piece enters a node once, and enters each location (a GPU, or the
+host) once. Ranks at the same location copy it from each other.
 """
 
 from collections import Counter, defaultdict
@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorway.core.cluster.topology import DeviceId, Node
+from tensorway.planner.arrays import Ints
 from tensorway.planner.match.matching import Matching
-from tensorway.planner.model.network import Network, Tree
+from tensorway.planner.model.network import Hop, Network, Tree
 from tensorway.planner.model.resources import HOST, Resource, inner_resources, location_of
 from tensorway.planner.place.intranode.choose import TreesByNode
 from tensorway.planner.place.intranode.multi_tree import PARTS, IntranodeTree
@@ -32,13 +33,23 @@ class Vertex(NamedTuple):
     duplicate: int = 0
     out_port: int = NONE  # Both ports are NONE for a hop inside a node.
     in_port: int = NONE
-    depth: int = 0  # the hops between locations on the way from the source to this stage
+    depth: int = 0  # rises with each hop between two locations on the way from the source
 
 
 # Parents come before their children. The first vertex is a placeholder for the source, so that
 # flows from different source ranks can share one tree.
 DeviceTree = list[Vertex]
-_ROOT = Vertex(NONE, NONE)
+ROOT = Vertex(NONE, NONE)
+
+
+def graft(device_tree: DeviceTree, parent: int, hop: Hop, inside: DeviceTree) -> None:
+    """Append the tree `inside` one node, and feed its root from the vertex `parent` by `hop`."""
+    (head, *rest), first, depth = inside, len(device_tree), device_tree[parent].depth + 1
+    device_tree.append(Vertex(parent, head.device, head.rank, head.duplicate, *hop, depth))
+    device_tree += [
+        Vertex(v.parent + first, v.device, v.rank, v.duplicate, NONE, NONE, v.depth + depth)
+        for v in rest
+    ]
 
 
 class PlacedRank(NamedTuple):
@@ -70,6 +81,7 @@ class Placer:
         self, matching: Matching, network: Network, devices: Devices, trees_by_node: TreesByNode
     ) -> None:
         self._trees_by_node = trees_by_node
+        self.has_several_trees = bool(trees_by_node)
         self._part_ends: dict[int, list[int]] = {}
         self._rank_groups = matching.rank_groups
         self._network = network
@@ -111,6 +123,15 @@ class Placer:
         self._sent[chosen.device] += size
         return chosen.rank
 
+    def pick_suppliers(self, rank_groups: Ints, nodes: Ints, sizes: Ints) -> Ints:
+        """Call `pick_supplier` for each row, unless no row has a choice."""
+        only = [ranks[0] if len(ranks) == 1 else NONE for ranks in self._rank_groups]
+        suppliers = np.array(only, np.int64)[rank_groups]
+        if (suppliers != NONE).all():
+            return suppliers
+        picked = map(self.pick_supplier, rank_groups.tolist(), nodes.tolist(), sizes.tolist())
+        return np.fromiter(picked, np.int64)
+
     def part_ends(self, rank_group: int) -> list[int]:
         """Return the points, out of PARTS, at which any node of the rank group changes trees."""
         if rank_group not in self._part_ends:
@@ -127,35 +148,26 @@ class Placer:
     ) -> DeviceTree:
         """Choose the devices for a tree of nodes that has one root and enters each node once."""
         node_of, sinks = self._network.node_of, self.members(rank_group)
-        device_tree = [_ROOT]
+        device_tree = [ROOT]
         entry_of = {node_of[tree[0].sender]: 0}
-        for out_port, in_port in tree:
-            parent, node = entry_of[node_of[out_port]], node_of[in_port]
+        for hop in tree:
+            parent, node = entry_of[node_of[hop.sender]], node_of[hop.receiver]
             on_gpu = self._is_gpu(device_tree[parent].device) if parent else from_gpu
-            entry = entry_of[node] = len(device_tree)
-            depth = device_tree[parent].depth + 1
-            if node not in sinks:
-                relay = self._pick_receiver(self._devices_of(node), on_gpu, size)
-                device_tree.append(Vertex(parent, relay, NONE, 0, out_port, in_port, depth))
-                continue
-            inside = self._entry_for_part(rank_group, node, part)
-            head, *rest = inside or self._single_entry(rank_group, node, on_gpu, size)
-            device_tree.append(
-                Vertex(parent, head.device, head.rank, head.duplicate, out_port, in_port, depth)
-            )
-            device_tree += [
-                Vertex(
-                    v.parent + entry,
-                    v.device,
-                    v.rank,
-                    v.duplicate,
-                    v.out_port,
-                    v.in_port,
-                    v.depth + depth,
-                )
-                for v in rest
-            ]
+            entry_of[node] = len(device_tree)
+            if node in sinks:
+                inside = self._entry_for_part(rank_group, node, part)
+                inside = inside or self._single_entry(rank_group, node, on_gpu, size)
+            else:
+                inside = [Vertex(NONE, self._pick_receiver(self._devices_of(node), on_gpu, size))]
+            graft(device_tree, parent, hop, inside)
         return device_tree
+
+    def tree_from(self, device: int, rank_group: int) -> DeviceTree:
+        """Return a tree from `device` to its node's sinks. If it has no sink, it is a relay."""
+        sinks = self.members(rank_group)[self._devices.node_of[device]]
+        head = next((sink for sink in sinks if sink.device == device), PlacedRank(NONE, 0, device))
+        rest = [sink for sink in sinks if sink is not head]
+        return self._single_tree(Vertex(NONE, device, head.rank, head.duplicate), rest, True)
 
     def local_sends(
         self, suppliers: int, sinks: int, node: int, size: float
@@ -262,10 +274,7 @@ class Placer:
         if key not in self._single_entries:
             sinks = self.members(rank_group)[node]
             device = self._pick_receiver((sink.device for sink in sinks), from_gpu, size)
-            head = next(sink for sink in sinks if sink.device == device)
-            rest = [sink for sink in sinks if sink is not head]
-            root = Vertex(NONE, device, head.rank, head.duplicate)
-            self._single_entries[key] = self._single_tree(root, rest, True)
+            self._single_entries[key] = self.tree_from(device, rank_group)
         return self._single_entries[key]
 
     def _pick_receiver(self, devices: Iterable[int], from_gpu: bool, size: float) -> int:
@@ -284,7 +293,8 @@ class Placer:
         home = devices.location[root.device]
         node = self._network.nodes[devices.node_of[root.device]]
         others = [p for p in dict.fromkeys(devices.location[s.device] for s in sinks) if p != home]
-        hops = _fastest_tree(node, home, others) if may_pass else [(home, p) for p in others]
+        passes_on = may_pass and len(others) > 1
+        hops = _fastest_tree(node, home, others) if passes_on else [(home, p) for p in others]
         return self._follow(root, sinks, hops)
 
     def _follow(

@@ -6,19 +6,22 @@ replaces a simpler one only if it is clearly faster, or as fast with far fewer c
 """
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorway.planner.model.network import Network
+from tensorway.planner.model.communicators import SETUP_SECONDS, network_room
+from tensorway.planner.model.network import Hop, Network
 from tensorway.planner.model.resources import CHUNK_OVERHEAD, HOP_LATENCY
 from tensorway.planner.route.binary_trees import fold_chains
 from tensorway.planner.route.demands import Demand, Routing, busy_seconds, endpoint_seconds
 from tensorway.planner.route.multi_tree import multi_tree_routing
 from tensorway.planner.route.single_tree import balanced_routing, direct_routing, rail_routings
 from tensorway.planner.route.steiner import Costs, cheapest_tree
-from tensorway.planner.tuning import MAX_TIME_RATIO, smallest_chunk
+from tensorway.planner.tuning import FEW_PEERS_TIME_RATIO, MAX_TIME_RATIO, smallest_chunk
 
 # If filling the chains' pipelines adds this fraction to the time, trees of _WIDTHS are tried too.
 _SLOW_FILL = 0.1
@@ -27,6 +30,8 @@ _BOTTLENECKS_TRIED = 3
 # A routing has many peers if it has more than this many distinct hops for each port. Fewer
 # connections then matter more than shorter paths.
 _MANY_PEERS = 8
+_MANY_GPU_PEERS = 2
+_FEWEST_PEERS = 2  # Even a chain needs this many, whatever the cap.
 
 
 class RoutingResult(NamedTuple):
@@ -42,11 +47,16 @@ class _Candidate(NamedTuple):
     seconds: float  # `busiest`, plus the time to fill the longest pipeline
     hops: int  # the number of distinct hops
     has_many_peers: bool
+    setup: float  # the time to set up the communicators that GPUs cannot keep
 
-    def beats(self, simpler: "_Candidate") -> bool:
+    def beats(self, simpler: "_Candidate", peers_ratio: float) -> bool:
+        """Of two candidates, one with far more hops must take under `peers_ratio` of the time."""
+        ours, theirs = self.seconds + self.setup, simpler.seconds + simpler.setup
         if simpler.has_many_peers and self.hops * 2 < simpler.hops:
-            return self.seconds * MAX_TIME_RATIO < simpler.seconds
-        return self.seconds < simpler.seconds * MAX_TIME_RATIO
+            return ours * peers_ratio < theirs
+        if self.has_many_peers and simpler.hops * 2 < self.hops:
+            return ours < theirs * peers_ratio
+        return ours < theirs * MAX_TIME_RATIO
 
 
 def route(
@@ -57,11 +67,14 @@ def route(
     network = _slowed_by_registers(network, demands)
     search = _RoutingSearch(network, demands)
     floor = search.floor
-    if search.can_gain() or search.best.has_many_peers:
+    has_choice = any(len(demand.suppliers) + len(demand.destinations) > 2 for demand in demands)
+    if search.can_gain() or (search.best.has_many_peers and has_choice):
         chains = search.consider(balanced_routing(network, demands, floor))
         if chains and chains.seconds > chains.busiest * (1 + _SLOW_FILL):
             for width in _WIDTHS:
                 search.consider(balanced_routing(network, demands, floor * width, 1.0))
+    if search.best.setup and has_choice:
+        search.consider(balanced_routing(network, demands, floor, most_sends=1))
     if search.can_gain() and search.needs_solver():
         seeds = [candidate.routing for candidate in search.tried]
         seeds += rail_routings(network, demands, floor)
@@ -95,6 +108,8 @@ class _RoutingSearch:
     def __init__(self, network: Network, demands: Sequence[Demand]) -> None:
         self._network = network
         self._demands = demands
+        self._many_peers = _MANY_GPU_PEERS if network.has_gpu_ranks else _MANY_PEERS
+        self._peers_ratio = FEW_PEERS_TIME_RATIO if network.has_gpu_ranks else MAX_TIME_RATIO
         self.best = self._evaluate(direct_routing(network, demands))
         self.tried = [self.best]
         self.floor = endpoint_seconds(network, demands)
@@ -111,7 +126,7 @@ class _RoutingSearch:
             return None
         candidate = self._evaluate(routing)
         self.tried.append(candidate)
-        if candidate.beats(self.best):
+        if candidate.beats(self.best, self._peers_ratio):
             self.best = candidate
         return candidate
 
@@ -164,5 +179,31 @@ class _RoutingSearch:
                 fill = max(fill, waits * HOP_LATENCY + (depth - 1) * chunk / speed)
         busiest = float(busy_seconds(network, self._demands, routing).max())
         hops = set().union(*(tree for routes in routing for tree, _ in routes))
-        has_many_peers = len(hops) > _MANY_PEERS * len({port for hop in hops for port in hop})
-        return _Candidate(routing, busiest, busiest + fill, len(hops), has_many_peers)
+        has_many_peers = len(hops) > self._many_peers * len({port for hop in hops for port in hop})
+        setup = _setup_seconds(network, routing, hops) if network.has_gpu_ranks else 0.0
+        return _Candidate(
+            routing, busiest, busiest + fill, len(hops), has_many_peers or setup > 0, setup
+        )
+
+
+def _setup_seconds(network: Network, routing: Routing, hops: set[Hop]) -> float:
+    """Estimate the time to set up the communicators that the most crowded GPU cannot keep.
+
+    A node's GPUs share its peers evenly, except that one GPU makes all its sends in any one tree.
+    """
+    gpus = [sum(device.is_gpu for device in node.devices) for node in network.nodes]
+    by_nccl = {
+        hop
+        for hop in hops
+        if network.joins_by_nccl(hop) and all(gpus[network.node_of[port]] for port in hop)
+    }
+    ends = Counter(port for hop in by_nccl for port in hop)
+    peers = Counter({port: ceil(n / gpus[network.node_of[port]]) for port, n in ends.items()})
+    for tree in (tree for routes in routing for tree, _ in routes if len(tree) > 1):
+        for port, sends in Counter(hop.sender for hop in tree if hop in by_nccl).items():
+            peers[port] = max(peers[port], sends)
+    nodes = ((network.node_of[port], count) for port, count in peers.items())
+    excess = (
+        count - max(network_room(network.nodes[n], gpus[n]), _FEWEST_PEERS) for n, count in nodes
+    )
+    return SETUP_SECONDS * max([0, *excess])

@@ -45,7 +45,8 @@ def find_demands(matching: Matching, network: Network, scale: float = 1) -> list
     groups = matching.groups
     pairs, pair = node_pairs(matching, network)
     found: dict[tuple[frozenset[int], tuple[int, ...]], int] = {}
-    demands, demand_of = [], []
+    demands: list[Demand] = []
+    demand_of = []
     for suppliers, sinks in pairs:
         destinations = tuple(sorted(set(sinks).difference(suppliers)))
         demand_of.append(found.setdefault((frozenset(suppliers), destinations), len(found)))

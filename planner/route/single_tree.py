@@ -6,6 +6,7 @@
 
 import copy
 from collections.abc import Sequence
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from tensorway.planner.route.steiner import Costs, cheapest_tree, grow_tree
 # approximation of that.
 _POWER = 6
 _HOP_COST = 1e-4
+_EXTRA_SEND_COST = 1e3
 # In `rail_routings`, the other networks appear to have this fraction of their speed.
 _OFF_RAIL = 1e-3
 
@@ -72,13 +74,18 @@ def direct_routing(network: Network, demands: Sequence[Demand]) -> Routing:
 
 
 def balanced_routing(
-    network: Network, demands: Sequence[Demand], seconds: float, depth_cost: float = 0.0
+    network: Network,
+    demands: Sequence[Demand],
+    seconds: float,
+    depth_cost: float = 0.0,
+    most_sends: float = inf,
 ) -> Routing | None:
     """Give each demand in turn the tree that adds least to the busiest resources.
 
-    `seconds` is an estimate of the copy's time. A larger `depth_cost` gives shallower trees.
+    `seconds` is an estimate of the copy's time. A larger `depth_cost` gives shallower trees. A node
+    sends more than `most_sends` times in one tree only if no other node can.
     """
-    loads = _Loads(network)
+    loads = _Loads(network, most_sends)
     total = sum(demand.size for demand in demands)
     trees = {}
     for similar in group_by_destinations(demands):
@@ -126,8 +133,9 @@ def group_by_destinations(demands: Sequence[Demand]) -> list[list[Demand]]:
 class _Loads:
     """The bytes that the trees chosen so far put on each resource."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, most_sends: float = inf) -> None:
         self._network = network
+        self._most_sends = most_sends
         self.bandwidth: list[float] = network.bandwidth.tolist()
         self._bytes = [0.0] * len(self.bandwidth)
 
@@ -145,7 +153,8 @@ class _Loads:
         def price(resource: int, used: int) -> float:
             capacity = self.bandwidth[resource] * seconds
             before = self._bytes[resource] + size * used
-            return ((before + size) / capacity) ** _POWER - (before / capacity) ** _POWER
+            added = ((before + size) / capacity) ** _POWER - (before / capacity) ** _POWER
+            return added + _EXTRA_SEND_COST * (used >= self._most_sends)
 
         return Costs(price, _HOP_COST * weight, depth * weight)
 

@@ -85,6 +85,12 @@ def broadcast(sources, destinations, size=64 * GB, **hints):
     return CopyProblem((sharded("from", sources, shapes),), replicas, hints=Hints(**hints))
 
 
+def rows_to_columns(sources, destinations, side=16):
+    shapes = {"w": (side, side)}
+    rows, columns = sharded("rows", sources, shapes, 0), sharded("columns", destinations, shapes, 1)
+    return CopyProblem((rows,), (columns,))
+
+
 def crossings(plan):
     return {(row.sender, row.receiver): row.bytes for row in plan.traffic}
 

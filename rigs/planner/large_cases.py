@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from rigs.planner import model_layouts as models
 from rigs.planner.hard_topologies import GBIT
+from tensorway.core.cluster.registers import DEFAULT_GPU_REGISTERS
 from tensorway.core.cluster.topology import (
     Device,
     DeviceId,
@@ -19,36 +20,51 @@ from tensorway.protos import values_pb2
 from tensorway.protos.convert.layouts import decode_rank_layout
 
 GPUS = tuple(f"cuda:{number}" for number in range(8))
+_NVSWITCH = Fabric("nvswitch", GPUS, 450e9)
 
 
 class Case(NamedTuple):
-    """A trainer and its one-node replicas, on nodes of eight GPUs and a 400 Gbit NIC."""
+    """A trainer and its replicas, on nodes of eight GPUs, an NVSwitch and NICs of 400 Gbit."""
 
     trainer: list[bytes]  # an attach message for each rank
     replica: list[bytes]
     replicas: int = 64
     has_uplink: bool = False
+    nics: int = 1
 
     def topology(self) -> Topology:
-        def node(name: str, network: str) -> Node:
-            nic, switch = Membership(network, 400 * GBIT), Fabric("nvswitch", GPUS, 450e9)
-            return Node(name, tuple(map(Device, GPUS)), (nic,), (switch,)).on_paper()
+        def nodes(role: str, ranks: int, network: str) -> list[Node]:
+            member = Membership(network, 400 * GBIT, nics=self.nics)
+            devices = tuple(Device(gpu, DEFAULT_GPU_REGISTERS) for gpu in GPUS)
+            return [
+                Node(f"{role}{n:03}", devices, (member,), (_NVSWITCH,)).on_paper()
+                for n in range(-(-ranks // len(GPUS)))
+            ]
 
         far = "west" if self.has_uplink else "east"
-        nodes = [node(f"train{n:03}", "east") for n in range(-(-len(self.trainer) // len(GPUS)))]
-        nodes += [node(f"serve{n:03}", far) for n in range(self.replicas)]
+        train = nodes("train", len(self.trainer), "east")
+        serve = nodes("serve", len(self.replica) * self.replicas, far)
         uplinks = (Uplink(("east", "west"), 100 * GBIT),) if self.has_uplink else ()
-        return Topology(tuple(nodes), uplinks)
+        return Topology((*train, *serve), uplinks)
 
     def problem(self) -> CopyProblem:
-        def attach(name: str, messages: list[bytes], role: str, first_node: int) -> SetLayout:
+        def attach(name: str, messages: list[bytes], role: str, first_gpu: int) -> SetLayout:
             ranks = [decode_rank_layout(values_pb2.RankLayout.FromString(m)) for m in messages]
-            places = (divmod(rank, len(GPUS)) for rank in range(len(ranks)))
-            devices = [DeviceId(f"{role}{first_node + n:03}", GPUS[gpu]) for n, gpu in places]
+            places = (divmod(first_gpu + rank, len(GPUS)) for rank in range(len(ranks)))
+            devices = [DeviceId(f"{role}{n:03}", GPUS[gpu]) for n, gpu in places]
             return SetLayout(name, tuple(ranks), tuple(devices))
 
-        replicas = (attach(f"replica{n}", self.replica, "serve", n) for n in range(self.replicas))
+        replicas = (
+            attach(f"replica{n}", self.replica, "serve", n * len(self.replica))
+            for n in range(self.replicas)
+        )
         return CopyProblem((attach("trainer", self.trainer, "train", 0),), tuple(replicas))
+
+
+def rows_to_columns_case(ranks: int) -> Case:
+    """Return a copy of one tensor of 128 GiB, in which every rank needs a part of every other's."""
+    model = {"w": models.Weight((1 << 18, 1 << 18), 1)}
+    return Case(models.fsdp_messages(model, ranks), models.parallel_messages(model, ranks, 1), 1)
 
 
 def llama_case(model: models.Model, ranks: int) -> Case:

@@ -4,22 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from rigs.planner.builders import GB, broadcast, gpu_server, gpus_of, sharded, topology
+from rigs.planner.builders import GB, broadcast, gpu_server, gpus_of, rows_to_columns, topology
 from rigs.planner.checks import check, solved
 from tensorway.cli.views.plan_html import render_html
 from tensorway.cli.views.plan_report import build_report
 from tensorway.core.cluster.topology import TransportKind
-from tensorway.core.plans.problem import CopyProblem
 from tensorway.planner import CachedPlan, Planner, compile_plan, plan_copy
 from tensorway.planner.analysis.wiring import InvalidPlanError
 from tensorway.planner.verifier import verify
 from tensorway.protos.convert.values import decode_node, encode_node
-
-
-def rows_to_columns(sources, destinations, side=16):
-    shapes = {"w": (side, side)}
-    rows, columns = sharded("rows", sources, shapes, 0), sharded("columns", destinations, shapes, 1)
-    return CopyProblem((rows,), (columns,))
 
 
 def channels(plan):

@@ -94,7 +94,7 @@ def test_random_copies_over_slow_fabrics_match_slices_of_the_whole_tensor(monkey
             with_several_trees.add(seed)
         return trees
 
-    monkeypatch.setattr("tensorway.planner.place.flows.choose_intranode_trees", choose_and_record)
+    monkeypatch.setattr("tensorway.planner.place.choose.choose_intranode_trees", choose_and_record)
     for seed in range(25):
         print("seed", seed)
         check(*case_with_slow_fabrics(seed))

@@ -1,6 +1,6 @@
 """Finds the nodes whose own links limit a copy, and chooses several trees for each of them.
 
-`place.flows` calls it after building flows with one tree in each node. Nodes that are not in the
+`place.choose` calls it after building flows with one tree in each node. Nodes that are not in the
 result keep that one tree.
 """
 
@@ -42,7 +42,7 @@ def choose_intranode_trees(
     `hops` has the bytes of each (node, sender, receiver) with one tree. `enough` is the time that
     the network takes, so no node needs to be faster than that.
     """
-    busy = _busy_seconds(network, hops)
+    busy = inner_busy_seconds(network, hops)
     slow = [node for node in busy if _saves_enough(busy[node], enough)]
     demands = find_intranode_demands(matching) if slow else {}
     solved: dict[IntranodeProblem, IntranodeSolution | None] = {}
@@ -68,7 +68,7 @@ def _saves_enough(before: float, after: float) -> bool:
     return after < min(before * _MAX_TIME_RATIO, before - LEAST_GAIN_SECONDS)
 
 
-def _busy_seconds(network: Network, hops: dict[tuple[int, str, str], int]) -> dict[int, float]:
+def inner_busy_seconds(network: Network, hops: dict[tuple[int, str, str], int]) -> dict[int, float]:
     seconds: defaultdict[tuple[int, Resource], float] = defaultdict(float)
     for (node, sender, receiver), size in hops.items():
         for resource in inner_resources(network.nodes[node], sender, receiver):

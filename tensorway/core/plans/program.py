@@ -49,7 +49,7 @@ class PieceTable:
 
     def take(self, rows: NDArray[np.int64]) -> "PieceTable":
         columns = ("tensor_class", "wire", "offset", "extent", "seam")
-        return replace(self, **{name: getattr(self, name)[rows] for name in columns})
+        return replace(self, **{name: getattr(self, name).take(rows, 0) for name in columns})
 
     @cached_property
     def parts(self) -> tuple["PieceTable", "PieceTable"]:
