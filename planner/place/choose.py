@@ -17,7 +17,7 @@ from tensorway.planner.limits import MAX_STAGES
 from tensorway.planner.match.matching import Matching
 from tensorway.planner.model.communicators import SETUP_SECONDS, count_communicators
 from tensorway.planner.model.network import Network
-from tensorway.planner.model.resources import HOP_LATENCY, Resource
+from tensorway.planner.model.resources import Resource
 from tensorway.planner.place.builder import FlowBuilder
 from tensorway.planner.place.devices import NONE, Devices
 from tensorway.planner.place.flows import Flows
@@ -26,9 +26,9 @@ from tensorway.planner.place.rails.gpus import Rails
 from tensorway.planner.route.demands import Demand, Routing, busy_seconds
 from tensorway.planner.tuning import FEW_PEERS_TIME_RATIO
 
-# Rails add a hop inside the node at each end. Each costs its latency, and about as long again to
-# move a chunk.
-_RAIL_DELAY = 4 * HOP_LATENCY
+# Rails add a hop inside the node at each end, and need communicators there. They are charged this
+# many seconds for it, so that a small copy goes straight.
+_RAIL_DELAY = 1e-3
 
 
 def place_flows(

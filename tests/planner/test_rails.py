@@ -87,6 +87,11 @@ def test_no_gpu_lends_for_a_small_copy_or_against_a_hint(size, hints):
     assert [len(own.programs) for own in plan.nodes.values()] == [1, 1]
 
 
+def test_no_gpu_lends_for_a_typical_request_of_pages():
+    problem = replace(broadcast(["a/cuda:0"], ["b/cuda:3"], 1 << 16), paged=True)
+    assert plan_copy(servers("ab"), problem).gpu_peers == 1
+
+
 def test_no_gpu_lends_behind_a_slow_uplink():
     far = gpu_server("b", networks=(Membership("far", 50 * GB, nics=8),))
     cluster = topology(gpu_server("a"), far, uplinks=[("ib", "far", 10)])
