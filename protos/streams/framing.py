@@ -109,14 +109,19 @@ class FrameWriter:
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         writes = list(packets(message, fds))
         with self._lock:
-            try:
-                for data, passed in writes:
-                    if passed:
-                        socket.send_fds(self._socket, [data], passed)
-                    else:
-                        self._socket.sendall(data, socket.MSG_NOSIGNAL)
-            except OSError:
-                # Part of a frame may have been sent, so the stream cannot be used again.
-                with contextlib.suppress(OSError):
-                    self._socket.shutdown(socket.SHUT_RDWR)
-                raise
+            write_packets(self._socket, writes)
+
+
+def write_packets(sock: socket.socket, writes: list[Frame]) -> None:
+    """Writes one message's `packets` to a blocking socket, which the caller has to itself."""
+    try:
+        for data, passed in writes:
+            if passed:
+                socket.send_fds(sock, [data], passed)
+            else:
+                sock.sendall(data, socket.MSG_NOSIGNAL)
+    except OSError:
+        # Part of a frame may have been sent, so the stream cannot be used again.
+        with contextlib.suppress(OSError):
+            sock.shutdown(socket.SHUT_RDWR)
+        raise

@@ -143,7 +143,12 @@ class BlockLock:
         for claim, other in self._claims.copy().items():
             if other is self:
                 break
-            if self._writes or other._writes:
+            # A write inside this thread's or task's own read is deliberate, and could never wait.
+            is_own_read = not other._writes and (other._thread, other._task) == (
+                self._thread,
+                self._task,
+            )
+            if (self._writes or other._writes) and not is_own_read:
                 self._drop_claim()
                 return claim
         return None

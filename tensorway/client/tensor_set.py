@@ -147,6 +147,8 @@ class TensorSet:
         for a version that this rank wrote, and false for one that it pulled.
         """
         keep = self._holds_own_write() if keep_version is None else bool(keep_version)
+        if self._attachment.suspended and not keep:
+            self._on_overwritten()
         self._attachment.resume(keep)
 
     def select(self, tensors: str | Iterable[str] | None = None, **dims: Any) -> Selection:
@@ -232,7 +234,8 @@ class TensorSet:
             yield from lock.take_in_process(timeout)
             if not self._holds_own_write():
                 raise TensorwayError(
-                    f"{self._label} holds no version: its last write did not finish"
+                    f"{self._label} holds no version: its last write did not finish, or it was "
+                    "resumed without it"
                 )
             yield Body(self._last_written)
             if not attachment.closed and not attachment.suspended:
@@ -288,7 +291,7 @@ class TensorSet:
             self._attachment.publish_changes()
 
     def _on_overwritten(self) -> None:
-        """Forget which version the arrays hold, because a copy has written to them.
+        """Forget which version the arrays hold, because they have been overwritten.
 
         Comparing numbers would not be enough: a version from another origin may have the same one.
         """

@@ -370,3 +370,20 @@ def test_a_transfer_can_be_awaited(policy, replica):
     policy.write(1, ONE)
     assert asyncio.run(pull()).verified
     rollout.check(1, ONE)
+
+
+def test_with_snapshots_a_thread_may_write_inside_its_own_read(connect, unique):
+    policy = AttachedSet(connect("trainer"), unique("policy"), ONE, snapshots=2)
+    policy.write(1, ONE)
+    with policy.handles[0].read():
+        policy.write(2, TWO)
+    policy.check(2, TWO)
+
+
+def test_with_snapshots_a_trainer_resumed_without_its_version_cannot_be_read(connect, unique):
+    policy = AttachedSet(connect("trainer"), unique("policy"), ONE, snapshots=2)
+    policy.write(1, ONE)
+    policy.handles[0].suspend()
+    policy.handles[0].resume(keep_version=False)
+    with pytest.raises(tw.TensorwayError, match="holds no version"):
+        policy.check(1, ONE)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from google.protobuf.message import Message
 
 from tensorway.client.rpc.waiting import Background, call_locked
-from tensorway.protos.streams.framing import Frame, packets
+from tensorway.protos.streams.framing import Frame, packets, write_packets
 
 # Linux puts a write of up to 32 KiB on a Unix socket into one buffer, so a signal cannot split it.
 _UNSPLIT_BYTES = 16 << 10
@@ -39,13 +39,5 @@ class Sender:
             raise
 
     def _write(self, writes: list[Frame]) -> None:
-        try:
-            for data, passed in writes:
-                if passed:
-                    socket.send_fds(self._socket, [data], passed)
-                else:
-                    self._socket.sendall(data, socket.MSG_NOSIGNAL)
-        except OSError:
-            # Part of a message may have been sent, so the stream cannot be used again.
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            write_packets(self._socket, writes)
