@@ -11,8 +11,10 @@ from benchmarks.report import show
 
 def available() -> list[str]:
     """Lists the benchmarks without importing them, since some load large libraries."""
-    files = sorted(Path(__file__).parent.glob("[a-z]*.py"))
-    return [file.stem for file in files if "\ndef main(" in file.read_text()]
+    here = Path(__file__).parent
+    files = {file.stem: file for file in here.glob("[a-z]*.py")}
+    files |= {file.parent.name: file for file in here.glob("*/__init__.py")}
+    return sorted(name for name, file in files.items() if "\ndef main(" in file.read_text())
 
 
 def run(name: str) -> None:

@@ -1,1 +1,1 @@
-"""`make chaos`: a long run of the faults in `rigs.chaos`. The test suite has a short run."""
+"""`make chaos`: long runs of `rigs.model` and `rigs.chaos`. The test suite has short ones."""
