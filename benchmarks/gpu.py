@@ -206,10 +206,11 @@ def bare_join(uuid, size, unique_id, is_sender):
     assert poll(communicator.is_idle, TIMEOUT)
     _bare.update(end=communicator, stream=call("cuStreamCreate", 1))
     _bare["buffer"] = DeviceBuffer.allocate(uuid, size)
+    bare_transfer(1)  # NCCL connects on the first operation
 
 
-def bare_transfer():
-    _bare["end"].post([(_bare["buffer"].address, _bare["buffer"].size)], int(_bare["stream"]))
+def bare_transfer(size):
+    _bare["end"].post([(_bare["buffer"].address, size)], int(_bare["stream"]))
     assert poll(_bare["end"].is_idle, TIMEOUT)
     call("cuStreamSynchronize", _bare["stream"])
 
@@ -227,7 +228,12 @@ def bare_nccl(stack, uuids, size):
         end.start(bare_join, uuid, size, unique_id, sends) for end, uuid, sends in pairs
     ]:
         joined.result(TIMEOUT)
-    return lambda: [each.result(TIMEOUT) for each in [end.start(bare_transfer) for end in ends]]
+
+    def transfer():
+        for each in [end.start(bare_transfer, size) for end in ends]:
+            each.result(TIMEOUT)
+
+    return transfer
 
 
 def between_agents(clients, uuids, sizes):

@@ -28,6 +28,7 @@ CASES = {
     "reshard on one GPU": ("a0 a0 a0 a0", "a0 a0", 1, ()),
     "NCCL, contiguous": ("a0", "a1", 0, ()),
     "NCCL, packed": ("a0", "a1 a1", 1, ()),
+    "NCCL, packed, to four peers": ("a0", "a1 b0 b1 c0", 1, ()),
     "NCCL, through a relay": ("a0", "b0", 0, ("c",)),
     "host to GPU": ("d0", "a0", 0, ()),
 }
@@ -81,11 +82,31 @@ def measure(cluster, name, mib=None):
     return Result(f"On doubles, busiest worker: {name}", seconds * 1e3, "ms/GiB", detail=detail)
 
 
+def repeated_copy(cluster):
+    """Communicators made by repeating a copy, and by another plan between the same GPUs."""
+
+    def run_twice(dim):
+        source = split(cluster, "from", "a0 a1", SHAPES, dim, DType.bfloat16)
+        destination = split(cluster, "to", "b0 b1", SHAPES, 1 - dim, DType.bfloat16)
+        sets = {layout.name: cluster.attach(layout) for layout in (source, destination)}
+        problem = CopyProblem((source,), (destination,))
+        copy = cluster.plan(problem, topology_with(cluster, None))
+        for _ in range(2):
+            copy.run(sets)
+            yield sum(worker.counters()["communicators_made"] for worker in copy.workers.values())
+        cluster.clear()
+
+    first, *_, last = *run_twice(0), *run_twice(1)
+    name = "On doubles: communicators made by a repeated copy"
+    return Result(name, last - first, "", at_most=0, detail="two plans, each run twice")
+
+
 def main() -> list[Result]:
     platform = WithAHost(on_doubles(dry=1))
     cluster = Cluster(platform, RegisterSet.uniform(4, max(REGISTER_MIB) << 20))
     try:
-        return [
+        repeated = repeated_copy(cluster)
+        return [repeated] + [
             measure(cluster, name, mib)
             for name in CASES
             for mib in (None, *(REGISTER_MIB if name in LIMITED_BY_SLOTS else ()))

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +18,14 @@ from tensorway.backends.gpu.steps.slice_size import SliceSizer
 from tensorway.backends.gpu.steps.slots import GpuSlot, SlotRing
 from tensorway.backends.gpu.steps.tcp import TcpReceive, TcpSend
 from tensorway.backends.kernel.table import checked_pages
+from tensorway.core.cluster.registers import Slot
 from tensorway.core.cluster.topology import TransportKind
 from tensorway.core.errors import InputError
-from tensorway.core.plans.program import Op, Program, Role, chunk_order
+from tensorway.core.plans.program import Op, Program, Role, Step, chunk_order
 from tensorway.memory.cuda_driver import call
 
 # With two streams, one can pack or unpack while the other is sending or receiving.
-_STREAMS_PER_LANE = 2
+_STREAMS = 2
 _STEP_TYPES: dict[tuple[int, int], Callable[[StepSpec], GpuStep]] = {
     (Op.SEND, TransportKind.NCCL): NcclSend,
     (Op.RECEIVE, TransportKind.NCCL): NcclReceive,
@@ -64,12 +66,13 @@ class StepAssembly:
             )
             for row in program.stage_rows
         ]
-        self._make_rings(program)
+        ordered = _ordered_lanes(program)
+        self._make_rings(program, ordered)
         self._make_steps(prepared, stages, copy_sizer)
         for stage in stages:
             if stage.writer is None:
                 stage.filled = stage.stop
-        self._order_slot_use(program)
+        self._order_slot_use(program, ordered)
         if uploader:
             event = self._state.gpu.record(uploader)
             for stream in self.streams[1:]:
@@ -101,7 +104,7 @@ class StepAssembly:
             self._page_addresses[side] = self._kept[-1].address + position * lists[0].nbytes
         return stream
 
-    def _make_rings(self, program: Program) -> None:
+    def _make_rings(self, program: Program, ordered: set[int]) -> None:
         state = self._state
         given = state.run.slots.get(state.device.name, [])
         sizes = program.slot_sizes
@@ -113,15 +116,33 @@ class StepAssembly:
             for row in program.step_rows
             if row.channel >= 0 and program.channels[row.channel].transport is TransportKind.TCP
         }
+        sending = {row.lane for row in program.step_rows if row.op == Op.SEND}
+        # Lanes share banks if they have the same direction and the same size of slot.
+        sharing: dict[tuple[bool, int], tuple[list[SlotRing], list[Slot]]] = {}
         for number, lane in enumerate(program.lanes):
-            streams = [self._stream() for _ in range(min(lane.slot_count, _STREAMS_PER_LANE))]
-            slots = [
-                GpuSlot(
-                    *state.gpu.locate(next(places)), streams[n % len(streams)], number in tcp_lanes
-                )
-                for n in range(lane.slot_count)
-            ]
-            self.rings.append(SlotRing(slots))
+            own = [next(places) for _ in range(lane.slot_count)]
+            if number in ordered:
+                banks = self._make_banks(own, number in tcp_lanes)
+                self.rings.append(SlotRing([slot for bank in banks for slot in bank]))
+                continue
+            self.rings.append(SlotRing([]))
+            if own:
+                rings, shared = sharing.setdefault((number in sending, lane.slot_size), ([], []))
+                rings.append(self.rings[-1])
+                shared += own
+        for rings, shared in sharing.values():
+            next_bank = cycle(self._make_banks(shared, serves_tcp=False)).__next__
+            for ring in rings:
+                ring.next_bank, ring.in_place_stream = next_bank, self._stream()
+
+    def _make_banks(self, places: list[Slot], serves_tcp: bool) -> list[list[GpuSlot]]:
+        """Divides slots between streams. Neighbours share one, so one group can take them all."""
+        streams = [self._stream() for _ in places[:_STREAMS]]
+        locate, count = self._state.gpu.locate, len(streams)
+        return [
+            [GpuSlot(*locate(place), stream, serves_tcp) for place in places[number::count]]
+            for number, stream in enumerate(streams)
+        ]
 
     def _make_steps(
         self, prepared: PreparedProgram, stages: list[StageState], copy_sizer: SliceSizer
@@ -157,15 +178,29 @@ class StepAssembly:
             self._page_addresses[writes],
         )
 
-    def _order_slot_use(self, program: Program) -> None:
-        """Makes each lane with a TCP or relay step hand out its slots in the shared chunk order."""
-        takers: dict[SlotRing, list[int]] = {}
-        for number, step in enumerate(self.steps):
-            if step.channel and (step.writes or not step.stage.is_relay):
-                takers.setdefault(step.ring, []).append(number)
-        for ring, numbers in takers.items():
-            steps = [self.steps[number] for number in numbers]
-            if any(step.uses_tcp or step.stage.is_relay for step in steps):
-                for step in steps:
-                    step.granted = step.start
-                ring.set_chunks(chunk_order(program, numbers, self._state.run.pages))
+    def _order_slot_use(self, program: Program, ordered: set[int]) -> None:
+        takers: dict[int, list[int]] = {}
+        for number, (row, step) in enumerate(zip(program.step_rows, self.steps, strict=True)):
+            if row.lane in ordered and _takes_slots(program, row):
+                takers.setdefault(row.lane, []).append(number)
+                step.granted = step.start
+        for lane, numbers in takers.items():
+            self.rings[lane].set_chunks(chunk_order(program, numbers, self._state.run.pages))
+
+
+def _takes_slots(program: Program, row: Step) -> bool:
+    is_relay = program.stage_rows[row.stage].role == Role.RELAY
+    return row.op == Op.RECEIVE or (row.op == Op.SEND and not is_relay)
+
+
+def _ordered_lanes(program: Program) -> set[int]:
+    """The lanes that hand out their slots in the shared chunk order: for TCP, or for a relay."""
+    return {
+        row.lane
+        for row in program.step_rows
+        if _takes_slots(program, row)
+        and (
+            program.channels[row.channel].transport is TransportKind.TCP
+            or program.stage_rows[row.stage].role == Role.RELAY
+        )
+    }

@@ -52,7 +52,6 @@ class GpuEngine:
         self._runs: dict[GpuRun, Callable[[RunResult], None]] = {}
         self._dirty_at = self._checked_at = time.monotonic()
         self._is_closing = False
-        self._aborts: list[threading.Thread] = []
         self._thread = threading.Thread(target=self._serve, name="gpu-engine", daemon=True)
         self._thread.start()
 
@@ -66,27 +65,25 @@ class GpuEngine:
 
     def close(self, timeout: float) -> bool:
         """Fails every run, and returns whether the GPU and NCCL stopped within `timeout`."""
-        deadline = time.monotonic() + timeout
         self.call_soon(self._stop)
         self._thread.join(timeout)
-        for abort in self._aborts:
-            abort.join(max(deadline - time.monotonic(), 0))
-        return not any(thread.is_alive() for thread in (self._thread, *self._aborts))
+        return not self._thread.is_alive()
 
     def _stop(self) -> None:
         self._is_closing = True
         for active in self._runs:
             active.state.fail(CancelledError("the worker is stopping"))
-        self._aborts = self._pairs.close()
+        self._pairs.close()
 
     def _serve(self) -> None:
         try:
             self._gpu.bind()
-            while self._runs or not self._is_closing:
+            while self._runs or not self._is_closing or self._pairs.is_busy or self._calls:
                 self._poll_once()
         except BaseException:
-            # A CUDA fault ruins the whole context, and only the end of the process proves that the
-            # GPU has stopped writing. The agent then fails the transfers and starts another worker.
+            # A CUDA fault ruins the whole context, and a hung abort ruins NCCL. Only the end of the
+            # process proves that the GPU has stopped writing. The agent then fails the transfers
+            # and starts another worker.
             log.critical("the GPU failed, so its worker stops", exc_info=True)
             os._exit(1)
 
@@ -95,7 +92,7 @@ class GpuEngine:
         for active in [active for active in self._runs if active.advance()]:
             self._end(active)
         is_blocked = pairs.write()  # before posting, so that the peer can post at the same time
-        pairs.order.post()
+        pairs.post()
         now = time.monotonic()
         if now - self._checked_at > _CHECK_SECONDS:
             self._checked_at = now
@@ -122,7 +119,7 @@ class GpuEngine:
         if any(active.state.dirty for active in self._runs):
             self._dirty_at = now
             return 0
-        busy = any(active.is_waiting_for_gpu for active in self._runs)
+        busy = self._pairs.is_busy or any(active.is_waiting_for_gpu for active in self._runs)
         if busy or is_blocked or any(batch.is_agreed for batch in self._pairs.order.pending):
             return min((now - self._dirty_at) / 8, _LONGEST_POLL)
         if self._runs:

@@ -162,7 +162,8 @@ class GpuRun:
             self._failed_at = time.monotonic()
             self._cancel_at_peers()
         self._break_stuck_pairs(self._failed_at)
-        if not self._has_begun or self._is_in_use() or any(t.is_alive() for t in self.state.aborts):
+        is_aborting = not all(abort.is_set() for abort in self.state.aborts)
+        if not self._has_begun or self._is_in_use() or is_aborting:
             return False
         # A step may have failed after it queued work but before it recorded an event. So wait for a
         # new event on every stream.
@@ -185,7 +186,7 @@ class GpuRun:
             return
         pairs = self._context.pairs
         stuck: set[GpuPair] = {step.pair for step in self._nccl_steps if step.in_flight}
-        stuck |= {batch.pair for batch in pairs.order.pending if batch.step.state is self.state}
+        stuck |= {b.pair for b in pairs.order.pending if b.step and b.step.state is self.state}
         for pair in stuck:
             if not pair.is_closed and (pair.heard_at < failed_at or waited > _ANY_PEER_SHARE):
                 pairs.break_pair(pair, TimeoutError("an operation on it did not end"))

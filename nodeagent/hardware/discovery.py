@@ -6,12 +6,20 @@
 import socket
 from dataclasses import replace
 
+from tensorway.backends.gpu.nccl.settings import max_communicators
 from tensorway.core.cluster.registers import RegisterSet, registers_for
 from tensorway.core.cluster.topology import Device, Node
 from tensorway.core.errors import InputError, listed
 from tensorway.core.system.address import LOOPBACK, Address, is_loopback
 from tensorway.nodeagent.config import AgentConfig
-from tensorway.nodeagent.hardware.gpus import find_fabrics, find_gpus
+from tensorway.nodeagent.hardware.gpus import (
+    find_fabrics,
+    find_gpus,
+    find_peer_access,
+    machine_nics,
+    nccl_membership,
+    nccl_version,
+)
 from tensorway.protos.convert.values import decode_node
 from tensorway.protos.coordinator_pb2 import DescribeNodeResponse
 
@@ -36,7 +44,7 @@ def declared_node(
 
 
 def with_devices(node: Node, registers: RegisterSet | None) -> Node:
-    """Fills in the GPUs' UUIDs and fabrics.
+    """Fills in the GPUs' UUIDs and fabrics, and what their workers will be able to do.
 
     A node that lists no devices gets all of its GPUs and one host device.
     """
@@ -54,18 +62,45 @@ def with_devices(node: Node, registers: RegisterSet | None) -> Node:
             )
     used = [gpus[device.name] for device in devices if device.is_gpu]
     devices = tuple(replace(d, uuid=gpus[d.name].uuid) if d.is_gpu else d for d in devices)
+    if not used:
+        return replace(node, devices=devices)
     return replace(
-        node, devices=devices, fabrics=node.fabrics or (find_fabrics(used) if used else ())
+        node,
+        devices=devices,
+        fabrics=node.fabrics or find_fabrics(used),
+        nccl=nccl_version(),
+        peer_access=find_peer_access(used),
+        max_communicators=max_communicators(),
     )
 
 
 def with_addresses(node: Node, config: AgentConfig) -> Node:
+    """Fills in the node's address on each network, and the NICs that its GPUs use."""
     networks = []
     for member in node.networks:
         address = member.address or config.address or _address_towards(config.coordinator)
         config.access.check_listen(address, f"node {node.name!r}, on network {member.network!r},")
         networks.append(replace(member, address=address))
-    return replace(node, networks=tuple(networks))
+    return with_nics(replace(node, networks=tuple(networks)))
+
+
+def with_nics(node: Node) -> Node:
+    """Gives each GPU its nearest NIC on the NCCL network, unless another count is declared."""
+    member = nccl_membership(node)
+    gpus = [device for device in node.devices if device.is_gpu]
+    if not (member and gpus) or member.nic_of or is_loopback(member.address or LOOPBACK):
+        return node
+    nics = machine_nics()
+    if not nics or member.nics not in (1, len(nics)):
+        return node
+    numbers = {uuid: number for number, nic in enumerate(nics) for uuid in nic.gpus}
+    nic_of = tuple((gpu.name, numbers[gpu.uuid]) for gpu in gpus if gpu.uuid in numbers)
+    found = replace(member, nics=len(nics), nic_of=nic_of)
+    if member.nics < len(nics) and member.bandwidth:
+        # Without `nics`, the declared bandwidth may be the sum of all the node's NICs.
+        slowest = min(nic.bandwidth or member.bandwidth for nic in nics)
+        found = replace(found, bandwidth=min(member.bandwidth, slowest))
+    return replace(node, networks=tuple(found if m is member else m for m in node.networks))
 
 
 def _address_towards(coordinator: Address) -> str:

@@ -16,22 +16,22 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from tensorway.core.cluster.topology import Device, Fabric, Node
+from tensorway.backends.gpu.nccl.settings import version_text
+from tensorway.core.cluster.topology import Device, Fabric, Membership, Node, TransportKind
 from tensorway.core.errors import InputError
 from tensorway.core.system.address import is_loopback
+from tensorway.nodeagent.hardware.nics import Nic, find_nics, has_operator_chosen
 
 _SWITCH = "switch"
+# NVML's peer capabilities. Some releases of nvidia-ml-py define the first as a tuple by mistake.
+_READ, _WRITE = 0, 1
 # Bytes a second in each direction, for one lane of each PCIe generation.
 _PCIE_LANE = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
 
 # A worker depends on these settings, so they override any that the agent inherited.
-_REQUIRED = {
-    "NCCL_COMM_BLOCKING": "0",
-    "CUDA_LAUNCH_BLOCKING": "0",
-    "CUDA_DEVICE_MAX_CONNECTIONS": "32",
-}
-# These suit communicators of two GPUs that only send and receive. The user may override them.
-_PREFERRED = {"NCCL_MAX_CTAS": "16", "NCCL_NVLS_ENABLE": "0", "NCCL_RAS_ENABLE": "0"}
+_REQUIRED = {"CUDA_LAUNCH_BLOCKING": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
+# This suits a process with many communicators of two GPUs. The user may override it.
+_PREFERRED = {"NCCL_RAS_ENABLE": "0"}
 
 
 class DiscoveredGpu(NamedTuple):
@@ -168,11 +168,70 @@ def _pcie_speed(handle: Any) -> float:
     return _PCIE_LANE[min(generation or 3, max(_PCIE_LANE))] * (lanes or 16)
 
 
-def _has_peer_access(one: Any, other: Any) -> bool:
+def find_peer_access(gpus: Sequence[DiscoveredGpu]) -> tuple[tuple[str, ...], ...]:
+    """Groups of GPUs that can all read each other's memory."""
+    peers = {gpu.name: {gpu.name} for gpu in gpus}
+    with contextlib.suppress(pynvml.NVMLError), _nvml():
+        handles = {gpu.name: pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid) for gpu in gpus}
+        for one, other in combinations(handles, 2):
+            if _can_read(handles[one], handles[other]) and _can_read(handles[other], handles[one]):
+                peers[one].add(other)
+                peers[other].add(one)
+    groups: list[set[str]] = []
+    for name, own in peers.items():
+        is_group = all(own <= peers[peer] for peer in own)
+        groups += [own] if is_group else [{name, peer} for peer in peers if peer in own]
+    ordered = (tuple(name for name in peers if name in group) for group in groups)
+    return tuple(group for group in dict.fromkeys(ordered) if len(group) > 1)
+
+
+def _can_read(one: Any, other: Any) -> bool:
+    return _has_peer_access(one, other, _READ)
+
+
+def _has_peer_access(one: Any, other: Any, capability: int = _WRITE) -> bool:
     with contextlib.suppress(pynvml.NVMLError):
-        status = pynvml.nvmlDeviceGetP2PStatus(one, other, pynvml.NVML_P2P_CAPS_INDEX_WRITE)
+        status = pynvml.nvmlDeviceGetP2PStatus(one, other, capability)
         return bool(status == pynvml.NVML_P2P_STATUS_OK)
     return False
+
+
+def machine_nics() -> list[Nic]:
+    """The NICs of all the machine's GPUs, visible or not.
+
+    A NIC then has the same number on like machines, whichever of their GPUs an agent serves.
+    """
+    addresses = {}
+    with contextlib.suppress(pynvml.NVMLError), _nvml():
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                info = pynvml.nvmlDeviceGetPciInfo(handle)
+                address = f"{info.domain:04x}:{info.bus:02x}:{info.device:02x}.0"
+                addresses[pynvml.nvmlDeviceGetUUID(handle)] = address
+    return find_nics(addresses)
+
+
+def nccl_membership(node: Node) -> Membership | None:
+    """The network on which the node's GPUs use NCCL, if any."""
+    members = (m for m in node.networks if node.gpu_transport(m.network) is TransportKind.NCCL)
+    return next(members, None)
+
+
+def nccl_version() -> str:
+    """The version of the NCCL that a worker will load, or "" if there is none.
+
+    It finds the library as CuPy does. Importing CuPy itself would slow the agent's start.
+    """
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        library = ctypes.CDLL(load_nvidia_dynamic_lib("nccl").abs_path)
+    except (ImportError, OSError, RuntimeError):
+        return ""  # the workers will fail to start, and say what to install
+    code = ctypes.c_int()
+    library.ncclGetVersion(ctypes.byref(code))
+    return version_text(code.value)
 
 
 @contextlib.contextmanager
@@ -187,7 +246,8 @@ def _nvml() -> Iterator[None]:
 def worker_environment(node: Node, device: Device, address: str) -> dict[str, str]:
     """The variables to add to a GPU worker's environment.
 
-    `address` is this node's address on the network that NCCL uses.
+    `address` is this node's address on the network that NCCL uses. The worker itself sets the NCCL
+    variables that must match its peers'.
     """
     others = [gpu.uuid for gpu in node.devices if gpu.is_gpu and gpu.uuid != device.uuid]
     # Make NCCL treat each agent as its own host. Otherwise it would refuse two agents that share a
@@ -198,12 +258,22 @@ def worker_environment(node: Node, device: Device, address: str) -> dict[str, st
         preferred |= {"NCCL_SOCKET_IFNAME": f"={name}", "NCCL_SOCKET_FAMILY": family.name}
     if is_loopback(address):
         preferred["NCCL_NET"] = "Socket"
+    elif nic := _planned_nic(node, device):
+        preferred["NCCL_IB_HCA"] = f"={','.join(nic.ports)}"
     return {
         **{name: os.environ.get(name) or value for name, value in preferred.items()},
         **_REQUIRED,
         # Its own GPU comes first, so that no thread makes a context on another by default.
         "CUDA_VISIBLE_DEVICES": ",".join([device.uuid, *others]),
     }
+
+
+def _planned_nic(node: Node, device: Device) -> Nic | None:
+    """The NIC that the planner has this GPU use. None leaves the choice to NCCL."""
+    member, nics = nccl_membership(node), machine_nics()
+    if member is None or member.nics != len(nics) or has_operator_chosen():
+        return None
+    return nics[node.gpu_nics(member)[device.name]]
 
 
 class _InterfaceAddress(ctypes.Structure):

@@ -1,5 +1,6 @@
 /* libnvidia-ml: GPUs of compute capability 9.0 on PCIe 5 x16. TENSORWAY_DOUBLE_LINKS joins them by
- * a `switch` of 18 links each, in `pairs` of 12 links, or by `none`, with no peer access. */
+ * a `switch` of 18 links each, in `pairs` of 12 links, or by `none`, with no peer access. With
+ * TENSORWAY_DOUBLE_PEER_REACH, a GPU has peer access only to those whose number is that near. */
 #include "device.h"
 
 enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, NO_SUCH_GPU = 6 };
@@ -79,7 +80,8 @@ static int links_are(const char *kind) { return setting_is("TENSORWAY_DOUBLE_LIN
 int nvmlDeviceGetP2PStatus(char *gpu, char *peer, int capability, int *status) {
     NEEDS(gpu);
     NEEDS(peer);
-    return *status = links_are("none"), SUCCESS;
+    int reach = atoi(getenv("TENSORWAY_DOUBLE_PEER_REACH") ?: "8");
+    return *status = links_are("none") || labs(gpu - peer) > reach, SUCCESS;
 }
 
 int nvmlDeviceGetNvLinkState(char *gpu, unsigned link, unsigned *is_active) {

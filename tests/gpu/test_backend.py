@@ -8,60 +8,15 @@ import time
 import numpy as np
 import pytest
 
-from rigs.conformance.harness import Cluster, Scene, every_other, transposed
+from rigs.conformance.harness import every_other, transposed
 from rigs.conformance.scenes import broadcast, until
-from rigs.conformance.tensors import random_bits, split
-from rigs.gpu.machines import on_doubles
-from rigs.gpu.platforms import GpuPlatform
+from rigs.gpu.faulty import MOST_COMMUNICATORS, FaultyCluster, kill_worker, reshard
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.errors import CancelledError, LinkError
 from tensorway.telemetry import tracing
 
 SMALL, LARGE = {"w": (64, 64)}, {"w": (2048, 1024)}
 MODEST = RegisterSet((1 << 20,))
-MOST_COMMUNICATORS = 3
-
-
-class FaultyCluster(Cluster):
-    """A cluster on the doubles, whose NCCL can be made to fail and whose workers can be killed."""
-
-    def __init__(self, folder, most=MOST_COMMUNICATORS, **settings):
-        variables = {
-            "TENSORWAY_DOUBLE_FAULTS": f"{folder}/{{node}}",
-            "TENSORWAY_CONNECTION_LOG_FILE": f"{folder}/connections",
-            "TENSORWAY_MAX_COMMUNICATORS": str(most),
-        }
-        super().__init__(GpuPlatform(on_doubles(**settings), **variables), link_timeout=15.0)
-        self.folder = folder
-
-    def of(self, name):
-        return self.backend(self.device(name))
-
-    @contextlib.contextmanager
-    def fault(self, node, name):
-        (self.folder / node).mkdir(exist_ok=True)
-        (self.folder / node / name).touch()
-        try:
-            yield
-        finally:
-            (self.folder / node / name).unlink()
-
-    @contextlib.contextmanager
-    def counting(self, name):
-        """Fills a dict with how much each of a worker's counters has risen."""
-        before, risen = self.of(name).counters(), {}
-        yield risen
-        risen |= {key: value - before[key] for key, value in self.of(name).counters().items()}
-
-    def kill(self, name, *copies):
-        process = self.of(name).remote.process
-        process.kill()
-        process.wait()
-        self.stop(self.device(name))
-        for copy in copies:
-            del copy.workers[self.worker(self.device(name))]
-            for attempt in copy.attempts:
-                attempt.outcomes.pop(self.worker(self.device(name)), None)
 
 
 @pytest.fixture(scope="module")
@@ -69,19 +24,12 @@ def running_cluster(tmp_path_factory):
     cluster = FaultyCluster(tmp_path_factory.mktemp("faults"))
     yield cluster
     cluster.close()
-    cluster.platform.close()
 
 
 @pytest.fixture
 def cluster(running_cluster):
     yield running_cluster
     running_cluster.clear()
-
-
-def reshard(cluster, sources, destinations, shapes, name="", **options):
-    source = split(cluster, f"from{name}", sources, shapes, 0)
-    destination = split(cluster, f"to{name}", destinations, shapes, 1)
-    return Scene(cluster, source, [destination], random_bits, **options)
 
 
 def test_a_copy_on_one_gpu_is_one_launch(cluster):
@@ -253,7 +201,9 @@ def test_bytes_count_only_once_every_sender_above_has_ended_well(cluster, last, 
 @pytest.mark.parametrize("how", ["dies", "freezes"])
 def test_a_lost_peer_disturbs_only_its_own_runs(cluster, how):
     topology = cluster.topology(MODEST)
-    doomed, spared = (broadcast(cluster, LARGE, each, topology, each) for each in ("d0", "b0"))
+    # A second group for a frozen peer would hold up later ones, which is tested elsewhere.
+    doomed = broadcast(cluster, LARGE if how == "dies" else SMALL, "d0", topology, "d0")
+    spared = broadcast(cluster, LARGE, "b0", topology, "b0")
     doomed.run_and_check()
     spared.run_and_check()
     attempt = doomed.attempt()
@@ -262,7 +212,7 @@ def test_a_lost_peer_disturbs_only_its_own_runs(cluster, how):
         attempt.start()
         until(lambda: cluster.of("a0").counters()["groups"] > before)
         if how == "dies":
-            cluster.kill("d0", doomed.copy)
+            kill_worker(cluster, "d0", doomed.copy)
         else:
             cluster.of("d0").remote.process.send_signal(signal.SIGSTOP)
         other = spared.attempt(beside=attempt)
@@ -321,4 +271,3 @@ def test_all_to_all_beside_itself_on_gpus_with_one_queue(tmp_path):
                 scene.check()
     finally:
         cluster.close()
-        cluster.platform.close()

@@ -113,8 +113,36 @@ def test_nccl_binds_the_interface_that_has_the_address(monkeypatch):
     assert "NCCL_SOCKET_IFNAME" not in environment_of("a", "203.0.113.7")
 
 
-def test_a_user_may_tune_nccl_but_not_make_it_block(monkeypatch):
-    monkeypatch.setenv("NCCL_MAX_CTAS", "4")
-    monkeypatch.setenv("NCCL_COMM_BLOCKING", "1")
+def test_a_user_may_tune_nccl_but_not_make_launches_block(monkeypatch):
+    monkeypatch.setenv("NCCL_RAS_ENABLE", "1")
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
     environment = environment_of("a")
-    assert (environment["NCCL_MAX_CTAS"], environment["NCCL_COMM_BLOCKING"]) == ("4", "0")
+    assert (environment["NCCL_RAS_ENABLE"], environment["CUDA_LAUNCH_BLOCKING"]) == ("1", "0")
+
+
+def onboard(node, variables):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        node = with_devices(node, None)
+    assert not ctypes.CDLL(None).double_is_initialised()
+    return node
+
+
+@pytest.mark.parametrize("devices", [(), (Device("cuda:1"),)], ids=["found", "declared"])
+def test_an_agent_reports_its_nccl_and_its_cap(agent, devices):
+    variables = {"TENSORWAY_DOUBLE_NCCL": "23007", "TENSORWAY_MAX_COMMUNICATORS": "7"}
+    node = agent.call(onboard, Node("n", devices), variables)
+    assert (node.nccl, node.max_communicators) == ("2.30.7", 7)
+
+
+@pytest.mark.parametrize(
+    ("variables", "groups"),
+    [
+        ({}, (FOUR,)),
+        ({"TENSORWAY_DOUBLE_LINKS": "none"}, ()),
+        ({"TENSORWAY_DOUBLE_PEER_REACH": "1"}, (FOUR[:2], FOUR[1:3], FOUR[2:])),
+    ],
+)
+def test_an_agent_reports_which_gpus_can_read_each_other(agent, variables, groups):
+    assert agent.call(onboard, Node("n", ()), variables).peer_access == groups

@@ -3,10 +3,13 @@ import os
 
 import pytest
 
+import tensorway as tw
 from rigs.commands import spawn
 from rigs.gpu.machines import on_doubles
+from tensorway.cli.checks.cluster import check_cluster
 from tensorway.cli.checks.copies import _with_nccl_warnings
-from tensorway.cli.checks.libraries import CheckState, Finding
+from tensorway.cli.checks.libraries import CheckState, Finding, _check_allocator
+from tensorway.core.cluster.topology import Device, Membership, Node, Topology
 
 
 def doctor(environment, *words):
@@ -36,7 +39,7 @@ def test_a_required_gpu_that_is_missing_is_explained(settings, reason):
 
 
 def test_warnings_do_not_stop_the_copies():
-    allocator = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64, expandable_segments:True"}
+    allocator = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64, backend:cudaMallocAsync"}
     crowded = {"TENSORWAY_MAX_COMMUNICATORS": "100000000"}
     machine = on_doubles(gpus=3, mig=2, links="none", nccl=22105)
     status, checks, _ = doctor(machine.environment | allocator | crowded)
@@ -75,3 +78,33 @@ def test_a_failed_copy_shows_what_nccl_logged(tmp_path):
         log = f"NCCL version 2.28.9\n\nbox:{pid}:9 [0] misc/shmutils.cc:88 NCCL WARN no space\n"
         (tmp_path / f"nccl.{pid}").write_text(log)
     assert _with_nccl_warnings(failed, tmp_path).detail == "it broke. NCCL says: no space"
+
+
+def test_expandable_segments_are_a_problem_only_if_they_cannot_be_exported(monkeypatch):
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    for setting, warnings in (("1", 0), ("0", 1)):
+        monkeypatch.setenv("TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC", setting)
+        assert len(list(_check_allocator())) == warnings
+
+
+def test_it_asks_a_coordinator_what_its_agents_reported(tmp_path):
+    (tmp_path / "cluster.yaml").write_text("nodes: {n: {devices: [cuda:0]}}")
+    environment = on_doubles(gpus=1, nccl=22707).environment
+    with tw.LocalCluster(tmp_path / "cluster.yaml", env=environment) as cluster:
+        status, checks, _ = doctor({}, "--coordinator", cluster.coordinator)
+    assert (status, checks["NCCL versions"]["detail"]) == (0, "2.27.7 on every node")
+
+
+def test_it_names_the_nodes_of_a_cluster_that_differ():
+    gpu, host = (Device("cuda:0"),), Node("host", (Device("cpu:0"),))
+    nodes = (
+        Node("a", gpu, nccl="2.28.9"),
+        Node("b", gpu, (Membership("default", nics=8),), nccl="2.27.7"),
+        Node("c", gpu),
+        host,
+    )
+    _, versions, nics = check_cluster(Topology(nodes), False)
+    assert versions[1:3] == ("warning", "2.27.7 on 'b'; 2.28.9 on 'a'; not reported on 'c'")
+    assert nics[1:3] == ("warning", "1 on 'a', 'c'; 8 on 'b'")
+    assert [each.state for each in check_cluster(Topology((host,)), True)] == ["failed"]

@@ -1,6 +1,7 @@
 """The doubles catch what they claim to. Nothing here tests the product."""
 
 import ctypes
+import os
 import time
 
 import numpy as np
@@ -79,9 +80,9 @@ def misuse_nccl():
     with pytest.raises(NcclError, match="INVALID_ARGUMENT"):
         post(1, 8)  # set-up is still in progress
     assert poll(are_idle, 30)
-    post(0, 8)
+    post(0, 1)
     assert not poll(are_idle, 0.05), "the first operation must wait for the peer's"
-    post(1, 8)
+    post(1, 1)
     assert poll(are_idle, 30)
 
     post(0, 16)
@@ -97,7 +98,61 @@ def misuse_nccl():
 
 def test_nccl_is_the_double_and_is_strict(process):
     process.call(misuse_nccl)
-    assert process.call(doubles.counters)["sends"] == 2
+    assert process.call(doubles.counters)["sends"] == 1
+
+
+def join_ends(gpus, second_end_has=()):
+    ends, unique_id = [Communicator(True), Communicator(False)], make_unique_id()
+    _kept.extend(ends)
+    for gpu, end, variables in zip(gpus, ends, ((), second_end_has), strict=True):
+        os.environ.update(variables)
+        gpu.bind()
+        end.join(unique_id)
+    return ends
+
+
+def settle(gpus, ends):
+    def is_idle(gpu, end):
+        gpu.bind()
+        return end.is_idle()
+
+    assert poll(lambda: all(list(map(is_idle, gpus, ends))), 30)
+
+
+def join_unlike_ends(variables):
+    gpus = [CudaDevice(uuid, RegisterSet(())) for uuid in (FIRST, SECOND)]
+    settle(gpus, join_ends(gpus, variables))
+
+
+@pytest.mark.parametrize("variable", ["TENSORWAY_DOUBLE_NCCL", "NCCL_BUFFSIZE"])
+def test_ends_that_differ_cannot_connect(process, variable):
+    with pytest.raises(NcclError, match="INVALID_USAGE"):
+        process.call(join_unlike_ends, {variable: "22703"})
+
+
+def send_on_two_communicators(is_implicit):
+    gpus = [CudaDevice(uuid, RegisterSet(())) for uuid in (FIRST, SECOND)]
+    buffers = [DeviceBuffer.allocate(gpu.uuid, 1) for gpu in gpus]
+    _kept.extend(buffers)
+    pairs = [join_ends(gpus) for _ in range(2)]
+    os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = str(int(is_implicit))
+
+    def post(ends, sides):
+        settle(gpus, ends)
+        for side in sides:
+            gpus[side].bind()
+            ends[side].post([(buffers[side].address, 1)], gpus[side].take_stream().address)
+        settle(gpus, ends)
+
+    post(pairs[0], (0, 1))
+    post(pairs[0], (0,))  # nothing receives it, so it never ends
+    post(pairs[1], (0, 1))
+    return poll(lambda: doubles.counters()["misuses"], 0.2 if is_implicit else 30)
+
+
+@pytest.mark.parametrize("is_implicit", [False, True])
+def test_communicators_of_one_gpu_need_an_order(process, is_implicit):
+    assert process.call(send_on_two_communicators, is_implicit) != is_implicit
 
 
 def queue_behind_a_slow_kernel():

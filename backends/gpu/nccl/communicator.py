@@ -1,6 +1,8 @@
 """A non-blocking NCCL communicator of two ranks, through CuPy. Rank 0 sends and rank 1 receives.
 
-Each GPU pair has one. No call may wait for the peer, because the peer may be dead.
+Each GPU pair has one. NCCL runs a communicator's groups one after another, so one communicator for
+both directions would carry only one of them at a time. No call may wait for the peer, because the
+peer may be dead.
 """
 
 import contextlib
@@ -11,6 +13,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tensorway.backends.gpu.nccl.settings import FORCED_SETTINGS
 from tensorway.core.errors import TensorwayError
 from tensorway.memory.cuda_driver import INSTALL_HINT
 
@@ -20,6 +23,8 @@ OLDEST_NCCL = 21801
 # one operation.
 RECOMMENDED_NCCL = 22703
 _IN_PROGRESS = 7
+# NCCL forbids parallel calls on one GPU's communicators. A worker's threads hold this to call it.
+NCCL_LOCK = threading.Lock()
 
 
 class NcclError(TensorwayError):
@@ -28,10 +33,9 @@ class NcclError(TensorwayError):
 
 @functools.cache
 def load_nccl() -> Any:
-    """Returns `cupy.cuda.nccl`, set up so that no call waits for a peer."""
-    # CuPy has no argument that makes a communicator non-blocking, so the variable does it. An
-    # inherited NCCL_COMM_ID would make every pair meet at the same address.
-    os.environ["NCCL_COMM_BLOCKING"] = "0"
+    """Returns `cupy.cuda.nccl`, with the settings that every worker must have."""
+    os.environ.update(FORCED_SETTINGS)
+    # An inherited NCCL_COMM_ID would make every pair meet at the same address.
     os.environ.pop("NCCL_COMM_ID", None)
     try:
         with warnings.catch_warnings():
@@ -63,14 +67,14 @@ class Communicator:
 
     def __init__(self, is_sender: bool) -> None:
         self._nccl = load_nccl()
-        self.rank = 0 if is_sender else 1
+        self._rank = 0 if is_sender else 1
         # Creation and `__init__` are split, because NCCL's "in progress" makes `__init__` raise,
         # and a normal construction would then destroy the communicator.
         self._handle = self._nccl.NcclCommunicator.__new__(self._nccl.NcclCommunicator)
         self._operation = self._handle.send if is_sender else self._handle.recv
 
     def join(self, unique_id: bytes) -> None:
-        self._succeeds(self._handle.__init__, 2, unique_id, self.rank)
+        self._succeeds(self._handle.__init__, 2, unique_id, self._rank)
 
     def post(self, buffers: Sequence[tuple[int, int]], stream: int) -> None:
         """Posts one group of sends or receives, with an (address, size) for each.
@@ -80,7 +84,7 @@ class Communicator:
         self._succeeds(self._post, buffers, stream)
 
     def _post(self, buffers: Sequence[tuple[int, int]], stream: int) -> None:
-        nccl, peer = self._nccl, 1 - self.rank
+        nccl, peer = self._nccl, 1 - self._rank
         nccl.groupStart()
         try:
             for address, size in buffers:
@@ -109,13 +113,6 @@ class Communicator:
             return False
         return True
 
-    def abort(self, bind: Callable[[], None]) -> threading.Thread:
-        """Ends the communicator on a new thread, because NCCL's abort may never return."""
-
-        def run() -> None:
-            bind()
-            self._handle.abort()
-
-        thread = threading.Thread(target=run, name="nccl-abort", daemon=True)
-        thread.start()
-        return thread
+    def abort(self) -> None:
+        """It may block, or never return, so a worker leaves it to the `Aborter`."""
+        self._handle.abort()

@@ -1,8 +1,7 @@
 """The state of a GPU pair, and the control messages that its two ends exchange.
 
 A pair carries bytes in one direction. It has an NCCL communicator for the bytes, and a TCP
-connection on which the ends agree what to post. Workers of release 0.1.0 expect exactly these
-messages.
+connection on which the ends agree what to post.
 """
 
 import socket
@@ -10,11 +9,13 @@ import struct
 import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorway.backends.gpu.nccl.communicator import Communicator
+from tensorway.backends.gpu.nccl.setup import PairSetUp
 from tensorway.backends.gpu.steps.slice_size import SliceSizer
 from tensorway.core.cluster.topology import DeviceId
 
@@ -34,9 +35,11 @@ class MessageKind(IntEnum):
     REFUSE = 4  # receiver: the oldest offer is for a run that has failed
     CONFIRM = 5  # sender: the whole step was sent, and nothing upstream failed
     CANCEL = 6  # either end: the attempt has failed here
-    ALIVE = 7  # either end: answers CANCEL, to show that it is not frozen
+    ALIVE = 7  # either end: answers CANCEL or PING, to show that it is not frozen
     REQUEST_CLOSE = 8  # receiver: it has too many pairs, so close this one if it is idle
     CLOSING = 9  # sender: nothing more will come, so close once the last bytes have arrived
+    CONNECT = 10  # sender: offers the byte that makes NCCL connect, no sooner than `time`
+    PING = 11  # either end: asks for ALIVE while NCCL is connecting
 
 
 class ControlMessage(NamedTuple):
@@ -67,7 +70,7 @@ class GpuPair:
     steps: dict[StepKey, "NcclStep"] = field(default_factory=dict)
     used_at: float = field(default_factory=time.monotonic)
     heard_at: float = 0.0
-    is_setting_up: bool = False  # NCCL is setting up the communicator
+    set_up: PairSetUp | None = None  # only while NCCL is connecting the communicator
     is_closing: bool = False
     is_close_requested: bool = False
     is_closed: bool = False
@@ -77,12 +80,24 @@ class GpuPair:
     # Only the sending end uses the rest. `early_ready` keeps, by attempt, the READY messages that
     # came before their run started here.
     early_ready: dict[int, dict[StepKey, int]] = field(default_factory=dict)
+    dialling: Future[None] | None = None
     offers: deque["NcclBatch"] = field(default_factory=deque)
     batches_in_flight: int = 0
     bytes_in_flight: int = 0
     # By attempt, the logical time of its latest offer.
     last_served: dict[int, int] = field(default_factory=dict)
     sizer: SliceSizer = field(default_factory=SliceSizer)
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.connection and not self.set_up)
+
+    @property
+    def is_in_flight(self) -> bool:
+        """Whether the GPU may have work of this pair that has not completed."""
+        if self.set_up:
+            return self.set_up.is_in_flight
+        return any(step.in_flight for step in self.steps.values())
 
     def queue_message(
         self, kind: MessageKind, key: StepKey = (0, 0, 0), position: int = 0, time: int = 0

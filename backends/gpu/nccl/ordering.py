@@ -10,15 +10,21 @@ logical time, which the two ends agree on by Skeen's algorithm. An offer propose
 answer may only raise it. A GPU posts a batch when none of its other batches, agreed or only
 offered, has an earlier time.
 
+A new pair's first batch is one byte that belongs to no step, and makes NCCL connect. It launches a
+kernel like any other, so it too must take its turn.
+
 Only the engine's thread calls this module.
 """
 
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from operator import attrgetter
 
+import numpy as np
+
+from tensorway.backends.gpu.device.gpu import CudaDevice
 from tensorway.backends.gpu.nccl.control import ControlMessage, GpuPair, MessageKind
+from tensorway.backends.gpu.nccl.launcher import GroupLauncher
 from tensorway.backends.gpu.nccl.steps import NcclReceive, NcclSend, NcclStep
 from tensorway.backends.gpu.steps.base import SLICES_AT_ONCE
 from tensorway.core.cluster.topology import DeviceId
@@ -37,7 +43,7 @@ class ProtocolError(TensorwayError):
 @dataclass(eq=False)
 class NcclBatch:
     pair: GpuPair
-    step: NcclStep
+    step: NcclStep | None  # None in the batch that connects the pair
     size: int
     stop: int
     # The logical time. Ties are broken by the sender, and then by the time that it proposed.
@@ -52,6 +58,7 @@ class BatchOrder:
 
     def __init__(
         self,
+        gpu: CudaDevice,
         device: DeviceId,
         blocking_seconds: float,
         break_pair: Callable[[GpuPair, Exception], None],
@@ -62,8 +69,21 @@ class BatchOrder:
             blocking_seconds,
             break_pair,
         )
+        self._gpu, self._launcher = gpu, GroupLauncher(gpu)
+        self._connect_stream = gpu.take_stream()
+        self._connect_byte = gpu.upload(np.zeros(1, np.uint8), self._connect_stream)
         self._clock = 0
         self.pending: list[NcclBatch] = []
+
+    def offer_to_connect(self, pair: GpuPair) -> None:
+        self._clock += 1
+        pair.offers.append(self._add(pair, None, 0, self._device, self._clock))
+        pair.queue_message(MessageKind.CONNECT, time=self._clock)
+
+    def on_connect(self, pair: GpuPair, offer: ControlMessage) -> None:
+        if not pair.set_up:
+            raise ProtocolError("it offered to connect a pair that is connected")
+        self._accept(pair, None, offer)
 
     def offer(self, pair: GpuPair) -> None:
         """Offers batches until the pair has enough in flight, longest-waiting run first."""
@@ -95,9 +115,7 @@ class BatchOrder:
             return
         if not step.can_accept(offer.position):
             raise ProtocolError("it offered bytes that this end's plan does not expect")
-        self._clock = max(self._clock + 1, offer.time)
-        self._add(pair, step, offer.position, pair.peer, offer.time).is_agreed = True
-        pair.queue_message(MessageKind.ACCEPT, time=self._clock)
+        self._accept(pair, step, offer)
 
     def on_answer(self, pair: GpuPair, answer: ControlMessage) -> None:
         """Applies the receiver's ACCEPT or REFUSE to the pair's oldest open offer."""
@@ -119,26 +137,31 @@ class BatchOrder:
             self._remove(batch)
         return [batch for batch in dropped if batch.posting]
 
-    def post(self) -> None:
-        """Posts every batch that is agreed and has no earlier batch in its way."""
+    def post(self, may_begin: bool) -> None:
+        """Posts every batch that is agreed and has no earlier batch in its way.
+
+        Without `may_begin`, it only finishes the batch that it has begun.
+        """
         blocked: set[object] = set()
-        for batch in sorted(self.pending, key=attrgetter("sort_key")):
-            needs = {batch.pair, batch.step.state}
+        # NCCL must have one launch in progress at most, so a batch that has begun goes first.
+        for batch in sorted(self.pending, key=lambda each: (not each.posting, each.sort_key)):
+            needs = {batch.pair, batch.step.state} if batch.step else {batch.pair}
             if batch.pair.is_closed:
                 continue
+            if not (may_begin or batch.posting):
+                return
             if needs.isdisjoint(blocked):
                 if batch.is_agreed and self._post(batch):
                     continue
-                if time.monotonic() - batch.since < self._blocking_seconds:
+                # Connecting is slow even when all is well. The pool breaks the pair if it is not.
+                if not batch.step or time.monotonic() - batch.since < self._blocking_seconds:
                     return
             blocked |= needs
 
     def _post(self, batch: NcclBatch) -> bool:
         """Continues to post a batch. Returns False if NCCL has not yet launched all of it."""
         if batch.posting is None:
-            assert batch.pair.communicator
-            batch.posting = batch.step.post(batch.pair.communicator, batch.stop)
-            batch.since = time.monotonic()
+            batch.posting, batch.since = self._begin(batch), time.monotonic()
         until = time.monotonic() + _SPIN_SECONDS
         try:
             for _ in batch.posting:
@@ -154,18 +177,31 @@ class BatchOrder:
         self._remove(batch)
         return True
 
+    def _begin(self, batch: NcclBatch) -> Iterator[None]:
+        if batch.step:
+            return batch.step.post(self._launcher, batch.stop)
+        assert batch.pair.set_up
+        address, stream = self._connect_byte.address, self._connect_stream
+        return batch.pair.set_up.connect(self._gpu, self._launcher, address, stream)
+
+    def _accept(self, pair: GpuPair, step: NcclStep | None, offer: ControlMessage) -> None:
+        self._clock = max(self._clock + 1, offer.time)
+        self._add(pair, step, offer.position, pair.peer, offer.time).is_agreed = True
+        pair.queue_message(MessageKind.ACCEPT, time=self._clock)
+
     def _add(
-        self, pair: GpuPair, step: NcclStep, stop: int, sender: DeviceId, proposed: int
+        self, pair: GpuPair, step: NcclStep | None, stop: int, sender: DeviceId, proposed: int
     ) -> NcclBatch:
-        batch = NcclBatch(
-            pair, step, stop - step.reserved, stop, (self._clock, sender, proposed), False
-        )
-        step.reserve(stop)
-        step.state.pending_batches += 1
+        size = stop - step.reserved if step else 0
+        batch = NcclBatch(pair, step, size, stop, (self._clock, sender, proposed), False)
+        if step:
+            step.reserve(stop)
+            step.state.pending_batches += 1
         self.pending.append(batch)
         return batch
 
     def _remove(self, batch: NcclBatch) -> None:
         self.pending.remove(batch)
-        batch.step.state.pending_batches -= 1
-        batch.step.state.dirty = True
+        if batch.step:
+            batch.step.state.pending_batches -= 1
+            batch.step.state.dirty = True

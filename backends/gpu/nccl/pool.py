@@ -1,37 +1,33 @@
 """The pool of one GPU's pairs.
 
-A pair is set up when a run first needs it, and kept for later runs. Each communicator costs memory,
-so idle pairs beyond a limit are closed. When a pair breaks, only the runs that use it fail.
+A pair is set up when a run first needs it, and kept for later runs of any plan. Each communicator
+costs memory, so idle pairs beyond a limit are closed. When a pair breaks, only the runs that use it
+fail.
 """
 
-import os
 import select
 import time
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
-from threading import Thread
+from threading import Event
 
 from tensorway.backends.gpu.device.gpu import CudaDevice
-from tensorway.backends.gpu.nccl.communicator import NcclError
+from tensorway.backends.gpu.nccl.aborts import Aborter
+from tensorway.backends.gpu.nccl.communicator import NCCL_LOCK, NcclError
 from tensorway.backends.gpu.nccl.control import ControlMessage, GpuPair, MessageKind
 from tensorway.backends.gpu.nccl.ordering import BatchOrder, ProtocolError
-from tensorway.backends.gpu.nccl.setup import PairConnector, PairHandles
+from tensorway.backends.gpu.nccl.settings import max_communicators
+from tensorway.backends.gpu.nccl.setup import SET_UP_TIMEOUTS, PairConnector, SetUpResult
 from tensorway.backends.gpu.nccl.steps import NcclReceive, NcclSend, NcclStep
 from tensorway.backends.transport import DataTransport
 from tensorway.core.cluster.topology import DeviceId
-from tensorway.core.errors import InputError, LinkError, TensorwayError
+from tensorway.core.errors import LinkError, TensorwayError
 
-MAX_COMMUNICATORS_VARIABLE = "TENSORWAY_MAX_COMMUNICATORS"
-DEFAULT_MAX_COMMUNICATORS = 32
 _BLOCKING_SHARE = 0.2  # The share of the link timeout for which a stuck batch may delay other runs.
-
-
-def max_communicators() -> int:
-    text = os.environ.get(MAX_COMMUNICATORS_VARIABLE, "").strip() or str(DEFAULT_MAX_COMMUNICATORS)
-    if not (text.isascii() and text.isdigit()):
-        raise InputError(f"{MAX_COMMUNICATORS_VARIABLE} must be a whole number, not {text!r}")
-    return int(text)
+# Freeing communicators holds up all posting, so it waits until no run uses NCCL, or until more than
+# this many are waiting to be freed.
+_MOST_UNFREED = 4
 
 
 class PairPool:
@@ -47,13 +43,14 @@ class PairPool:
         call_soon: Callable[[Callable[[], None]], None],
     ) -> None:
         self._gpu, self._poller, self._call_soon = gpu, poller, call_soon
-        self._most = max_communicators()
+        self._most, self._timeout = max_communicators(), timeout
         # The pair that new steps use, by peer and by whether this GPU sends.
         self._current: dict[tuple[DeviceId, bool], GpuPair] = {}
         self._connected: dict[int, GpuPair] = {}  # by descriptor; includes closing pairs
-        self._aborts: list[Thread] = []
-        self.order = BatchOrder(device, timeout * _BLOCKING_SHARE, self.break_pair)
-        self._connector = PairConnector(gpu, device, transport, timeout)
+        self._connecting: set[GpuPair] = set()  # those that NCCL has yet to connect
+        self._aborter = Aborter(gpu.bind)
+        self.order = BatchOrder(gpu, device, timeout * _BLOCKING_SHARE, self.break_pair)
+        self._connector = PairConnector(gpu, device, transport, timeout, self._aborter)
         self._connector.serve(
             lambda peer, result: call_soon(partial(self._on_accepted, peer, result))
         )
@@ -71,8 +68,8 @@ class PairPool:
             if not pair:
                 pair = self._current[peer, True] = GpuPair(peer, True, endpoint.port)
                 on_set_up = partial(self._on_set_up, pair)
-                self._connector.dial(
-                    pair, endpoint, lambda done: self._call_soon(partial(on_set_up, done))
+                pair.dialling = self._connector.dial(
+                    peer, endpoint, lambda done: self._call_soon(partial(on_set_up, done))
                 )
         pair = pair or self._current.setdefault((peer, False), GpuPair(peer, False))
         step.pair, pair.steps[step.key], pair.is_close_requested = pair, step, False
@@ -86,7 +83,8 @@ class PairPool:
         pair.early_ready.pop(attempt, None)
         pair.last_served.pop(attempt, None)
         pair.used_at = time.monotonic()
-        if not (pair.steps or pair.connection or pair.outgoing):
+        # An outgoing set-up that has begun goes on, because the next run will probably need it.
+        if not (pair.steps or pair.connection) and (not pair.dialling or pair.dialling.cancel()):
             self._forget(pair)
 
     def read(self, descriptor: int) -> None:
@@ -104,7 +102,7 @@ class PairPool:
         """
         is_blocked = False
         for pair in list(self._connected.values()):
-            if pair.outgoing and pair.steps:
+            if pair.outgoing and pair.steps and not pair.set_up:
                 self.order.offer(pair)
             if pair.outbox:
                 try:
@@ -114,27 +112,58 @@ class PairPool:
                 is_blocked |= bool(pair.outbox)
         return is_blocked
 
+    def post(self) -> None:
+        """Posts the batches whose turn has come, or frees the communicators that were aborted."""
+        for pair in [pair for pair in self._connecting if pair.set_up and pair.set_up.is_connected]:
+            self._end_set_up(pair)
+            for step in pair.steps.values():
+                step.state.dirty = True
+            self.evict_idle()
+        if self._aborter.is_busy:
+            return
+        unfreed = self._aborter.unfreed
+        if unfreed and self._should_free(unfreed):
+            self._aborter.free()
+        # The engine must never wait for NCCL. If another thread is calling it, try again later.
+        elif self.order.pending and NCCL_LOCK.acquire(blocking=False):
+            try:
+                self.order.post(may_begin=unfreed <= _MOST_UNFREED)
+            finally:
+                NCCL_LOCK.release()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a set-up or an abort needs `post` and `check` to be called, even with no run."""
+        aborter = self._aborter
+        return bool(
+            self._connector.is_busy or self._connecting or aborter.is_busy or aborter.unfreed
+        )
+
     def check(self) -> None:
-        """Asks NCCL for errors, which it reports only when asked. The engine calls it regularly."""
-        for pair in list(self._connected.values()):
-            if pair.communicator and any(step.in_flight for step in pair.steps.values()):
-                try:
-                    pair.communicator.is_idle()
-                except NcclError as error:
-                    self.break_pair(pair, error)
-        for pair in self._current.values():
-            for step in pair.steps.values() if pair.is_setting_up else ():
-                # Count set-up as progress, or the coordinator would take it for a stall. It has its
-                # own deadline.
-                step.state.moved += 1
+        """Looks for errors and missed deadlines. The engine calls it regularly.
+
+        Raises NcclError if an abort has hung, because this process can then never use NCCL again.
+        """
+        if self._aborter.busy_seconds > (limit := self._timeout * SET_UP_TIMEOUTS):
+            raise NcclError(f"NCCL did not abort a communicator in {limit:g} s")
+        for pair in list(self._connecting):
+            self._check_connecting(pair)
+        if self._connector.is_busy or self._connecting:
+            self._count_set_up_as_progress()
+        if NCCL_LOCK.acquire(blocking=False):
+            try:
+                self._check_communicators()
+            finally:
+                NCCL_LOCK.release()
 
     def evict_idle(self) -> None:
         """Closes the pairs that have been idle longest, until the pool is within its limit."""
         for pair in list(self._connected.values()):
-            if pair.is_closing and not (pair.outgoing or pair.steps):
+            if pair.is_closing and not (pair.outgoing or pair.steps or pair.set_up):
                 self._close(pair)
         kept = [e for e in self._connected.values() if not (e.is_closing or e.is_close_requested)]
-        idle = sorted((pair for pair in kept if not pair.steps), key=attrgetter("used_at"))
+        idle = [pair for pair in kept if not (pair.steps or pair.set_up)]
+        idle.sort(key=attrgetter("used_at"))
         for pair in idle[: max(len(kept) - self._most, 0)]:
             if pair.outgoing:
                 self._begin_close(pair)
@@ -144,7 +173,9 @@ class PairPool:
 
     def break_pair(self, pair: GpuPair, cause: Exception) -> None:
         """Aborts a pair's communicator, and fails the runs that still need it."""
-        if not isinstance(cause, LinkError):
+        if pair.set_up:
+            cause = pair.set_up.record_failure(cause)
+        elif not isinstance(cause, LinkError):
             cause = LinkError(
                 f"the NCCL communicator with {pair.peer} broke: {cause}", pair.peer.node
             )
@@ -154,20 +185,63 @@ class PairPool:
         launching = self.order.drop(pair)
         if abort := self._close(pair):
             for batch in launching:
-                batch.step.state.aborts.append(abort)
+                if batch.step:
+                    batch.step.state.aborts.append(abort)
 
-    def close(self) -> list[Thread]:
-        """Breaks every pair, and returns the threads that are aborting communicators."""
+    def close(self) -> None:
+        """Breaks every pair. Their communicators are gone once `is_busy` is False."""
         self._connector.is_closed = True
         for pair in {*self._connected.values(), *self._current.values()}:
             self.break_pair(pair, TensorwayError("the worker is stopping"))
-        return self._aborts
+
+    def _should_free(self, unfreed: int) -> bool:
+        pairs = self._connected.values()
+        if unfreed <= _MOST_UNFREED and any(pair.steps for pair in pairs):
+            return False
+        is_posting = any(batch.posting for batch in self.order.pending)
+        return not (is_posting or any(pair.is_in_flight for pair in pairs))
+
+    def _check_communicators(self) -> None:
+        """Asks NCCL for errors, which it reports only when asked."""
+        for pair in list(self._connected.values()):
+            if pair.communicator and pair.is_in_flight:
+                try:
+                    pair.communicator.is_idle()
+                except NcclError as error:
+                    self.break_pair(pair, error)
+
+    def _check_connecting(self, pair: GpuPair) -> None:
+        """Later batches wait while a pair connects, so a frozen peer must be noticed early."""
+        assert pair.connection
+        self.read(pair.connection.fileno())  # this thread may be the one that was held up
+        if not pair.set_up:
+            return
+        pair.queue_message(MessageKind.PING)
+        try:
+            pair.set_up.check_deadline()
+            if time.monotonic() - pair.heard_at > self._timeout:
+                raise TimeoutError(f"it was silent for {self._timeout:g} s while NCCL connected")
+        except TimeoutError as error:
+            self.break_pair(pair, error)
+
+    def _count_set_up_as_progress(self) -> None:
+        """Otherwise the coordinator would take a set-up for a stall. It has its own deadline."""
+        unready = (p for p in self._current.values() if p.set_up or (p.outgoing and not p.is_ready))
+        waiting = [step for pair in unready for step in pair.steps.values()]
+        if self._connecting:
+            waiting += [batch.step for batch in self.order.pending if batch.step]
+        for step in waiting:
+            step.state.moved += 1
 
     def _handle(self, pair: GpuPair, message: ControlMessage) -> None:
         kind, key = message.kind, message.step_key
         step = pair.steps.get(key)
         if kind == MessageKind.OFFER and not pair.outgoing:
             self.order.on_offer(pair, message)
+        elif kind == MessageKind.CONNECT and not pair.outgoing:
+            self.order.on_connect(pair, message)
+        elif kind == MessageKind.PING:
+            pair.queue_message(MessageKind.ALIVE)
         elif kind in (MessageKind.ACCEPT, MessageKind.REFUSE):
             self.order.on_answer(pair, message)
         elif kind == MessageKind.READY and isinstance(step, NcclSend):
@@ -180,7 +254,7 @@ class PairPool:
         elif kind == MessageKind.CANCEL:
             self._cancelled(pair, message.attempt)
         elif kind == MessageKind.REQUEST_CLOSE and pair.outgoing:
-            if not (pair.steps or pair.is_closing):
+            if not (pair.steps or pair.is_closing or pair.set_up):
                 self._begin_close(pair)
         elif kind == MessageKind.CLOSING and not pair.outgoing:
             self._replace(pair)
@@ -213,32 +287,42 @@ class PairPool:
             del pair.steps[step.key]
             self.attach(step)
 
-    def _on_accepted(self, peer: DeviceId, result: PairHandles | TensorwayError) -> None:
+    def _on_accepted(self, peer: DeviceId, result: SetUpResult) -> None:
         old = self._current.get((peer, False))
         if old and old.connection:
             self._replace(old)  # the old pair ends on CLOSING, or when its socket dies
         self._on_set_up(self._current.setdefault((peer, False), GpuPair(peer, False)), result)
 
-    def _on_set_up(self, pair: GpuPair, result: PairHandles | TensorwayError) -> None:
-        pair.is_setting_up = False
+    def _on_set_up(self, pair: GpuPair, result: SetUpResult) -> None:
+        """Takes over a pair whose communicator is initialised, and has NCCL connect it."""
         if isinstance(result, TensorwayError):
             self.break_pair(pair, result)
             return
-        pair.connection, pair.communicator = result
+        pair.set_up, pair.heard_at = result, time.monotonic()
+        pair.connection, pair.communicator = result.connection, result.communicator
         self._connected[pair.connection.fileno()] = pair
+        self._connecting.add(pair)
         self._poller.register(pair.connection, select.EPOLLIN)
         if pair.is_closed or self._connector.is_closed:
             self._close(pair)
-        for step in pair.steps.values():
-            step.state.dirty = True
-        self.evict_idle()
+        elif pair.outgoing:
+            self.order.offer_to_connect(pair)
+
+    def _end_set_up(self, pair: GpuPair) -> None:
+        if pair.set_up:
+            pair.set_up.end(self._gpu)
+            pair.set_up = None
+            self._connecting.remove(pair)
 
     def _forget(self, pair: GpuPair) -> None:
         if self._current.get((pair.peer, pair.outgoing)) is pair:
             del self._current[pair.peer, pair.outgoing]
 
-    def _close(self, pair: GpuPair) -> Thread | None:
+    def _close(self, pair: GpuPair) -> Event | None:
         self._forget(pair)
+        self._end_set_up(pair)
+        if pair.dialling:
+            pair.dialling.cancel()
         pair.is_closed = True
         pair.outbox.clear()
         if not (pair.connection and pair.communicator):
@@ -246,7 +330,6 @@ class PairPool:
         del self._connected[pair.connection.fileno()]
         self._poller.unregister(pair.connection)
         pair.connection.close()
-        abort = pair.communicator.abort(self._gpu.bind)
+        abort = self._aborter.abort(pair.communicator)
         pair.connection = pair.communicator = None
-        self._aborts = [*filter(Thread.is_alive, self._aborts), abort]
         return abort

@@ -1,130 +1,238 @@
 """Sets up the control connection and the communicator of a GPU pair.
 
-`PairPool` calls it. The sending end dials, and passes NCCL's unique id over the new connection.
-Set-up can take seconds, so each one has a thread of its own.
+The sending end dials. The receiver answers with its NCCL version when it has a thread free, the
+sender passes NCCL's unique id, and both initialise the communicator. `PairPool` then has NCCL
+connect it, by sending one byte. One deadline covers all of that.
+
+Only a few pairs initialise at once. Dialling and answering have separate threads, so a set-up that
+is being answered already has a thread at both ends, and GPUs cannot wait for each other in a cycle.
 """
 
 import contextlib
 import json
 import socket
-import threading
-from collections.abc import Callable
-from functools import partial
+import struct
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
-from tensorway.backends.gpu.device.gpu import CudaDevice
-from tensorway.backends.gpu.nccl.communicator import UNIQUE_ID_BYTES, Communicator, make_unique_id
-from tensorway.backends.gpu.nccl.control import GpuPair
+from tensorway.backends.gpu.device.gpu import CudaDevice, CudaStream
+from tensorway.backends.gpu.nccl.aborts import Aborter
+from tensorway.backends.gpu.nccl.communicator import (
+    NCCL_LOCK,
+    UNIQUE_ID_BYTES,
+    Communicator,
+    NcclError,
+    load_nccl,
+    make_unique_id,
+)
+from tensorway.backends.gpu.nccl.launcher import GroupLauncher
+from tensorway.backends.gpu.nccl.settings import version_text
 from tensorway.backends.transport import DataTransport
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import LinkError, TensorwayError
 from tensorway.core.plans.run import Endpoint
-from tensorway.memory.cuda_driver import poll
+from tensorway.memory.cuda_driver import event_completed, poll
 from tensorway.telemetry.connection_log import record_failure
 from tensorway.telemetry.counters import wait_counter
 
-_KIND = "nccl"
+# Workers of release 0.1.0 serve the kind "nccl", and speak another protocol.
+_KIND = "nccl-2"
+_VERSION = struct.Struct("<I")
+SET_UPS_AT_ONCE = 4  # in each direction
 # Set-up may take this many link timeouts, because a process's first communicators take seconds. A
 # dead peer is noticed much sooner, when its connection closes.
-_SET_UP_TIMEOUTS = 6
+SET_UP_TIMEOUTS = 6
 _SET_UPS = wait_counter("communicator.setup")
 
-PairHandles = tuple[socket.socket, Communicator]
+
+class PairSetUp:
+    """One end's set-up, from when its connection is open until NCCL has connected."""
+
+    def __init__(
+        self,
+        device: DeviceId,
+        peer: DeviceId,
+        connection: socket.socket,
+        is_sender: bool,
+        seconds: float,
+    ) -> None:
+        self._device, self._peer, self.connection = device, peer, connection
+        self.is_sender, self._seconds = is_sender, seconds
+        self.communicator: Communicator | None = None
+        self._deadline = time.monotonic() + seconds
+        self._wait = _SET_UPS.begin()
+        self._event: Any = None
+
+    def check_deadline(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise TimeoutError(f"NCCL did not set up a communicator in {self._seconds:g} s")
+
+    def connect(
+        self, gpu: CudaDevice, launcher: GroupLauncher, address: int, stream: CudaStream
+    ) -> Iterator[None]:
+        """Sends or receives the byte at `address`. NCCL connects only on a first operation."""
+        assert self.communicator
+        yield from launcher.launch(self.communicator, [(address, 1)], stream)
+        self._event = gpu.record(stream)
+
+    @property
+    def is_in_flight(self) -> bool:
+        return self._event is not None
+
+    @property
+    def is_connected(self) -> bool:
+        return self.is_in_flight and event_completed(self._event)
+
+    def end(self, gpu: CudaDevice) -> None:
+        _SET_UPS.end(self._wait)
+        if self.is_in_flight:
+            gpu.return_events([self._event])
+
+    def record_failure(self, error: Exception) -> LinkError:
+        rank = 0 if self.is_sender else 1
+        record = record_failure(self._device, self._peer, error, retry_limit=0, rank=rank, size=2)
+        return LinkError(str(record), self._peer.node)
+
+
+SetUpResult = PairSetUp | TensorwayError
 
 
 class PairConnector:
+    """Runs each set-up until its communicator is initialised. Its threads call `done`."""
+
     def __init__(
-        self, gpu: CudaDevice, device: DeviceId, transport: DataTransport, timeout: float
+        self,
+        gpu: CudaDevice,
+        device: DeviceId,
+        transport: DataTransport,
+        timeout: float,
+        aborter: Aborter,
     ) -> None:
-        self._gpu, self._device, self._transport, self._timeout = gpu, device, transport, timeout
-        self._this_thread = threading.local()
+        self._gpu, self._device, self._transport = gpu, device, transport
+        self._seconds, self._aborter = timeout * SET_UP_TIMEOUTS, aborter
+        self._version: int = load_nccl().get_version()
+        # The engine's thread cannot do this work: before version 2.27, NCCL has room for only one
+        # unfinished call in each thread.
+        self._dialling = ThreadPoolExecutor(SET_UPS_AT_ONCE, "nccl-dial")
+        self._answering = ThreadPoolExecutor(SET_UPS_AT_ONCE, "nccl-answer")
+        self._active: set[PairSetUp] = set()
         self.is_closed = False
 
-    def dial(
-        self,
-        pair: GpuPair,
-        endpoint: Endpoint,
-        done: Callable[[PairHandles | TensorwayError], None],
-    ) -> None:
-        self._in_background(lambda: done(self._dial(pair, endpoint)))
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._active)
 
-    def serve(self, done: Callable[[DeviceId, PairHandles | TensorwayError], None]) -> None:
+    def dial(
+        self, peer: DeviceId, endpoint: Endpoint, done: Callable[[SetUpResult], None]
+    ) -> Future[None]:
+        def run() -> None:
+            key = json.dumps([*self._device, *peer]).encode()
+            try:
+                connection = self._transport.dial(endpoint, peer, _KIND, key)
+            except TensorwayError as error:
+                done(error)
+            else:
+                self._set_up(peer, connection, True, done)
+
+        return self._dialling.submit(run)
+
+    def serve(self, done: Callable[[DeviceId, SetUpResult], None]) -> None:
         def answer(connection: socket.socket, key: bytes) -> None:
             if peer := _caller(key, self._device):
-                done(peer, self._set_up(connection, peer, is_sender=False))
+                self._set_up(peer, connection, False, lambda result: done(peer, result))
             else:
                 connection.close()
 
-        self._transport.serve(_KIND, lambda *call: self._in_background(partial(answer, *call)))
+        def queue(connection: socket.socket, key: bytes) -> None:
+            self._answering.submit(answer, connection, key)
 
-    def _in_background(self, work: Callable[[], None]) -> None:
-        def run() -> None:
-            work()
-            # Before version 2.27, NCCL keeps an unfinished set-up in this thread's storage, and an
-            # abort uses that storage. So this thread must outlive the abort.
-            if abort := getattr(self._this_thread, "abort", None):
-                abort.join()
-
-        threading.Thread(target=run, name="nccl-join", daemon=True).start()
-
-    def _dial(self, pair: GpuPair, endpoint: Endpoint) -> PairHandles | TensorwayError:
-        key = json.dumps([*self._device, *pair.peer]).encode()
-        try:
-            connection = self._transport.dial(endpoint, pair.peer, _KIND, key)
-        except TensorwayError as error:
-            return error
-        pair.is_setting_up = True
-        return self._set_up(connection, pair.peer, is_sender=True)
+        self._transport.serve(_KIND, queue)
 
     def _set_up(
-        self, connection: socket.socket, peer: DeviceId, is_sender: bool
-    ) -> PairHandles | LinkError:
-        self._gpu.bind()
-        communicator = Communicator(is_sender)
+        self,
+        peer: DeviceId,
+        connection: socket.socket,
+        is_sender: bool,
+        done: Callable[[SetUpResult], None],
+    ) -> None:
+        set_up = PairSetUp(self._device, peer, connection, is_sender, self._seconds)
+        self._active.add(set_up)
         try:
-            with _SET_UPS.waiting():
-                self._initialise(connection, communicator, is_sender)
+            self._initialise(set_up)
         except (OSError, TensorwayError) as error:
             connection.close()
-            self._this_thread.abort = communicator.abort(self._gpu.bind)
-            record = record_failure(
-                self._device, peer, error, retry_limit=0, rank=communicator.rank, size=2
-            )
-            return LinkError(str(record), peer.node)
-        return connection, communicator
-
-    def _initialise(
-        self, connection: socket.socket, communicator: Communicator, is_sender: bool
-    ) -> None:
-        limit = self._timeout * _SET_UP_TIMEOUTS
-        connection.settimeout(limit)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if is_sender:
-            unique_id = make_unique_id()
-            connection.sendall(unique_id)
+            set_up.end(self._gpu)
+            if set_up.communicator:
+                # An old NCCL's abort uses this thread's storage, so start nothing else before it.
+                self._aborter.abort(set_up.communicator).wait(self._seconds)
+            failure = set_up.record_failure(error)
+            # A sender that hung up before NCCL began has given up on that run. The steps that wait
+            # for it now may belong to a later one.
+            if is_sender or set_up.communicator:
+                done(failure)
         else:
-            unique_id = _receive_unique_id(connection)
-        connection.setblocking(False)
-        communicator.join(unique_id)
+            done(set_up)
+        finally:
+            self._active.remove(set_up)
 
-        def is_ready() -> bool:
-            if communicator.is_idle():
-                return True
-            with contextlib.suppress(BlockingIOError):
-                if self.is_closed or not connection.recv(1, socket.MSG_PEEK):
-                    raise ConnectionResetError("it closed the connection while NCCL was setting up")
+    def _initialise(self, set_up: PairSetUp) -> None:
+        self._gpu.bind()
+        connection = set_up.connection
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setblocking(False)
+        unique_id = self._send_id(set_up) if set_up.is_sender else self._receive_id(set_up)
+        communicator = set_up.communicator = Communicator(set_up.is_sender)
+        with NCCL_LOCK:
+            communicator.join(unique_id)
+
+        def is_initialised() -> bool:
+            with NCCL_LOCK:
+                if communicator.is_idle():
+                    return True
+            _waiting_bytes(connection, 1)
             return False
 
-        if not poll(is_ready, limit):
-            raise TimeoutError(f"NCCL did not set up a communicator in {limit:g} s")
+        self._wait_until(set_up, is_initialised)
+
+    def _send_id(self, set_up: PairSetUp) -> bytes:
+        (version,) = _VERSION.unpack(self._receive(set_up, _VERSION.size))
+        if version != self._version:
+            raise NcclError(
+                f"it has NCCL {version_text(version)}, and this worker has "
+                f"{version_text(self._version)}: install the same version, and restart the agents"
+            )
+        with NCCL_LOCK:
+            unique_id = make_unique_id()
+        set_up.connection.sendall(unique_id)
+        return unique_id
+
+    def _receive_id(self, set_up: PairSetUp) -> bytes:
+        set_up.connection.sendall(_VERSION.pack(self._version))
+        return self._receive(set_up, UNIQUE_ID_BYTES)
+
+    def _receive(self, set_up: PairSetUp, size: int) -> bytes:
+        self._wait_until(set_up, lambda: _waiting_bytes(set_up.connection, size) == size)
+        return set_up.connection.recv(size)
+
+    def _wait_until(self, set_up: PairSetUp, is_ready: Callable[[], bool]) -> None:
+        def checked() -> bool:
+            if self.is_closed:
+                raise TensorwayError("the worker is stopping")
+            set_up.check_deadline()
+            return is_ready()
+
+        poll(checked, None)
 
 
-def _receive_unique_id(connection: socket.socket) -> bytes:
-    unique_id = b""
-    while len(unique_id) < UNIQUE_ID_BYTES:
-        if not (part := connection.recv(UNIQUE_ID_BYTES - len(unique_id))):
-            raise ConnectionResetError("it closed the connection before NCCL was set up")
-        unique_id += part
-    return unique_id
+def _waiting_bytes(connection: socket.socket, most: int) -> int:
+    """Counts the bytes that have arrived, and leaves them there. Raises if the peer has hung up."""
+    with contextlib.suppress(BlockingIOError):
+        if data := connection.recv(most, socket.MSG_PEEK):
+            return len(data)
+        raise ConnectionResetError("it closed the connection while NCCL was setting up")
+    return 0
 
 
 def _caller(key: bytes, own: DeviceId) -> DeviceId | None:

@@ -1,15 +1,17 @@
 """Steps that send and receive through NCCL.
 
 They move a batch at a time, and `ordering` decides when. A chunk that is contiguous in the rank's
-memory moves in place, and any other is packed or unpacked in a slot.
+memory moves in place, and any other is packed or unpacked in a slot. Each NCCL group costs a thread
+and a launch, so a group takes as many of a batch's chunks as can go on one stream.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tensorway.backends.gpu.device.gpu import CudaStream
 from tensorway.backends.gpu.device.spans import Spans
-from tensorway.backends.gpu.nccl.communicator import Communicator
 from tensorway.backends.gpu.nccl.control import GpuPair, MessageKind
+from tensorway.backends.gpu.nccl.launcher import GroupLauncher
 from tensorway.backends.gpu.steps.base import GpuStep, QueuedWork, StepSpec
 from tensorway.backends.gpu.steps.slots import GpuSlot
 from tensorway.memory.cuda_driver import call
@@ -18,14 +20,29 @@ from tensorway.telemetry.counters import wait_counter
 _MOST_CHUNKS_IN_A_BATCH = 64
 
 
-class _NcclGroup(NamedTuple):
-    """One NCCL launch. Only its last chunk may use `slot`, and the others move in place."""
+class _Operation(NamedTuple):
+    """The send or receive of one chunk."""
 
-    slot: GpuSlot
     start: int
     stop: int
-    buffers: list[tuple[int, int]]
-    packed_from: int  # where the chunk to pack or unpack starts; `stop` if there is none
+    address: int
+    slot: GpuSlot | None
+    is_packed: bool
+
+
+class _NcclGroup(NamedTuple):
+    """One NCCL launch. All of its slots are on `stream`."""
+
+    stream: CudaStream
+    operations: list[_Operation]
+
+    @property
+    def start(self) -> int:
+        return self.operations[0].start
+
+    @property
+    def stop(self) -> int:
+        return self.operations[-1].stop
 
 
 class NcclStep(GpuStep):
@@ -49,40 +66,46 @@ class NcclStep(GpuStep):
             self._waits.end(self._wait)
             self._wait = None
 
-    def post(self, communicator: Communicator, stop: int) -> Iterator[None]:
+    def post(self, launcher: GroupLauncher, stop: int) -> Iterator[None]:
         """Queues a batch's work on the GPU. It yields whenever NCCL has yet to launch a group."""
-        spans, streams, kept = self._spans(), {}, []
+        communicator, spans, streams, kept = self.pair.communicator, self._spans(), {}, []
+        assert communicator
         name, hop = ("receive", "hop_in") if self.writes else ("send", "hop_out")
         hop_key: dict[str, object] = {hop: (*self.key, self.issued)}
         for group in self._groups(stop):
-            slot, stream = group.slot, group.slot.stream
+            stream, operations = group
             self._before(group, spans)
             spans.begin(stream)
-            communicator.post(group.buffers, stream.address)
-            while not communicator.is_idle():
-                yield
+            buffers = [(each.address, each.stop - each.start) for each in operations]
+            yield from launcher.launch(communicator, buffers, stream)
             spans.end(stream, name, group.stop - group.start, **hop_key)
             self._after(group, spans)
             streams[stream.address], hop_key = stream, {}
-            if slot.serves_tcp:
-                kept.append(slot)
-            elif slot.users and not (self.writes and self.stage.is_relay):
-                slot.release()
+            for slot in (each.slot for each in operations if each.slot):
+                if slot.serves_tcp:
+                    kept.append(slot)
+                elif slot.users and not (self.writes and self.stage.is_relay):
+                    slot.release()
         self._track(stop, streams.values(), spans, kept)
 
     def _groups(self, stop: int) -> Iterator[_NcclGroup]:
-        first, buffers = self.issued, []
+        operations: list[_Operation] = []
+        stream: CudaStream | None = None
+        bank: Iterator[GpuSlot] = iter(())
         for start in range(self.issued, stop, self.stage.chunk):
             end = min(start + self.stage.chunk, stop)
-            slot = self._granted_slot(start)
             address = self.table.in_place(start, end) if self.table else 0
-            if address and not slot and end < stop:
-                buffers.append((address, end - start))
-                continue
-            slot = slot or self.ring.next_slot()
-            buffers.append((address or slot.address, end - start))
-            yield _NcclGroup(slot, first, end, buffers, end if address or not self.table else start)
-            first, buffers = end, []
+            is_packed = bool(self.table and not address)
+            slot, is_new_bank = self._granted_slot(start), False
+            if is_packed and not slot and not (slot := next(bank, None)):
+                slot, is_new_bank = next(bank := iter(self.ring.next_bank())), True
+            if slot:
+                if stream and (is_new_bank or slot.stream is not stream):
+                    yield _NcclGroup(stream, operations)
+                    operations = []
+                stream, address = slot.stream, address or slot.address
+            operations.append(_Operation(start, end, address, slot, is_packed))
+        yield _NcclGroup(stream or self.ring.in_place_stream, operations)
 
     def _granted_slot(self, start: int) -> GpuSlot | None:
         return self.slots.pop(start, None)
@@ -127,11 +150,11 @@ class NcclSend(NcclStep):
         return self.stage.slot_for(start) if self.stage.is_relay else super()._granted_slot(start)
 
     def _before(self, group: _NcclGroup, spans: Spans) -> None:
-        stream = group.slot.stream
         if self.table:
-            self._wait_for_writer(self.stage, stream, group.start, group.stop)
-        if group.packed_from < group.stop:
-            self._launch("pack", stream, spans, group.packed_from, group.stop, group.slot.address)
+            self._wait_for_writer(self.stage, group.stream, group.start, group.stop)
+        for start, stop, address, _, is_packed in group.operations:
+            if is_packed:
+                self._launch("pack", group.stream, spans, start, stop, address)
 
     def _on_completed(self, work: QueuedWork) -> None:
         super()._on_completed(work)
@@ -154,7 +177,7 @@ class NcclReceive(NcclStep):
         return self.completed < self.granted or (self.completed == self.stop and not self.is_over)
 
     def advance(self) -> None:
-        if self.ready_until < self.granted and self.pair.connection:
+        if self.ready_until < self.granted and self.pair.is_ready:
             self.state.lease.check()
             self.ready_until = self.granted
             self.pair.queue_message(MessageKind.READY, self.key, self.ready_until)
@@ -175,14 +198,15 @@ class NcclReceive(NcclStep):
         self.state.lease.check()
 
     def _after(self, group: _NcclGroup, spans: Spans) -> None:
-        slot = group.slot
-        if group.packed_from < group.stop:
-            self._launch("unpack", slot.stream, spans, group.packed_from, group.stop, slot.address)
-        elif self.stage.is_relay:
-            self.stage.hold(group.start, slot)
-            if any(reader.uses_tcp for reader in self.stage.readers):
-                size, stream = group.stop - group.start, slot.stream.handle
-                call("cuMemcpyDtoHAsync", slot.pinned_address, slot.address, size, stream)
+        stream = group.stream
+        for start, stop, address, slot, is_packed in group.operations:
+            if is_packed:
+                self._launch("unpack", stream, spans, start, stop, address)
+            elif slot and self.stage.is_relay:
+                self.stage.hold(start, slot)
+                if any(reader.uses_tcp for reader in self.stage.readers):
+                    size = stop - start
+                    call("cuMemcpyDtoHAsync", slot.pinned_address, address, size, stream.handle)
 
     def _on_completed(self, work: QueuedWork) -> None:
         super()._on_completed(work)

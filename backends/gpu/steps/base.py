@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from threading import Thread
+from threading import Event
 from typing import Any, NamedTuple
 
 from tensorway.backends.gpu.device.gpu import CudaDevice, CudaStream
@@ -41,9 +41,8 @@ class RunState:
     moved: int = 0
     steps_in_flight: set["GpuStep"] = field(default_factory=set)  # those with work on the GPU
     pending_batches: int = 0  # NCCL batches that are offered or agreed, but not yet posted
-    # Threads that are aborting a communicator. Until they end, NCCL may still launch this run's
-    # work.
-    aborts: list[Thread] = field(default_factory=list)
+    # One for each communicator being aborted. Until it is set, NCCL may launch this run's work.
+    aborts: list[Event] = field(default_factory=list)
 
     def fail(self, error: Exception) -> None:
         self.error = self.error or error

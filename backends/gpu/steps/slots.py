@@ -7,7 +7,6 @@ can reuse a slot without an event.
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import cycle
 
 from tensorway.backends.gpu.device.gpu import CudaStream
 from tensorway.core.plans.program import Chunk
@@ -35,12 +34,16 @@ class SlotRing:
 
     In a relay, or on the way to or from a socket, a chunk stays in its slot for some time. Such a
     lane grants its slots in the chunk order that all devices share, which prevents deadlock. Any
-    other lane calls `next_slot` as it queues each chunk, in any order.
+    other lane takes a **bank** for each NCCL group that it queues, in any order. A bank is some
+    slots on one stream, and lanes share their banks so that groups can be large.
     """
+
+    # Only a lane that takes banks has these. The stream is for groups that need no slot.
+    next_bank: Callable[[], list[GpuSlot]]
+    in_place_stream: CudaStream
 
     def __init__(self, slots: list[GpuSlot]) -> None:
         self.slots = deque(slots)
-        self.next_slot = cycle(slots).__next__
         self._chunks: Iterator[Chunk] = iter(())
         self._waiting: Chunk | None = None
         self._wait: int | None = None

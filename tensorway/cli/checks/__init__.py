@@ -1,4 +1,4 @@
-"""The checks of `tensorway doctor`: the driver, the libraries, and small real copies.
+"""The checks of `tensorway doctor`: the driver, the libraries, small copies, and a whole cluster.
 
 This package may start a local cluster. It imports no other folder of the command line.
 """

@@ -12,6 +12,7 @@ from tensorway.cli.checks.libraries import CheckState, Finding
 from tensorway.core.errors import TensorwayError
 from tensorway.core.units import format_size
 from tensorway.launch.local import LocalCluster
+from tensorway.nodeagent.hardware.gpus import find_gpus, find_peer_access
 
 _TIMEOUT = 120.0
 _NCCL_ADVICE = "check the NCCL_* variables, and that /dev/shm has room"
@@ -64,7 +65,10 @@ def _copy_checks(gpus: Sequence[str]) -> Iterator[_CopyCheck]:
     yield _CopyCheck("CUDA IPC", first, first, advice)
     yield _CopyCheck("host to GPU", "one/cpu:0", first, advice)
     yield _CopyCheck("NCCL between agents", first, f"two/{gpus[0]}", _NCCL_ADVICE)
-    if len(gpus) > 1:
+    if find_peer_access([gpu for gpu in find_gpus() if gpu.name in gpus[:2]]):
+        advice = "see nvidia-smi topo -p2p r, and whether an IOMMU or PCIe ACS blocks peer access"
+        yield _CopyCheck("peer read", first, f"one/{gpus[1]}", advice)
+    elif len(gpus) > 1:
         yield _CopyCheck("NCCL between GPUs", first, f"one/{gpus[1]}", _NCCL_ADVICE)
 
 

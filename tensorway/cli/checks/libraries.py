@@ -14,18 +14,19 @@ from typing import NamedTuple
 
 from tensorway.backends.gpu.device.kernels import architecture_of, cubin_for
 from tensorway.backends.gpu.nccl.communicator import RECOMMENDED_NCCL, load_nccl
-from tensorway.backends.gpu.nccl.pool import max_communicators
+from tensorway.backends.gpu.nccl.settings import max_communicators, version_text
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.errors import TensorwayError, listed
 from tensorway.core.units import format_size, format_speed
 from tensorway.memory.cuda_driver import call, driver, on_device, ordinal_of
-from tensorway.nodeagent.hardware.gpus import DiscoveredGpu, find_fabrics
+from tensorway.nodeagent.hardware.gpus import DiscoveredGpu, find_fabrics, machine_nics
 
 # The GPU memory to leave free for NCCL communicators. It is an estimate for a few peers.
 _HEADROOM = 1 << 30
 # NCCL takes about this much of /dev/shm for each end of a communicator that crosses a network.
 _SHARED_BYTES_PER_END = 34 << 20
 _SHARED_FOLDER = "/dev/shm"
+_EXPORT_VARIABLE = "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC"
 
 
 class CheckState(StrEnum):
@@ -68,6 +69,7 @@ def check_machine(
     if used := [gpu for gpu in gpus if gpu.name in registers]:
         yield _run_check("copy kernel", partial(_check_kernel, used))
         yield _check_shared_memory(len(used))
+        yield from _check_nics(used)
     if len(used) > 1:
         yield _run_check("peer access", partial(_check_peer_access, used))
     yield from _check_allocator()
@@ -95,7 +97,7 @@ def _check_nccl() -> tuple[CheckState, str, str]:
     code = load_nccl().get_version()
     import cupy
 
-    detail = f"CuPy {cupy.__version__}, NCCL {code // 10000}.{code // 100 % 100}.{code % 100}"
+    detail = f"CuPy {cupy.__version__}, NCCL {version_text(code)}"
     if int(cupy.__version__.partition(".")[0]) < 14:
         return CheckState.FAILED, detail, "upgrade CuPy to 14 or later"
     if code < RECOMMENDED_NCCL:
@@ -141,6 +143,14 @@ def _check_shared_memory(gpus: int) -> Finding:
     return Finding(_SHARED_FOLDER, CheckState.WARNING, detail, advice)
 
 
+def _check_nics(gpus: Sequence[DiscoveredGpu]) -> Iterator[Finding]:
+    nic_of = {uuid: nic for nic in machine_nics() for uuid in nic.gpus}
+    found = [(gpu.name, nic_of[gpu.uuid]) for gpu in gpus if gpu.uuid in nic_of]
+    if found:
+        parts = (f"{name} {'+'.join(n.ports)} at {format_speed(n.bandwidth)}" for name, n in found)
+        yield Finding("RDMA NICs", CheckState.OK, ", ".join(parts))
+
+
 def _check_peer_access(gpus: Sequence[DiscoveredGpu]) -> tuple[CheckState, str, str]:
     devices = {gpu.name: call("cuDeviceGet", ordinal_of(gpu.uuid)) for gpu in gpus}
     unconnected = [
@@ -160,9 +170,12 @@ def _check_peer_access(gpus: Sequence[DiscoveredGpu]) -> tuple[CheckState, str, 
 
 
 def _check_allocator() -> Iterator[Finding]:
+    remedies = {"backend:cudaMallocAsync": "remove that option"}
+    if os.environ.get(_EXPORT_VARIABLE) == "0":
+        remedies["expandable_segments:True"] = f"unset {_EXPORT_VARIABLE}"
     for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         setting = os.environ.get(variable, "").replace(" ", "")
-        for option in ("expandable_segments:True", "backend:cudaMallocAsync"):
+        for option, advice in remedies.items():
             if option in setting:
                 detail = f"{variable} has {option}, so tensors are staged instead of mapped"
-                yield Finding("torch's allocator", CheckState.WARNING, detail, "remove that option")
+                yield Finding("torch's allocator", CheckState.WARNING, detail, advice)

@@ -1,4 +1,4 @@
-"""`tensorway doctor` checks whether this machine can serve its GPUs, and says what to change."""
+"""`tensorway doctor` checks this machine's GPUs, or a cluster's, and says what to change."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tensorway.cli import options
+from tensorway.cli.checks.cluster import check_cluster
 from tensorway.cli.checks.copies import check_copies
 from tensorway.cli.checks.libraries import CheckState, Finding, check_machine, explain_no_gpu
 from tensorway.core.cluster.registers import DEFAULT_GPU_REGISTERS, RegisterSet
@@ -28,16 +29,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cluster", metavar="FILE", help="check this cluster file's registers")
     parser.add_argument("--name", metavar="NODE", help="this machine's node in that file")
     parser.add_argument("--require-gpu", action="store_true", help="fail if there is no GPU")
+    parser.add_argument(
+        "--coordinator",
+        type=options.address,
+        metavar="HOST:PORT",
+        help="check that this cluster's agents suit each other, instead of checking this machine",
+    )
     options.add_json(parser)
+    options.add_access(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    discovery = discover_gpus()
-    registers = _declared_registers(args, discovery.gpus)
+    gpus, findings = _of_cluster(args) if args.coordinator else _of_machine(args)
     console = Console(stderr=args.json, highlight=False, soft_wrap=True)
     checks = args.report["checks"] = []
-    args.report["gpus"] = len(discovery.gpus)
-    for finding in _run_checks(discovery, registers, args.require_gpu):
+    args.report["gpus"] = gpus
+    for finding in findings:
         checks.append(finding._asdict())
         _show(console, finding)
     if failed := [check["name"] for check in checks if check["state"] is CheckState.FAILED]:
@@ -45,6 +52,21 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(args.report | {"state": "done", "error": None}))
     return 0
+
+
+def _of_cluster(args: argparse.Namespace) -> tuple[int, Iterator[Finding]]:
+    if args.cluster is not None or args.name is not None:
+        raise InputError("--cluster and --name check this machine, so leave out --coordinator")
+    with options.connect(args) as control:
+        topology = control.topology()
+    gpus = sum(device.is_gpu for node in topology.nodes for device in node.devices)
+    return gpus, check_cluster(topology, args.require_gpu)
+
+
+def _of_machine(args: argparse.Namespace) -> tuple[int, Iterator[Finding]]:
+    discovery = discover_gpus()
+    registers = _declared_registers(args, discovery.gpus)
+    return len(discovery.gpus), _run_checks(discovery, registers, args.require_gpu)
 
 
 def _declared_registers(
