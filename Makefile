@@ -43,9 +43,7 @@ gpu-setup: .venv/.test
 gpu-check:
 	@nvidia-smi -L 2>/dev/null || { echo "This machine has no GPU. 'make test' runs the GPU code on test doubles."; exit 1; }
 	test -e .venv/.gpu || $(MAKE) gpu-setup
-	$(BIN)/tensorway doctor --require-gpu
-	HF_HUB_OFFLINE=1 $(BIN)/pytest --timeout 90 --session-timeout 400 --maxfail 10 -k hardware tests/gpu tests/conformance
-	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m rigs.gpu.check $(ARGS)
 
 lint: .venv/.test check-stubs
 	$(BIN)/ruff check .
