@@ -14,6 +14,10 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
+# With at most this many possible keys for each row, marking those that occur is quicker than
+# sorting.
+_DENSE = 4
+
 
 def columns_of(rows: Sequence[tuple[int, ...]], width: int) -> Ints:
     """Turn rows of `width` integers into an array of [column, row]."""
@@ -38,23 +42,32 @@ def distinct(*columns: NDArray[Any]) -> tuple[Ints, Ints]:
     Returns the index of one example of each distinct row, and the number of every row.
     """
     key = np.zeros(len(columns[0]), np.int64)
-    span = 1
+    span, dense = 1, _DENSE * len(key)
     for column in columns:
         low = int(column.min(initial=0))
         width = int(column.max(initial=0)) - low + 1
-        if span * width >= 1 << 62:
-            key, span = np.unique(key, return_inverse=True)[1], len(key)
-        key = key * width + (column - low)
+        # Renumber the keys before they overflow, or while that is still cheap.
+        if span * width >= 1 << 62 or 1 < span <= dense < span * width:
+            key, span = _renumbered(key, span)
+        key *= width
+        key += column - low if low else column
         span *= width
-    if span <= 4 * len(key):  # Marking the keys that occur is much quicker than sorting them.
-        occurs = np.zeros(span, bool)
-        occurs[key] = True
-        number = np.cumsum(occurs)[key] - 1
-    else:
-        number = np.unique(key, return_inverse=True)[1]
-    example = np.empty(number.max(initial=-1) + 1, np.int64)
+    number, count = _renumbered(key, span)
+    example = np.empty(count, np.int64)
     example[number] = np.arange(len(key))
     return example, number
+
+
+def _renumbered(key: Ints, span: int) -> tuple[Ints, int]:
+    """Number the distinct keys, which lie in `range(span)`, and count them."""
+    if span > _DENSE * len(key):
+        values, number = np.unique(key, return_inverse=True)
+        return number, len(values)
+    number_of = np.zeros(span, np.int32)
+    number_of[key] = 1
+    values = np.flatnonzero(number_of)
+    number_of[values] = np.arange(len(values))
+    return number_of[key].astype(np.int64), len(values)
 
 
 def sorted_values(values: Ints) -> Ints:

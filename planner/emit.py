@@ -122,7 +122,9 @@ class _Writer:
     def _program(self, device: int) -> Program:
         stages = self._stages[device]
         bound = stages["role"] != Role.RELAY
-        ranks, stages["binding"][bound] = np.unique(stages["binding"][bound], return_inverse=True)
+        rank = stages["binding"][bound]
+        ranks = sorted_values(rank)
+        stages["binding"][bound] = np.searchsorted(ranks, rank)
         lanes = list(self._allocation.lanes.get(device, ()))
         copies = self._copy_steps(self._copied[device], lanes)
         # Join them as bytes, because NumPy would join structured arrays slowly, field by field.
@@ -132,7 +134,7 @@ class _Writer:
             self._devices.ids[device],
             tuple(map(self._binding, ranks.tolist())),
             stages,
-            steps.take(np.lexsort((steps["edge"], steps["stage"]))),
+            steps.take(np.argsort(steps["stage"].astype(np.int64) << 32 | steps["edge"])),
             self._channels(device),
             tuple(lanes),
         )

@@ -103,7 +103,10 @@ def _fill_per_byte(flows: Flows, channels: Channels) -> Floats:
     The first chunk must cross every hop before the pipeline is full. A channel moves all its bytes
     within the copy's time, so one byte takes at most 1 / (the channel's bytes) of that time.
     """
-    own = np.append(1 / channels.size, 0.0)[channels.of_stage] * (flows.out_port != NONE)
+    crosses = flows.out_port != NONE
+    if np.bincount(flows.flow[crosses]).max(initial=0) < 2:  # No flow has a pipeline to fill.
+        return np.zeros(len(flows.group))
+    own = np.append(1 / channels.size, 0.0)[channels.of_stage] * crosses
     total, slowest = along_paths(flows.parent, own)
     return np.maximum.reduceat(total - slowest, flows.first_stage[:-1])
 

@@ -125,5 +125,10 @@ def _least_straight_setup_seconds(flows: Flows, devices: Devices) -> float:
     node_of = np.array(devices.node_of)
     stages = np.flatnonzero(first_hop & (node_of[flows.device[flows.parent]] == node_of[source]))
     example, _ = distinct(source[stages], flows.in_port[stages])
-    needed = np.bincount(source[stages[example]], minlength=len(node_of))
+    stages = stages[example]
+    sent = np.bincount(source[stages], minlength=len(node_of))
+    # At best, a node's GPUs share the GPUs that send to it evenly.
+    gpus = np.bincount(node_of, devices.is_gpu)
+    received = np.bincount(node_of[flows.device[stages]], minlength=len(gpus)) / np.maximum(gpus, 1)
+    needed = np.maximum(sent, received[node_of])
     return SETUP_SECONDS * float((needed - devices.max_communicators).max(initial=0))
