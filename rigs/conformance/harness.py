@@ -3,6 +3,7 @@
 A platform supplies what differs between backends:
 
     device_counts: the number of devices of each node
+    has_peer_access: whether its GPUs can read each other's memory
     device(node, number) -> "cpu:N" or "cuda:N"
     backend(config) -> a Backend, or a proxy for one in another process
     memory(device_id, size) -> .segment, .fds, .write(offset, uint8 array), .read(offset, size)
@@ -49,6 +50,7 @@ class HostMemory:
 
 class HostPlatform:
     device_counts = DEVICES
+    has_peer_access = True
 
     def device(self, node, number):
         return f"cpu:{number}"
@@ -158,7 +160,7 @@ class Cluster:
     def topology(self, registers=None, bandwidth=None, peer_access=False, **networks):
         """Returns a topology to plan for. `a="east west"` puts node a on those two networks.
 
-        With `peer_access`, the GPUs of each node can read each other's memory.
+        With `peer_access`, each node's GPUs read each other's memory, if the platform allows it.
         """
         nodes = []
         for name, count in self.platform.device_counts.items():
@@ -167,7 +169,7 @@ class Cluster:
             joined = networks.get(name, "default").split()
             memberships = tuple(Membership(net, bandwidth) for net in joined)
             gpus = tuple(device.name for device in devices if device.is_gpu)
-            groups = (gpus,) if peer_access and len(gpus) > 1 else ()
+            groups = (gpus,) if peer_access and self.platform.has_peer_access and gpus else ()
             nodes.append(Node(name, devices, memberships, peer_access=groups))
         return Topology(tuple(nodes))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from rigs import doubles
-from tensorway.nodeagent.hardware.gpus import find_gpus
+from tensorway.nodeagent.hardware.gpus import find_gpus, find_peer_access
 
 REAL_UUIDS = tuple(gpu.uuid for gpu in find_gpus())
 BEST = "hardware" if REAL_UUIDS else "doubles"
@@ -18,6 +18,13 @@ class Machine:
     uuids: tuple
     environment: dict
     is_real: bool
+
+    @property
+    def has_peer_access(self):
+        """Whether every GPU can read every other. Some real ones cannot."""
+        if not self.is_real or len(self.uuids) == 1:
+            return True
+        return any(len(group) == len(self.uuids) for group in find_peer_access(find_gpus()))
 
 
 def on_doubles(**settings):

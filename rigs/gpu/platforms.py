@@ -99,6 +99,7 @@ class GpuPlatform(HostPlatform):
 
     def __init__(self, machine=None, **variables):
         self.machine, self._variables = machine or best_machine(), variables
+        self.has_peer_access = self.machine.has_peer_access
         counts = self.device_counts.items()
         devices = [(node, f"cuda:{n}") for node, count in counts for n in range(count)]
         self._uuids = dict(zip(devices, itertools.cycle(self.machine.uuids)))
