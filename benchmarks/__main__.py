@@ -6,7 +6,7 @@ import multiprocessing
 import sys
 from pathlib import Path
 
-from benchmarks.report import show
+from benchmarks.support.report import show
 
 
 def available() -> list[str]:

@@ -25,9 +25,9 @@ from benchmarks.peers.cases import PagesCase, WeightsCase
 from benchmarks.peers.ours import ours
 from benchmarks.peers.ranks import CannotRunError, Host, Scenario, best_times, start_ranks
 from benchmarks.peers.ray_store import ray_store
-from benchmarks.report import Result, best_seconds, show
 from benchmarks.support import shaped_links
 from benchmarks.support.compare_chart import LIMIT, OURS, Entry, Panel, draw
+from benchmarks.support.report import Result, best_seconds, show
 from benchmarks.support.weights import load_weights
 from rigs import netns
 from tensorway.core.cluster.topology import Topology

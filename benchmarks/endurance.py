@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 import tensorway as tw
-from benchmarks.report import Result, show
+from benchmarks.support.report import Result, show
 from rigs.chaos.checked_rank import weights
 from rigs.many_clients import (
     CLIENTS,

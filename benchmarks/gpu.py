@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorway as tw
-from benchmarks.report import Result, best_seconds, show
+from benchmarks.support.report import Result, best_seconds, show
 from rigs.gpu.remote import Remote
 from tensorway.backends.gpu.nccl.communicator import Communicator, make_unique_id
 from tensorway.core.cluster.topology import Device, Node

@@ -8,7 +8,7 @@ import threading
 import time
 from dataclasses import replace
 
-from benchmarks.report import Result, show
+from benchmarks.support.report import Result, show
 from rigs import doubles
 from rigs.conformance.harness import Cluster
 from rigs.conformance.tensors import split

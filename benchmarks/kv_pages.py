@@ -14,9 +14,9 @@ import grpc
 import numpy as np
 
 import tensorway as tw
-from benchmarks.report import Result, best_seconds, show
 from benchmarks.support.kv_shape import DIMS, HEAD_DIM, HEADS, LAYERS, PAGE_BYTES, TOKENS
-from benchmarks.timing import timed
+from benchmarks.support.report import Result, best_seconds, show
+from benchmarks.support.timing import timed
 
 CLUSTER = """
 nodes:

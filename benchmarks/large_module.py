@@ -15,9 +15,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import tensorway as tw
-from benchmarks.report import Result
 from benchmarks.support.against_release import compare_with_release
-from benchmarks.timing import Timer, timed
+from benchmarks.support.report import Result
+from benchmarks.support.timing import Timer, timed
 
 BLOCKS, LAYERS = 150, 100  # each layer has a weight and a bias
 WAIT = 120

@@ -7,7 +7,7 @@ tensors, and again from many small ones.
 from dataclasses import replace
 from typing import NamedTuple
 
-from benchmarks.report import Result, show
+from benchmarks.support.report import Result, show
 from rigs.conformance.harness import Cluster
 from rigs.conformance.tensors import held
 from rigs.gpu.machines import on_doubles

@@ -9,8 +9,8 @@ import time
 import tracemalloc
 from dataclasses import replace
 
-from benchmarks.report import Result, show
 from benchmarks.support.fresh_process import in_fresh_process, peak_mib
+from benchmarks.support.report import Result, show
 from rigs.planner import model_layouts as models
 from rigs.planner.hard_topologies import hard_case
 from rigs.planner.large_cases import Case, llama_case

@@ -7,8 +7,8 @@ is measured in CPU seconds, each case in a fresh process.
 import time
 from itertools import product
 
-from benchmarks.report import Result, show
 from benchmarks.support.fresh_process import in_fresh_process, peak_mib
+from benchmarks.support.report import Result, show
 from rigs.planner import model_layouts as models
 from rigs.planner.large_cases import GPUS, Case, rows_to_columns_case
 from tensorway.core.cluster.topology import DEFAULT_MAX_COMMUNICATORS

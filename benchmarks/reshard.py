@@ -13,8 +13,8 @@ import psutil
 
 import tensorway as tw
 from benchmarks.peers import gloo, limits
-from benchmarks.report import Result, show
 from benchmarks.support.against_release import compare_with_release
+from benchmarks.support.report import Result, show
 from benchmarks.support.resharding import (
     Weights,
     local_cluster,
@@ -23,8 +23,8 @@ from benchmarks.support.resharding import (
     resharding,
     save_weights,
 )
+from benchmarks.support.timing import Timer, best_of, timed
 from benchmarks.support.weights import load_weights
-from benchmarks.timing import Timer, best_of, timed
 
 MIB = 1 << 20
 RELAY_REGISTERS = 4 * 8 * MIB

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.report import Result, show
+from benchmarks.support.report import Result, show
 from benchmarks.support.shaped_links import (
     COLUMNS,
     MBIT,

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorway as tw
-from benchmarks.report import Result, show
+from benchmarks.support.report import Result, show
 from tensorway.client.control import CoordinatorSession
 from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address

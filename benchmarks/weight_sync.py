@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.report import Result, show
+from benchmarks.support.report import Result, show
 
 _MB = 1e6
 

@@ -10,7 +10,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.report import Result, show
+from benchmarks.support.report import Result, show
 from rigs import netns
 from rigs.chaos.cluster import chaos_cluster
 from rigs.chaos.rounds import RoundRunner, Totals

@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.report import Result
-from benchmarks.timing import Timer
+from benchmarks.support.report import Result
+from benchmarks.support.timing import Timer
 from rigs import released
 
 # Today's code may take this many times as long. The margin is for noise only.

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 import tensorway as tw
-from benchmarks.timing import Timer
+from benchmarks.support.timing import Timer
 
 CLUSTER = """
 registers: {count: 4, size: 8MiB}

@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from benchmarks.report import Result
+from benchmarks.support.report import Result
 from benchmarks.waiting.metered import WAITING, Job, MeteredCluster, await_waiting, metered_cluster
 
 RANKS = 512

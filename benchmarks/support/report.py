@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from benchmarks.timing import best_of, timed
+from benchmarks.support.timing import best_of, timed
 
 
 @dataclass(frozen=True)
