@@ -79,6 +79,10 @@ class RunChannels(Protocol):
     def sent(self) -> dict[tuple[str, str], int]:
         """The payload bytes sent to other nodes, by the peer's node and the network."""
 
+    @property
+    def send_seconds(self) -> dict[tuple[str, str], float]:
+        """How long the network took over the bytes in `sent`, where known, after `close`."""
+
 
 class DataTransport(Protocol):
     """A worker's way to reach other workers. The backend that is handed one also closes it."""

@@ -92,6 +92,7 @@ class CoordinatorState:
                 self._waits.wake((Event.PLAN,))
             case Tick(now):
                 self._waits.wake_due(now)
+                self._nodes.link_speeds.forget_old(now)
                 for attempt in self._scheduler.attempts.values():
                     attempt.tick(now)
             case Drain(done):
@@ -187,5 +188,6 @@ class CoordinatorState:
                 self._waits.wake((Event.NODE, node))
             case "draining":
                 record.draining = True
+                self._nodes.link_speeds.forget_node(node)
                 self._planning.planner.remove_participant(node)
                 self._waits.wake((Event.NODE, node))

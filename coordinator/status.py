@@ -23,6 +23,10 @@ def describe_cluster(nodes: Nodes, sets: Sets, transfers: Transfers, planning: P
     return {
         "coordinator": {"release": RELEASE},
         "nodes": sorted(described, key=lambda node: node["name"]),
+        "slow_links": [
+            {"link": str(link), **link._asdict(), "speed": slow.speed, "declared": slow.declared}
+            for link, slow in sorted(nodes.link_speeds.slow.items())
+        ],
         "sets": [_set(record) for _, record in sorted(sets.attached.items())],
         "transfers": [_transfer(each) for each in (*transfers.history, *transfers.live)],
         "plan_cache": {"hits": planning.hits, "misses": planning.misses},

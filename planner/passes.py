@@ -66,7 +66,8 @@ def prepare(topology: Topology, problem: CopyProblem) -> tuple[Network, Matching
     """Build the `Network` and run the match pass. A plan and a lower bound both start here."""
     used = dict.fromkeys(d for each in problem.sources + problem.destinations for d in each.devices)
     gpus = [device for device in used if topology.device(device).is_gpu]
-    return Network(topology, problem.hints, problem.broken_links, bool(gpus)), match(problem)
+    network = Network(topology, problem.hints, problem.broken_links, bool(gpus), problem.slow_links)
+    return network, match(problem)
 
 
 def plan_matched(network: Network, matching: Matching, problem: CopyProblem) -> Plan:

@@ -175,13 +175,15 @@ class Names(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Traffic(_message.Message):
-    __slots__ = ("sender", "receiver", "network", "bytes")
+    __slots__ = ("sender", "receiver", "network", "bytes", "seconds")
     SENDER_FIELD_NUMBER: _ClassVar[int]
     RECEIVER_FIELD_NUMBER: _ClassVar[int]
     NETWORK_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
     sender: str
     receiver: str
     network: str
     bytes: int
-    def __init__(self, sender: _Optional[str] = ..., receiver: _Optional[str] = ..., network: _Optional[str] = ..., bytes: _Optional[int] = ...) -> None: ...
+    seconds: float
+    def __init__(self, sender: _Optional[str] = ..., receiver: _Optional[str] = ..., network: _Optional[str] = ..., bytes: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...

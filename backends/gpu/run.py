@@ -110,7 +110,7 @@ class GpuRun:
             ring.end_wait()
         self._assembly.release()
         self._tcp.close(state.error is None)
-        return RunResult(state.error, dict(+sent), self._written())
+        return RunResult(state.error, dict(+sent), self._written(), self._tcp.send_seconds)
 
     def _written(self) -> int:
         return sum(step.written for step in self._assembly.steps)

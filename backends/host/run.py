@@ -123,7 +123,8 @@ class HostRun:
             if self._unfinished:
                 return
         self._channels.close(self._error is None)
-        self._done(RunResult(self._error, self._channels.sent, self._total_written()))
+        sent, seconds = self._channels.sent, self._channels.send_seconds
+        self._done(RunResult(self._error, sent, self._total_written(), seconds))
 
     def _copy_all(self, prepared: PreparedPlan, streams: list[HostStream]) -> None:
         total, copiers = prepared.copied_bytes * self._run.pages, self._context.copiers

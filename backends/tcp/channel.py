@@ -21,6 +21,7 @@ from tensorway.backends.tcp.dialer import Dialer
 from tensorway.backends.tcp.frames import PlainFrames
 from tensorway.backends.tcp.incoming import IncomingConnections
 from tensorway.backends.tcp.listener import DataListener
+from tensorway.backends.tcp.meter import SendMeter
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import CancelledError, LinkError
 from tensorway.core.plans.program import Channel, Chunk
@@ -57,6 +58,8 @@ class TcpChannelEnd:
         self._connection: socket.socket | None = None
         self._frames = PlainFrames(run.attempt, channel.outgoing)
         self._aborted = False
+        self._meter: SendMeter | None = None
+        self.speed: float | None = None  # how fast the network took its bytes, once it is closed
         self.is_busy = False
         self.completed = 0  # the payload bytes of the calls that have returned
         self.moved = 0  # the same, plus what the call in progress has moved
@@ -87,6 +90,7 @@ class TcpChannelEnd:
         connection, self._connection = self._connection, None
         if connection is None:
             return
+        self.speed = self._meter.speed() if self._meter else None
         if self._aborted or not reusable:
             sockets.reset(connection)
         elif self.channel.outgoing:
@@ -181,6 +185,7 @@ class TcpChannelEnd:
         endpoint = self._run.endpoints[peer, self.channel.peer_network]
         connection = self._context.dialer.open(endpoint, peer, wire.CHANNEL, self.key, self._check)
         sockets.tune_sender(connection)
+        self._meter = SendMeter(connection)
         return connection
 
     def _accept(self) -> socket.socket:

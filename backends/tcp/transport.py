@@ -78,6 +78,15 @@ class TcpRunChannels:
                 sent[channel.peer.node, channel.network] += end.completed
         return dict(sent)
 
+    @property
+    def send_seconds(self) -> dict[tuple[str, str], float]:
+        seconds: dict[tuple[str, str], float] = {}
+        for end in self._all_ends():
+            if end.speed:
+                hop = end.channel.peer.node, end.channel.network
+                seconds[hop] = max(seconds.get(hop, 0), end.completed / end.speed)
+        return seconds
+
     def _all_ends(self) -> list[TcpChannelEnd]:
         with self._lock:
             return list(self._ends.values())

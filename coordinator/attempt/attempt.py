@@ -13,6 +13,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from tensorway.coordinator.attempt.commit import Commits
+from tensorway.coordinator.attempt.link_use import LinkUse
 from tensorway.coordinator.attempt.spec import AttemptSpec
 from tensorway.coordinator.attempt.verification import Verification
 from tensorway.coordinator.faults import Fault, blame, cut_off, stuck_links
@@ -60,6 +61,7 @@ class Attempt:
         self.phase = Phase.PREPARING
         self.committing = False  # all bytes have arrived, and it can no longer be aborted
         self.traffic: Counter[tuple[str, str, str]] = Counter()
+        self.link_use = LinkUse()
         self.refusal: Refusal | None = None
         self.failed: dict[str, TensorwayError] = {}  # by destination, when the rest commit
         self.verify_seconds = 0.0
@@ -96,6 +98,7 @@ class Attempt:
         commands = spec.prepares(self.id, self._cluster_nodes, self._slots)
         at_once = next(iter(commands.values())).prepare.start
         self._enter(Phase.RUNNING if at_once else Phase.PREPARING, self._nodes)
+        self.link_use.begin(self._nodes)
         sets = [*spec.sources, *spec.destinations]
         for name in spec.plan.nodes:
             self._nodes[name].take(self._slots.get(name, {}))
@@ -143,6 +146,7 @@ class Attempt:
         self._progress[node] = RunProgress(written=message.written)
         for hop in message.traffic:
             self.traffic[node, hop.receiver, hop.network] += hop.bytes
+            self.link_use.add(node, hop)
         if message.HasField("error"):
             error = decode_error(message.error)
             if not (isinstance(error, CancelledError) and self.phase is Phase.ABORTING):

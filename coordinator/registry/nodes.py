@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorway.coordinator.peer import Peer
+from tensorway.coordinator.registry.link_speeds import LinkSpeeds
 from tensorway.coordinator.registry.sent_plans import SentPlans
 from tensorway.coordinator.registry.sets import SetRecord
 from tensorway.core.bounded_dict import BoundedDict
@@ -42,6 +43,9 @@ class NodeRecord:
     draining: bool = False
     # Until then the node may be cut off altogether, since one of its links has just broken.
     suspect_until: float = 0.0
+    # How many attempts have begun and ended here, which tells whether one had the links to itself.
+    attempts_begun: int = 0
+    attempts_ended: int = 0
     plans: SentPlans = field(default_factory=SentPlans)
     _taken: dict[str, set[Slot]] = field(default_factory=dict)
 
@@ -84,6 +88,7 @@ class Nodes:
     def __init__(self) -> None:
         self.ready: dict[str, NodeRecord] = {}
         self.lost: BoundedDict[str, tuple[Node, Release]] = BoundedDict(_LOST_NODES)
+        self.link_speeds = LinkSpeeds()
 
     def check_staying(self, sets: Iterable[SetRecord]) -> None:
         """Raises if a set is on a node that is shutting down, which the planner no longer knows."""
@@ -111,6 +116,7 @@ class Nodes:
     def remove(self, record: NodeRecord) -> None:
         del self.ready[record.node.name]
         self.lost.put(record.node.name, (record.node, record.release))
+        self.link_speeds.forget_node(record.node.name)
         forget_node(record.node.name, [device.name for device in record.node.devices])
 
     def of(self, peer: Peer) -> NodeRecord | None:

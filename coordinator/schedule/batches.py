@@ -1,11 +1,13 @@
 """Groups the deliveries that can start into broadcasts, and states each one's planning problem."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 from tensorway.coordinator.registry.sets import SetRecord
 from tensorway.coordinator.resolve.readiness import Ready
 from tensorway.coordinator.resolve.selection import Names
+from tensorway.core.cluster.links import Link
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.protos.convert.values import decode_hints
 
@@ -32,7 +34,20 @@ def batch_key(ready: Ready) -> Hashable:
     )
 
 
-def problem_of(batch: list[Ready], sources: list[SetRecord], names: Names) -> CopyProblem:
+def speed_class(destination: SetRecord, slow_links: Mapping[Link, float]) -> int | None:
+    """Gives None unless a link into the destination is slow, and then a measure of its speed.
+
+    No destination commits before its whole broadcast has finished. So slow destinations share a
+    broadcast only with those that are about as slow.
+    """
+    nodes = {device.node for device in destination.layout.devices} if slow_links else ()
+    speeds = [s for link, s in slow_links.items() if link.direction == "in" and link.owner in nodes]
+    return round(math.log(min(speeds), 4)) if speeds else None
+
+
+def problem_of(
+    batch: list[Ready], sources: list[SetRecord], names: Names, slow_links: Mapping[Link, float]
+) -> CopyProblem:
     first = batch[0]
     problem = CopyProblem(
         tuple(source.layout for source in sources),
@@ -40,6 +55,7 @@ def problem_of(batch: list[Ready], sources: list[SetRecord], names: Names) -> Co
         names,
         decode_hints(first.delivery.transfer.request.hints),
         first.delivery.broken_links,
+        slow_links=slow_links,
     )
     if (selected := first.selected) is None:
         return problem

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tensorway.coordinator.attempt.attempt import Attempt, Phase
 from tensorway.coordinator.faults import Fault
+from tensorway.coordinator.planning.planning import Planning
 from tensorway.coordinator.registry.nodes import Nodes
 from tensorway.coordinator.registry.sets import Sets
 from tensorway.coordinator.registry.transfers import Delivery, State
@@ -24,12 +25,14 @@ class Outcomes:
         self,
         nodes: Nodes,
         sets: Sets,
+        planning: Planning,
         deliveries: Deliveries,
         waits: Waits[Delivery],
         deadlines: Deadlines,
     ) -> None:
         self.attempts: dict[int, Attempt] = {}
         self._nodes, self._sets, self._deliveries = nodes, sets, deliveries
+        self._planning = planning
         self._waits, self._deadlines, self._usage = waits, deadlines, deliveries.usage
         # The attempts that are still moving bytes, each with `Waits.clock` at its start.
         self._moving: dict[Attempt, int] = {}
@@ -53,6 +56,7 @@ class Outcomes:
                 del self.attempts[attempt.id]
             if (started_at := self._moving.pop(attempt, None)) is not None:
                 attempt.free_resources()
+                attempt.link_use.end(self._nodes.link_speeds, self._planning.planner.topology)
                 self._usage.stop_reading(attempt.spec)
                 if attempt.phase is Phase.ABORTED:
                     self._settle_aborted(attempt, started_at)

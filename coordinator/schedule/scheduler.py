@@ -24,10 +24,11 @@ from tensorway.coordinator.resolve.readiness import (
 )
 from tensorway.coordinator.resolve.sources import choose_sources
 from tensorway.coordinator.resolve.ties import for_pages, resolve_shared
-from tensorway.coordinator.schedule.batches import batch_key, problem_of
+from tensorway.coordinator.schedule.batches import batch_key, problem_of, speed_class
 from tensorway.coordinator.schedule.deliveries import LOCKS, REGISTERS, VERSION, Deliveries
 from tensorway.coordinator.schedule.outcomes import Outcomes
 from tensorway.coordinator.waits import Blocked, Event, Waits
+from tensorway.core.cluster.links import Link
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
 from tensorway.telemetry.counters import WaitCounter
@@ -46,7 +47,7 @@ class Scheduler:
     ) -> None:
         self.deliveries = Deliveries(sets, waits)
         self._readiness = Readiness(sets, self.deliveries.pulls, deadlines.stall)
-        self._outcomes = Outcomes(nodes, sets, self.deliveries, waits, deadlines)
+        self._outcomes = Outcomes(nodes, sets, planning, self.deliveries, waits, deadlines)
         self.attempts = self._outcomes.attempts
         self._usage = self.deliveries.usage
         self._nodes, self._sets, self._planning = nodes, sets, planning
@@ -87,7 +88,8 @@ class Scheduler:
         for delivery in sorted(woken, key=lambda each: each.transfer.started):
             try:
                 if (ready := self._admit(delivery)) is not None:
-                    batches[batch_key(ready)].append(ready)
+                    speed = speed_class(ready.destination, self._slow_links([ready]))
+                    batches[batch_key(ready), speed].append(ready)
             except Exception as error:
                 self._fail(delivery, error)
         for batch in batches.values():
@@ -151,7 +153,11 @@ class Scheduler:
             self._park(deliveries, first.holders[:1], State.PARKED, blocked, LOCKS)
             return None
         busy = self._usage.is_read(first.holders[0])
+        slow_links = self._slow_links(batch)
         sources = choose_sources(batch, named, self._usage.claims, busy, self._nodes)
+        if sources[0].snapshots[0] and speed_class(first.destination, slow_links) is not None:
+            # A replica that served this slow copy could not pull until it ended.
+            sources = sources[:1]
         shared = resolve_shared(tuple(s.structure for s in sources), structure, first.names)
         if shared.compared and len(sources) > 1:
             # Checksums are compared with a single set's.
@@ -162,7 +168,7 @@ class Scheduler:
         destinations = [ready.destination for ready in batch]
         self._nodes.check_staying([*sources, *destinations])
         with blaming_replicas(named, sources, first.version):
-            plan = self._planning.plan(problem_of(batch, sources, shared.copied))
+            plan = self._planning.plan(problem_of(batch, sources, shared.copied, slow_links))
         if plan is None:
             blocked = Blocked("its first plan is being made", ((Event.PLAN,),))
             self._park(deliveries, sources, State.PLANNING, blocked, None)
@@ -177,6 +183,16 @@ class Scheduler:
             plan,
             shared,
         )
+
+    def _slow_links(self, batch: list[Ready]) -> dict[Link, float]:
+        if not self._nodes.link_speeds.slow:
+            return {}
+        sets = [batch[0].holders[0], *(ready.destination for ready in batch)]
+        devices = {device for record in sets for device in record.layout.devices}
+        if len({device.node for device in devices}) == 1:
+            return {}
+        has_gpus = any(device.is_gpu for device in devices)
+        return self._nodes.link_speeds.for_planning(self._planning.planner.topology, has_gpus)
 
     def _queue(self, need: SlotNeed, spec: AttemptSpec) -> Blocked:
         nodes = tuple((Event.NODE, name) for name in spec.nodes)

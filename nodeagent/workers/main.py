@@ -126,7 +126,8 @@ class WorkerService:
         error = encode_error(outcome.error) if outcome.error else None
         finished = runs_pb2.Finished(attempt=attempt, error=error, written=outcome.written)
         for (receiver, network), count in outcome.sent.items():
-            finished.traffic.add(receiver=receiver, network=network, bytes=count)
+            seconds = outcome.send_seconds.get((receiver, network))
+            finished.traffic.add(receiver=receiver, network=network, bytes=count, seconds=seconds)
         self._send(FromWorker(finished=finished))
 
     def _pong(self) -> None:

@@ -98,7 +98,8 @@ def problem_key(problem: CopyProblem) -> bytes:
     names = b"" if problem.names is None else "\0".join(["only", *sorted(problem.names)]).encode()
     rest = (len(problem.sources), problem.hints, sorted(problem.broken_links), problem.paged)
     layouts = (layout.digest for layout in problem.sources + problem.destinations)
-    return digest_of(repr(rest).encode(), names, problem.variant, *layouts)
+    slow = sorted(problem.slow_links.items())
+    return digest_of(repr((*rest, *slow)).encode(), names, problem.variant, *layouts)
 
 
 def _encode_share(name: str, share: NodeShare) -> pb.NodeShare:

@@ -9,11 +9,12 @@ segments, so its graph grows with the number of nodes and not with its square. A
 network, except that a node with a broken link gets a segment to itself.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from tensorway.core.cluster.links import Link
 from tensorway.core.cluster.registers import SLOT_ALIGNMENT
 from tensorway.core.cluster.topology import DEFAULT_BANDWIDTH, Topology, TransportKind
 from tensorway.core.errors import InputError, listed
@@ -45,6 +46,7 @@ class Network:
         hints: Hints,
         broken_links: frozenset[tuple[str, str]] = frozenset(),
         has_gpu_ranks: bool = True,
+        slow_links: Mapping[Link, float] | None = None,
     ) -> None:
         _check_hints(topology, hints)
         # Nodes are sorted so that a plan does not depend on the order in which agents joined.
@@ -64,6 +66,8 @@ class Network:
         self.ports: list[list[int]] = [[] for _ in self.nodes]
         self._add_ports(hints.only_networks)
         self.uplinks = self._add_uplinks(topology)
+        if slow_links:
+            self.resources = [_lowered(resource, slow_links) for resource in self.resources]
         self.bandwidth = np.array([resource.bandwidth for resource in self.resources])
         self.segment_of: list[int] = []
         self.members: list[list[int]] = []
@@ -163,7 +167,7 @@ class Network:
         if port not in self.gpu_nics:
             return whole
         nic = self.gpu_nics[port][device] if is_nccl else _TCP_NIC
-        return whole._replace(bandwidth=self.nic_bandwidth[port], nic=nic)
+        return whole._replace(bandwidth=min(self.nic_bandwidth[port], whole.bandwidth), nic=nic)
 
     def joins_by_nccl(self, hop: Hop) -> bool:
         """Return whether GPUs use NCCL on this hop. Both ends must have the very same version."""
@@ -178,6 +182,11 @@ class Network:
 
     def names(self, nodes: Iterable[int]) -> str:
         return listed(self.nodes[node].name for node in nodes)
+
+
+def _lowered(resource: Resource, slow_links: Mapping[Link, float]) -> Resource:
+    learned = slow_links.get(Link(resource.owner, resource.name, resource.direction), np.inf)
+    return resource._replace(bandwidth=min(resource.bandwidth, learned))
 
 
 def _check_hints(topology: Topology, hints: Hints) -> None:

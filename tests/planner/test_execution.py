@@ -1,5 +1,7 @@
 """Real agents on shaped links divide their traffic as planned. Nothing here is timed."""
 
+import json
+import sys
 import time
 from contextlib import ExitStack
 
@@ -85,3 +87,49 @@ def test_a_slow_receiver_does_not_hold_up_a_fast_one(start_copy):
     assert np.count_nonzero(slow) < len(slow) / 4
     transfer.cancel()
     wait_until(transfer.done)
+
+
+def test_a_replica_found_slow_gets_its_own_copy_until_its_link_recovers(cluster, unique):
+    def status(*flags):
+        return cluster.run([sys.executable, "-m", "tensorway", "status", *flags])
+
+    def described(part):
+        return json.loads(status("--json"))[part]
+
+    with ExitStack() as stack:
+        clients = {
+            n: stack.enter_context(tw.connect(cluster.socket(n))) for n in ("a", "fast", "b")
+        }
+        arrays = {name: client.empty((4 * MIB,), "uint8") for name, client in clients.items()}
+        sets = {
+            name: client.attach(unique(name), {"w": arrays[name]}, snapshots=3 * (name == "a"))
+            for name, client in clients.items()
+        }
+        stack.callback(cluster.namespaces.shape, "fast", "east", 125e6)
+
+        def step(version, *names):
+            with sets["a"].write(version=version):
+                arrays["a"][:] = version
+            client = clients["a"]
+            return client.copy(
+                client.tensors(unique("a")), [client.tensors(unique(n)) for n in names]
+            )
+
+        cluster.namespaces.shape("fast", "east", 3e6)
+        step(1, "fast").wait(60)
+        (link,) = described("slow_links")
+        assert (link["link"], link["declared"]) == ("into fast on east", 125e6)
+        assert 1.5e6 < link["speed"] < 6e6
+        assert "Slow link: into fast on east carries" in status()
+
+        # Now it would need minutes. In one broadcast with it, `b` would commit no sooner.
+        cluster.namespaces.shape("fast", "east", 2e4)
+        transfer = step(2, "fast", "b")
+        wait_until(lambda: any(s["name"] == unique("b") and s["valid"] for s in described("sets")))
+        assert not transfer.done()
+
+        cluster.namespaces.shape("fast", "east", 125e6)
+        transfer.wait(60)
+        step(3, "fast").wait(60)
+        assert described("slow_links") == []
+        assert (arrays["b"] == 2).all() and (arrays["fast"] == 3).all()

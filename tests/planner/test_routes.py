@@ -11,6 +11,7 @@ from pytest import approx
 from rigs.planner.builders import GB, broadcast, crossings, node, sharded, topology
 from rigs.planner.checks import solved
 from rigs.planner.hard_topologies import hard_case
+from tensorway.core.cluster.links import Link
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.cluster.topology import Fabric, TransportKind
 from tensorway.core.plans.problem import CopyProblem
@@ -48,6 +49,13 @@ def test_a_chain_of_relays_runs_at_its_slowest_link():
 def test_two_gateways_add_up():
     crossed = crossings(solved(TWO_GATEWAYS, broadcast(["a"], ["b"]), 64 / 4).plan)
     assert (crossed["wide", "b"], crossed["narrow", "b"]) == approx((48 * GB, 16 * GB))
+
+
+def test_a_learned_speed_lowers_a_declared_one_and_never_raises_it():
+    learned = {Link("wide", "east", "in"): 1 * GB, Link("narrow", "east", "in"): 9 * GB}
+    problem = replace(broadcast(["a"], ["b"]), slow_links=learned)
+    crossed = crossings(plan_copy(TWO_GATEWAYS, problem))
+    assert (crossed["wide", "b"], crossed["narrow", "b"]) == approx((32 * GB, 32 * GB))
 
 
 def test_two_nics_add_up():

@@ -50,6 +50,7 @@ def render(status: Status, before: Status | None, live: bool = False) -> Rendera
         ("Transfer", "State", "From", "To", "Version", "Progress", "Speed", "Time"),
         [_transfer_row(transfer, earlier.get(transfer["id"])) for transfer in transfers],
     )
+    nodes = Group(nodes, *map(_slow_link, status.get("slow_links", ())))
     sections = [nodes, sets, Group(progress, *_explanations(transfers))][:: -1 if live else 1]
     cache = "Plan cache: {hits:,} hits, {misses:,} misses".format_map(status["plan_cache"])
     # A coordinator of the first release reports no releases: neither its own nor its agents'.
@@ -80,6 +81,11 @@ def _node_row(node: Status) -> list[object]:
     names = _names([device["name"] for device in devices])
     networks = _names(list(node["networks"]))
     return [node["name"], node["state"], names, registers, networks, node.get("release")]
+
+
+def _slow_link(link: Status) -> Text:
+    speeds = f"{format_speed(link['speed'])} of {format_speed(link['declared'])}"
+    return Text(printable(f"Slow link: {link['link']} carries {speeds}"), "yellow")
 
 
 def _registers(sizes: list[int]) -> str:

@@ -4,8 +4,10 @@ Apart from the topology, a problem holds everything that a plan depends on. It h
 versions or page lists, which is why one plan can serve many transfers.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from tensorway.core.cluster.links import Link
 from tensorway.core.tensors.layout import SetLayout
 
 
@@ -53,3 +55,5 @@ class CopyProblem:
     paged: bool = False
     # Anything else that changes what the programs mean. It becomes part of the plan's id.
     variant: bytes = b""
+    # Links that copies have shown to be slower than the topology says, with their speeds.
+    slow_links: Mapping[Link, float] = field(default_factory=dict)

@@ -78,3 +78,5 @@ class RunResult:
     error: Exception | None  # a LinkError names the peer's node
     sent: Mapping[tuple[str, str], int]  # (peer's node, network) -> payload bytes, between nodes
     written: int
+    # For some of `sent`, how long the network took. The coordinator learns links' speeds from it.
+    send_seconds: Mapping[tuple[str, str], float] = field(default_factory=dict)
