@@ -290,7 +290,8 @@ def pass_bad_handles(client, agent):
     with pytest.raises(tw.TensorwayError, match="does not follow"):
         pass_batch(2)
     os.close(fd)
-    assert open_handles(agent) == 1
+    # The agent answers first, and then closes what it refused.
+    eventually(lambda: open_handles(agent) == 1)
     client.close()
     eventually(lambda: open_handles(agent) == 0)
 
