@@ -156,7 +156,7 @@ class Upstream(_message.Message):
     def __init__(self, reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., link: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("id", "heartbeat", "request", "reply", "attach", "state", "detach", "prepared", "finished", "checksums", "committed", "unlocked", "ports", "draining", "unlocked_set")
+    __slots__ = ("id", "heartbeat", "request", "reply", "attach", "state", "detach", "prepared", "finished", "checksums", "committed", "unlocked", "ports", "draining", "measured", "unlocked_set")
     ID_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -171,6 +171,7 @@ class Report(_message.Message):
     UNLOCKED_FIELD_NUMBER: _ClassVar[int]
     PORTS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    MEASURED_FIELD_NUMBER: _ClassVar[int]
     UNLOCKED_SET_FIELD_NUMBER: _ClassVar[int]
     id: int
     heartbeat: Heartbeat
@@ -186,8 +187,9 @@ class Report(_message.Message):
     unlocked: bool
     ports: Ports
     draining: bool
+    measured: Scales
     unlocked_set: str
-    def __init__(self, id: _Optional[int] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., request: _Optional[_Union[_requests_pb2.Request, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., attach: _Optional[_Union[Rank, _Mapping]] = ..., state: _Optional[_Union[RankState, _Mapping]] = ..., detach: _Optional[_Union[Detach, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., finished: _Optional[_Union[_runs_pb2.Finished, _Mapping]] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., unlocked: bool = ..., ports: _Optional[_Union[Ports, _Mapping]] = ..., draining: bool = ..., unlocked_set: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., request: _Optional[_Union[_requests_pb2.Request, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., attach: _Optional[_Union[Rank, _Mapping]] = ..., state: _Optional[_Union[RankState, _Mapping]] = ..., detach: _Optional[_Union[Detach, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., finished: _Optional[_Union[_runs_pb2.Finished, _Mapping]] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., unlocked: bool = ..., ports: _Optional[_Union[Ports, _Mapping]] = ..., draining: bool = ..., measured: _Optional[_Union[Scales, _Mapping]] = ..., unlocked_set: _Optional[str] = ...) -> None: ...
 
 class Downstream(_message.Message):
     __slots__ = ("commands",)
@@ -196,7 +198,7 @@ class Downstream(_message.Message):
     def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("heartbeat", "reply", "call", "prepare", "start", "abort", "verify", "commit", "release", "evict")
+    __slots__ = ("heartbeat", "reply", "call", "prepare", "start", "abort", "verify", "commit", "release", "evict", "measure", "start_with")
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
@@ -207,6 +209,8 @@ class Command(_message.Message):
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     EVICT_FIELD_NUMBER: _ClassVar[int]
+    MEASURE_FIELD_NUMBER: _ClassVar[int]
+    START_WITH_FIELD_NUMBER: _ClassVar[int]
     heartbeat: Heartbeat
     reply: _requests_pb2.Reply
     call: Call
@@ -217,7 +221,9 @@ class Command(_message.Message):
     commit: Commit
     release: Release
     evict: Evict
-    def __init__(self, heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., start: _Optional[int] = ..., abort: _Optional[int] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ...) -> None: ...
+    measure: Measure
+    start_with: Scales
+    def __init__(self, heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., start: _Optional[int] = ..., abort: _Optional[int] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ..., measure: _Optional[_Union[Measure, _Mapping]] = ..., start_with: _Optional[_Union[Scales, _Mapping]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("sent_at", "runs", "deadline")
@@ -292,6 +298,31 @@ class Prepared(_message.Message):
     refusal: str
     refusing_set: str
     def __init__(self, attempt: _Optional[int] = ..., refusal: _Optional[str] = ..., refusing_set: _Optional[str] = ...) -> None: ...
+
+class Measure(_message.Message):
+    __slots__ = ("attempt", "recipe", "attachments")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    recipe: bytes
+    attachments: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, attempt: _Optional[int] = ..., recipe: _Optional[bytes] = ..., attachments: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Scales(_message.Message):
+    __slots__ = ("attempt", "scales")
+    class ScalesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    SCALES_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    scales: _containers.ScalarMap[int, bytes]
+    def __init__(self, attempt: _Optional[int] = ..., scales: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class Verify(_message.Message):
     __slots__ = ("attempt", "regions")

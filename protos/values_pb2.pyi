@@ -123,18 +123,22 @@ class Topology(_message.Message):
     def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., uplinks: _Optional[_Iterable[_Union[Uplink, _Mapping]]] = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("dtype", "shape", "dims", "box_count", "boxes")
+    __slots__ = ("dtype", "shape", "dims", "box_count", "boxes", "format", "is_scales")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DIMS_FIELD_NUMBER: _ClassVar[int]
     BOX_COUNT_FIELD_NUMBER: _ClassVar[int]
     BOXES_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    IS_SCALES_FIELD_NUMBER: _ClassVar[int]
     dtype: int
     shape: _containers.RepeatedScalarFieldContainer[int]
     dims: _containers.RepeatedScalarFieldContainer[str]
     box_count: int
     boxes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, dtype: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., dims: _Optional[_Iterable[str]] = ..., box_count: _Optional[int] = ..., boxes: _Optional[_Iterable[int]] = ...) -> None: ...
+    format: int
+    is_scales: bool
+    def __init__(self, dtype: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., dims: _Optional[_Iterable[str]] = ..., box_count: _Optional[int] = ..., boxes: _Optional[_Iterable[int]] = ..., format: _Optional[int] = ..., is_scales: bool = ...) -> None: ...
 
 class RankLayout(_message.Message):
     __slots__ = ("catalog", "holdings")

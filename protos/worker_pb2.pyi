@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ToWorker(_message.Message):
-    __slots__ = ("id", "lease_until", "setup", "map", "unmap", "load", "unload", "start", "abort", "checksum", "ping", "record", "descriptors")
+    __slots__ = ("id", "lease_until", "setup", "map", "unmap", "load", "unload", "start", "abort", "checksum", "ping", "record", "descriptors", "measure", "scales")
     class Setup(_message.Message):
         __slots__ = ("node", "devices", "listen_hosts", "link_timeout", "token")
         NODE_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,22 @@ class ToWorker(_message.Message):
         memory: int
         regions: _runs_pb2.Regions
         def __init__(self, memory: _Optional[int] = ..., regions: _Optional[_Union[_runs_pb2.Regions, _Mapping]] = ...) -> None: ...
+    class Measure(_message.Message):
+        __slots__ = ("view", "memory", "recipe")
+        VIEW_FIELD_NUMBER: _ClassVar[int]
+        MEMORY_FIELD_NUMBER: _ClassVar[int]
+        RECIPE_FIELD_NUMBER: _ClassVar[int]
+        view: int
+        memory: int
+        recipe: bytes
+        def __init__(self, view: _Optional[int] = ..., memory: _Optional[int] = ..., recipe: _Optional[bytes] = ...) -> None: ...
+    class Scales(_message.Message):
+        __slots__ = ("view", "scales")
+        VIEW_FIELD_NUMBER: _ClassVar[int]
+        SCALES_FIELD_NUMBER: _ClassVar[int]
+        view: int
+        scales: bytes
+        def __init__(self, view: _Optional[int] = ..., scales: _Optional[bytes] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     LEASE_UNTIL_FIELD_NUMBER: _ClassVar[int]
     SETUP_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +91,8 @@ class ToWorker(_message.Message):
     PING_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTORS_FIELD_NUMBER: _ClassVar[int]
+    MEASURE_FIELD_NUMBER: _ClassVar[int]
+    SCALES_FIELD_NUMBER: _ClassVar[int]
     id: int
     lease_until: float
     setup: ToWorker.Setup
@@ -88,21 +106,25 @@ class ToWorker(_message.Message):
     ping: bool
     record: bool
     descriptors: int
-    def __init__(self, id: _Optional[int] = ..., lease_until: _Optional[float] = ..., setup: _Optional[_Union[ToWorker.Setup, _Mapping]] = ..., map: _Optional[_Union[ToWorker.Map, _Mapping]] = ..., unmap: _Optional[int] = ..., load: _Optional[_Union[ToWorker.Load, _Mapping]] = ..., unload: _Optional[bytes] = ..., start: _Optional[_Union[ToWorker.Start, _Mapping]] = ..., abort: _Optional[int] = ..., checksum: _Optional[_Union[ToWorker.Checksum, _Mapping]] = ..., ping: bool = ..., record: bool = ..., descriptors: _Optional[int] = ...) -> None: ...
+    measure: ToWorker.Measure
+    scales: ToWorker.Scales
+    def __init__(self, id: _Optional[int] = ..., lease_until: _Optional[float] = ..., setup: _Optional[_Union[ToWorker.Setup, _Mapping]] = ..., map: _Optional[_Union[ToWorker.Map, _Mapping]] = ..., unmap: _Optional[int] = ..., load: _Optional[_Union[ToWorker.Load, _Mapping]] = ..., unload: _Optional[bytes] = ..., start: _Optional[_Union[ToWorker.Start, _Mapping]] = ..., abort: _Optional[int] = ..., checksum: _Optional[_Union[ToWorker.Checksum, _Mapping]] = ..., ping: bool = ..., record: bool = ..., descriptors: _Optional[int] = ..., measure: _Optional[_Union[ToWorker.Measure, _Mapping]] = ..., scales: _Optional[_Union[ToWorker.Scales, _Mapping]] = ...) -> None: ...
 
 class FromWorker(_message.Message):
     __slots__ = ("answer", "finished", "pong")
     class Answer(_message.Message):
-        __slots__ = ("id", "error", "numbers", "trace")
+        __slots__ = ("id", "error", "numbers", "trace", "scales")
         ID_FIELD_NUMBER: _ClassVar[int]
         ERROR_FIELD_NUMBER: _ClassVar[int]
         NUMBERS_FIELD_NUMBER: _ClassVar[int]
         TRACE_FIELD_NUMBER: _ClassVar[int]
+        SCALES_FIELD_NUMBER: _ClassVar[int]
         id: int
         error: _values_pb2.Error
         numbers: _containers.RepeatedScalarFieldContainer[int]
         trace: bytes
-        def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[_values_pb2.Error, _Mapping]] = ..., numbers: _Optional[_Iterable[int]] = ..., trace: _Optional[bytes] = ...) -> None: ...
+        scales: bytes
+        def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[_values_pb2.Error, _Mapping]] = ..., numbers: _Optional[_Iterable[int]] = ..., trace: _Optional[bytes] = ..., scales: _Optional[bytes] = ...) -> None: ...
     class Pong(_message.Message):
         __slots__ = ("runs", "counters")
         RUNS_FIELD_NUMBER: _ClassVar[int]

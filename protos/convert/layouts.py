@@ -11,6 +11,7 @@ from tensorway.core.limits import MAX_MESSAGE_BYTES, MAX_TENSORS, check_limit
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.layout import Catalog, Holding, RankLayout, SetLayout
+from tensorway.core.tensors.quantized import FORMATS
 from tensorway.protos import values_pb2 as pb
 from tensorway.protos.convert.values import decode_device_id, encode_device_id
 
@@ -27,6 +28,8 @@ def encode_rank_layout(layout: RankLayout) -> pb.RankLayout:
             dims=holding.dims,
             box_count=len(holding.boxes),
             boxes=[n for box in holding.boxes for n in (*box.offset, *box.extent)],
+            format=holding.format.number if holding.format else 0,
+            is_scales=holding.is_scales,
         )
         for holding in layout.holdings
     ]
@@ -67,7 +70,10 @@ def _decode_holding(message: pb.Holding) -> Holding:
         raise ValueError("its boxes do not match their count")
     starts = (2 * ndim * number for number in range(message.box_count))
     boxes = (Box(numbers[at : at + ndim], numbers[at + ndim : at + 2 * ndim]) for at in starts)
-    return Holding(DType(message.dtype), shape, tuple(boxes), tuple(message.dims))
+    if message.format and message.format not in FORMATS:
+        raise ValueError(f"this release knows no quantised format {message.format}")
+    quantized = FORMATS.get(message.format), message.is_scales
+    return Holding(DType(message.dtype), shape, tuple(boxes), tuple(message.dims), *quantized)
 
 
 def _pack_catalog(catalog: Catalog) -> bytes:

@@ -21,6 +21,7 @@ from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_DIMS, MAX_TENSORS, check_limit, is_text
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType
+from tensorway.core.tensors.quantized import Format
 
 
 def digest_of(*parts: bytes) -> bytes:
@@ -35,13 +36,16 @@ def digest_of(*parts: bytes) -> bytes:
 class Holding:
     """A global tensor's dtype and shape, and the box of each shard that one rank has of it.
 
-    Boxes may be empty, repeat or overlap. `dims` is empty, or names every dimension.
+    Boxes may be empty, repeat or overlap. `dims` is empty, or names every dimension. A quantised
+    tensor has two holdings with its `format`: one of its codes, and one that `is_scales`.
     """
 
     dtype: DType
     shape: tuple[int, ...]
     boxes: tuple[Box, ...]
     dims: tuple[str, ...] = ()
+    format: Format | None = None
+    is_scales: bool = False
 
     def __post_init__(self) -> None:
         ndim = len(self.shape)
@@ -119,7 +123,8 @@ class RankLayout:
     @cached_property
     def digest(self) -> bytes:
         plain = [(int(h.dtype), h.shape, [*map(tuple, h.boxes)], h.dims) for h in self.holdings]
-        return digest_of(self.catalog.digest, repr(plain).encode())
+        formats = [(n, h.format.number) for n, h in enumerate(self.holdings) if h.format]
+        return digest_of(self.catalog.digest, repr([*plain, *formats]).encode())
 
 
 @dataclass(frozen=True, eq=False)
