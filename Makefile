@@ -8,12 +8,15 @@ KERNEL := $(wildcard setup.py backends/kernel/*.c backends/kernel/*.h)
 # These depend on deadlines or link speeds, and load the machine, so they get it to themselves.
 TIMED_TESTS := tests/faults/test_chaos.py tests/faults/test_many_clients.py \
 	tests/telemetry/test_diagnosis.py tests/planner/test_execution.py
+# These start torchrun jobs, Ray clusters and the examples. Each takes half a minute or more.
+LAUNCHER_TESTS := tests/torch_side/test_torchrun.py tests/deploy/test_ray.py \
+	tests/client/test_prefill_decode.py tests/deploy/test_torchrun.py
 PYTEST_IN_PAIRS := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(TIMED_TESTS:%=--ignore=%)
 # Only what is imported gets compiled, and once: tests start hundreds of processes.
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: gpu-setup gpu-check chaos demo test bench lint stubs check-stubs check-package check-compat check-pythons check-extras
+.PHONY: gpu-setup gpu-check chaos demo test test-launchers bench lint stubs check-stubs check-package check-compat check-pythons check-extras
 
 demo: .venv/.base
 	$(BIN)/tensorway submit examples/job.yaml --local examples/cluster.yaml --repeat 3 --verify
@@ -23,10 +26,13 @@ test: .venv/.test
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(PYTEST_IN_PAIRS) --ignore=tests/faults
+	$(PYTEST_IN_PAIRS) --ignore=tests/faults $(LAUNCHER_TESTS:%=--ignore=%)
 	$(PYTEST_IN_PAIRS) tests/faults
 	$(BIN)/pytest $(TIMED_TESTS)
 endif
+
+test-launchers: .venv/.test
+	$(PYTEST_IN_PAIRS) $(LAUNCHER_TESTS)
 
 bench: .venv/.bench .venv-released/.ready
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -41,5 +41,5 @@ def unique():
 
 def pytest_collection_modifyitems(items):
     """Runs the longest files first, so that the test processes finish at about the same time."""
-    longest = ("test_torchrun.py", "test_ray.py", "test_prefill_decode.py", "test_doctor.py")
+    longest = ("test_doctor.py", "test_layouts.py")
     items.sort(key=lambda item: item.path.name not in longest)
