@@ -5,6 +5,7 @@ queued, and the socket is closed if the other end leaves too many of them unread
 """
 
 import asyncio
+import errno
 import logging
 import os
 import socket
@@ -15,7 +16,7 @@ from google.protobuf.message import DecodeError, Message
 
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_UNREAD_MESSAGES
-from tensorway.protos.streams.framing import FrameReader, close_all, packets
+from tensorway.protos.streams.framing import IN_TRANSIT_PAUSE, FrameReader, close_all, packets
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,8 @@ class FramedSocket:
                 close_all(fds)
 
     def _write(self) -> None:
+        if self.closed:
+            return
         try:
             while self._unsent:
                 data, fds = self._unsent[0]
@@ -95,8 +98,13 @@ class FramedSocket:
         except BlockingIOError:
             self._awaiting_room = True
             self._loop.add_writer(self._socket, self._write)
-        except OSError:
-            self.close()
+        except OSError as error:
+            if error.errno != errno.ETOOMANYREFS:
+                self.close()
+                return
+            self._awaiting_room = True
+            self._loop.remove_writer(self._socket)
+            self._loop.call_later(IN_TRANSIT_PAUSE, self._write)
         else:
             if self._awaiting_room:
                 self._awaiting_room = False

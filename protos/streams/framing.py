@@ -6,10 +6,12 @@ message must not serialize to zero bytes, because the reader does not deliver an
 
 import array
 import contextlib
+import errno
 import os
 import socket
 import struct
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 
@@ -24,6 +26,10 @@ _HEADER = struct.Struct("<II")
 # Linux passes at most 253 descriptors in one call.
 _BATCH = 250
 _ANCILLARY_BYTES = socket.CMSG_SPACE(_BATCH * 4)
+# Linux refuses to send descriptors while more are in transit from this user than the sender may
+# have open. No event says when the readers have caught up, so a sender tries again after a pause.
+IN_TRANSIT_PAUSE = 0.01
+_IN_TRANSIT_SECONDS = 60.0
 
 Frame = tuple[bytes, list[int]]
 
@@ -117,7 +123,7 @@ def write_packets(sock: socket.socket, writes: list[Frame]) -> None:
     try:
         for data, passed in writes:
             if passed:
-                socket.send_fds(sock, [data], passed)
+                _send_descriptors(sock, data, passed)
             else:
                 sock.sendall(data, socket.MSG_NOSIGNAL)
     except OSError:
@@ -125,3 +131,15 @@ def write_packets(sock: socket.socket, writes: list[Frame]) -> None:
         with contextlib.suppress(OSError):
             sock.shutdown(socket.SHUT_RDWR)
         raise
+
+
+def _send_descriptors(sock: socket.socket, data: bytes, fds: list[int]) -> None:
+    until = time.monotonic() + _IN_TRANSIT_SECONDS
+    while True:
+        try:
+            socket.send_fds(sock, [data], fds)
+            return
+        except OSError as error:
+            if error.errno != errno.ETOOMANYREFS or time.monotonic() > until:
+                raise
+        time.sleep(IN_TRANSIT_PAUSE)
