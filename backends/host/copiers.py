@@ -4,13 +4,13 @@
 for anything, because the number of threads is limited.
 """
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tensorway.backends.threads import Task, ThreadPool
+from tensorway.core.system.cgroups import usable_cpus
 
 # On a large machine, memory bandwidth runs out long before the cores do.
 MAX_COPIERS = 32
@@ -28,7 +28,7 @@ class CopierPool:
     """Takes a slice from each copy in turn, so a small copy never waits behind a large one."""
 
     def __init__(self, threads: ThreadPool) -> None:
-        self.count = min(len(os.sched_getaffinity(0)), MAX_COPIERS)
+        self.count = min(usable_cpus(), MAX_COPIERS)
         self._threads = threads
         self._lock = threading.Lock()
         self._copies: deque[_SlicedCopy] = deque()

@@ -12,11 +12,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import psutil
 from numpy.typing import NDArray
 
 from tensorway.client import Client, TensorSet, connect
 from tensorway.core.errors import InputError
+from tensorway.core.system.cgroups import available_memory
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.layout import RankLayout
 from tensorway.formats.checkpoints import hub
@@ -133,8 +133,11 @@ class JobSets:
             layouts = [decode_rank_layout(rank.layout) for rank in spec.ranks]
             saving.check_save(spec, layouts, self._data_dir)
         machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        memory = psutil.virtual_memory().available
-        return pb.Reply(machine=machine, available_memory=memory, saves_all_companions=True)
+        # The command adds up the needs of nodes that give one name, because they share that memory.
+        memory, limited_by = available_memory()
+        return pb.Reply(
+            machine=machine + limited_by, available_memory=memory, saves_all_companions=True
+        )
 
     def _create(self, spec: pb.Set) -> None:
         if spec.name in self._held:

@@ -169,7 +169,8 @@ class JobExecution:
             if needed[reply.machine] > reply.available_memory:
                 raise InputError(
                     f"the job needs {format_size(needed[reply.machine])} of memory on the machine "
-                    f"of node {node!r}, which has {format_size(reply.available_memory)} available"
+                    f"or in the container of node {node!r}, which has "
+                    f"{format_size(reply.available_memory)} available"
                 )
 
     def _read_companions(self, models: list[JobSet]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import psutil
 
+from tensorway.core.system.cgroups import available_memory
 from tensorway.telemetry.sampling.sampler import Rates, Sample
 
 # Finding the agent's children reads all of /proc, so it is done at most this often.
@@ -41,7 +42,7 @@ class CpuSampler:
 
     def sample(self) -> Iterator[Sample]:
         yield Sample("cpu_busy_ratio", {}, psutil.cpu_percent() / 100)
-        yield Sample("memory_available_bytes", {}, psutil.virtual_memory().available)
+        yield Sample("memory_available_bytes", {}, available_memory().nbytes)
         seconds = []
         for process in self._processes():
             role = "agent" if process is self._agent else "worker"
