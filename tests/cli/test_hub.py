@@ -1,6 +1,7 @@
 """Jobs that load from a stand-in for the hub. One node reaches it, and the other is offline."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -37,10 +38,10 @@ def hub():
 
 @pytest.fixture(scope="module")
 def runner(hub, tmp_path_factory):
-    data = tmp_path_factory.mktemp("hub")
+    (data := tmp_path_factory.mktemp("hub") / "data").mkdir()
     (data / "cluster.yaml").write_text(CLUSTER)
     (data / "sitecustomize.py").write_text(SETTINGS)
-    env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(data), "PYTHONPATH": str(data)}
+    env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(data.parent), "PYTHONPATH": str(data)}
     with LocalCluster(data / "cluster.yaml", data_dir=data, env=env) as cluster:
         yield JobRunner(cluster, data)
 
@@ -64,6 +65,8 @@ def test_a_push_during_the_load_changes_nothing(runner, hub, monkeypatch):
     assert f"hf://o/pushed is hf://o/pushed@{commit}" in ran.out
     assert values(runner.data / "pushed/model.safetensors") == {1}
     assert json.loads((runner.data / "pushed/config.json").read_text()) == {"value": 1}
+    announced = r"downloads into \S*/hub\d+/online, outside --data-dir"
+    assert len(re.findall(announced, runner.cluster.process("online").log.read_text())) == 1
 
 
 def test_a_pull_requests_subfolder_loads_offline_but_never_beside_a_later_commit(runner, hub):
@@ -71,7 +74,7 @@ def test_a_pull_requests_subfolder_loads_offline_but_never_beside_a_later_commit
     old = hub.push(model(3, "unet/", "diffusion_pytorch_model") | model(0), ref)
     ran = runner.submit(*job(path, "online"))
     assert (ran.json["revisions"], ran.json["warnings"]) == ({path: f"hf://o/m@{old}/unet"}, [])
-    (runner.data / "online").rename(runner.data / "offline")
+    runner.data.with_name("online").rename(runner.data.with_name("offline"))
     new = hub.push(model(4, "unet/", "diffusion_pytorch_model"), ref)
 
     ran = runner.submit(*job(path, "offline", save="cached"))

@@ -90,7 +90,7 @@ class WatchedFiles:
 def locate(path: str, data_dir: DataDir, timeout: float | None) -> tuple[Folder, str | None]:
     """Returns the folder, with the file's name if `path` names a file and otherwise None."""
     if path.startswith(SCHEME):
-        return HubFolder.locate(path)
+        return HubFolder.locate(path, data_dir)
     if is_url(path):
         return StoreFolder.locate(path, data_dir, timeout)
     if os.path.isdir(data_dir.resolve(path)):

@@ -5,18 +5,22 @@ path that `resolve` returned, which names a commit. `folders.locate` creates a `
 path. Only `open` downloads a whole file.
 """
 
+import logging
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.extras import import_extra
+from tensorway.formats.checkpoints.data_dir import DataDir
 from tensorway.formats.checkpoints.files import DiskFile, Stamp
 from tensorway.formats.checkpoints.safetensors import Header, parse_entry, read_header
+
+log = logging.getLogger(__name__)
 
 SCHEME = "hf://"
 _LISTING_SECONDS = 30
@@ -55,8 +59,9 @@ class HubFolder:
         self._folder = folder
 
     @classmethod
-    def locate(cls, path: str) -> tuple["HubFolder", str | None]:
+    def locate(cls, path: str, data_dir: DataDir) -> tuple["HubFolder", str | None]:
         uri = _parse(path)
+        _announce_cache(data_dir.root)
         if uri.path_in_repo.endswith((".safetensors", ".json", ".metadata")):
             folder, name = posixpath.split(uri.path_in_repo)
             return cls(uri.id, uri.revision, folder), name
@@ -113,6 +118,18 @@ class HubFolder:
             except FileNotFoundError:
                 raise error from None
             return [str(file.relative_to(root)) for file in Path(root).rglob("*")]
+
+
+@cache
+def _announce_cache(data_dir: Path | None) -> None:
+    """Tells the agent's operator, once for each job, about writes outside --data-dir."""
+    folder = Path(_library().constants.HF_HUB_CACHE).resolve()
+    if data_dir is not None and not folder.is_relative_to(data_dir):
+        log.warning(
+            "a job reads from the hub as this agent's user, and downloads into %s, outside "
+            "--data-dir: set HF_HOME to move that cache, or HF_HUB_OFFLINE=1 to stop downloads",
+            folder,
+        )
 
 
 def _library() -> Any:
