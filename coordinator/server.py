@@ -15,7 +15,8 @@ from tensorway.coordinator.rpc.handler import Handler
 from tensorway.coordinator.tasks import Drain
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import InputError
-from tensorway.core.system.address import Address
+from tensorway.core.system.access import Credentials
+from tensorway.core.system.address import Address, is_loopback, own_addresses
 from tensorway.core.system.daemon import run_daemon
 from tensorway.protos.coordinator_pb2_grpc import add_CoordinatorServicer_to_server
 from tensorway.protos.streams.grpc_channels import MESSAGE_OPTIONS
@@ -23,6 +24,8 @@ from tensorway.telemetry.instruments import Instruments
 
 log = logging.getLogger(__name__)
 
+MAX_GRPC_CONNECTIONS = 32_768
+_IDLE_MS = 10_000
 _SERVER_OPTIONS = (
     *MESSAGE_OPTIONS,
     # Two coordinators on one port would each get some of the agents.
@@ -30,6 +33,11 @@ _SERVER_OPTIONS = (
     # Keepalives notice a command line whose machine has gone, so that its job's sets are released.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_timeout_ms", 60_000),
+    # Anyone can connect, since the token comes with each call. Agents and commands always have a
+    # call open, so they are never idle.
+    ("grpc.max_allowed_incoming_connections", MAX_GRPC_CONNECTIONS),
+    ("grpc.server_handshake_timeout_ms", _IDLE_MS),
+    ("grpc.max_connection_idle_ms", _IDLE_MS),
 )
 
 
@@ -44,8 +52,10 @@ async def serve(
 ) -> None:
     deadlines = Deadlines(config.deadline)
     executor = Executor(deadlines, config.cluster.topology.uplinks if config.cluster else ())
-    server = grpc.aio.server(interceptors=[TokenCheck(config.access)], options=_SERVER_OPTIONS)
     checks = health.aio.HealthServicer()
+    server = grpc.aio.server(
+        interceptors=[TokenCheck(config.access, checks)], options=_SERVER_OPTIONS
+    )
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     async with contextlib.AsyncExitStack() as stack:
         instruments = Instruments("coordinator", config.http, config.trace, config.access)
@@ -61,7 +71,10 @@ async def serve(
         log.info("the coordinator is listening", extra={"address": str(address)})
         ready(address)
         await stopping.wait()
-        await checks.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
+        # This waits for the watchers of our health, and one of them may have stopped reading.
+        with contextlib.suppress(TimeoutError):
+            not_serving = checks.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
+            await asyncio.wait_for(not_serving, deadlines.heartbeat)
         drain = Drain()
         executor.post(drain)
         await asyncio.wait([asyncio.wrap_future(drain.done)], timeout=deadlines.total)
@@ -70,19 +83,31 @@ async def serve(
 
 
 def _bind(server: grpc.aio.Server, config: CoordinatorConfig) -> Address:
-    access, wanted = config.access, str(config.listen)
+    access, (host, port) = config.access, config.listen
     if access.tls_ca is not None and access.tls_cert is None:
         raise InputError("a coordinator with --tls-ca needs --tls-cert and --tls-key too")
-    try:
-        if access.tls_cert is None:
-            port = server.add_insecure_port(wanted)
-        else:
-            credentials = grpc.ssl_server_credentials(
-                [(access.tls_key, access.tls_cert)], access.tls_ca, access.tls_ca is not None
-            )
-            port = server.add_secure_port(wanted, credentials)
-    except RuntimeError:
-        causes = "the port is taken, or the address is not this machine's"
-        certificate = ", or the certificate and key are not a pair" if access.tls_cert else ""
-        raise InputError(f"cannot listen on {wanted}: {causes}{certificate}") from None
-    return config.listen._replace(port=port)
+    # Given a name, gRPC is content with any one of its addresses, even if a second coordinator has
+    # another. So we resolve it, and need them all.
+    for ip in (addresses := own_addresses(host)):
+        try:
+            port = _add_port(server, Address(ip, port), access)
+        except RuntimeError:
+            certificate = ", or the certificate and key are not a pair" if access.tls_cert else ""
+            message = f"cannot listen on {config.listen}: the port is taken{certificate}"
+            raise InputError(message) from None
+    if not is_loopback(host) and all(map(is_loopback, addresses)):
+        log.warning(
+            "no other machine can reach the coordinator, because %s is loopback here: "
+            "listen on 0.0.0.0, or on one of this machine's IP addresses",
+            host,
+        )
+    return Address(host, port)
+
+
+def _add_port(server: grpc.aio.Server, address: Address, access: Credentials) -> int:
+    if access.tls_cert is None:
+        return server.add_insecure_port(str(address))
+    credentials = grpc.ssl_server_credentials(
+        [(access.tls_key, access.tls_cert)], access.tls_ca, access.tls_ca is not None
+    )
+    return server.add_secure_port(str(address), credentials)

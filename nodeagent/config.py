@@ -23,6 +23,8 @@ class AgentConfig:
     # The address at which peers reach this node, on networks that declare none. The default is the
     # local address from which the coordinator is reached.
     address: str | None = None
+    require_gpu: bool = False
+    require_rdma: bool = False
     http: Address | None = None
     trace: Address | None = None
     access: Credentials = field(default_factory=Credentials)

@@ -17,6 +17,7 @@ from tensorway.nodeagent.clients.listener import ClientListener
 from tensorway.nodeagent.config import AgentConfig
 from tensorway.nodeagent.coordinator_link import CoordinatorLink
 from tensorway.nodeagent.hardware.discovery import declared_node, with_addresses, with_devices
+from tensorway.nodeagent.hardware.expectations import check_hardware
 from tensorway.nodeagent.jobs.host import JobHost
 from tensorway.protos.coordinator_pb2 import DescribeNodeResponse
 from tensorway.telemetry.instruments import Instruments, WorkerTelemetry
@@ -62,8 +63,10 @@ class _Service:
         instruments = Instruments(config.name, config.http, config.trace, config.access, children)
         stack.enter_context(instruments)
         link = CoordinatorLink(config)
-        declared = declared_node(config, await link.describe_node())
-        node = with_addresses(with_devices(*declared), config)
+        description = await link.describe_node()
+        declared, registers = declared_node(config, description)
+        node = with_addresses(with_devices(declared, registers), config, description.spans_machines)
+        check_hardware(node, bool(declared.devices), config)
         jobs = JobHost(listener.path, config.data_dir)
         stack.push_async_callback(jobs.close)
         agent = Agent(config, node, link, jobs, instruments.record)

@@ -16,14 +16,16 @@ class DescribeNodeRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ...) -> None: ...
 
 class DescribeNodeResponse(_message.Message):
-    __slots__ = ("deadline", "node", "registers")
+    __slots__ = ("deadline", "node", "registers", "spans_machines")
     DEADLINE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     REGISTERS_FIELD_NUMBER: _ClassVar[int]
+    SPANS_MACHINES_FIELD_NUMBER: _ClassVar[int]
     deadline: float
     node: _values_pb2.Node
     registers: _values_pb2.RegisterSet
-    def __init__(self, deadline: _Optional[float] = ..., node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., registers: _Optional[_Union[_values_pb2.RegisterSet, _Mapping]] = ...) -> None: ...
+    spans_machines: bool
+    def __init__(self, deadline: _Optional[float] = ..., node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., registers: _Optional[_Union[_values_pb2.RegisterSet, _Mapping]] = ..., spans_machines: bool = ...) -> None: ...
 
 class OnboardNodeAgentRequest(_message.Message):
     __slots__ = ("node", "incarnation", "uplinks", "ports", "ranks", "release", "features")

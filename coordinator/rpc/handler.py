@@ -18,6 +18,7 @@ from tensorway.coordinator.tasks import Leave, Onboard, Reports, Tick
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError, listed
 from tensorway.core.limits import MAX_PENDING_REQUESTS, MAX_UNREAD_MESSAGES
+from tensorway.core.system.address import is_loopback, resolve
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.values import encode_node
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorServicer
@@ -38,11 +39,14 @@ class Handler(CoordinatorServicer):
         self._agents: dict[str, Peer] = {}
         self._sessions: set[Peer] = set()
         self._calls = AgentCalls(self._agents, record)
+        self._spans_machines = not all(map(is_loopback, resolve(config.listen.host)))
 
     async def DescribeNode(
         self, request: pb.DescribeNodeRequest, context: Context
     ) -> pb.DescribeNodeResponse:
-        response = pb.DescribeNodeResponse(deadline=self._deadlines.total)
+        response = pb.DescribeNodeResponse(
+            deadline=self._deadlines.total, spans_machines=self._spans_machines
+        )
         cluster = self._config.cluster
         if cluster is not None and request.name in cluster.topology.by_name:
             response.node.CopyFrom(encode_node(cluster.topology.node(request.name)))

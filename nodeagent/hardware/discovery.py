@@ -3,15 +3,15 @@
 `server` calls it once at start-up. Whatever a cluster file declares wins over what is discovered.
 """
 
-import socket
 from dataclasses import replace
 
 from tensorway.backends.gpu.nccl.settings import max_communicators
 from tensorway.core.cluster.registers import RegisterSet, registers_for
 from tensorway.core.cluster.topology import Device, Node
 from tensorway.core.errors import InputError, listed
-from tensorway.core.system.address import LOOPBACK, Address, is_loopback
+from tensorway.core.system.address import LOOPBACK, is_loopback
 from tensorway.nodeagent.config import AgentConfig
+from tensorway.nodeagent.hardware.addresses import own_address, warn_if_loopback
 from tensorway.nodeagent.hardware.gpus import (
     find_fabrics,
     find_gpus,
@@ -74,11 +74,13 @@ def with_devices(node: Node, registers: RegisterSet | None) -> Node:
     )
 
 
-def with_addresses(node: Node, config: AgentConfig) -> Node:
+def with_addresses(node: Node, config: AgentConfig, spans_machines: bool) -> Node:
     """Fills in the node's address on each network, and the NICs that its GPUs use."""
     networks = []
     for member in node.networks:
-        address = member.address or config.address or _address_towards(config.coordinator)
+        address = member.address or config.address or own_address(config, spans_machines)
+        if spans_machines:
+            warn_if_loopback(address, member.network)
         config.access.check_listen(address, f"node {node.name!r}, on network {member.network!r},")
         networks.append(replace(member, address=address))
     return with_nics(replace(node, networks=tuple(networks)))
@@ -101,16 +103,3 @@ def with_nics(node: Node) -> Node:
         slowest = min(nic.bandwidth or member.bandwidth for nic in nics)
         found = replace(found, bandwidth=min(member.bandwidth, slowest))
     return replace(node, networks=tuple(found if m is member else m for m in node.networks))
-
-
-def _address_towards(coordinator: Address) -> str:
-    if is_loopback(coordinator.host):
-        return LOOPBACK
-    try:
-        family, kind, _, _, target = socket.getaddrinfo(*coordinator, type=socket.SOCK_DGRAM)[0]
-        # Connecting a datagram socket sends nothing; it only picks the route.
-        with socket.socket(family, kind) as probe:
-            probe.connect(target)
-            return probe.getsockname()[0]
-    except OSError as error:
-        raise InputError(f"cannot tell this node's address ({error}): pass --address") from None

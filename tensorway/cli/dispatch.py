@@ -46,6 +46,8 @@ class _Version(argparse.Action):
 def dispatch(words: list[str], interrupts: Interrupts) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # gRPC's own resolver reads only /etc/hosts and DNS, and would miss names from LDAP or NIS.
+    os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
     # A command puts its results so far in `args.report`, and --json prints them if it then fails.
     args = argparse.Namespace(report={})
     try:

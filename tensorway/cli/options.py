@@ -122,7 +122,17 @@ def add_daemon_options(parser: argparse.ArgumentParser) -> None:
         metavar="[HOST:]PORT",
         help="serve trace requests here",
     )
+    parser.add_argument(
+        "--metrics-token-file",
+        metavar="FILE",
+        help="a file with a second token, which can only read /metrics "
+        "(default: $TENSORWAY_METRICS_TOKEN)",
+    )
     add_access(parser)
+
+
+def daemon_access_of(args: argparse.Namespace) -> Credentials:
+    return access_of(args).with_metrics_token(args.metrics_token_file)
 
 
 def _port_or_address(text: str) -> Address:

@@ -19,6 +19,7 @@ from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.errors import TensorwayError, listed
 from tensorway.core.units import format_size, format_speed
 from tensorway.memory.cuda_driver import call, driver, on_device, ordinal_of
+from tensorway.nodeagent.hardware.expectations import rdma_obstacles
 from tensorway.nodeagent.hardware.gpus import DiscoveredGpu, find_fabrics, machine_nics
 
 # The GPU memory to leave free for NCCL communicators. It is an estimate for a few peers.
@@ -149,6 +150,8 @@ def _check_nics(gpus: Sequence[DiscoveredGpu]) -> Iterator[Finding]:
     if found:
         parts = (f"{name} {'+'.join(n.ports)} at {format_speed(n.bandwidth)}" for name, n in found)
         yield Finding("RDMA NICs", CheckState.OK, ", ".join(parts))
+        for obstacle in rdma_obstacles([nic for _, nic in found]):
+            yield Finding("RDMA", CheckState.WARNING, f"an agent cannot use them: {obstacle}")
 
 
 def _check_peer_access(gpus: Sequence[DiscoveredGpu]) -> tuple[CheckState, str, str]:

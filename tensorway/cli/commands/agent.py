@@ -8,6 +8,7 @@ from pathlib import Path
 from tensorway.cli import options
 from tensorway.core.cluster.declared import Cluster
 from tensorway.core.errors import InputError
+from tensorway.core.system.address import parse_host
 from tensorway.formats.checkpoints.data_dir import DataDir, plain_url
 from tensorway.formats.config.cluster import load_cluster
 from tensorway.launch.parent_watch import ParentWatch
@@ -40,9 +41,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--any-path", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument(
         "--address",
+        type=options.checked(parse_host),
         metavar="HOST",
         help="where peers reach this node on networks that declare no address "
         "(default: the address that reaches the coordinator)",
+    )
+    parser.add_argument("--require-gpu", action="store_true", help="do not start without a GPU")
+    parser.add_argument(
+        "--require-rdma",
+        action="store_true",
+        help="do not start unless its GPUs can use InfiniBand or RoCE",
     )
     options.add_daemon_options(parser)
 
@@ -59,9 +67,11 @@ def run(args: argparse.Namespace) -> int:
         socket_group=args.socket_group,
         data_dir=DataDir(None if args.any_path else _folder(args.data_dir), tuple(args.allow_url)),
         address=args.address,
+        require_gpu=args.require_gpu,
+        require_rdma=args.require_rdma,
         http=args.http,
         trace=args.trace_port,
-        access=options.access_of(args),
+        access=options.daemon_access_of(args),
     )
     set_up_logging(name)
     from tensorway.nodeagent.server import run_agent

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         http=args.http,
         trace=args.trace_port,
         deadline=Deadlines(args.deadline).total,
-        access=options.access_of(args),
+        access=options.daemon_access_of(args),
     )
     set_up_logging("coordinator")
     from tensorway.coordinator.server import run_coordinator

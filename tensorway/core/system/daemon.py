@@ -23,10 +23,16 @@ def run_daemon(serve: Callable[[asyncio.Event], Coroutine[None, None, None]]) ->
     sys.setswitchinterval(_SWITCH_SECONDS)
     # Each shared buffer and each connection takes a file descriptor.
     allow_most_descriptors()
+    # RDMA pins the memory that NCCL registers, and workers inherit this limit.
+    _raise_to_hard_limit(resource.RLIMIT_MEMLOCK)
     asyncio.run(main())
 
 
 def allow_most_descriptors() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _raise_to_hard_limit(resource.RLIMIT_NOFILE)
+
+
+def _raise_to_hard_limit(kind: int) -> None:
+    _, most = resource.getrlimit(kind)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(kind, (most, most))

@@ -1,7 +1,7 @@
 """The routes of a daemon's HTTP port: health, metrics and wait counters.
 
 `Instruments` gives `HttpRoutes.serve` to the port's server. If the daemon has a token, every route
-but /healthz requires it.
+but /healthz requires it. /metrics also accepts the metrics token.
 """
 
 import io
@@ -73,7 +73,9 @@ class _RequestHandler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
-        if path != "/healthz" and not self._routes.access.admits(self._token()):
+        access = self._routes.access
+        admits = access.admits_to_metrics if path == "/metrics" else access.admits
+        if path != "/healthz" and not admits(self._token()):
             self._send(HTTPStatus.UNAUTHORIZED, _TEXT, b"send Authorization: Bearer TOKEN\n")
         elif found := self._routes.route(path):
             self._send(HTTPStatus.OK, *found)

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 from tensorway.core.errors import InputError
 from tensorway.core.system import linux
-from tensorway.core.system.address import Address
+from tensorway.core.system.address import Address, family_of, own_addresses
 
 MAX_CONNECTIONS = 64
 MAX_REQUEST_BYTES = 32 << 10
@@ -135,11 +135,13 @@ class BoundedServer(socketserver.ThreadingTCPServer):
     def __init__(
         self, address: Address, what: str, serve: Callable[[CallerConnection], object]
     ) -> None:
-        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
+            # It listens on one address. If a name has both kinds, callers expect the IPv4 one.
+            host = min(own_addresses(address.host), key=family_of)
+            self.address_family = family_of(host)
             # The handler class is never used, because `finish_request` calls `serve` instead.
-            super().__init__(address, socketserver.BaseRequestHandler)
-        except (OSError, TypeError) as error:
+            super().__init__((host, address.port), socketserver.BaseRequestHandler)
+        except (OSError, InputError) as error:
             cause = getattr(error, "strerror", error)
             raise InputError(f"{what} cannot listen on {address}: {cause}") from None
         self.address = Address(address.host, self.server_address[1])
