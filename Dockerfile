@@ -10,6 +10,10 @@ RUN python -m venv /opt/tensorway \
     && /opt/tensorway/bin/pip install --no-cache-dir "/src[${EXTRAS}]"
 
 FROM python:3.12-slim
+# NCCL loads these for InfiniBand and RoCE, and silently uses TCP without them.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/tensorway /opt/tensorway
 RUN groupadd --gid 10001 tensorway \
     && useradd --uid 10001 --gid 10001 --create-home tensorway \

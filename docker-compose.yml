@@ -12,14 +12,22 @@ x-tensorway: &tensorway
   init: true
   environment: &environment
     TENSORWAY_TOKEN: ${TENSORWAY_TOKEN:-}
+    TENSORWAY_METRICS_TOKEN: ${TENSORWAY_METRICS_TOKEN:-}
     TENSORWAY_COORDINATOR: coordinator:7450
   volumes:
     - ./examples:/examples:ro
     - data:/data
     - models:/var/cache/huggingface
 
+# Docker may set http_proxy in every container, so the check turns proxies off.
 x-health: &health
-  test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:7451/healthz')"]
+  test:
+    - CMD
+    - python
+    - -c
+    - >-
+      import urllib.request as r;
+      r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:7451/healthz')
   interval: 2s
   timeout: 5s
   retries: 5
@@ -71,26 +79,31 @@ services:
       serve: {condition: service_healthy}
 
   # The `gpu` profile uses the machines' own network. Run `gpu-coordinator` on one machine, and
-  # `gpu-agent` on each.
+  # `gpu-agent` or `rdma-agent` on each.
   gpu-coordinator:
     <<: *tensorway
     profiles: [gpu]
-    command: coordinator --listen 0.0.0.0:7450 --http 127.0.0.1:7452
+    command: coordinator --listen 0.0.0.0:7450 --http 0.0.0.0:7452
     restart: unless-stopped
     network_mode: host
     healthcheck:
       <<: *health
       test:
-        [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:7452/healthz')"]
+        - CMD
+        - python
+        - -c
+        - >-
+          import urllib.request as r;
+          r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:7452/healthz')
 
   # This agent is named after the machine's host name, and finds all of its GPUs.
-  gpu-agent:
+  gpu-agent: &gpu-agent
     <<: *tensorway
     profiles: [gpu]
     build:
       context: .
       args: {EXTRAS: "hf,${TENSORWAY_CUDA:-cuda13}"}
-    command: agent --data-dir /data --http 127.0.0.1:7451
+    command: agent --require-gpu --data-dir /data --http 0.0.0.0:7451
     environment:
       <<: *environment
       TENSORWAY_COORDINATOR: ${TENSORWAY_COORDINATOR:-127.0.0.1:7450}
@@ -100,6 +113,7 @@ services:
     # CUDA IPC needs the agent and its clients to share the IPC and PID namespaces.
     ipc: host
     pid: host
+    # RDMA locks memory. The capability IPC_LOCK would not do, because only root keeps it.
     ulimits: {memlock: -1}
     volumes:
       - data:/data
@@ -109,6 +123,13 @@ services:
       resources:
         reservations:
           devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+
+  # The same agent, for a machine with InfiniBand or RoCE.
+  rdma-agent:
+    <<: *gpu-agent
+    profiles: [rdma]
+    command: agent --require-rdma --data-dir /data --http 0.0.0.0:7451
+    devices: [/dev/infiniband]
 
 networks:
   east:

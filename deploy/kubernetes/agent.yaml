@@ -17,7 +17,10 @@ spec:
       # CUDA IPC needs the agent and its clients to share the IPC and PID namespaces.
       hostIPC: true
       hostPID: true
-      # runtimeClassName: nvidia  # Uncomment this unless NVIDIA's runtime is the default.
+      # Since 25.10, the GPU Operator does not make NVIDIA's runtime the default, and no other
+      # runtime reads NVIDIA_VISIBLE_DEVICES.
+      runtimeClassName: nvidia
+      nodeSelector: {nvidia.com/gpu.present: "true"}
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       securityContext:
@@ -45,26 +48,33 @@ spec:
           image: tensorway
           args:
             - agent
+            - --require-gpu
             - --name=$(NODE_NAME)
             - --address=$(NODE_IP)
             - --socket-group=10001
             - --data-dir=/data
-            - --http=127.0.0.1:7451
+            - --http=$(NODE_IP):7451
+          ports:
+            - {name: http, containerPort: 7451}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
             - {name: TENSORWAY_COORDINATOR, value: "coordinator:7450"}
             - {name: TENSORWAY_AGENT, value: /run/tensorway/agent.sock}
             - {name: TENSORWAY_TOKEN_FILE, value: /etc/tensorway/token}
+            - name: TENSORWAY_METRICS_TOKEN
+              valueFrom: {secretKeyRef: {name: tensorway-metrics, key: token, optional: true}}
             - {name: HF_HOME, value: /data/.huggingface}
             # The agent sees every GPU but requests none, so all of them stay free for workloads.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
             - {name: HOME, value: /tmp}
-          # An agent has no gRPC health service. It is live even while it waits for the coordinator,
-          # and ready once clients can connect.
+          # `kubectl describe pod` then shows why an agent refused to start.
+          terminationMessagePolicy: FallbackToLogsOnError
+          # An agent is live even while it waits for the coordinator, and ready once clients can
+          # connect.
           livenessProbe:
-            httpGet: {host: 127.0.0.1, port: 7451, path: /healthz}
+            httpGet: {port: http, path: /healthz}
             initialDelaySeconds: 15
             timeoutSeconds: 5
           readinessProbe:

@@ -27,12 +27,15 @@ spec:
           args: [coordinator, "--listen=0.0.0.0:7450", "--http=0.0.0.0:7452"]
           env:
             - {name: TENSORWAY_TOKEN_FILE, value: /etc/tensorway/token}
+            - name: TENSORWAY_METRICS_TOKEN
+              valueFrom: {secretKeyRef: {name: tensorway-metrics, key: token, optional: true}}
           ports:
             - {name: grpc, containerPort: 7450}
             - {name: http, containerPort: 7452}
-          startupProbe: {grpc: {port: 7450}, periodSeconds: 1, failureThreshold: 60}
-          readinessProbe: {grpc: {port: 7450}, periodSeconds: 2, timeoutSeconds: 5}
-          livenessProbe: {grpc: {port: 7450}, periodSeconds: 10, timeoutSeconds: 5}
+          # Kubernetes's gRPC probes cannot use TLS. These work with or without it.
+          startupProbe: {tcpSocket: {port: grpc}, periodSeconds: 1, failureThreshold: 60}
+          readinessProbe: {tcpSocket: {port: grpc}, periodSeconds: 2, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {port: http, path: /healthz}, timeoutSeconds: 5}
           resources:
             requests: {cpu: "1", memory: 2Gi}
           securityContext:

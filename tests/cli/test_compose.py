@@ -39,7 +39,7 @@ def find_compose():
 
 
 def test_compose_accepts_the_file():
-    command = [*find_compose(), "--profile=gpu", "config", "--services"]
+    command = [*find_compose(), "--profile=*", "config", "--services"]
     listed = subprocess.check_output(command, cwd=ROOT, timeout=60)
     assert set(listed.decode().split()) == set(SERVICES)
 
@@ -66,7 +66,7 @@ def test_the_services_run_the_demo(tmp_path):
             text = re.sub(r"(0\.0\.0\.0|coordinator):7450", f"127.0.0.1:{port}", yaml.dump(service))
             text = text.replace(":7451", f":{reserve_port(stack)}")
             text = re.sub("/examples|/data", str(tmp_path), text)
-            here = yaml.safe_load(text.replace("${TENSORWAY_TOKEN:-}", "secret"))
+            here = yaml.safe_load(re.sub(r"\$\{TENSORWAY_(\w+):-\}", r"secret \1", text))
             env = here["environment"] | {"TENSORWAY_AGENT": str(tmp_path / name[0])}
             words = shlex.split(here["command"])
             if name == "submit":
@@ -75,8 +75,11 @@ def test_the_services_run_the_demo(tmp_path):
             stack.callback(Daemon(name, words, tmp_path / f"{name}.log", env=env).kill)
             checks.append([sys.executable, *here["healthcheck"]["test"][2:]])
         assert len(checks) == 4
+        proxy = {"http_proxy": f"http://127.0.0.1:{reserve_port(stack)}"}  # It never answers.
         for check in checks:
-            eventually(lambda c=check: subprocess.run(c, capture_output=True).returncode == 0, 60)
+            eventually(
+                lambda c=check: not subprocess.run(c, env=proxy, capture_output=True).returncode, 60
+            )
         ran = subprocess.run(submit[0], env=submit[1], capture_output=True, text=True, timeout=120)
     assert ran.returncode == 0, ran.stderr
     assert "gateway" in ran.stdout

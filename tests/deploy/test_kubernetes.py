@@ -6,25 +6,27 @@ No Kubernetes cluster or container engine runs here.
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
-import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
 
-import grpc
 import kubernetes_validate
 import pytest
 import yaml
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rigs.commands import tensorway
+from rigs.telemetry.probes import fetch
+from tensorway import InputError
+from tensorway.cli.dispatch import _parser
 from tensorway.launch.daemon import Daemon
 from tensorway.launch.scratch import make_scratch, reserve_port
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "deploy/kubernetes"
 FILES = {file.name: file.read_text() for file in FOLDER.glob("*.yaml")}
+NODE_IP = "127.0.0.2"
 KUSTOMIZATION = yaml.safe_load(FILES.pop("kustomization.yaml"))
 
 
@@ -41,7 +43,7 @@ def container(manifest):
     return only
 
 
-@pytest.mark.parametrize("version", ["1.27", "1.37"])  # gRPC probes are stable from 1.27
+@pytest.mark.parametrize("version", ["1.27", "1.37"])
 def test_the_manifests_meet_the_schemas(version):
     assert set(objects()) == {"Namespace", "Deployment", "Service", "DaemonSet", "Pod"}
     for manifest in objects().values():
@@ -72,12 +74,77 @@ def test_the_manifests_fit_each_other_and_the_image():
     assert {x["targetPort"]: x["port"] for x in found["Service"]["spec"]["ports"]} == ports
 
 
-def environment(spec):
-    fields = {"spec.nodeName": "gpu-7.example", "status.hostIP": "127.0.0.2"}
-    return {
-        x["name"]: x.get("value") or fields[x["valueFrom"]["fieldRef"]["fieldPath"]]
-        for x in spec["env"]
+def build(components, folder):
+    """Returns the agent's pod template, with these components turned on, and all the objects."""
+    if not shutil.which("kubectl"):
+        pytest.skip("kubectl is not installed")
+    shutil.copytree(FOLDER, folder, dirs_exist_ok=True)
+    text = (folder / "kustomization.yaml").read_text()
+    (folder / "kustomization.yaml").write_text(
+        re.sub(f"# (- components/({components}))", r"\1", text)
+    )
+    # Some builds of kubectl first ask the cluster for its version, so it gets one that is absent.
+    with reserve_port("127.0.0.1") as absent:
+        server = f"--server=http://127.0.0.1:{absent.getsockname()[1]}"
+        command = ["kubectl", "kustomize", server, f"--kubeconfig={os.devnull}", folder]
+        found = {
+            x["kind"]: x for x in yaml.safe_load_all(subprocess.check_output(command, timeout=60))
+        }
+    kubernetes_validate.validate(found["DaemonSet"], "1.27", strict=True)
+    return found["DaemonSet"], found
+
+
+def flags_of(agent):
+    return _parser("agent").parse_args(container(agent)["args"])
+
+
+def test_agents_get_gpus_and_rdma_or_do_not_start(tmp_path):
+    agent = objects()["DaemonSet"]
+    assert pod(agent)["runtimeClassName"] == "nvidia" and flags_of(agent).require_gpu
+    agent, found = build("rdma|nri|prometheus", tmp_path)
+    assert "runtimeClassName" not in pod(agent) and flags_of(agent).require_rdma
+    assert agent["spec"]["template"]["metadata"]["annotations"] == {
+        f"nvidia.cdi.k8s.io/container.{container(agent)['name']}": "management.nvidia.com/gpu=all"
     }
+    user = container(agent)["securityContext"]
+    assert (user["runAsUser"], user["capabilities"]) == (0, {"add": ["IPC_LOCK"], "drop": ["ALL"]})
+    assert pod(agent)["initContainers"][0]["command"][1] == "0:10001"
+    assert list(container(agent)["resources"]["limits"]) == ["rdma/rdma_shared_device_a"]
+
+    monitor = found["PodMonitor"]["spec"]
+    (endpoint,) = monitor["podMetricsEndpoints"]
+    for daemon in (agent, found["Deployment"]):
+        assert (
+            monitor["selector"]["matchLabels"].items()
+            < daemon["spec"]["selector"]["matchLabels"].items()
+        )
+        assert endpoint["port"] in [port["name"] for port in container(daemon)["ports"]]
+        (secret,) = [x for x in container(daemon)["env"] if x["name"] == "TENSORWAY_METRICS_TOKEN"]
+        assert (
+            endpoint["authorization"]["credentials"].items()
+            < secret["valueFrom"]["secretKeyRef"].items()
+        )
+
+
+def test_agents_can_do_without_gpus(tmp_path):
+    agent, _ = build("no-gpu", tmp_path)
+    assert not {"runtimeClassName", "nodeSelector"} & pod(agent).keys()
+    assert not flags_of(agent).require_gpu
+    assert "NVIDIA_VISIBLE_DEVICES" not in environment(container(agent))
+
+
+def environment(spec):
+    def value_from(source):
+        fields = {"spec.nodeName": "gpu-7.example", "status.hostIP": NODE_IP}
+        return fields[source["fieldRef"]["fieldPath"]] if "fieldRef" in source else "for metrics"
+
+    return {x["name"]: x.get("value") or value_from(x["valueFrom"]) for x in spec["env"]}
+
+
+def address_of(spec, port):
+    """Where the kubelet and Prometheus reach a container's named port."""
+    (number,) = [each["containerPort"] for each in spec["ports"] if each["name"] == port]
+    return NODE_IP if spec["name"] == "agent" else "127.0.0.1", number
 
 
 def python(command, spec):
@@ -106,7 +173,7 @@ def test_the_manifests_own_commands_and_probes_work(tmp_path):
             return text
 
         def start(spec):
-            env = environment(spec)
+            env = environment(spec) | {"CUDA_VISIBLE_DEVICES": ""}
             words = [re.sub(r"\$\((\w+)\)", lambda name: env[name[1]], x) for x in spec["args"]]
             daemon = Daemon(spec["name"], words, tmp_path / spec["name"], env=env)
             stack.callback(daemon.kill)
@@ -117,22 +184,20 @@ def test_the_manifests_own_commands_and_probes_work(tmp_path):
             container(found[x]) for x in ("Deployment", "DaemonSet", "Pod")
         )
         readiness = agent["readinessProbe"]["exec"]["command"]
-        daemons = [start(agent)]
+        # This machine's GPUs, if it has any, are hidden.
+        daemons = [start(agent | {"args": [x for x in agent["args"] if x != "--require-gpu"]})]
         assert python(readiness, agent).returncode == 1  # there is no coordinator yet
         daemons.append(start(coordinator))
         for daemon in daemons:
             daemon.wait_ready(90)
 
-        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-            with grpc.insecure_channel(
-                f"127.0.0.1:{coordinator[probe]['grpc']['port']}"
-            ) as channel:
-                health = health_pb2_grpc.HealthStub(channel)
-                answer = health.Check(health_pb2.HealthCheckRequest(), timeout=30)
-            assert answer.status == answer.SERVING
-        url = "http://{host}:{port}{path}".format(**agent["livenessProbe"]["httpGet"])
-        with urllib.request.urlopen(url, timeout=30) as answer:
-            assert answer.status == 200
+        for probe in ("startupProbe", "readinessProbe"):
+            port = coordinator[probe]["tcpSocket"]["port"]
+            socket.create_connection(address_of(coordinator, port), 30).close()
+        for spec in (coordinator, agent):
+            probe = spec["livenessProbe"]["httpGet"]
+            assert fetch(address_of(spec, probe["port"]), probe["path"])[0] == 200
+            assert fetch(address_of(spec, "http"), "/metrics", token="for metrics")[0] == 200
         assert python(readiness, agent).returncode == 0
         ran = python(workload["command"], workload)
         assert ran.stdout == "gpu-7.example [7. 7. 7. 7.]\n", ran.stderr
@@ -140,6 +205,8 @@ def test_the_manifests_own_commands_and_probes_work(tmp_path):
         status = ("status", "--coordinator", environment(agent)["TENSORWAY_COORDINATOR"])
         assert tensorway(*status).status == 2
         assert tensorway(*status, "--token-file", token).status == 0
-        for daemon in daemons:
-            daemon.stop(30)
-            assert daemon.returncode == 0
+        daemons[0].stop(30)
+        with pytest.raises(InputError, match=r"'gpu-7\.example' has no GPU: .*runtimeClassName"):
+            start(agent).wait_ready(90)
+        daemons[1].stop(30)
+        assert [daemon.returncode for daemon in daemons] == [0, 0]

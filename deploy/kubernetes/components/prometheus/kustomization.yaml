@@ -1,0 +1,4 @@
+# For the Prometheus Operator. It needs the secret tensorway-metrics.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources: [pod-monitor.yaml]
