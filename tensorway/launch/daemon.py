@@ -37,7 +37,8 @@ class Daemon:
     """Runs `tensorway ARGUMENTS` in a process group of its own, so that Ctrl-C does not reach it.
 
     If this process dies, the daemon removes the folder `scratch` and stops. `prefix` is a command
-    that execs the rest of the command line, such as `ip netns exec NAME`.
+    that execs the rest of the command line, such as `ip netns exec NAME`. `env` is added to the
+    environment, and a value of None removes a variable.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Daemon:
         arguments: Sequence[str],
         log: Path,
         *,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
         prefix: Sequence[str] = (),
         scratch: Path | None = None,
     ) -> None:
@@ -114,13 +115,13 @@ class Daemon:
     def _failure(self) -> TensorwayError:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(10)
-        output = self._output()
+        output = self.last_output()
         _, found, message = output.rpartition(_ERROR_PREFIX)
         reason = message if found else f"exit status {self.returncode}\n{output}"
         kind = InputError if self.returncode == 2 else TensorwayError
         return kind(f"{self.label} did not start: {reason.strip()}")
 
-    def _output(self) -> str:
+    def last_output(self) -> str:
         try:
             return self.log.read_bytes()[self._log_start :][-4000:].decode(errors="replace")
         except OSError:
@@ -132,7 +133,9 @@ def wait_ready(daemons: Sequence[Daemon], timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while unready := [daemon for daemon in daemons if not daemon._poll_ready()]:
         if time.monotonic() > deadline:
-            message = f"{unready[0].label} was not ready in {timeout:g} s\n{unready[0]._output()}"
+            message = (
+                f"{unready[0].label} was not ready in {timeout:g} s\n{unready[0].last_output()}"
+            )
             raise TensorwayError(message.strip())
 
 
@@ -154,9 +157,10 @@ def stop(daemons: Iterable[Daemon], grace: float = 10.0) -> None:
             daemon.kill()
 
 
-def _environment(extra: Mapping[str, str]) -> dict[str, str]:
+def _environment(extra: Mapping[str, str | None]) -> dict[str, str]:
     # Daemons multiply no matrices, and a BLAS thread pool slows their start.
-    env = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **extra}
+    wanted = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **extra}
+    env = {name: value for name, value in wanted.items() if value is not None}
     # If Tensorway runs from a checkout, the daemon must import that same checkout.
     root = Path(__file__).parents[2]
     if root.name not in ("site-packages", "dist-packages"):

@@ -1,8 +1,6 @@
-"""The Ray actor that runs one daemon for `RayCluster`.
+"""The Ray actors of a `RayCluster`: one for each daemon, and one that stands for the cluster."""
 
-When the daemon dies, the actor exits too, so that Ray restarts the actor and with it the daemon.
-"""
-
+import contextlib
 import os
 import shutil
 import sys
@@ -25,11 +23,26 @@ ENVIRONMENT = {
     # cleans up and stops when the actor ends.
     "RAY_kill_child_processes_on_worker_exit": "0",
 }
+_WATCH_SECONDS = 0.1
 _RETRY_SECONDS = 2.0
 
 
+class ClusterActor:
+    """Shows clients that the namespace has a `RayCluster`, and takes their requests for agents."""
+
+    def __init__(self) -> None:
+        self._requests: set[str] = set()
+
+    def request_agent(self, node_id: str) -> None:
+        self._requests.add(node_id)
+
+    def take_requests(self) -> set[str]:
+        taken, self._requests = self._requests, set()
+        return taken
+
+
 class DaemonActor:
-    """Starts the daemon, and waits in its constructor until the daemon is ready.
+    """Runs one daemon, and starts it again whenever it ends. The constructor waits for it.
 
     The token is an argument rather than part of the runtime_env, because Ray logs a runtime_env and
     puts it on command lines.
@@ -44,67 +57,104 @@ class DaemonActor:
         log: Path | None,
         timeout: float,
     ) -> None:
-        self._scratch = make_scratch()
+        self._label, self._arguments, self._access = label, arguments, access
+        self._socket_name, self._log, self._timeout = socket_name, log, timeout
         self._daemon: Daemon | None = None
-        self._closing = threading.Event()
+        self._scratch: Path | None = None
         self._address_or_error: str | TensorwayError
-        # Ray never restarts an actor whose constructor raises, so an error is kept for `where` to
-        # return.
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+        _take_parents_oom_score()
+        self._start()
+        threading.Thread(target=self._supervise, daemon=True).start()
+
+    def where(self) -> str | TensorwayError | None:
+        """Returns the daemon's address or socket path, or the error that kept it from starting.
+
+        It returns None once the actor has been stopped. Clients call this by name, including those
+        of earlier releases.
+        """
+        with self._lock:
+            if self._stopped.is_set():
+                return None
+            self._restart_if_ended()
+            self._used_at = time.monotonic()
+            return self._address_or_error
+
+    def stop_if_idle(self, seconds: float | None) -> bool:
+        """Stops an agent that has had no client for so long, and returns whether it did."""
+        if seconds is None:
+            return False
+        if isinstance(path := self._address_or_error, str) and _has_clients(path):
+            self._used_at = time.monotonic()
+        elif time.monotonic() > self._used_at + seconds:
+            self.stop()
+        return self._stopped.is_set()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        with self._lock:
+            self._clean_up()
+
+    def _start(self) -> None:
         try:
-            if socket_name is not None:
-                arguments = [*arguments, f"--socket={default_socket(socket_name)}"]
-            log = log or self._scratch / "daemon.log"
+            self._scratch = scratch = make_scratch()
+            arguments = list(self._arguments)
+            if self._socket_name is not None:
+                arguments.append(f"--socket={default_socket(self._socket_name)}")
+            log = self._log or scratch / "daemon.log"
             log.parent.mkdir(parents=True, exist_ok=True)
-            env = token_environment(access.token)
-            self._daemon = Daemon(label, arguments, log, env=env, scratch=self._scratch)
-            self._address_or_error = self._daemon.wait_ready(timeout)
+            env = token_environment(self._access.token)
+            self._daemon = Daemon(self._label, arguments, log, env=env, scratch=scratch)
+            self._address_or_error = self._daemon.wait_ready(self._timeout)
         except TensorwayError as error:
             self._address_or_error = error
         except OSError as error:
-            self._address_or_error = TensorwayError(f"{label} did not start: {error}")
+            self._address_or_error = TensorwayError(f"{self._label} did not start: {error}")
         if isinstance(self._address_or_error, TensorwayError):
+            _report(str(self._address_or_error))
             self._clean_up()
-        threading.Thread(target=self._end_with_daemon, daemon=True).start()
+        self._used_at = time.monotonic()
 
-    def where(self) -> str | TensorwayError:
-        """Returns the daemon's address or socket path, or the error that kept it from starting.
+    def _supervise(self) -> None:
+        while not self._stopped.wait(_WATCH_SECONDS if self._daemon else _RETRY_SECONDS):
+            with self._lock:
+                if self._stopped.is_set():
+                    return
+                if self._daemon is None:
+                    self._start()
+                else:
+                    self._restart_if_ended()
 
-        Clients call this by name, including those of earlier releases.
-        """
-        if isinstance(self._address_or_error, str) and not self._is_running():
-            self._exit()  # Ray restarts the actor and repeats this call.
-        return self._address_or_error
-
-    def stop(self) -> None:
-        self._closing.set()
-        self._clean_up()
-
-    def _is_running(self) -> bool:
-        return self._daemon is not None and self._daemon.returncode is None
-
-    def _end_with_daemon(self) -> None:
-        if isinstance(self._address_or_error, TensorwayError):
-            self._closing.wait(_RETRY_SECONDS)
-        else:
-            while self._is_running():
-                time.sleep(0.1)
-        if not self._closing.is_set():
-            self._exit()
-
-    def _exit(self) -> None:
-        try:
-            print(f"tensorway: {self._exit_message()}", file=sys.stderr, flush=True)
+    def _restart_if_ended(self) -> None:
+        if self._daemon is not None and (status := self._daemon.returncode) is not None:
+            _report(f"{self._label} ended with status {status}\n{self._daemon.last_output()}")
             self._clean_up()
-        finally:
-            os._exit(1)
-
-    def _exit_message(self) -> str:
-        if self._daemon is None or isinstance(self._address_or_error, TensorwayError):
-            return str(self._address_or_error)
-        log_tail = self._daemon.log.read_bytes()[-2000:].decode(errors="replace")
-        return f"{self._daemon.label} ended with status {self._daemon.returncode}\n{log_tail}"
+            self._start()
 
     def _clean_up(self) -> None:
         if self._daemon is not None:
             self._daemon.stop()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        if self._scratch is not None:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        self._daemon = self._scratch = None
+
+
+def _report(message: str) -> None:
+    """Ray passes an actor's output on to the driver."""
+    print(f"tensorway: {message}", file=sys.stderr, flush=True)
+
+
+def _has_clients(socket_path: str) -> bool:
+    """Linux lists a listening socket under its path, and also each connection that it accepted."""
+    return Path("/proc/net/unix").read_bytes().count(b" %s\n" % os.fsencode(socket_path)) > 1
+
+
+def _take_parents_oom_score() -> None:
+    """Ray marks its workers as the kernel's first victims, and the daemon would inherit that.
+
+    The parent is Ray's own daemon. Linux may refuse, but only if a privileged process set the mark.
+    """
+    with contextlib.suppress(OSError):
+        score = Path(f"/proc/{os.getppid()}/oom_score_adj").read_text()
+        Path("/proc/self/oom_score_adj").write_text(score)

@@ -5,6 +5,8 @@ import socket
 import tempfile
 from pathlib import Path
 
+from tensorway.core.system.address import family_of
+
 StrPath = str | os.PathLike[str]
 
 
@@ -15,7 +17,7 @@ def reserve_port(host: str) -> socket.socket:
     address is therefore known before it starts, so agents can start at the same time, and it stays
     the same across a restart.
     """
-    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    holder = socket.socket(family_of(host))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((host, 0))
     return holder

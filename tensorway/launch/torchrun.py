@@ -1,6 +1,6 @@
-"""TorchrunCluster, which runs a coordinator and agents as children of a torchrun job's ranks.
+"""TorchrunCluster, which runs the daemons as children of the ranks that torchrun or srun started.
 
-The ranks exchange addresses and the token through torchrun's key-value store. On a normal exit, no
+The ranks exchange addresses and the token through torch.distributed's store. On a normal exit, no
 daemon stops while another rank may still need it.
 """
 
@@ -15,6 +15,7 @@ from pathlib import Path
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import LOOPBACK, Address
+from tensorway.launch.binding import Binding
 from tensorway.launch.daemon import Daemon, label_of, log_name
 from tensorway.launch.job_cluster import JobCluster
 from tensorway.launch.scratch import make_scratch
@@ -24,15 +25,18 @@ from tensorway.launch.torchrun_store import JobStore
 _SOCKET_VARIABLE = "TENSORWAY_AGENT"
 # torch raises these once the process that hosts the store has gone.
 _STORE_ERRORS = (RuntimeError, OSError)
+_CONNECT_SECONDS = 10.0
 
 
 class TorchrunCluster(JobCluster):
-    """Starts the daemons inside a torchrun job, after which `connect()` needs no path.
+    """Starts the daemons inside a torchrun or srun job, after which `connect()` needs no path.
 
     Every rank must call it, before or after `init_process_group`. Rank 0 starts the coordinator,
     and each node's first rank starts an agent, named `node0`, `node1` and so on. The daemons stop
     once every rank has called `close` or exited, or after `timeout` seconds of waiting for that. If
     a rank fails or is killed, the daemons that it started stop at once.
+
+    With `coordinator="HOST:PORT"`, the job starts only agents, which join that coordinator.
     """
 
     _DEFAULT_TIMEOUT = 300.0
@@ -46,7 +50,6 @@ class TorchrunCluster(JobCluster):
         try:
             self._store = JobStore(self._timeout)
             self._position = self._store.position
-            self.node = f"node{self._position.node}"
             self._start()
         except BaseException as error:
             self._stop()
@@ -67,38 +70,52 @@ class TorchrunCluster(JobCluster):
         self._close(wait=not hasattr(sys, "last_value"))
 
     def _start(self) -> None:
-        store = self._store
-        if self._position.local_rank == 0:
+        store, position = self._store, self._position
+        if position.rank == 0:
+            store.put("nodes' prefix", self._node_prefix)
+        prefix = store.get("nodes' prefix")
+        self.node = f"{prefix}node{position.node}"
+        bindings = store.gather_on_node("binding", Binding.of_this_process().encode())
+        if position.rank == min(bindings):
             try:
-                self._start_daemons()
+                self._start_daemons(Binding.union(map(Binding.decode, bindings.values())))
             except TensorwayError as error:
                 store.fail(error)
                 raise
-        store.await_arrivals("ready", self._position.nodes, "every node's agent")
-        if self._position.rank == 0:
+        store.await_arrivals("ready", position.nodes, "every node's agent")
+        if position.rank == 0:
             store.forget("token")
-        self.coordinator = store.get("coordinator's address")
+        self.coordinator = self._coordinator_address()
         os.environ[_SOCKET_VARIABLE] = store.get(f"socket of {self.node}")
 
-    def _start_daemons(self) -> None:
-        store, position = self._store, self._position
+    def _start_daemons(self, binding: Binding) -> None:
         self._scratch = make_scratch()
-        if position.node == 1:
-            # The second node looks up the master's address, because on the master itself that name
-            # often resolves to loopback.
-            store.put("master's address", _resolve(position.master))
-        token = self._agree_on_token()
-        if position.rank == 0:
-            host = LOOPBACK if position.nodes == 1 else store.get("master's address")
-            arguments = self._coordinator_command(str(Address(host, 0)))
-            self._coordinator = self._spawn(None, arguments, token)
-            store.put("coordinator's address", self._coordinator.wait_ready(self._timeout))
-        address = store.get("coordinator's address")
+        if self._joins:
+            token = Credentials.load().token
+        else:
+            token = self._agree_on_token()
+            self._start_coordinator(token, binding)
         path = self._scratch / "agent.sock"
-        arguments = self._agent_command(address, self.node, f"--socket={path}")
-        self._agent = self._spawn(self.node, arguments, token)
-        store.put(f"socket of {self.node}", self._agent.wait_ready(self._timeout))
-        store.arrive("ready")
+        arguments = self._agent_command(self._coordinator_address(), self.node, f"--socket={path}")
+        self._agent = self._spawn(self.node, arguments, token, binding)
+        self._store.put(f"socket of {self.node}", self._agent.wait_ready(self._timeout))
+        self._store.arrive("ready")
+
+    def _start_coordinator(self, token: str | None, binding: Binding) -> None:
+        """Each node's first rank calls it, and rank 0 starts the coordinator."""
+        store, position = self._store, self._position
+        if position.rank != 0:
+            # Other nodes look up the master's address, because on the master itself that name
+            # often resolves to loopback.
+            store.put("master's address", _reachable_address(position.master))
+            return
+        host = LOOPBACK if position.nodes == 1 else store.get("master's address")
+        arguments = self._coordinator_command(str(Address(host, 0)))
+        self._coordinator = self._spawn(None, arguments, token, binding)
+        store.put("coordinator's address", self._coordinator.wait_ready(self._timeout))
+
+    def _coordinator_address(self) -> str:
+        return self.coordinator if self._joins else self._store.get("coordinator's address")
 
     def _agree_on_token(self) -> str | None:
         """Returns the user's token, or else a new one that rank 0 shares through the store.
@@ -110,15 +127,18 @@ class TorchrunCluster(JobCluster):
             self._store.put("token", "" if own else new_token())
         token = self._store.get("token") or own
         if token is None:
-            raise InputError(f"TENSORWAY_TOKEN is set on node0 but not on {self.node}")
+            raise InputError(f"TENSORWAY_TOKEN is set for rank 0 but not on {self.node}")
         return token
 
-    def _spawn(self, node: str | None, arguments: list[str], token: str | None) -> Daemon:
+    def _spawn(
+        self, node: str | None, arguments: list[str], token: str | None, binding: Binding
+    ) -> Daemon:
         assert self._scratch is not None
         folder = self._logs or self._scratch
         folder.mkdir(parents=True, exist_ok=True)
-        log, env = folder / log_name(node), token_environment(token)
-        return Daemon(label_of(node), arguments, log, env=env, scratch=self._scratch)
+        log, env = folder / log_name(node), token_environment(token) | binding.environment()
+        with binding.for_children():
+            return Daemon(label_of(node), arguments, log, env=env, scratch=self._scratch)
 
     def _close(self, wait: bool) -> None:
         if self._owner_pid != os.getpid():
@@ -144,7 +164,8 @@ class TorchrunCluster(JobCluster):
             store.await_arrivals("closed", position.world_size, "every rank to close")
             self._agent.stop()
             store.arrive("stopped")
-        if self._coordinator is not None:
+        # Rank 0 may host the coordinator and the store, so it leaves last.
+        if position.rank == 0:
             store.await_arrivals("stopped", position.nodes, "every agent to stop")
 
     def _stop(self) -> None:
@@ -155,9 +176,11 @@ class TorchrunCluster(JobCluster):
             shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def _resolve(host: str) -> str:
+def _reachable_address(master: str) -> str:
+    """Returns the one of the master's addresses at which this node reaches the store."""
     try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        store = (master, int(os.environ["MASTER_PORT"]))
+        with socket.create_connection(store, _CONNECT_SECONDS) as connection:
+            return str(connection.getpeername()[0])
     except OSError as error:
-        raise InputError(f"cannot resolve MASTER_ADDR={host}: {error}") from None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+        raise InputError(f"cannot reach MASTER_ADDR={master}: {error}") from None

@@ -1,7 +1,7 @@
-"""Lets the ranks of a torchrun job exchange values and wait for each other.
+"""Lets the ranks of a torchrun or srun job exchange values and wait for each other.
 
-`TorchrunCluster` is the only caller. Everything goes through the key-value store that torchrun
-already runs, and every wait has a deadline.
+`TorchrunCluster` is the only caller. Everything goes through the key-value store that
+`init_process_group` uses too, and every wait has a deadline.
 """
 
 import os
@@ -15,26 +15,42 @@ from typing import Any
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.extras import import_extra
 
+# Each launcher's names for a process's rank, the number of ranks, its node and the number of nodes.
+# torchrun comes first, because it is often itself started by srun.
+_TORCHRUN = ("RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")
+_SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_NODEID", "SLURM_STEP_NUM_NODES")
+
+# Under srun, rank 0's process hosts the store, until its last reference is dropped. Keeping one
+# lets the other ranks start a second TorchrunCluster while rank 0 is still closing the first.
+_stores: list[Any] = []
+
 
 @dataclass(frozen=True)
 class RankPosition:
-    """This process's position in the job, from the variables that torchrun sets."""
+    """This process's position in the job, from the variables that torchrun or srun sets."""
 
     rank: int
     world_size: int
-    local_rank: int
     node: int
     nodes: int
     master: str
 
     @classmethod
     def from_environment(cls) -> "RankPosition":
-        numbers = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE")
-        for name in (*numbers, "MASTER_PORT"):
-            if not os.environ.get(name, "").isdecimal():
-                raise InputError(f"TorchrunCluster runs under torchrun, which sets {name}")
-        rank, world_size, local_rank, node, nodes = (int(os.environ[name]) for name in numbers)
-        return cls(rank, world_size, local_rank, node, nodes, os.environ.get("MASTER_ADDR", ""))
+        env = os.environ
+        names = _SRUN if "GROUP_RANK" not in env and "SLURM_STEP_NUM_TASKS" in env else _TORCHRUN
+        for name in names:
+            if not env.get(name, "").isdecimal():
+                raise InputError(
+                    f"TorchrunCluster runs under srun, or under torchrun, which sets {name}"
+                )
+        if not (env.get("MASTER_ADDR") and env.get("MASTER_PORT", "").isdecimal()):
+            raise InputError(
+                "TorchrunCluster needs MASTER_ADDR and MASTER_PORT, as init_process_group does: "
+                "set them to the host of rank 0 and a free port"
+            )
+        rank, world_size, node, nodes = (int(env[name]) for name in names)
+        return cls(rank, world_size, node, nodes, env["MASTER_ADDR"])
 
 
 class JobStore:
@@ -48,7 +64,9 @@ class JobStore:
         self.position = RankPosition.from_environment()
         self._timeout = timeout
         self._id: str | None = None
-        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        place = (self.position.rank, self.position.world_size)
+        store, _, _ = next(dist.rendezvous("env://", *place, timeout=timedelta(seconds=timeout)))
+        _stores[:] = [store]
         self._store: Any = dist.PrefixStore("tensorway", store)
         self._id = self._hand_out_id() if self.position.rank == 0 else self._ask_for_id()
 
@@ -70,6 +88,21 @@ class JobStore:
     def await_arrivals(self, point: str, count: int, what: str) -> None:
         """Waits until `count` ranks have reached the point. `what` is for the timeout's message."""
         self._wait(lambda: self._store.add(f"{self._id}/{point}", 0) >= count, what)
+
+    def gather_on_node(self, key: str, value: str) -> dict[int, str]:
+        """Returns the value of each rank on this node, in rank order. Every rank must call it.
+
+        LOCAL_RANK cannot tell which ranks those are: `torchrun --virtual-local-rank` sets it to 0
+        in all of them.
+        """
+        counter = f"{key} on node {self.position.node}"
+        number = self._store.add(f"{self._id}/{counter}", 1)
+        self.put(f"{counter}/{number}", f"{self.position.rank} {value}")
+        self.arrive(key)
+        self.await_arrivals(key, self.position.world_size, f"every rank's {key}")
+        count = self._store.add(f"{self._id}/{counter}", 0)
+        entries = (self.get(f"{counter}/{each + 1}").split(" ", 1) for each in range(count))
+        return dict(sorted((int(rank), text) for rank, text in entries))
 
     def fail(self, error: TensorwayError) -> None:
         """Makes the other ranks' waits raise this error too."""

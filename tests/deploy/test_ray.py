@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,6 +15,7 @@ import tensorway as tw
 from rigs.commands import eventually, running
 from rigs.manual import ROOT, block
 from rigs.ray_nodes import RayNodes
+from tensorway.launch.daemon import Daemon
 
 WHOLE = np.arange(7 * 6, dtype=np.float32).reshape(7, 6)
 
@@ -126,7 +128,16 @@ def test_the_token_is_in_no_log_and_no_command_line(nodes, job):
     assert not [path for path in files if token.encode() in path.read_bytes()]
 
 
-def test_ray_restarts_the_coordinator_and_an_agent(ray, nodes, job):
+def test_the_daemons_are_not_the_kernels_first_victims(nodes, job):
+    def score(process):
+        return int(Path(f"/proc/{process.pid}/oom_score_adj").read_text())
+
+    for daemon in daemons(nodes):
+        actor = daemon.parent()
+        assert score(daemon) == score(actor.parent()) < 1000  # Ray gives its workers 1000.
+
+
+def test_the_coordinator_and_an_agent_are_restarted(ray, nodes, job):
     step, rollout = job
     (coordinator,), (agent,) = daemons(nodes, "coordinator"), daemons(nodes, "--name=serve")
     coordinator.parent().kill()  # its actor
@@ -135,6 +146,9 @@ def test_ray_restarts_the_coordinator_and_an_agent(ray, nodes, job):
     assert ray.get(rollout.connect.remote(), timeout=120) == "serve"
     ray.get(rollout.attach.remote("rollout", (0, 2), (7, 5)), timeout=60)
     step(3)  # the trainers never attached again
+    # Ray's memory monitor first kills the actors that Ray would restart, and it left this one dead.
+    actors = [x for x in ray._private.state.actors().values() if "Daemon" in x["ActorClassName"]]
+    assert sorted(each["State"] for each in actors) == ["ALIVE", "ALIVE", "ALIVE", "DEAD"]
 
 
 def test_a_node_that_joins_later_gets_an_agent(ray, nodes, cluster, actor):
@@ -159,6 +173,38 @@ def test_a_driver_hears_why_it_cannot_start(ray, cluster):
     cluster.close()
     with pytest.raises(tw.InputError, match=r"^the coordinator did not start: .*no-such-file"):
         tw.RayCluster("no-such-file.yaml")
+
+
+def test_agents_join_a_coordinator_and_leave_idle_nodes_to_the_autoscaler(
+    ray, nodes, cluster, actor, tmp_path
+):
+    from ray.autoscaler.v2.sdk import get_cluster_status
+
+    def is_idle(node):
+        status = get_cluster_status(nodes.environment["RAY_ADDRESS"])
+        return joined.nodes[f"b-{node}"] in [each.node_id for each in status.idle_nodes]
+
+    cluster.close()
+    coordinator = Daemon("the coordinator", ["coordinator", "--listen=:0"], tmp_path / "log")
+    with contextlib.ExitStack() as stack:
+        stack.callback(coordinator.stop)
+        options = {"coordinator": coordinator.wait_ready(60), "node_prefix": "b-"}
+        joined = stack.enter_context(tw.RayCluster(**options, idle_timeout=1))
+        client = stack.enter_context(tw.connect())
+        (kept,) = daemons(nodes, "--name=b-train")
+        assert not daemons(nodes, "coordinator")
+        eventually(lambda: is_idle("late"), 60)
+        assert not daemons(nodes, "--name=b-late")
+
+        rollout = actor("late")
+        assert ray.get(rollout.connect.remote(), timeout=120) == "b-late"
+        with client.attach("policy", {"w": WHOLE * 4}).write(version=4):
+            pass
+        ray.get(rollout.attach.remote("rollout"), timeout=60)
+        np.testing.assert_array_equal(ray.get(rollout.pull.remote(4), timeout=90), WHOLE * 4)
+        assert running([kept])
+        joined.close()
+        assert not daemons(nodes) and coordinator.returncode is None
 
 
 THEN = """

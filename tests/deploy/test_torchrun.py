@@ -11,12 +11,14 @@ from pathlib import Path
 import psutil
 import pytest
 import torch.distributed as dist
+from torch.distributed.run import get_args_parser
 
 import tensorway as tw
 from rigs import netns
 from rigs.commands import eventually, running
 from rigs.manual import block
 from tensorway.launch import torchrun_store
+from tensorway.launch.binding import Binding
 from tensorway.launch.scratch import reserve_port
 
 JOB = Path(__file__).with_name("torchrun_job.py")
@@ -34,15 +36,16 @@ def two_hosts():
 
 
 class Job:
-    def __init__(self, master, hosts, folder, arguments):
+    def __init__(self, master, hosts, folder, arguments, options):
         self.folder, self.nodes, self.processes = folder, [], []
         with reserve_port("127.0.0.1") as free:
             port = free.getsockname()[1]
         for number, (prefix, interface) in enumerate(hosts):
             command = [*prefix, sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
-            command += [f"--node-rank={number}", f"--nproc-per-node={number + 1}"]
+            command += [f"--node-rank={number}", f"--nproc-per-node={number + 1}", *options]
             command += [f"--master-addr={master}", f"--master-port={port}", JOB, *arguments]
             env = os.environ | {"TMPDIR": str(folder), "GLOO_SOCKET_IFNAME": interface}
+            env["CUDA_VISIBLE_DEVICES"] = "5,3"
             with (folder / "output").open("ab") as output:
                 self.nodes.append(subprocess.Popen(command, env=env, stdout=output, stderr=output))
 
@@ -71,8 +74,8 @@ def start():
     jobs = []
     with tempfile.TemporaryDirectory() as folder, two_hosts() as (master, hosts):
 
-        def start(*arguments):
-            jobs.append(job := Job(master, hosts, Path(folder), arguments))
+        def start(*arguments, options=()):
+            jobs.append(job := Job(master, hosts, Path(folder), arguments, options))
             eventually(job.has_copied, 200)
             return job
 
@@ -95,12 +98,19 @@ def test_a_job_gains_a_cluster_that_lasts_until_its_last_rank_ends(start):
     assert not job.left_behind()
 
 
-def test_a_killed_job_leaves_nothing(start):
-    job = start("hang")
+def test_agents_get_the_gpus_and_cpus_of_all_their_ranks_and_a_killed_job_leaves_nothing(start):
+    # Before torch 2.10 there is no such option, and every rank sees every GPU.
+    is_virtual = "--virtual-local-rank" in get_args_parser().format_help()
+    job = start("hang", options=["--virtual-local-rank"] * is_virtual)
     daemons = [each for each in running(job.processes) if "tensorway" in each.cmdline()]
     (token,) = {each.environ()["TENSORWAY_TOKEN"] for each in daemons}
     assert len(daemons) == 3 and len(token) == 32
     assert token not in job.output + str([each.cmdline() for each in daemons])
+    (agent,) = [each for each in daemons if "--name=node1" in each.cmdline()]
+    assert agent.environ()["CUDA_VISIBLE_DEVICES"] == "5,3"
+    cpus = sorted(os.sched_getaffinity(0))
+    assert set(agent.cpu_affinity()) == {cpus[rank % len(cpus)] for rank in (1, 2)}
+    assert agent.parent().cpu_affinity() == [cpus[1 % len(cpus)]]
     assert len([*job.folder.glob("tensorway-*/agent.sock")]) == 2
     (rank,) = psutil.Process(job.nodes[0].pid).children()
     rank.kill()
@@ -116,7 +126,7 @@ def meet(monkeypatch):
     monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(store, 0, 0)]))
 
     def meet(ranks, timeout=30):
-        places = iter([torchrun_store.RankPosition(rank, 3, rank, 0, 1, "") for rank in ranks])
+        places = iter([torchrun_store.RankPosition(rank, 3, 0, 1, "") for rank in ranks])
         monkeypatch.setattr(torchrun_store.RankPosition, "from_environment", places.__next__)
         with ThreadPoolExecutor(3) as pool:
             return list(pool.map(torchrun_store.JobStore, [timeout] * len(ranks)))
@@ -143,3 +153,9 @@ def test_outside_torchrun_it_says_so(monkeypatch):
     monkeypatch.delenv("RANK", raising=False)
     with pytest.raises(tw.InputError, match="under torchrun, which sets RANK"):
         tw.TorchrunCluster()
+
+
+def test_an_agent_sees_every_gpu_if_any_of_its_ranks_does():
+    ranks = [Binding([0], ["1"]), Binding([2], [])]
+    assert Binding.union(ranks).environment() == {"CUDA_VISIBLE_DEVICES": "1"}
+    assert Binding.union([*ranks, Binding([0], None)]) == ([0, 2], None)

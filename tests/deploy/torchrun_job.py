@@ -19,6 +19,10 @@ for code in guide:
     os.write(1, f"the guide's client was on {names['client'].node}\n".encode())
     assert "TENSORWAY_AGENT" not in os.environ
 rank = int(os.environ["RANK"])
+if ending == "hang":
+    # This is the effect of `torchrun --numa-binding`, which itself needs GPUs.
+    cpus = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cpus[rank % len(cpus)]])
 cluster = tw.TorchrunCluster(timeout=120)
 dist.init_process_group("gloo")
 whole = torch.arange(35.0).reshape(5, 7)
