@@ -61,7 +61,8 @@ check-package: .venv/.test
 	$(BIN)/python tests/deploy/check_package.py
 
 check-compat: .venv/.test .venv-released/.ready
-	$(BIN)/pytest tests/compat/mixed_releases.py tests/compat/released_faults.py $(ARGS)
+	$(BIN)/pytest tests/compat/mixed_releases.py tests/compat/released_faults.py \
+		tests/compat/rolling_upgrade.py $(ARGS)
 
 check-pythons:
 	$(PYTHON) -m tests.deploy.check_pythons $(ARGS)
