@@ -107,7 +107,8 @@ class GpuEngine:
         except Exception:
             log.exception("reporting the end of a run failed")
         self._pairs.evict_idle()
-        if not self._runs:
+        # Freeing would wait for a pair that is connecting, which only this thread can give up.
+        if not (self._runs or self._pairs.is_busy):
             self._gpu.trim()
 
     def _poll_timeout(self, now: float, is_blocked: bool) -> float | None:

@@ -27,9 +27,12 @@ from tensorway.memory.cuda_driver import CudaError, event_completed
 
 # A failed run lets its last NCCL batches finish, so that their communicators need not be aborted.
 # It waits this share of the link timeout for a peer that does not answer, and the second share for
-# any peer. Both waits end before the agent would kill the worker.
+# any peer. Kernels start in order, so its own may also be stuck behind another run's. After the
+# second share it therefore gives up that run's peer if it is silent, and after the third in any
+# case. All three waits end before the agent would kill the worker.
 _SILENT_PEER_SHARE = 0.08
 _ANY_PEER_SHARE = 0.22
+_ANY_RUN_SHARE = 0.3
 
 
 class GpuContext(NamedTuple):
@@ -56,6 +59,7 @@ class GpuRun:
         self._has_begun = False
         self._failed_at: float | None = None
         self._fence: list[Any] | None = None
+        self._pinged: set[GpuPair] = set()
 
     def begin(self, prepared: PreparedProgram | Exception | None) -> None:
         """Builds and connects the steps. `prepared` is None if this GPU has nothing to do."""
@@ -187,6 +191,21 @@ class GpuRun:
         pairs = self._context.pairs
         stuck: set[GpuPair] = {step.pair for step in self._nccl_steps if step.in_flight}
         stuck |= {b.pair for b in pairs.order.pending if b.step and b.step.state is self.state}
-        for pair in stuck:
-            if not pair.is_closed and (pair.heard_at < failed_at or waited > _ANY_PEER_SHARE):
+        lost = {pair for pair in stuck if pair.heard_at < failed_at or waited > _ANY_PEER_SHARE}
+        if any(step.in_flight or self._fence for step in self._nccl_steps):
+            lost |= self._lost_in_the_way(failed_at, waited)
+        for pair in lost:
+            if not pair.is_closed:
                 pairs.break_pair(pair, TimeoutError("an operation on it did not end"))
+
+    def _lost_in_the_way(self, failed_at: float, waited: float) -> set[GpuPair]:
+        """Returns the pairs, of any run, to give up so that this run's kernels can end."""
+        in_the_way = self._context.pairs.in_the_way
+        if waited > _ANY_RUN_SHARE:
+            return in_the_way
+        if waited > _ANY_PEER_SHARE:
+            return {pair for pair in in_the_way & self._pinged if pair.heard_at < failed_at}
+        for pair in in_the_way - self._pinged:
+            self._pinged.add(pair)
+            pair.queue_message(MessageKind.PING)
+        return set()

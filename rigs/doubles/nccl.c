@@ -14,7 +14,7 @@
  * While the folder TENSORWAY_DOUBLE_FAULTS holds a file `stall`, no byte moves; with `hang`, abort
  * never returns either; with `linger`, bytes move but no operation ends; with `refuse`, set-up
  * fails; with `slow`, it waits; with `unreachable`, connecting never ends; with `error`, operations
- * fail; with `stuck`, freeing a communicator never ends.
+ * fail; with `stuck`, freeing a communicator never ends; with `unlaunched`, no launch ends.
  */
 #include "device.h"
 
@@ -72,12 +72,13 @@ static void leave(int *unused) {
 
 #define ONE_THREAD_AT_A_TIME __attribute__((cleanup(leave))) int entered = enter()
 
-/* Each end works out chunks, channels or queue pairs from its own values of these. */
+/* Each end works out chunks, channels, queue pairs or framing from its own values of these. */
 static const char *const LOCAL_SETTINGS[] = {
     "NCCL_BUFFSIZE", "NCCL_LL_BUFFSIZE", "NCCL_CHUNK_SIZE", "NCCL_P2P_NET_CHUNKSIZE",
     "NCCL_P2P_NVL_CHUNKSIZE", "NCCL_P2P_LL_THRESHOLD", "NCCL_MIN_CTAS", "NCCL_MAX_CTAS",
     "NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_MIN_P2P_NCHANNELS", "NCCL_MAX_P2P_NCHANNELS",
-    "NCCL_NCHANNELS_PER_NET_PEER", "NCCL_IB_QPS_PER_CONNECTION", NULL};
+    "NCCL_NCHANNELS_PER_NET_PEER", "NCCL_IB_QPS_PER_CONNECTION", "NCCL_SOCKET_INLINE",
+    "NCCL_SOCKET_MIN_TASKSIZE", "NCCL_IB_RECEIVER_SIDE_MATCHING_SCHEME", "NCCL_OOB_NET_ENABLE", NULL};
 
 static int own_version(void) { return atoi(getenv("TENSORWAY_DOUBLE_NCCL") ?: "22809"); }
 
@@ -225,7 +226,8 @@ int ncclCommGetAsyncError(communicator *comm, int *status) {
     if (comm->phase < READY) set_up(comm);
     else if (comm->phase == CONNECTING && !has_fault("unreachable") && take(comm, &token, 1))
         comm->phase = LAUNCHING;
-    else if (comm->phase == LAUNCHING && ++comm->polls % 2 == 0) launch(comm);
+    else if (comm->phase == LAUNCHING && ++comm->polls % 2 == 0 && !has_fault("unlaunched"))
+        launch(comm);
     *status = comm->error ?: comm->phase == READY ? SUCCESS : IN_PROGRESS;
     return SUCCESS;
 }

@@ -136,7 +136,7 @@ class CudaDevice:
     def trim(self, keep: int = _MOST_SPARE_BYTES) -> None:
         """Frees spare blocks.
 
-        Freeing waits for the whole GPU, so call it only with no run active.
+        Freeing waits for the whole GPU, so call it only when no kernel can be running.
         """
         with self._block_lock:
             for size, spare in sorted(self._blocks.items()):

@@ -39,7 +39,8 @@ class MessageKind(IntEnum):
     REQUEST_CLOSE = 8  # receiver: it has too many pairs, so close this one if it is idle
     CLOSING = 9  # sender: nothing more will come, so close once the last bytes have arrived
     CONNECT = 10  # sender: offers the byte that makes NCCL connect, no sooner than `time`
-    PING = 11  # either end: asks for ALIVE while NCCL is connecting
+    PING = 11  # either end: asks for ALIVE
+    QUEUED = 12  # either end: the pair cannot connect until an earlier one here has
 
 
 class ControlMessage(NamedTuple):

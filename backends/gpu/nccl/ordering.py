@@ -8,7 +8,8 @@ share a communicator, and a run can be cancelled without aborting its communicat
 NCCL can deadlock unless all ranks post in the same order across communicators. The order here is by
 logical time, which the two ends agree on by Skeen's algorithm. An offer proposes a time, and the
 answer may only raise it. A GPU posts a batch when none of its other batches, agreed or only
-offered, has an earlier time.
+offered, has an earlier time. There is no exception for a peer that is slow to answer: it may have
+posted its half already, and GPUs that then posted in different orders could wait for each other.
 
 A new pair's first batch is one byte that belongs to no step, and makes NCCL connect. It launches a
 kernel like any other, so it too must take its turn.
@@ -18,7 +19,7 @@ Only the engine's thread calls this module.
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -49,7 +50,6 @@ class NcclBatch:
     # The logical time. Ties are broken by the sender, and then by the time that it proposed.
     sort_key: tuple[int, DeviceId, int]
     is_agreed: bool
-    since: float = field(default_factory=time.monotonic)
     posting: Iterator[None] | None = None
 
 
@@ -60,15 +60,9 @@ class BatchOrder:
         self,
         gpu: CudaDevice,
         device: DeviceId,
-        blocking_seconds: float,
         break_pair: Callable[[GpuPair, Exception], None],
     ) -> None:
-        """A batch that is stuck for `blocking_seconds` then delays only its own run and pair."""
-        self._device, self._blocking_seconds, self._break_pair = (
-            device,
-            blocking_seconds,
-            break_pair,
-        )
+        self._device, self._break_pair = device, break_pair
         self._gpu, self._launcher = gpu, GroupLauncher(gpu)
         self._connect_stream = gpu.take_stream()
         self._connect_byte = gpu.upload(np.zeros(1, np.uint8), self._connect_stream)
@@ -142,26 +136,15 @@ class BatchOrder:
 
         Without `may_begin`, it only finishes the batch that it has begun.
         """
-        blocked: set[object] = set()
         # NCCL must have one launch in progress at most, so a batch that has begun goes first.
         for batch in sorted(self.pending, key=lambda each: (not each.posting, each.sort_key)):
-            needs = {batch.pair, batch.step.state} if batch.step else {batch.pair}
-            if batch.pair.is_closed:
-                continue
-            if not (may_begin or batch.posting):
+            if not (batch.is_agreed and (may_begin or batch.posting) and self._post(batch)):
                 return
-            if needs.isdisjoint(blocked):
-                if batch.is_agreed and self._post(batch):
-                    continue
-                # Connecting is slow even when all is well. The pool breaks the pair if it is not.
-                if not batch.step or time.monotonic() - batch.since < self._blocking_seconds:
-                    return
-            blocked |= needs
 
     def _post(self, batch: NcclBatch) -> bool:
-        """Continues to post a batch. Returns False if NCCL has not yet launched all of it."""
+        """Continues to post a batch, and returns whether NCCL has launched all of it."""
         if batch.posting is None:
-            batch.posting, batch.since = self._begin(batch), time.monotonic()
+            batch.posting = self._begin(batch)
         until = time.monotonic() + _SPIN_SECONDS
         try:
             for _ in batch.posting:
@@ -173,7 +156,7 @@ class BatchOrder:
         # is lost.
         except TensorwayError as error:
             self._break_pair(batch.pair, error)
-            return True
+            return False
         self._remove(batch)
         return True
 

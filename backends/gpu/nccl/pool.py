@@ -24,7 +24,6 @@ from tensorway.backends.transport import DataTransport
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import LinkError, TensorwayError
 
-_BLOCKING_SHARE = 0.2  # The share of the link timeout for which a stuck batch may delay other runs.
 # Freeing communicators holds up all posting, so it waits until no run uses NCCL, or until more than
 # this many are waiting to be freed.
 _MOST_UNFREED = 4
@@ -49,7 +48,7 @@ class PairPool:
         self._connected: dict[int, GpuPair] = {}  # by descriptor; includes closing pairs
         self._connecting: set[GpuPair] = set()  # those that NCCL has yet to connect
         self._aborter = Aborter(gpu.bind)
-        self.order = BatchOrder(gpu, device, timeout * _BLOCKING_SHARE, self.break_pair)
+        self.order = BatchOrder(gpu, device, self.break_pair)
         self._connector = PairConnector(gpu, device, transport, timeout, self._aborter)
         self._connector.serve(
             lambda peer, result: call_soon(partial(self._on_accepted, peer, result))
@@ -139,6 +138,12 @@ class PairPool:
             self._connector.is_busy or self._connecting or aborter.is_busy or aborter.unfreed
         )
 
+    @property
+    def in_the_way(self) -> set[GpuPair]:
+        """The pairs whose work NCCL has been given and has not ended. Later kernels may wait."""
+        posting = {batch.pair for batch in self.order.pending if batch.posting}
+        return posting | {pair for pair in self._connected.values() if pair.is_in_flight}
+
     def check(self) -> None:
         """Looks for errors and missed deadlines. The engine calls it regularly.
 
@@ -146,6 +151,7 @@ class PairPool:
         """
         if self._aborter.busy_seconds > (limit := self._timeout * SET_UP_TIMEOUTS):
             raise NcclError(f"NCCL did not abort a communicator in {limit:g} s")
+        self._excuse_queued_pairs()
         for pair in list(self._connecting):
             self._check_connecting(pair)
         if self._connector.is_busy or self._connecting:
@@ -198,8 +204,7 @@ class PairPool:
         pairs = self._connected.values()
         if unfreed <= _MOST_UNFREED and any(pair.steps for pair in pairs):
             return False
-        is_posting = any(batch.posting for batch in self.order.pending)
-        return not (is_posting or any(pair.is_in_flight for pair in pairs))
+        return not self.in_the_way
 
     def _check_communicators(self) -> None:
         """Asks NCCL for errors, which it reports only when asked."""
@@ -209,6 +214,17 @@ class PairPool:
                     pair.communicator.is_idle()
                 except NcclError as error:
                     self.break_pair(pair, error)
+
+    def _excuse_queued_pairs(self) -> None:
+        """Restarts the deadlines of the pairs that wait for another to connect, at both their ends.
+
+        Each waits for one that is earlier in the order, so the earliest always has a deadline.
+        """
+        queued = {p: p.set_up for p in self._connecting if p.set_up and not p.set_up.has_begun}
+        if len(queued) < len(self._connecting):
+            for pair, set_up in queued.items():
+                set_up.restart_deadline()
+                pair.queue_message(MessageKind.QUEUED)
 
     def _check_connecting(self, pair: GpuPair) -> None:
         """Later batches wait while a pair connects, so a frozen peer must be noticed early."""
@@ -242,6 +258,9 @@ class PairPool:
             self.order.on_connect(pair, message)
         elif kind == MessageKind.PING:
             pair.queue_message(MessageKind.ALIVE)
+        elif kind == MessageKind.QUEUED:
+            if pair.set_up:
+                pair.set_up.restart_deadline()
         elif kind in (MessageKind.ACCEPT, MessageKind.REFUSE):
             self.order.on_answer(pair, message)
         elif kind == MessageKind.READY and isinstance(step, NcclSend):

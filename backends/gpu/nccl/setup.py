@@ -2,7 +2,8 @@
 
 The sending end dials. The receiver answers with its NCCL version when it has a thread free, the
 sender passes NCCL's unique id, and both initialise the communicator. `PairPool` then has NCCL
-connect it, by sending one byte. One deadline covers all of that.
+connect it, by sending one byte. One deadline covers all of that. Pairs connect in turn, so it
+starts again for as long as an earlier pair is connecting at either end.
 
 Only a few pairs initialise at once. Dialling and answering have separate threads, so a set-up that
 is being answered already has a thread at both ends, and GPUs cannot wait for each other in a cycle.
@@ -61,9 +62,13 @@ class PairSetUp:
         self._device, self._peer, self.connection = device, peer, connection
         self.is_sender, self._seconds = is_sender, seconds
         self.communicator: Communicator | None = None
-        self._deadline = time.monotonic() + seconds
+        self.has_begun = False  # whether this end has posted the byte that connects
         self._wait = _SET_UPS.begin()
         self._event: Any = None
+        self.restart_deadline()
+
+    def restart_deadline(self) -> None:
+        self._deadline = time.monotonic() + self._seconds
 
     def check_deadline(self) -> None:
         if time.monotonic() > self._deadline:
@@ -74,6 +79,7 @@ class PairSetUp:
     ) -> Iterator[None]:
         """Sends or receives the byte at `address`. NCCL connects only on a first operation."""
         assert self.communicator
+        self.has_begun = True
         yield from launcher.launch(self.communicator, [(address, 1)], stream)
         self._event = gpu.record(stream)
 
