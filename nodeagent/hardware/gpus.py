@@ -20,13 +20,23 @@ from tensorway.backends.gpu.nccl.settings import version_text
 from tensorway.core.cluster.topology import Device, Fabric, Membership, Node, TransportKind
 from tensorway.core.errors import InputError
 from tensorway.core.system.address import is_loopback
-from tensorway.nodeagent.hardware.nics import Nic, find_nics, has_operator_chosen
+from tensorway.nodeagent.hardware.nics import Nic, find_nics, has_operator_chosen, operator_settings
 
 _SWITCH = "switch"
 # NVML's peer capabilities. Some releases of nvidia-ml-py define the first as a tuple by mistake.
 _READ, _WRITE = 0, 1
 # Bytes a second in each direction, for one lane of each PCIe generation.
 _PCIE_LANE = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
+# For each value of NCCL_P2P_LEVEL, the greatest distance in the PCI tree that it allows.
+_NO_PEERS, _ONLY_NVLINK = -2, -1
+_P2P_LEVELS = {
+    **dict.fromkeys(("LOC", "0"), _NO_PEERS),
+    **dict.fromkeys(("NVL", "NVB", "C2C"), _ONLY_NVLINK),
+    **dict.fromkeys(("PIX", "1"), pynvml.NVML_TOPOLOGY_SINGLE),
+    **dict.fromkeys(("PXB", "2"), pynvml.NVML_TOPOLOGY_MULTIPLE),
+    **dict.fromkeys(("PHB", "3"), pynvml.NVML_TOPOLOGY_NODE),
+    **dict.fromkeys(("SYS", "4", "5"), pynvml.NVML_TOPOLOGY_SYSTEM),
+}
 
 # A worker depends on these settings, so they override any that the agent inherited.
 _REQUIRED = {"CUDA_LAUNCH_BLOCKING": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
@@ -169,12 +179,21 @@ def _pcie_speed(handle: Any) -> float:
 
 
 def find_peer_access(gpus: Sequence[DiscoveredGpu]) -> tuple[tuple[str, ...], ...]:
-    """Groups of GPUs that can all read each other's memory."""
-    peers = {gpu.name: {gpu.name} for gpu in gpus}
+    """Groups of GPUs that can all read each other's memory, and that NCCL would let do so.
+
+    NVML also reports access that returns wrong bytes, as it can through an IOMMU. NCCL's limit on
+    the distance, and its settings, are how a machine is kept safe from that.
+    """
+    peers, farthest = {gpu.name: {gpu.name} for gpu in gpus}, _farthest_peer()
+    if farthest == _NO_PEERS:
+        return ()
     with contextlib.suppress(pynvml.NVMLError), _nvml():
         handles = {gpu.name: pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid) for gpu in gpus}
+        linked = [set(fabric.devices) for fabric in _nvlink_fabrics(handles)]
         for one, other in combinations(handles, 2):
-            if _can_read(handles[one], handles[other]) and _can_read(handles[other], handles[one]):
+            ends = handles[one], handles[other]
+            is_near = any({one, other} <= each for each in linked) or _distance(*ends) <= farthest
+            if is_near and _can_read(*ends) and _can_read(*ends[::-1]):
                 peers[one].add(other)
                 peers[other].add(one)
     groups: list[set[str]] = []
@@ -183,6 +202,19 @@ def find_peer_access(gpus: Sequence[DiscoveredGpu]) -> tuple[tuple[str, ...], ..
         groups += [own] if is_group else [{name, peer} for peer in peers if peer in own]
     ordered = (tuple(name for name in peers if name in group) for group in groups)
     return tuple(group for group in dict.fromkeys(ordered) if len(group) > 1)
+
+
+def _farthest_peer() -> int:
+    settings = operator_settings()
+    if settings.get("NCCL_P2P_DISABLE") == "1":
+        return _NO_PEERS
+    return _P2P_LEVELS.get(settings.get("NCCL_P2P_LEVEL", ""), _P2P_LEVELS["PXB"])
+
+
+def _distance(one: Any, other: Any) -> int:
+    with contextlib.suppress(pynvml.NVMLError):
+        return int(pynvml.nvmlDeviceGetTopologyCommonAncestor(one, other))
+    return _P2P_LEVELS["SYS"]
 
 
 def _can_read(one: Any, other: Any) -> bool:

@@ -62,7 +62,7 @@ def find_nics(gpus: Mapping[str, str]) -> list[Nic]:
 
 def has_operator_chosen() -> bool:
     """Whether NCCL has been told which NICs to use, or given a topology that corrects sysfs."""
-    settings = _operator_settings()
+    settings = operator_settings()
     return bool(
         settings.get("NCCL_IB_HCA")
         or settings.get("NCCL_TOPO_FILE")
@@ -88,7 +88,7 @@ def _place_of(device: Path) -> _PciPlace:
 
 
 def _usable_ports() -> Iterator[tuple[_PciPlace, _Port]]:
-    settings = _operator_settings()
+    settings = operator_settings()
     if settings.get("NCCL_IB_DISABLE", "0") not in ("", "0"):
         return
     if settings.get("NCCL_NET", "").lower() == "socket":
@@ -124,7 +124,7 @@ def _is_allowed(device: str, port: str, setting: str) -> bool:
     return (is_listed or not entries) != excludes
 
 
-def _operator_settings() -> dict[str, str]:
+def operator_settings() -> dict[str, str]:
     """NCCL's settings: from the environment, then the user's file, then the system's."""
     own = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
     settings = dict(os.environ)

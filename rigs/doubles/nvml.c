@@ -1,6 +1,7 @@
 /* libnvidia-ml: GPUs of compute capability 9.0 on PCIe 5 x16. TENSORWAY_DOUBLE_LINKS joins them by
  * a `switch` of 18 links each, in `pairs` of 12 links, or by `none`, with no peer access. With
- * TENSORWAY_DOUBLE_PEER_REACH, a GPU has peer access only to those whose number is that near. */
+ * TENSORWAY_DOUBLE_PEER_REACH, a GPU has peer access only to those whose number is that near.
+ * TENSORWAY_DOUBLE_PCI_DISTANCE says how far apart any two are in the PCI tree. */
 #include "device.h"
 
 enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, NO_SUCH_GPU = 6 };
@@ -82,6 +83,13 @@ int nvmlDeviceGetP2PStatus(char *gpu, char *peer, int capability, int *status) {
     NEEDS(peer);
     int reach = atoi(getenv("TENSORWAY_DOUBLE_PEER_REACH") ?: "8");
     return *status = links_are("none") || labs(gpu - peer) > reach, SUCCESS;
+}
+
+/* 20 is through PCIe switches, 40 through one CPU, and 50 through two. */
+int nvmlDeviceGetTopologyCommonAncestor(char *gpu, char *peer, int *level) {
+    NEEDS(gpu);
+    NEEDS(peer);
+    return *level = atoi(getenv("TENSORWAY_DOUBLE_PCI_DISTANCE") ?: "20"), SUCCESS;
 }
 
 int nvmlDeviceGetNvLinkState(char *gpu, unsigned link, unsigned *is_active) {

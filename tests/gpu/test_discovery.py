@@ -146,3 +146,22 @@ def test_an_agent_reports_its_nccl_and_its_cap(agent, devices):
 )
 def test_an_agent_reports_which_gpus_can_read_each_other(agent, variables, groups):
     assert agent.call(onboard, Node("n", ()), variables).peer_access == groups
+
+
+@pytest.mark.parametrize(
+    ("distance", "settings", "groups"),
+    [
+        (20, {}, (FOUR,)),
+        (40, {}, (FOUR[:2], FOUR[2:])),
+        (40, {"NCCL_P2P_LEVEL": "PHB"}, (FOUR,)),
+        (50, {"NCCL_P2P_LEVEL": "3"}, (FOUR[:2], FOUR[2:])),
+        (50, {"NCCL_P2P_LEVEL": "SYS"}, (FOUR,)),
+        (20, {"NCCL_P2P_LEVEL": "NVL"}, (FOUR[:2], FOUR[2:])),
+        (20, {"NCCL_P2P_LEVEL": "LOC"}, ()),
+        (20, {"NCCL_P2P_LEVEL": "SYS", "NCCL_P2P_DISABLE": "1"}, ()),
+    ],
+)
+def test_gpus_read_each_other_only_where_nccl_would_let_them(agent, distance, settings, groups):
+    """NVLink bridges join the first two GPUs, and the last two."""
+    machine = {"TENSORWAY_DOUBLE_LINKS": "pairs", "TENSORWAY_DOUBLE_PCI_DISTANCE": str(distance)}
+    assert agent.call(onboard, Node("n", ()), machine | settings).peer_access == groups
