@@ -11,9 +11,11 @@ import numpy as np
 from tensorway.core.cluster.topology import Node
 from tensorway.planner.arrays import Ints, distinct
 
-# The GPU memory that one communicator takes. NCCL opens many more buffers over NVLink.
-NETWORK_COMMUNICATOR_BYTES = 50 << 20
-INTRANODE_COMMUNICATOR_BYTES = 390 << 20
+# The GPU memory that one end of a communicator takes. NCCL opens many more channels over NVLink,
+# and puts most of their buffers on the receiver.
+NETWORK_END_BYTES = 50 << 20
+INTRANODE_SENDER_BYTES = 130 << 20
+INTRANODE_RECEIVER_BYTES = 260 << 20
 # A communicator beyond a GPU's cap is closed after each copy, and takes this long to set up again.
 SETUP_SECONDS = 0.1
 
@@ -35,7 +37,9 @@ def count_communicators(sender: Ints, receiver: Ints, node_of: Ints) -> Communic
     example, _ = distinct(sender, receiver)
     sender, receiver = sender[example], receiver[example]
     is_inner = node_of[sender] == node_of[receiver]
-    size = np.where(is_inner, INTRANODE_COMMUNICATOR_BYTES, NETWORK_COMMUNICATOR_BYTES)
+    sizes = np.where(
+        is_inner, [[INTRANODE_SENDER_BYTES], [INTRANODE_RECEIVER_BYTES]], NETWORK_END_BYTES
+    )
     ends = np.concatenate((sender, receiver))
-    memory = np.bincount(ends, np.tile(size, 2), len(node_of)).astype(np.int64)
+    memory = np.bincount(ends, sizes.ravel(), len(node_of)).astype(np.int64)
     return Communicators(np.bincount(ends, minlength=len(node_of)), memory)

@@ -36,7 +36,9 @@ def test_gpus_in_different_groups_use_nccl():
     plan = check(cluster, rows_to_columns(gpus, gpus))
     pairs = {device.name[-1] + channel.peer.name[-1] for device, channel in channels(plan)}
     assert pairs == {"02", "03", "12", "13", "20", "21", "30", "31"}
-    assert (plan.gpu_peers, plan.gpu_peer_bytes) == (4, 4 * 390 << 20)
+    assert (plan.gpu_peers, plan.gpu_peer_bytes) == (4, 2 * 390 << 20)
+    fan_in = check(cluster, rows_to_columns(gpus[:2], gpus[2:3]))
+    assert (fan_in.gpu_peers, fan_in.gpu_peer_bytes) == (2, 2 * 260 << 20)
 
 
 def test_a_sink_passes_bytes_on_by_nccl_even_to_a_peer():
