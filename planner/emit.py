@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.cluster.topology import TransportKind
+from tensorway.core.cluster.topology import HopOptions, TransportKind
 from tensorway.core.plans.program import (
     STAGE,
     STEP,
@@ -26,7 +26,7 @@ from tensorway.core.plans.program import (
 from tensorway.planner.allocate.chunks import Allocation
 from tensorway.planner.arrays import Ints, ranges, sorted_values, starts_of
 from tensorway.planner.match.matching import Matching
-from tensorway.planner.model.network import Network
+from tensorway.planner.model.network import Hop, Network
 from tensorway.planner.place.devices import NONE, Devices
 from tensorway.planner.place.flows import Flows
 from tensorway.planner.tuning import MAX_COPY_LANES, MAX_PEER_COPY_LANES
@@ -69,6 +69,7 @@ class _Writer:
         self._devices = devices
         self._flows = flows
         self._allocation = allocation
+        self._network = network
         self._network_of = [*network.network_of, ""]
         self._first_piece = matching.groups.first_piece
         self._piece_count = matching.groups.piece_count
@@ -214,9 +215,18 @@ class _Writer:
         rest = (table.transport, table.out_port, table.in_port, table.stripe)
         columns = (peers, outgoing, *(column[channel] for column in rest))
         ids, network_of = self._devices.ids, self._network_of
+        options = self._network.options if self._network.has_options else None
         kinds = {int(transport): transport for transport in TransportKind}
         return tuple(
-            Channel(ids[peer], out, kinds[kind], network_of[first], network_of[last], stripe)
+            Channel(
+                ids[peer],
+                out,
+                kinds[kind],
+                network_of[first],
+                network_of[last],
+                stripe,
+                options(Hop(first, last)) if options and first != NONE else HopOptions.NONE,
+            )
             for peer, out, kind, first, last, stripe in zip(
                 *(column.tolist() for column in columns), strict=True
             )

@@ -12,7 +12,7 @@ from tensorway.core.units import format_size
 from tensorway.planner.allocate.channels import Channels
 from tensorway.planner.arrays import distinct
 from tensorway.planner.model.communicators import Communicators
-from tensorway.planner.model.network import Network
+from tensorway.planner.model.network import Hop, Network
 from tensorway.planner.place.devices import Devices
 
 
@@ -30,7 +30,8 @@ def _other_versions(network: Network, devices: Devices, channels: Channels) -> I
     example, _ = distinct(out_port, in_port)
     sides: dict[frozenset[str], dict[str, set[int]]] = {}
     for ports in zip(out_port[example].tolist(), in_port[example].tolist(), strict=True):
-        if all(network.serves_nccl[port] for port in ports):
+        is_free = not network.options(Hop(*ports)).is_restricted
+        if is_free and all(network.serves_nccl[port] for port in ports):
             ends = {network.nodes[network.node_of[p]].nccl: network.node_of[p] for p in ports}
             for version, node in ends.items():
                 sides.setdefault(frozenset(ends), {}).setdefault(version, set()).add(node)

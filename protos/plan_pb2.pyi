@@ -61,7 +61,7 @@ class Program(_message.Message):
     def __init__(self, device: _Optional[_Union[_values_pb2.DeviceId, _Mapping]] = ..., bindings: _Optional[_Iterable[_Union[Binding, _Mapping]]] = ..., stages: _Optional[int] = ..., steps: _Optional[int] = ..., channels: _Optional[int] = ..., lanes: _Optional[int] = ...) -> None: ...
 
 class NodePlan(_message.Message):
-    __slots__ = ("pieces", "class_tables", "programs", "stages", "steps", "channels", "lanes", "names")
+    __slots__ = ("pieces", "class_tables", "programs", "stages", "steps", "channels", "lanes", "names", "channel_options")
     PIECES_FIELD_NUMBER: _ClassVar[int]
     CLASS_TABLES_FIELD_NUMBER: _ClassVar[int]
     PROGRAMS_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +70,7 @@ class NodePlan(_message.Message):
     CHANNELS_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     pieces: PieceTable
     class_tables: _containers.RepeatedCompositeFieldContainer[Table]
     programs: _containers.RepeatedCompositeFieldContainer[Program]
@@ -78,7 +79,8 @@ class NodePlan(_message.Message):
     channels: Table
     lanes: Table
     names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, pieces: _Optional[_Union[PieceTable, _Mapping]] = ..., class_tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., programs: _Optional[_Iterable[_Union[Program, _Mapping]]] = ..., stages: _Optional[_Union[Table, _Mapping]] = ..., steps: _Optional[_Union[Table, _Mapping]] = ..., channels: _Optional[_Union[Table, _Mapping]] = ..., lanes: _Optional[_Union[Table, _Mapping]] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
+    channel_options: bytes
+    def __init__(self, pieces: _Optional[_Union[PieceTable, _Mapping]] = ..., class_tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., programs: _Optional[_Iterable[_Union[Program, _Mapping]]] = ..., stages: _Optional[_Union[Table, _Mapping]] = ..., steps: _Optional[_Union[Table, _Mapping]] = ..., channels: _Optional[_Union[Table, _Mapping]] = ..., lanes: _Optional[_Union[Table, _Mapping]] = ..., names: _Optional[_Iterable[str]] = ..., channel_options: _Optional[bytes] = ...) -> None: ...
 
 class ProblemSet(_message.Message):
     __slots__ = ("name", "ranks", "devices")
@@ -125,7 +127,7 @@ class Problem(_message.Message):
     def __init__(self, topology: _Optional[_Union[_values_pb2.Topology, _Mapping]] = ..., catalogs: _Optional[_Iterable[bytes]] = ..., layouts: _Optional[_Iterable[_Union[_values_pb2.RankLayout, _Mapping]]] = ..., catalog_of: _Optional[_Iterable[int]] = ..., sources: _Optional[_Iterable[_Union[ProblemSet, _Mapping]]] = ..., destinations: _Optional[_Iterable[_Union[ProblemSet, _Mapping]]] = ..., names: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., hints: _Optional[_Union[_values_pb2.Hints, _Mapping]] = ..., broken_links: _Optional[_Iterable[_Union[NodePair, _Mapping]]] = ..., paged: bool = ..., variant: _Optional[bytes] = ...) -> None: ...
 
 class NodeShare(_message.Message):
-    __slots__ = ("node", "payload", "slots", "sources", "peers")
+    __slots__ = ("node", "payload", "slots", "sources", "peers", "options")
     class Slots(_message.Message):
         __slots__ = ("device", "sizes")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -152,12 +154,14 @@ class NodeShare(_message.Message):
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
     node: str
     payload: bytes
     slots: _containers.RepeatedCompositeFieldContainer[NodeShare.Slots]
     sources: _containers.RepeatedCompositeFieldContainer[NodeShare.Source]
     peers: _containers.RepeatedCompositeFieldContainer[NodeShare.Peer]
-    def __init__(self, node: _Optional[str] = ..., payload: _Optional[bytes] = ..., slots: _Optional[_Iterable[_Union[NodeShare.Slots, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[NodeShare.Source, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[NodeShare.Peer, _Mapping]]] = ...) -> None: ...
+    options: int
+    def __init__(self, node: _Optional[str] = ..., payload: _Optional[bytes] = ..., slots: _Optional[_Iterable[_Union[NodeShare.Slots, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[NodeShare.Source, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[NodeShare.Peer, _Mapping]]] = ..., options: _Optional[int] = ...) -> None: ...
 
 class CachedPlan(_message.Message):
     __slots__ = ("id", "written", "seconds", "nodes", "is_improvable", "fans_out", "warnings")

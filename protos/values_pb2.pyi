@@ -53,20 +53,26 @@ class DeviceId(_message.Message):
     def __init__(self, node: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Membership(_message.Message):
-    __slots__ = ("network", "bandwidth", "address", "transport", "nics", "nic_of")
+    __slots__ = ("network", "bandwidth", "address", "transport", "nics", "nic_of", "outbound_only", "encrypt", "compress")
     NETWORK_FIELD_NUMBER: _ClassVar[int]
     BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     NICS_FIELD_NUMBER: _ClassVar[int]
     NIC_OF_FIELD_NUMBER: _ClassVar[int]
+    OUTBOUND_ONLY_FIELD_NUMBER: _ClassVar[int]
+    ENCRYPT_FIELD_NUMBER: _ClassVar[int]
+    COMPRESS_FIELD_NUMBER: _ClassVar[int]
     network: str
     bandwidth: float
     address: str
     transport: int
     nics: int
     nic_of: _containers.RepeatedCompositeFieldContainer[GpuNic]
-    def __init__(self, network: _Optional[str] = ..., bandwidth: _Optional[float] = ..., address: _Optional[str] = ..., transport: _Optional[int] = ..., nics: _Optional[int] = ..., nic_of: _Optional[_Iterable[_Union[GpuNic, _Mapping]]] = ...) -> None: ...
+    outbound_only: bool
+    encrypt: bool
+    compress: bool
+    def __init__(self, network: _Optional[str] = ..., bandwidth: _Optional[float] = ..., address: _Optional[str] = ..., transport: _Optional[int] = ..., nics: _Optional[int] = ..., nic_of: _Optional[_Iterable[_Union[GpuNic, _Mapping]]] = ..., outbound_only: bool = ..., encrypt: bool = ..., compress: bool = ...) -> None: ...
 
 class GpuNic(_message.Message):
     __slots__ = ("gpu", "nic")
@@ -87,7 +93,7 @@ class Fabric(_message.Message):
     def __init__(self, name: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., bandwidth: _Optional[float] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("name", "devices", "networks", "fabrics", "nccl", "peer_access", "max_communicators")
+    __slots__ = ("name", "devices", "networks", "fabrics", "nccl", "peer_access", "max_communicators", "no_tls")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     NETWORKS_FIELD_NUMBER: _ClassVar[int]
@@ -95,6 +101,7 @@ class Node(_message.Message):
     NCCL_FIELD_NUMBER: _ClassVar[int]
     PEER_ACCESS_FIELD_NUMBER: _ClassVar[int]
     MAX_COMMUNICATORS_FIELD_NUMBER: _ClassVar[int]
+    NO_TLS_FIELD_NUMBER: _ClassVar[int]
     name: str
     devices: _containers.RepeatedCompositeFieldContainer[Device]
     networks: _containers.RepeatedCompositeFieldContainer[Membership]
@@ -102,17 +109,22 @@ class Node(_message.Message):
     nccl: str
     peer_access: _containers.RepeatedCompositeFieldContainer[Names]
     max_communicators: int
-    def __init__(self, name: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., networks: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., fabrics: _Optional[_Iterable[_Union[Fabric, _Mapping]]] = ..., nccl: _Optional[str] = ..., peer_access: _Optional[_Iterable[_Union[Names, _Mapping]]] = ..., max_communicators: _Optional[int] = ...) -> None: ...
+    no_tls: str
+    def __init__(self, name: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., networks: _Optional[_Iterable[_Union[Membership, _Mapping]]] = ..., fabrics: _Optional[_Iterable[_Union[Fabric, _Mapping]]] = ..., nccl: _Optional[str] = ..., peer_access: _Optional[_Iterable[_Union[Names, _Mapping]]] = ..., max_communicators: _Optional[int] = ..., no_tls: _Optional[str] = ...) -> None: ...
 
 class Uplink(_message.Message):
-    __slots__ = ("first", "second", "bandwidth")
+    __slots__ = ("first", "second", "bandwidth", "encrypt", "compress")
     FIRST_FIELD_NUMBER: _ClassVar[int]
     SECOND_FIELD_NUMBER: _ClassVar[int]
     BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
+    ENCRYPT_FIELD_NUMBER: _ClassVar[int]
+    COMPRESS_FIELD_NUMBER: _ClassVar[int]
     first: str
     second: str
     bandwidth: float
-    def __init__(self, first: _Optional[str] = ..., second: _Optional[str] = ..., bandwidth: _Optional[float] = ...) -> None: ...
+    encrypt: bool
+    compress: bool
+    def __init__(self, first: _Optional[str] = ..., second: _Optional[str] = ..., bandwidth: _Optional[float] = ..., encrypt: bool = ..., compress: bool = ...) -> None: ...
 
 class Topology(_message.Message):
     __slots__ = ("nodes", "uplinks")

@@ -9,9 +9,10 @@ import builtins
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 
-from tensorway.core.cluster.topology import DeviceId, Topology
+from tensorway.core.cluster.topology import DeviceId, HopOptions, Topology
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.plans.program import NodePlan
 from tensorway.core.tensors.layout import digest_of
@@ -31,6 +32,7 @@ class NodeShare:
     # Each channel's peer, with the network on which it is reached. That is "" for a peer on this
     # node.
     peers: tuple[tuple[DeviceId, str], ...]
+    options: HopOptions = HopOptions.NONE  # of all its channels together
 
     @classmethod
     def of(cls, plan: NodePlan) -> "NodeShare":
@@ -45,6 +47,7 @@ class NodeShare:
             {program.device.name: program.slot_sizes for program in plan.programs},
             tuple((b.set_name, b.rank) for b in bindings if not b.is_destination),
             tuple(dict.fromkeys(peers)),
+            reduce(or_, {c.options for p in plan.programs for c in p.channels}, HopOptions.NONE),
         )
 
 
@@ -62,6 +65,11 @@ class CachedPlan:
     def footprint(self) -> int:
         """An estimate of the bytes of memory that this plan takes."""
         return sum(len(s.payload) + 64 * len(s.peers) + 1024 for s in self.nodes.values())
+
+    @cached_property
+    def is_restricted(self) -> bool:
+        """Whether some hop is encrypted, or has an end that accepts no connections."""
+        return any(share.options.is_restricted for share in self.nodes.values())
 
     def to_bytes(self) -> builtins.bytes:
         return pb.CachedPlan(
@@ -103,7 +111,7 @@ def problem_key(problem: CopyProblem) -> bytes:
 
 
 def _encode_share(name: str, share: NodeShare) -> pb.NodeShare:
-    message = pb.NodeShare(node=name, payload=share.payload)
+    message = pb.NodeShare(node=name, payload=share.payload, options=share.options)
     for device_name, sizes in share.slot_sizes.items():
         message.slots.add(device=device_name, sizes=sizes)
     for set_name, rank in share.sources:
@@ -119,4 +127,5 @@ def _decode_share(message: pb.NodeShare) -> NodeShare:
         {slots.device: list(slots.sizes) for slots in message.slots},
         tuple((source.set_name, source.rank) for source in message.sources),
         tuple((decode_device_id(p.device), p.network) for p in message.peers),
+        HopOptions(message.options),
     )

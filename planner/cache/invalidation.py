@@ -5,6 +5,7 @@ dropped only if a new node or uplink might make it faster.
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 from tensorway.core.cluster.topology import Node, Topology
@@ -80,9 +81,10 @@ def _as_planned(node: Node) -> object:
     """Return the parts of a node that a plan depends on, which exclude addresses and UUIDs."""
     return (
         [(device.name, device.registers) for device in node.devices],
-        [(m.network, m.bandwidth, m.transport, m.nics, m.nic_of) for m in node.networks],
+        [replace(member, address=None) for member in node.networks],
         node.fabrics,
         node.nccl,
         node.peer_access,
         node.max_communicators,
+        node.no_tls,
     )

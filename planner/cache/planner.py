@@ -84,12 +84,15 @@ class Planner:
         participants = self._participants.values()
         nodes = tuple(node for node, _ in participants)
         # Every agent reports the uplinks of its cluster file, so the same ones arrive many times.
-        # For each pair of networks, the last agent's report is used.
+        # For each pair of networks, the last agent's report is used, with the options of all.
         uplinks: dict[frozenset[str], list[Uplink]] = {}
         for _, known in participants:
             for pair in {frozenset(uplink.between) for uplink in known}:
                 uplinks[pair] = [uplink for uplink in known if frozenset(uplink.between) == pair]
-        joined = tuple(u for pair in sorted(uplinks, key=sorted) for u in uplinks[pair])
+        every = {uplink for _, known in participants for uplink in known}
+        joined = tuple(
+            u.with_options_of(every) for pair in sorted(uplinks, key=sorted) for u in uplinks[pair]
+        )
         before, self._topology = self._topology, Topology(nodes, joined)
         if self._plans:
             change = TopologyChange(before, self._topology)

@@ -6,7 +6,8 @@ A **port** is all of a node's NICs on one network. Routing treats them as one li
 the single NIC that a device uses. Port p sends through resource 2p and receives through
 resource 2p + 1. Ports that can all reach the same ports form a **segment**. Routing searches over
 segments, so its graph grows with the number of nodes and not with its square. A segment is a whole
-network, except that a node with a broken link gets a segment to itself.
+network, except that a node with a broken link gets a segment to itself, and that ports are kept
+apart if they differ in whether they accept connections, ask for encryption, or can encrypt.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +17,13 @@ import numpy as np
 
 from tensorway.core.cluster.links import Link
 from tensorway.core.cluster.registers import SLOT_ALIGNMENT
-from tensorway.core.cluster.topology import DEFAULT_BANDWIDTH, Topology, TransportKind
+from tensorway.core.cluster.topology import (
+    DEFAULT_BANDWIDTH,
+    HopOptions,
+    Membership,
+    Topology,
+    TransportKind,
+)
 from tensorway.core.errors import InputError, listed
 from tensorway.core.plans.problem import Hints
 from tensorway.planner.model.resources import Resource
@@ -58,6 +65,8 @@ class Network:
         self.resources: list[Resource] = []
         self.node_of: list[int] = []
         self.network_of: list[str] = []
+        self._topology = topology
+        self._membership_of: list[Membership] = []
         self.has_gpu_ranks = has_gpu_ranks
         self.serves_nccl: list[bool] = []
         self.nic_bandwidth: list[float] = []  # of one NIC of each port
@@ -68,10 +77,15 @@ class Network:
         self.uplinks = self._add_uplinks(topology)
         if slow_links:
             self.resources = [_lowered(resource, slow_links) for resource in self.resources]
+        self.has_options = any(u.encrypt or u.compress for u in topology.uplinks) or any(
+            m.encrypt or m.compress or not m.inbound for m in self._membership_of
+        )
         self.bandwidth = np.array([resource.bandwidth for resource in self.resources])
         self.segment_of: list[int] = []
         self.members: list[list[int]] = []
-        self.reachable = self._build_segments(broken_links)
+        # What each segment could reach if every hop's two ends could meet, and what it can reach.
+        self.joined = self._build_segments(broken_links)
+        self.reachable = self._without_obstacles() if self.has_options else self.joined
         self.gateways = [
             [port for port in members if len(self.ports[self.node_of[port]]) > 1]
             for members in self.members
@@ -86,6 +100,7 @@ class Network:
                 self.ports[number].append(port)
                 self.node_of.append(number)
                 self.network_of.append(member.network)
+                self._membership_of.append(member)
                 self.serves_nccl.append(node.gpu_transport(member.network) is TransportKind.NCCL)
                 self.nic_bandwidth.append(member.bandwidth or DEFAULT_BANDWIDTH)
                 if member.nics > 1:
@@ -125,12 +140,13 @@ class Network:
         Each entry is a pair of a segment and the uplink that leads to it, or NO_UPLINK.
         """
         apart = {name for pair in broken for name in pair}
-        segments: dict[str, dict[str, int]] = {}
+        segments: dict[str, dict[tuple[str, object], int]] = {}
         keys: list[tuple[str, str]] = []
         for port, network in enumerate(self.network_of):
-            name = self.nodes[self.node_of[port]].name
-            alone = name if name in apart else ""
-            segment = segments.setdefault(network, {}).setdefault(alone, len(keys))
+            node, member = self.nodes[self.node_of[port]], self._membership_of[port]
+            alone = node.name if node.name in apart else ""
+            kind = self.has_options and (member.inbound, member.encrypt, bool(node.no_tls))
+            segment = segments.setdefault(network, {}).setdefault((alone, kind), len(keys))
             if segment == len(keys):
                 keys.append((network, alone))
                 self.members.append([])
@@ -144,11 +160,40 @@ class Network:
             [
                 (target, uplink)
                 for other, uplink in reach[network]
-                for peer, target in segments[other].items()
+                for (peer, _), target in segments[other].items()
                 if (alone, peer) not in broken and (peer, alone) not in broken
             ]
             for network, alone in keys
         ]
+
+    def _without_obstacles(self) -> list[list[tuple[int, int]]]:
+        first = [members[0] for members in self.members]
+        return [
+            [each for each in targets if not self.obstacle(Hop(port, first[each[0]]))]
+            for port, targets in zip(first, self.joined, strict=True)
+        ]
+
+    def options(self, hop: Hop) -> HopOptions:
+        if not self.has_options:
+            return HopOptions.NONE
+        return self._topology.hop_options(*(self._membership_of[port] for port in hop))
+
+    def obstacle(self, hop: Hop) -> str:
+        """Return why the two ends of a hop cannot meet, or "" if they can."""
+        sender, receiver = nodes = [self.nodes[self.node_of[port]] for port in hop]
+        if not any(self._membership_of[port].inbound for port in hop):
+            return (
+                f"{sender.name} and {receiver.name} both only dial out (inbound: false), and no "
+                "node that accepts connections can relay between them"
+            )
+        if HopOptions.ENCRYPT in self.options(hop):
+            for node in nodes:
+                if node.no_tls:
+                    return (
+                        f"the hop from {sender.name} to {receiver.name} must be encrypted, "
+                        f"but node {node.name} {node.no_tls}"
+                    )
+        return ""
 
     def uses(self, hops: Iterable[Hop]) -> Iterator[int]:
         """Yield the resources that these hops use, once for each use."""
@@ -172,6 +217,8 @@ class Network:
     def joins_by_nccl(self, hop: Hop) -> bool:
         """Return whether GPUs use NCCL on this hop. Both ends must have the very same version."""
         first, second = (self.nodes[self.node_of[port]].nccl for port in hop)
+        if self.has_options and self.options(hop).is_restricted:
+            return False
         return first == second and self.serves_nccl[hop.sender] and self.serves_nccl[hop.receiver]
 
     def depth(self, tree: Tree) -> int:

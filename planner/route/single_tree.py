@@ -180,6 +180,9 @@ def _no_route(network: Network, demand: Demand, costs: Costs) -> InputError:
             checked = list(nodes)[1:-1] if rule == "may_forward" else nodes
             blocking = [node for node in checked if not getattr(network, rule)[node]]
             return InputError(f"{what}: node {network.names(blocking)} {reason}")
+    freed.reachable = network.joined
+    if path := grow_tree(freed, demand.suppliers, [lost], costs):
+        return InputError(f"{what}: {next(filter(None, map(network.obstacle, path)))}")
     return InputError(
         f"{what}: they are not joined by any network, uplink or relay that the copy may use"
     )

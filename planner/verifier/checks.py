@@ -15,7 +15,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tensorway.core.cluster.registers import SLOT_ALIGNMENT
-from tensorway.core.cluster.topology import Topology, TransportKind
+from tensorway.core.cluster.topology import HopOptions, Topology, TransportKind
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.plans.program import NodePlan, Role
 from tensorway.planner.analysis.wiring import DevicePath, Wiring, require, wire
@@ -38,6 +38,7 @@ def verify(topology: Topology, problem: CopyProblem, nodes: Mapping[str, NodePla
     _check_slots(topology, wiring, problem.paged)
     for path in wiring.paths:
         require(_can_connect(topology, problem, path), f"no such link: {path}")
+    _check_options(topology, wiring)
     check_contents(problem, nodes, wiring)
 
 
@@ -98,6 +99,21 @@ def _check_slots(topology: Topology, wiring: Wiring, paged: bool) -> None:
         require(slots is not None, f"the slots of {program.device} do not fit its registers")
 
 
+def _check_options(topology: Topology, wiring: Wiring) -> None:
+    """Checks the sending ends only, since `wire` has matched each with its receiving end."""
+    for program in wiring.programs:
+        for channel in program.channels:
+            if not (channel.outgoing and channel.network):
+                continue
+            ends = topology.node(program.device.node), topology.node(channel.peer.node)
+            members = ends[0].membership(channel.network), ends[1].membership(channel.peer_network)
+            options = topology.hop_options(*members)
+            require(channel.options == options, "a channel lacks the options of its hop")
+            require(members[0].inbound or members[1].inbound, "neither end accepts connections")
+            can_encrypt = not (ends[0].no_tls or ends[1].no_tls)
+            require(can_encrypt or HopOptions.ENCRYPT not in options, "an end cannot encrypt")
+
+
 def _transports(wiring: Wiring) -> np.ndarray:
     """Return the transport of each edge, or 0 for a copy."""
     return np.array([c.transport or 0 for c in wiring.paths], np.int64)[wiring.path]
@@ -124,4 +140,7 @@ def _can_connect(topology: Topology, problem: CopyProblem, path: DevicePath) -> 
             return False
         uses_nccl &= all(node.gpu_transport(name) is TransportKind.NCCL for node, name in ends)
         uses_nccl &= len({node.nccl for node, _ in ends}) == 1
+        if uses_nccl:
+            options = topology.hop_options(*(node.membership(name) for node, name in ends))
+            uses_nccl = not options.is_restricted
     return transport is (TransportKind.NCCL if uses_nccl else TransportKind.TCP)

@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from tensorway.core.cluster.topology import DeviceId, Topology, TransportKind
+from tensorway.core.cluster.topology import DeviceId, HopOptions, Topology, TransportKind
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_DIMS
 from tensorway.core.plans.problem import CopyProblem
@@ -48,6 +48,7 @@ def encode_node_plan(plan: NodePlan) -> bytes:
     table_number = {key: number for number, key in enumerate(class_tables)}
     names: dict[str, int] = {}
     channels = [_channel_row(channel, names) for p in programs for channel in p.channels]
+    options = bytes(channel.options for p in programs for channel in p.channels)
     message = pb.NodePlan(
         pieces=_encode_pieces(plan.pieces),
         class_tables=[encode_table([table]) for table in class_tables.values()],
@@ -57,6 +58,7 @@ def encode_node_plan(plan: NodePlan) -> bytes:
         channels=_encode_rows(channels, 7),
         lanes=_encode_rows([lane for program in programs for lane in program.lanes], 2),
         names=names,
+        channel_options=options if any(options) else b"",
     )
     return message.SerializeToString(deterministic=True)
 
@@ -124,6 +126,9 @@ def _decode_programs(message: pb.NodePlan) -> tuple[Program, ...]:
         )
         for n, d, out, t, a, b, stripe in decode_table(message.channels, 7).T.tolist()
     )
+    if message.channel_options:
+        pairs = zip(channels, message.channel_options, strict=True)
+        channels = tuple(channel._replace(options=HopOptions(bits)) for channel, bits in pairs)
     lanes = tuple(Lane(*row) for row in decode_table(message.lanes, 2).T.tolist())
     programs = message.programs
     parts = zip(

@@ -66,6 +66,9 @@ def encode_node(node: Node) -> pb.Node:
                 transport=m.transport,
                 nics=m.nics,
                 nic_of=[pb.GpuNic(gpu=gpu, nic=nic) for gpu, nic in m.nic_of],
+                outbound_only=not m.inbound,
+                encrypt=m.encrypt,
+                compress=m.compress,
             )
             for m in node.networks
         ],
@@ -75,6 +78,7 @@ def encode_node(node: Node) -> pb.Node:
         nccl=node.nccl,
         peer_access=[pb.Names(names=group) for group in node.peer_access],
         max_communicators=node.max_communicators,
+        no_tls=node.no_tls,
     )
 
 
@@ -93,6 +97,9 @@ def decode_node(message: pb.Node) -> Node:
                 TransportKind(m.transport) if m.transport else None,
                 nics=m.nics or 1,
                 nic_of=tuple((entry.gpu, entry.nic) for entry in m.nic_of),
+                inbound=not m.outbound_only,
+                encrypt=m.encrypt,
+                compress=m.compress,
             )
             for m in message.networks
         ),
@@ -100,15 +107,24 @@ def decode_node(message: pb.Node) -> Node:
         message.nccl,
         tuple(tuple(group.names) for group in message.peer_access),
         message.max_communicators if has_cap else DEFAULT_MAX_COMMUNICATORS,
+        message.no_tls,
     )
 
 
 def encode_uplink(uplink: Uplink) -> pb.Uplink:
-    return pb.Uplink(first=uplink.between[0], second=uplink.between[1], bandwidth=uplink.bandwidth)
+    return pb.Uplink(
+        first=uplink.between[0],
+        second=uplink.between[1],
+        bandwidth=uplink.bandwidth,
+        encrypt=uplink.encrypt,
+        compress=uplink.compress,
+    )
 
 
 def decode_uplink(message: pb.Uplink) -> Uplink:
-    return Uplink((message.first, message.second), message.bandwidth)
+    return Uplink(
+        (message.first, message.second), message.bandwidth, message.encrypt, message.compress
+    )
 
 
 def encode_topology(topology: Topology) -> pb.Topology:

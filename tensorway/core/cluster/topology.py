@@ -5,8 +5,9 @@ planner routes over it. All bandwidths are in bytes per second.
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,6 +28,21 @@ _DEVICE_NAME = re.compile(r"(cpu|cuda):(0|[1-9][0-9]{0,3})")
 class TransportKind(IntEnum):
     TCP = 1
     NCCL = 2
+
+
+class HopOptions(IntFlag):
+    """What the cluster file asks of a hop between two nodes. The numbers are part of a plan."""
+
+    NONE = 0
+    ENCRYPT = 1
+    RECEIVER_DIALS = 2  # The receiver accepts no connections, so it makes this one.
+    COMPRESS = 4
+    SENDER_IS_CLOSED = 8  # The sender accepts no connections.
+
+    @property
+    def is_restricted(self) -> bool:
+        """Whether the hop rules out NCCL, which encrypts nothing and dials in both directions."""
+        return bool(self & ~HopOptions.COMPRESS)
 
 
 class DeviceId(NamedTuple):
@@ -75,6 +91,9 @@ class Membership:
     transport: TransportKind | None = None
     nics: int = 1
     nic_of: tuple[tuple[str, int], ...] = ()  # pairs of a GPU's name and its NIC, counted from 0
+    inbound: bool = True  # False if the node only dials out on this network
+    encrypt: bool = False
+    compress: bool = False
 
     def __post_init__(self) -> None:
         if self.nics < 1:
@@ -86,6 +105,15 @@ class Membership:
                     f"{gpu} cannot use NIC {nic} of network {self.network!r}: "
                     f"its NICs are 0 to {self.nics - 1}"
                 )
+
+    def with_options_of(self, other: "Membership") -> "Membership":
+        """Adds what another file asks of this membership, so that neither file is overruled."""
+        return replace(
+            self,
+            inbound=self.inbound and other.inbound,
+            encrypt=self.encrypt or other.encrypt,
+            compress=self.compress or other.compress,
+        )
 
 
 @dataclass(frozen=True)
@@ -102,7 +130,7 @@ class Fabric:
 
 @dataclass(frozen=True)
 class Node:
-    """One machine. Only its agent knows the last three fields, and one of 0.1.0 reports none."""
+    """One machine. Only its agent knows the last four fields, and one of 0.1.0 reports none."""
 
     name: str
     devices: tuple[Device, ...]
@@ -112,6 +140,7 @@ class Node:
     # Groups of GPUs whose workers can read each other's mapped memory. Groups may overlap.
     peer_access: tuple[tuple[str, ...], ...] = ()
     max_communicators: int = DEFAULT_MAX_COMMUNICATORS  # for each GPU
+    no_tls: str = ""  # why it cannot encrypt a hop, as the end of a sentence; empty if it can
 
     def __post_init__(self) -> None:
         if not self.name or "/" in self.name:
@@ -126,6 +155,9 @@ class Node:
                 return device
         known = listed(device.name for device in self.devices) or "none"
         raise InputError(f"unknown device '{self.name}/{name}': node {self.name!r} has {known}")
+
+    def membership(self, network: str) -> Membership:
+        return next(member for member in self.networks if member.network == network)
 
     def gpu_nics(self, member: Membership) -> dict[str, int]:
         """Return which of the NICs of `member` each GPU uses for NCCL.
@@ -153,7 +185,9 @@ class Node:
         NCCL binds only one address in each process. So unless transports are declared, the node's
         first network uses NCCL and the others use TCP.
         """
-        membership = next(member for member in self.networks if member.network == network)
+        membership = self.membership(network)
+        if membership.encrypt or not membership.inbound:
+            return TransportKind.TCP
         if membership.transport is not None:
             return membership.transport
         chosen = any(member.transport is TransportKind.NCCL for member in self.networks)
@@ -170,6 +204,17 @@ class Uplink:
 
     between: tuple[str, str]
     bandwidth: float
+    encrypt: bool = False
+    compress: bool = False
+
+    def with_options_of(self, others: Iterable["Uplink"]) -> "Uplink":
+        """Adds what other files ask of the uplink between the same networks."""
+        same = [self, *(other for other in others if set(other.between) == set(self.between))]
+        return replace(
+            self,
+            encrypt=any(each.encrypt for each in same),
+            compress=any(each.compress for each in same),
+        )
 
 
 @dataclass(frozen=True)
@@ -189,3 +234,15 @@ class Topology:
 
     def device(self, device: DeviceId) -> Device:
         return self.node(device.node).device(device.name)
+
+    def hop_options(self, sender: Membership, receiver: Membership) -> HopOptions:
+        """A hop is encrypted or compressed if either end asks for that, or its uplink does."""
+        networks = {sender.network, receiver.network}
+        askers: list[Membership | Uplink] = [sender, receiver]
+        askers += (uplink for uplink in self.uplinks if set(uplink.between) == networks)
+        return HopOptions(
+            HopOptions.ENCRYPT * any(each.encrypt for each in askers)
+            | HopOptions.COMPRESS * any(each.compress for each in askers)
+            | HopOptions.RECEIVER_DIALS * (not receiver.inbound)
+            | HopOptions.SENDER_IS_CLOSED * (not sender.inbound)
+        )

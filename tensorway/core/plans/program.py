@@ -26,7 +26,7 @@ from typing import Annotated, NamedTuple, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.cluster.topology import DeviceId, TransportKind
+from tensorway.core.cluster.topology import DeviceId, HopOptions, TransportKind
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +138,7 @@ class Channel(NamedTuple):
     network: str  # the sender's; empty inside a node
     peer_network: str  # the receiver's, which differs across an uplink
     stripe: int  # tells parallel channels apart
+    options: HopOptions = HopOptions.NONE
 
 
 class Lane(NamedTuple):

@@ -29,6 +29,10 @@ from tensorway.formats.config.value import YamlValue, suggestion
 from tensorway.formats.config.yaml_file import read_yaml
 
 _HOST_NAME = re.compile(r"(?![0-9.]+$)[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
+# The keys that are true or false, with their defaults.
+_UPLINK_FLAGS = {"encrypt": False, "compress": False}
+_NETWORK_FLAGS = {"inbound": True, **_UPLINK_FLAGS}
+_NOT_YET = ("inbound", "encrypt", "compress")
 
 
 def load_cluster(path: str | os.PathLike[str]) -> Cluster:
@@ -67,6 +71,7 @@ def dump_cluster(cluster: Cluster) -> str:
     }
     uplinks = [
         {"between": list(uplink.between), "bandwidth": _dump_bandwidth(uplink.bandwidth)}
+        | _dump_flags(uplink, _UPLINK_FLAGS)
         for uplink in cluster.topology.uplinks
     ]
     return yaml.safe_dump({"nodes": nodes, "uplinks": uplinks}, sort_keys=False)
@@ -129,18 +134,30 @@ def _membership(network: str, value: YamlValue) -> Membership:
         return Membership(network)
     if not value.is_mapping:
         return Membership(network, value.parsed(parse_bandwidth))
-    fields = value.fields("bandwidth", "address", "transport", "nics")
+    fields = value.fields("bandwidth", "address", "transport", "nics", *_NETWORK_FLAGS)
     member = Membership(
         network,
         fields["bandwidth"].parsed(parse_bandwidth) if "bandwidth" in fields else None,
         _address(fields["address"]) if "address" in fields else None,
         _transport(fields["transport"]) if "transport" in fields else None,
+        **_flags(fields, _NETWORK_FLAGS),
     )
+    if member.transport is TransportKind.NCCL and (member.encrypt or not member.inbound):
+        cause = "encrypts nothing" if member.encrypt else "needs inbound connections"
+        raise fields["transport"].error(f"NCCL {cause}: write tcp, or leave the transport out")
     if "nics" not in fields:
         return member
     nics = fields["nics"].integer(least=1)
     with fields["nics"].locating_errors():
         return replace(member, nics=nics)
+
+
+def _flags(fields: dict[str, YamlValue], defaults: dict[str, bool]) -> dict[str, Any]:
+    flags = {key: fields[key].flag() for key in defaults if key in fields}
+    for key, flag in flags.items():
+        if key in _NOT_YET and flag != defaults[key]:
+            raise fields[key].error(f"this release does not support {key}: {str(flag).lower()}")
+    return flags
 
 
 def _address(value: YamlValue) -> str:
@@ -174,7 +191,7 @@ def _fabrics(value: YamlValue, devices: tuple[Device, ...]) -> tuple[Fabric, ...
 def _uplinks(value: YamlValue, networks: set[str]) -> tuple[Uplink, ...]:
     uplinks: dict[frozenset[str], Uplink] = {}
     for entry in value.entries():
-        fields = entry.fields(required=["between", "bandwidth"])
+        fields = entry.fields(*_UPLINK_FLAGS, required=["between", "bandwidth"])
         between = fields["between"]
         ends = [end.text() for end in between.entries()]
         if len(ends) != 2 or ends[0] == ends[1]:
@@ -186,7 +203,8 @@ def _uplinks(value: YamlValue, networks: set[str]) -> tuple[Uplink, ...]:
         if frozenset(ends) in uplinks:
             raise between.error("these networks already have an uplink: give one their sum")
         bandwidth = fields["bandwidth"].parsed(parse_bandwidth)
-        uplinks[frozenset(ends)] = Uplink((ends[0], ends[1]), bandwidth)
+        flags = _flags(fields, _UPLINK_FLAGS)
+        uplinks[frozenset(ends)] = Uplink((ends[0], ends[1]), bandwidth, **flags)
     return tuple(uplinks.values())
 
 
@@ -200,9 +218,14 @@ def _dump_membership(member: Membership) -> dict[str, Any]:
         "bandwidth": member.bandwidth and _dump_bandwidth(member.bandwidth),
         "address": member.address,
         "transport": member.transport and member.transport.name.lower(),
-        # A daemon of release 0.1.0 refuses this key, so it is written only where it matters.
+        # A daemon of release 0.1.0 refuses these keys, so they are written only where they matter.
         **({"nics": member.nics} if member.nics > 1 else {}),
+        **_dump_flags(member, _NETWORK_FLAGS),
     }
+
+
+def _dump_flags(owner: Membership | Uplink, defaults: dict[str, bool]) -> dict[str, Any]:
+    return {key: not default for key, default in defaults.items() if getattr(owner, key) != default}
 
 
 def _dump_bandwidth(bandwidth: float) -> str:
