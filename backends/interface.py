@@ -13,6 +13,7 @@ from tensorway.core.cluster.topology import Node
 from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.program import NodePlan
 from tensorway.core.plans.run import Progress, Run, RunResult
+from tensorway.core.system.access import Credentials
 from tensorway.core.tensors.layout import RankLayout
 from tensorway.core.tensors.memory_map import MemoryMap
 from tensorway.core.tensors.region import Region
@@ -45,6 +46,8 @@ class BackendConfig:
     link_timeout: float = 6.0
     token: str | None = field(default=None, repr=False)
     lease: Lease = field(default_factory=Lease)
+    data_ports: range = range(0)  # those that the worker may listen on; any, if it is empty
+    tls: Credentials | None = None  # with a certificate, its key and a CA
 
 
 class Backend(Protocol):

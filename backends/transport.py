@@ -8,9 +8,10 @@ whether that call returns or raises.
 """
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from tensorway.backends.kernel.lane import HostLane
 from tensorway.backends.kernel.stream import HostStream
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.plans.program import Channel, Chunk
@@ -57,6 +58,12 @@ class RunChannels(Protocol):
 
     def end(self, device: DeviceId, channel: Channel) -> ChannelEnd:
         """Returns that device's end of the channel, without waiting for the peer."""
+
+    def run_lane(self, device: DeviceId, channels: Sequence[Channel], lane: HostLane) -> None:
+        """Runs a whole lane in the copy kernel, on this device's ends of the lane's `channels`.
+
+        It blocks and raises as a `ChannelEnd` does, and the peers may use those ends' methods.
+        """
 
     def abort(self) -> None:
         """Makes every send and receive, now or later, raise CancelledError soon.

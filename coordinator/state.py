@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 
 from tensorway.coordinator.peer import Peer, Requester
 from tensorway.coordinator.planning.planning import Planning
@@ -29,7 +30,14 @@ from tensorway.coordinator.waits import Event, Waits
 from tensorway.core.cluster.topology import Uplink
 from tensorway.core.deadlines import LONGEST_RETRY_PAUSE, Deadlines
 from tensorway.core.errors import CancelledError, TensorwayError
-from tensorway.core.release import FIRST_RELEASE, PLAN_TABLES, RELEASE, Release, require_feature
+from tensorway.core.release import (
+    FIRST_RELEASE,
+    HOP_OPTIONS,
+    PLAN_TABLES,
+    RELEASE,
+    Release,
+    require_feature,
+)
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.values import decode_node, decode_uplink
 
@@ -105,7 +113,10 @@ class CoordinatorState:
             # it does, or it would look ready and then fail every copy.
             release = Release(request.release, frozenset(request.features))
             require_feature({node.name: release}, PLAN_TABLES, f"a coordinator of {RELEASE}")
-        uplinks = self._uplinks or tuple(map(decode_uplink, request.uplinks))
+        if HOP_OPTIONS not in release.features:
+            node = replace(node, no_tls=f"runs release {release.number}, which cannot encrypt")
+        reported = tuple(map(decode_uplink, request.uplinks))
+        uplinks = [uplink.with_options_of(reported) for uplink in self._uplinks] or reported
         self._planning.planner.add_participant(node, uplinks)
         self._nodes.add(NodeRecord(node, peer, dict(request.ports.ports), release))
         for rank in request.ranks:

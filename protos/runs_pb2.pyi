@@ -16,16 +16,18 @@ class Run(_message.Message):
         slots: _containers.RepeatedScalarFieldContainer[int]
         def __init__(self, device: _Optional[str] = ..., slots: _Optional[_Iterable[int]] = ...) -> None: ...
     class Endpoint(_message.Message):
-        __slots__ = ("device", "network", "host", "port")
+        __slots__ = ("device", "network", "host", "port", "binds_proof")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
         NETWORK_FIELD_NUMBER: _ClassVar[int]
         HOST_FIELD_NUMBER: _ClassVar[int]
         PORT_FIELD_NUMBER: _ClassVar[int]
+        BINDS_PROOF_FIELD_NUMBER: _ClassVar[int]
         device: _values_pb2.DeviceId
         network: str
         host: str
         port: int
-        def __init__(self, device: _Optional[_Union[_values_pb2.DeviceId, _Mapping]] = ..., network: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
+        binds_proof: bool
+        def __init__(self, device: _Optional[_Union[_values_pb2.DeviceId, _Mapping]] = ..., network: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., binds_proof: bool = ...) -> None: ...
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]

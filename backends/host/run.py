@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorway.backends.host.copiers import CopierPool
-from tensorway.backends.host.lanes import LaneContext, LaneRunner
 from tensorway.backends.host.memory import HostRegisters
+from tensorway.backends.host.native_lanes import NativeLane, native_lanes
 from tensorway.backends.host.prepared import DirectCopy, LanePlan, PreparedPlan
 from tensorway.backends.interface import Lease
 from tensorway.backends.kernel.stream import CACHED_BYTES, HostStream
@@ -45,7 +45,7 @@ class HostRun:
         self._context, self._run, self._done = context, run, done
         self._channels = context.transport.channels(run)
         self._lock = threading.Lock()
-        self._lanes: list[LaneRunner] = []
+        self._lanes: list[NativeLane] = []
         self._error: Exception | None = None
         self._unfinished = 1
         self._written = self._copied = 0
@@ -77,13 +77,8 @@ class HostRun:
         prepared = prepare()
         streams = prepared.streams(self._run)
         if prepared.lanes:
-            lane_context = LaneContext(
-                self._run, prepared, streams, self._channels, self._context.lease
-            )
-            lanes = [
-                LaneRunner(lane_context, plan, self._slots(prepared, plan))
-                for plan in prepared.lanes
-            ]
+            slots = [self._slots(prepared, plan) for plan in prepared.lanes]
+            lanes = native_lanes(self._run, prepared, streams, slots, self._channels)
             with self._lock:
                 if self._error is not None:
                     return

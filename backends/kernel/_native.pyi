@@ -1,6 +1,7 @@
 """The C extension. A `stream` is a packed `tw_host_stream`, and no address is checked."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 ROW_SIZE: int
 
@@ -12,8 +13,45 @@ def copy(
     Returns the bytes written.
     """
 
+class Tunnel(Protocol):
+    """A connection whose bytes must pass through Python. The kernel only waits on it."""
+
+    def fileno(self) -> int: ...
+    def carry(self, view: memoryview, outgoing: bool, /) -> int:
+        """Moves some bytes without waiting. Returns how many, 0 at the end, or -1 for none yet."""
+
+class LaneDriver(Protocol):
+    def tick(self, moved: int, /) -> float:
+        """As for `transfer`. It must also connect the lane's channel, if that has no descriptor."""
+
+    def carry(self, view: memoryview, outgoing: bool, /) -> int:
+        """As a `Tunnel` does, for the lane's channel."""
+
+    def trace(self, step: int, number: int, size: int, /) -> None:
+        """While the lane is traced, it is told of each chunk before, and of step -1 after."""
+
+def run_lane(
+    steps: int,
+    step_count: int,
+    streams: bytes,
+    counters: int,
+    slots: int,
+    first_slot: int,
+    slot_count: int,
+    freed: int,
+    state: int,
+    pages: int,
+    is_large: bool,
+    attempt: int,
+    deadline: float,
+    driver: LaneDriver,
+    /,
+) -> bool:
+    """Runs a lane of `lane.HostLane`. Returns False if `abort_lanes` stopped it."""
+
+def abort_lanes(counters: int, count: int, /) -> None: ...
 def transfer(
-    fd: int,
+    fd: int | Tunnel,
     outgoing: bool,
     header: bytes,
     stream: bytes,

@@ -68,7 +68,7 @@ typedef struct {
 tw_u64 tw_checksum(const tw_region *region, const char *first, tw_u64 first_index);
 
 /* socket.c: its functions return 0, an errno, or one of these. */
-enum { TW_CLOSED = -1, TW_STOPPED = -2, TW_UNEXPECTED = -3 };
+enum { TW_CLOSED = -1, TW_STOPPED = -2, TW_UNEXPECTED = -3, TW_ABORTED = -4 };
 enum { TW_MIN_HEADER = 16, TW_MAX_HEADER = 64 };
 
 typedef struct tw_socket {
@@ -79,7 +79,15 @@ typedef struct tw_socket {
     double deadline;
     int (*tick)(struct tw_socket *);
     double *frame_ends; /* if not NULL, gets the time at which each frame of a stream ended */
+    /* Through a tunnel, `carry` moves the bytes, and `fd` is only waited on. It returns how many
+     * it moved, 0 at the end, -1 if it must wait, or TW_STOPPED. */
+    int is_tunnel;
+    tw_i64 (*carry)(struct tw_socket *, char *bytes, tw_i64 size);
 } tw_socket;
+
+double tw_now(void);
+/* Calls `tick` if the deadline has passed, and returns whether that said to stop. */
+int tw_must_stop(tw_socket *socket);
 
 /* Moves a header and then `size` bytes. A receiver writes nothing unless exactly that header
  * arrives. */

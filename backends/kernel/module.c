@@ -4,7 +4,7 @@
 #include <Python.h>
 #include <errno.h>
 
-#include "host.h"
+#include "lane.h"
 
 #ifdef TW_X86
 #include <cpuid.h>
@@ -59,50 +59,124 @@ static PyObject *copy(PyObject *module, PyObject *arguments) {
 
 typedef struct {
     tw_socket socket;
-    PyObject *tick;
+    PyObject *tick, *tunnel;
     PyThreadState *thread;
 } python_socket;
+
+/* Ends a call into Python, and returns whether it raised. */
+static int leave_python(python_socket *self, PyObject *result) {
+    Py_XDECREF(result);
+    int failed = PyErr_Occurred() != NULL;
+    self->thread = PyEval_SaveThread();
+    return failed;
+}
 
 static int call_tick(tw_socket *socket) {
     python_socket *self = (python_socket *)socket;
     PyEval_RestoreThread(self->thread);
     PyObject *deadline = PyObject_CallFunction(self->tick, "L", socket->moved);
     if (deadline) socket->deadline = PyFloat_AsDouble(deadline);
-    Py_XDECREF(deadline);
-    int failed = PyErr_Occurred() != NULL;
-    self->thread = PyEval_SaveThread();
-    return failed;
+    return leave_python(self, deadline);
 }
 
-static PyObject *transfer(PyObject *module, PyObject *arguments) {
-    python_socket self = {.socket.tick = call_tick};
-    tw_socket *socket = &self.socket;
-    const char *header, *packed;
-    Py_ssize_t header_size, size;
-    tw_i64 start, stop, slot, slot_size, frame_ends;
-    tw_host_stream stream;
-    if (!PyArg_ParseTuple(arguments, "ipy#y#LLLLpdOL", &socket->fd, &socket->outgoing, &header,
-                          &header_size, &packed, &size, &start, &stop, &slot, &slot_size,
-                          &socket->bypass_cache, &socket->deadline, &self.tick, &frame_ends) ||
-        (size && !read_stream(&stream, packed, size, start, stop)))
-        return NULL;
-    if (stop < start || slot_size < (size ? 8 : stop - start))
-        return PyErr_Format(PyExc_ValueError, "a slot of %lld bytes is too small", slot_size);
-    if (header_size < TW_MIN_HEADER || header_size > TW_MAX_HEADER)
-        return PyErr_Format(PyExc_ValueError, "a header cannot have %zd bytes", header_size);
-    socket->frame_ends = (double *)frame_ends;
-    self.thread = PyEval_SaveThread();
-    int error = size ? tw_transfer_stream(socket, header, header_size, &stream, start, stop,
-                                          (char *)slot, slot_size)
-                     : tw_transfer_bytes(socket, header, header_size, (char *)slot, stop - start);
-    PyEval_RestoreThread(self.thread);
-    if (error == 0) return PyLong_FromLongLong(socket->written);
+static tw_i64 call_carry(tw_socket *socket, char *bytes, tw_i64 size) {
+    python_socket *self = (python_socket *)socket;
+    PyEval_RestoreThread(self->thread);
+    PyObject *view = PyMemoryView_FromMemory(bytes, size, PyBUF_WRITE);
+    PyObject *count = PyObject_CallMethod(self->tunnel, "carry", "Ni", view, socket->outgoing);
+    tw_i64 moved = count ? PyLong_AsLongLong(count) : 0;
+    return leave_python(self, count) ? TW_STOPPED : moved;
+}
+
+static int call_trace(tw_lane *lane, tw_i64 step, tw_i64 number, tw_i64 size) {
+    python_socket *self = (python_socket *)lane->socket;
+    PyEval_RestoreThread(self->thread);
+    return leave_python(self, PyObject_CallMethod(self->tunnel, "trace", "LLL", step, number, size));
+}
+
+static PyObject *raise_socket_error(int error) {
     if (error == TW_STOPPED) return NULL;
     if (error == TW_CLOSED) return PyErr_Format(PyExc_ConnectionError, "the peer closed it");
     if (error == TW_UNEXPECTED)
         return PyErr_Format(PyExc_ConnectionError, "the peer sent an unexpected frame");
     errno = error;
     return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static PyObject *transfer(PyObject *module, PyObject *arguments) {
+    python_socket self = {.socket.tick = call_tick, .socket.carry = call_carry};
+    tw_socket *socket = &self.socket;
+    const char *header, *packed;
+    Py_ssize_t header_size, size;
+    tw_i64 start, stop, slot, slot_size, frame_ends;
+    tw_host_stream stream;
+    if (!PyArg_ParseTuple(arguments, "Opy#y#LLLLpdOL", &self.tunnel, &socket->outgoing, &header,
+                          &header_size, &packed, &size, &start, &stop, &slot, &slot_size,
+                          &socket->bypass_cache, &socket->deadline, &self.tick, &frame_ends) ||
+        (size && !read_stream(&stream, packed, size, start, stop)) ||
+        (socket->fd = PyObject_AsFileDescriptor(self.tunnel)) < 0)
+        return NULL;
+    if (stop < start || slot_size < (size ? 8 : stop - start))
+        return PyErr_Format(PyExc_ValueError, "a slot of %lld bytes is too small", slot_size);
+    if (header_size < TW_MIN_HEADER || header_size > TW_MAX_HEADER)
+        return PyErr_Format(PyExc_ValueError, "a header cannot have %zd bytes", header_size);
+    socket->is_tunnel = !PyLong_Check(self.tunnel);
+    socket->frame_ends = (double *)frame_ends;
+    self.thread = PyEval_SaveThread();
+    int error = size ? tw_transfer_stream(socket, header, header_size, &stream, start, stop,
+                                          (char *)slot, slot_size)
+                     : tw_transfer_bytes(socket, header, header_size, (char *)slot, stop - start);
+    PyEval_RestoreThread(self.thread);
+    return error ? raise_socket_error(error) : PyLong_FromLongLong(socket->written);
+}
+
+static int check_steps(const tw_lane *lane) {
+    for (const tw_step *step = lane->steps; step < lane->steps + lane->step_count; step++) {
+        tw_host_stream checked;
+        if (step->chunk <= 0 || (step->chunk | step->start) % 8) {
+            PyErr_Format(PyExc_ValueError, "a chunk of %lld bytes would cut an element", step->chunk);
+            return 0;
+        }
+        if (step->stream >= 0 && lane->pages &&
+            !read_stream(&checked, (const char *)(lane->streams + step->stream), sizeof checked,
+                         step->start * lane->pages, step->stop * lane->pages))
+            return 0;
+    }
+    return 1;
+}
+
+static PyObject *run_lane(PyObject *module, PyObject *arguments) {
+    python_socket self = {.socket.tick = call_tick, .socket.carry = call_carry};
+    tw_lane lane = {.socket = &self.socket, .trace = call_trace};
+    const char *streams;
+    Py_ssize_t size;
+    tw_i64 steps, counters, slots, first_slot, state;
+    if (!PyArg_ParseTuple(arguments, "LLy#LLLLLLLpKdO", &steps, &lane.step_count, &streams, &size,
+                          &counters, &slots, &first_slot, &lane.slot_count, &lane.freed, &state,
+                          &lane.pages, &lane.is_large, &lane.attempt, &self.socket.deadline,
+                          &self.tunnel))
+        return NULL;
+    lane.steps = (const tw_step *)steps;
+    lane.streams = (const tw_host_stream *)streams;
+    lane.counters = (tw_u32 *)counters;
+    lane.all_slots = (tw_slot *)slots;
+    lane.slots = lane.all_slots + first_slot;
+    lane.state = (tw_lane_state *)state;
+    lane.channels = (tw_channel *)(lane.state + 1);
+    if (!check_steps(&lane) || !(self.tick = PyObject_GetAttrString(self.tunnel, "tick")))
+        return NULL;
+    self.thread = PyEval_SaveThread();
+    int error = tw_run_lane(&lane);
+    PyEval_RestoreThread(self.thread);
+    Py_DECREF(self.tick);
+    return error && error != TW_ABORTED ? raise_socket_error(error) : PyBool_FromLong(!error);
+}
+
+static PyObject *abort_lanes(PyObject *module, PyObject *arguments) {
+    tw_i64 counters, count;
+    if (!PyArg_ParseTuple(arguments, "LL", &counters, &count)) return NULL;
+    tw_abort_lanes((tw_u32 *)counters, count);
+    Py_RETURN_NONE;
 }
 
 static PyObject *checksum(PyObject *module, PyObject *arguments) {
@@ -131,6 +205,8 @@ static PyObject *use_vectors(PyObject *module, PyObject *wanted) {
 static PyMethodDef methods[] = {
     {"copy", copy, METH_VARARGS, NULL},
     {"transfer", transfer, METH_VARARGS, NULL},
+    {"run_lane", run_lane, METH_VARARGS, NULL},
+    {"abort_lanes", abort_lanes, METH_VARARGS, NULL},
     {"checksum", checksum, METH_VARARGS, NULL},
     {"use_vectors", use_vectors, METH_O, NULL},
     {NULL, NULL, 0, NULL},

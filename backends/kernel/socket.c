@@ -27,17 +27,22 @@ typedef struct {
     range packed[MAX_PARTS]; /* each is in the slot, at its own start minus `start` */
 } batch;
 
-static double now(void) {
+double tw_now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-static int must_stop(tw_socket *socket) { return now() > socket->deadline && socket->tick(socket); }
+/* `tick` may take long, so the deadline that it sets is checked too. */
+int tw_must_stop(tw_socket *socket) {
+    while (tw_now() > socket->deadline)
+        if (socket->tick(socket)) return 1;
+    return 0;
+}
 
 static void wait_until_ready(const tw_socket *socket) {
     struct pollfd wanted = {socket->fd, socket->outgoing ? POLLOUT : POLLIN, 0};
-    double seconds = socket->deadline - now();
+    double seconds = socket->deadline - tw_now();
     poll(&wanted, 1, seconds < 0 ? 0 : seconds > 1 ? 1000 : (int)(seconds * 1000) + 1);
 }
 
@@ -53,11 +58,28 @@ static void skip(struct msghdr *message, size_t bytes) {
     }
 }
 
+static int tunnel_parts(tw_socket *socket, struct msghdr *message) {
+    for (skip(message, 0); message->msg_iovlen;) {
+        if (tw_must_stop(socket)) return TW_STOPPED;
+        tw_i64 moved = socket->carry(socket, message->msg_iov->iov_base, message->msg_iov->iov_len);
+        if (moved == 0) return TW_CLOSED;
+        if (moved == TW_STOPPED) return TW_STOPPED;
+        if (moved < 0) {
+            wait_until_ready(socket);
+        } else {
+            socket->moved += moved;
+            skip(message, moved);
+        }
+    }
+    return 0;
+}
+
 /* It waits in poll and never in recvmsg, which could write to memory long after the deadline. */
 static int transfer_parts(tw_socket *socket, struct iovec *parts, int count) {
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
+    if (socket->is_tunnel) return tunnel_parts(socket, &message);
     for (skip(&message, 0); message.msg_iovlen;) {
-        if (must_stop(socket)) return TW_STOPPED;
+        if (tw_must_stop(socket)) return TW_STOPPED;
         ssize_t moved = socket->outgoing
                             ? sendmsg(socket->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
                             : recvmsg(socket->fd, &message, MSG_DONTWAIT);
@@ -107,10 +129,11 @@ static void add_packed(batch *b, char *slot, tw_i64 stop) {
 }
 
 /* Whether a row can skip the slot. A large receive does not: the system always writes through
- * the cache, and it is quicker to receive into the slot and copy past the cache from there. */
+ * the cache, and it is quicker to receive into the slot and copy past the cache from there. Nor
+ * does a tunnel's, which pays for each part. */
 static int moves_in_place(const tw_row *row, const tw_socket *socket) {
     int outgoing = socket->outgoing;
-    if (!outgoing && socket->bypass_cache && tw_vectors) return 0;
+    if (socket->is_tunnel || (!outgoing && socket->bypass_cache && tw_vectors)) return 0;
     int type = outgoing ? row->source_type : row->destination_type;
     tw_i64 step = outgoing ? row->dims[0].source : row->dims[0].destination;
     return type == row->wire_type && step == row->wire_itemsize &&
@@ -147,7 +170,7 @@ static int send_batch(tw_socket *socket, batch *b, const tw_host_stream *stream,
 static int receive_batch(tw_socket *socket, batch *b, const tw_host_stream *stream, char *slot) {
     int error = transfer_parts(socket, b->parts, b->part_count);
     if (error) return error;
-    if (must_stop(socket)) return TW_STOPPED;
+    if (tw_must_stop(socket)) return TW_STOPPED;
     socket->written += b->in_place;
     for (range *r = b->packed; r < b->packed + b->packed_count; r++)
         socket->written += tw_copy(stream, r->start, r->stop, slot + (r->start - b->start), NULL,
@@ -190,7 +213,7 @@ int tw_transfer_stream(tw_socket *socket, const char *first_header, tw_i64 heade
         ends[1] = htole64(end);
         memcpy(ends_at, ends, sizeof ends);
         error = transfer_frame(socket, header, header_size, stream, start, end, slot, slot_size);
-        if (socket->frame_ends) *socket->frame_ends++ = now();
+        if (socket->frame_ends) *socket->frame_ends++ = tw_now();
     }
     return error;
 }

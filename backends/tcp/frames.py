@@ -29,7 +29,7 @@ class PlainFrames:
 
     def transfer(
         self,
-        fd: int,
+        fd: "int | _native.Tunnel",
         first: Chunk,
         stop: int,
         slot: tuple[int, int],

@@ -9,20 +9,22 @@ import errno
 import logging
 import select
 import socket
+import ssl
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
-from tensorway.backends.tcp import sockets, wire
-from tensorway.core.errors import TensorwayError
+from tensorway.backends.interface import BackendConfig
+from tensorway.backends.tcp import ports, sockets, wire
+from tensorway.backends.tcp.nics import Nics
+from tensorway.backends.tcp.tls import Tls, TlsSocket
 
 # Beyond either limit, the oldest connection is closed. If it was a worker's, that worker connects
 # again.
 MAX_HANDSHAKES = 256
 MAX_IDLE = 4096
 _SWEEP_SECONDS = 0.25
-_PORT_TRIES = 20
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class _WatchedConnection:
     since: float
     wanted: int = 0
     received: bytes = b""
+    is_starting_tls: bool = False
 
 
 class DataListener:
@@ -46,14 +49,15 @@ class DataListener:
 
     def __init__(
         self,
-        hosts: Sequence[str],
-        token: str | None,
-        timeout: float,
+        config: BackendConfig,
+        nics: Nics,
+        tls: Tls | None,
         opened: Callable[[socket.socket, wire.OpenRequest], None],
         sweep: Callable[[], None],
     ) -> None:
-        self._token, self._timeout, self._opened, self._sweep = token, timeout, opened, sweep
-        servers = _bind(hosts)
+        self._config, self._timeout, self._tls = config, config.link_timeout, tls
+        self._opened, self._sweep = opened, sweep
+        servers = ports.listen(config.listen_hosts, config.data_ports, nics)
         self.port: int = servers[0].getsockname()[1]
         self._servers = {server.fileno(): server for server in servers}
         self._handshaking: dict[int, _WatchedConnection] = {}
@@ -108,7 +112,7 @@ class DataListener:
             return
         with self._lock:
             if caller := self._handshaking.get(fd) or self._idle.get(fd):
-                self._read(caller)
+                (self._continue_tls if caller.is_starting_tls else self._read)(caller)
 
     def _accept(self, server: socket.socket) -> None:
         try:
@@ -120,9 +124,10 @@ class DataListener:
             return
         with self._lock:
             sockets.tune(connection, self._timeout, peer[0])
-            self._watch(
-                connection, wire.listener_handshake(self._token), self._handshaking, MAX_HANDSHAKES
+            protocol = wire.listener_handshake(
+                self._config.token, self._config.node.name, self.port
             )
+            self._watch(connection, protocol, self._handshaking, MAX_HANDSHAKES)
 
     def _watch(
         self,
@@ -153,6 +158,34 @@ class DataListener:
             elif len(caller.received) == caller.wanted:
                 self._advance(caller, caller.received)
 
+    def _start_tls(self, caller: _WatchedConnection) -> None:
+        if self._tls is None:
+            raise wire.RefusedError("the caller asks for TLS, but this worker has no certificate")
+        # The wrapper gets a copy of the descriptor, since it closes what it cannot wrap.
+        wrapped = self._tls.wrap(caller.connection.dup())
+        self._release(caller).close()
+        caller.connection, caller.is_starting_tls = wrapped, True
+        self._handshaking[wrapped.fileno()] = caller
+        self._poller.register(wrapped, select.EPOLLIN)
+
+    def _continue_tls(self, caller: _WatchedConnection) -> None:
+        connection = caller.connection
+        assert isinstance(connection, TlsSocket)
+        try:
+            self._poller.modify(connection, select.EPOLLIN)
+            connection.do_handshake()
+            binding = connection.session_binding()
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLWantWriteError:
+            self._poller.modify(connection, select.EPOLLOUT)
+        except OSError as error:
+            log.debug("dropped a data connection: %s", error)
+            self._release(caller).close()
+        else:
+            caller.is_starting_tls = False
+            self._advance(caller, binding)
+
     def _advance(self, caller: _WatchedConnection, received: bytes | None) -> None:
         """Runs a connection's protocol until it needs more bytes or ends."""
         caller.wanted, caller.received = 0, b""
@@ -161,6 +194,9 @@ class DataListener:
                 reply = (
                     next(caller.protocol) if received is None else caller.protocol.send(received)
                 )
+                if reply.start_tls:
+                    self._start_tls(caller)
+                    return
                 caller.wanted, received = reply.read, None
                 if reply.send:
                     caller.connection.sendall(reply.send)
@@ -185,35 +221,3 @@ class DataListener:
             for caller in list(self._handshaking.values()):
                 if time.monotonic() - caller.since > self._timeout:
                     self._release(caller).close()
-
-
-def _bind(hosts: Sequence[str]) -> list[socket.socket]:
-    """Returns a listening socket for each host and for loopback, all on one free port."""
-    wanted = dict.fromkeys(_resolve(host) for host in (*hosts, "127.0.0.1"))
-    everywhere = {family for family, host in wanted if host in ("0.0.0.0", "::")}
-    chosen = [(f, host) for f, host in wanted if f not in everywhere or host in ("0.0.0.0", "::")]
-    for _ in range(_PORT_TRIES):
-        with contextlib.ExitStack() as undo:
-            servers, port = [], 0
-            for family, host in chosen:
-                try:
-                    server = socket.create_server((host, port), family=family, backlog=1024)
-                except OSError as error:
-                    if error.errno == errno.EADDRINUSE:
-                        break
-                    raise TensorwayError(f"cannot listen for data on {host}: {error}") from None
-                servers.append(undo.enter_context(server))
-                server.setblocking(False)
-                port = server.getsockname()[1]
-            else:
-                undo.pop_all()
-                return servers
-    raise TensorwayError(f"no port is free on all of {', '.join(hosts)}")
-
-
-def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
-    try:
-        family, *_, address = socket.getaddrinfo(host or "0.0.0.0", 0, type=socket.SOCK_STREAM)[0]
-    except (OSError, UnicodeError) as error:
-        raise TensorwayError(f"cannot listen for data on {host}: {error}") from None
-    return family, str(address[0])

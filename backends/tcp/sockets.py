@@ -67,6 +67,12 @@ def is_unanswered(connection: socket.socket, timeout: float) -> bool:
     return bool((retransmits > 0 or probes > 1) and silence > timeout * 1000)
 
 
+def has_ended(connection: socket.socket) -> bool:
+    poller = select.poll()
+    poller.register(connection, select.POLLRDHUP)
+    return bool(poller.poll(0))
+
+
 def reset(connection: socket.socket) -> None:
     """Closes a connection at once, and drops whatever has not been sent."""
     with contextlib.suppress(OSError):
@@ -86,8 +92,12 @@ def wait_for(connection: socket.socket, event: int, deadline: float, check: Abor
 def read_exactly(connection: socket.socket, size: int, deadline: float, check: AbortCheck) -> bytes:
     data = b""
     while len(data) < size:
-        wait_for(connection, select.POLLIN, deadline, check)
-        if not (more := connection.recv(size - len(data))):
+        try:
+            more = connection.recv(size - len(data))
+        except BlockingIOError:
+            wait_for(connection, select.POLLIN, deadline, check)
+            continue
+        if not more:
             raise ConnectionError("it closed the connection")
         data += more
     return data

@@ -1,20 +1,26 @@
 """The TCP implementation of `backends.transport`, which documents the public methods.
 
 A worker has one `TcpTransport`: one listening port, and one pool of outgoing connections. Each
-channel of a run has a connection to itself, which the sender opens.
+channel of a run has a connection to itself, which the sender opens unless the receiver only dials
+out.
 """
 
 import contextlib
 import socket
 import threading
 from collections import Counter
+from collections.abc import Sequence
 
 from tensorway.backends.interface import BackendConfig
+from tensorway.backends.kernel.lane import HostLane
 from tensorway.backends.tcp import sockets, wire
 from tensorway.backends.tcp.channel import TcpChannelEnd, TransportContext
-from tensorway.backends.tcp.dialer import Dialer
+from tensorway.backends.tcp.dialer import Dialer, Way
 from tensorway.backends.tcp.incoming import IncomingConnections
+from tensorway.backends.tcp.lane import TcpLane
 from tensorway.backends.tcp.listener import DataListener
+from tensorway.backends.tcp.nics import Nics
+from tensorway.backends.tcp.tls import Tls, TlsSocket
 from tensorway.backends.transport import ConnectionHandler
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.plans.program import Channel
@@ -45,6 +51,10 @@ class TcpRunChannels:
                 end.abort()
         return end
 
+    def run_lane(self, device: DeviceId, channels: Sequence[Channel], lane: HostLane) -> None:
+        ends = [self.end(device, channel) for channel in channels]
+        TcpLane(self._context.config.lease, self._run, device, ends, lane).run()
+
     def abort(self) -> None:
         """Makes every send and receive, now or later, raise CancelledError soon."""
         with self._lock:
@@ -57,7 +67,7 @@ class TcpRunChannels:
         with self._lock:
             for end in self._ends.values():
                 end.close(ok)
-            keys = [end.key for end in self._ends.values() if not end.channel.outgoing]
+            keys = [end.inbox_key for end in self._ends.values() if not end.dials]
             self._context.incoming.end(self._run.attempt, keys)
 
     @property
@@ -94,13 +104,11 @@ class TcpRunChannels:
 
 class TcpTransport:
     def __init__(self, config: BackendConfig) -> None:
-        token, timeout = config.token, config.link_timeout
-        self._incoming = IncomingConnections(timeout * _EARLY_TIMEOUTS)
-        self._dialer = Dialer(config.node.name, token, timeout)
-        self._handlers: dict[str, ConnectionHandler] = {wire.CHANNEL: self._incoming.deliver}
-        self._listener = DataListener(
-            config.listen_hosts, token, timeout, self._opened, self._sweep
-        )
+        nics, tls = Nics(config.node), Tls(config.tls) if config.tls else None
+        self._incoming = IncomingConnections(config.link_timeout * _EARLY_TIMEOUTS)
+        self._dialer = Dialer(config, nics, tls)
+        self._handlers: dict[str, ConnectionHandler] = {wire.CHANNEL: self._deliver}
+        self._listener = DataListener(config, nics, tls, self._opened, self._sweep)
         self._context = TransportContext(config, self._dialer, self._listener, self._incoming)
         self.port = self._listener.port
 
@@ -122,7 +130,7 @@ class TcpTransport:
 
     def dial(self, endpoint: Endpoint, peer: DeviceId, kind: str, key: bytes) -> socket.socket:
         """Returns a new blocking connection, which is never taken from the pool."""
-        connection = self._dialer.open(endpoint, peer, kind, key, lambda: None)
+        connection = self._dialer.open(Way(endpoint, peer.node), peer, kind, key, lambda: None)
         connection.setblocking(True)
         return connection
 
@@ -138,6 +146,9 @@ class TcpTransport:
         with contextlib.suppress(OSError):
             connection.send(wire.OPENED)
         self._handlers[request.kind](connection, request.key)
+
+    def _deliver(self, connection: socket.socket, key: bytes) -> None:
+        self._incoming.deliver(connection, wire.inbox_key(key, isinstance(connection, TlsSocket)))
 
     def _sweep(self) -> None:
         self._dialer.sweep()

@@ -1,7 +1,11 @@
 """The handshake and the open request of a data connection, without any I/O.
 
-The dialer and the listener send these bytes, and docs/backends.md lays them out. Workers of release
-0.1.0 expect exactly them. The chunks that follow are framed by `frames`.
+The dialer and the listener send these bytes, and docs/backends.md lays them out. The chunks that
+follow are framed by `frames`.
+
+A proof of the token is **bound**: it also covers the listener's node and port, and the TLS session
+if there is one. So whoever is dialled by mistake cannot pass it on to open another worker. Workers
+of release 0.1.0 know only the unbound proof, which is the one with an empty binding.
 """
 
 import hmac
@@ -25,6 +29,9 @@ CHANNEL = "channel"  # the kind of connection that carries chunks
 OPENED = b"O"
 FINISHED = b"F"
 
+# The caller sends this in place of its answer, and the handshake then begins again inside TLS.
+START_TLS = b"TWAY start TLS".ljust(NONCE_SIZE + PROOF_SIZE)
+
 _OPEN = struct.Struct("<HH")
 
 
@@ -33,10 +40,14 @@ class RefusedError(ConnectionError):
 
 
 class ListenerStep(NamedTuple):
-    """The listener sends `send`, then reads exactly `read` bytes."""
+    """The listener sends `send`, then reads exactly `read` bytes.
+
+    With `start_tls`, it runs the TLS handshake instead, and "reads" the session's binding.
+    """
 
     send: bytes
     read: int
+    start_tls: bool = False
 
 
 class OpenRequest(NamedTuple):
@@ -44,32 +55,52 @@ class OpenRequest(NamedTuple):
     key: bytes
 
 
-def _proof(token: str | None, role: bytes, challenge: bytes, nonce: bytes) -> bytes:
-    return hmac.digest((token or "").encode(), role + challenge + nonce, "sha256")
+def binding_of(node: str, port: int, session: bytes = b"") -> bytes:
+    return f"{node}/{port}/".encode() + session
 
 
-def answer(token: str | None, challenge: bytes) -> tuple[bytes, bytes]:
+def answer(token: str | None, challenge: bytes, binding: bytes = b"") -> tuple[bytes, bytes]:
     """Returns the caller's answer to a challenge, and the proof that must come back."""
+    check_challenge(challenge)
+    nonce = secrets.token_bytes(NONCE_SIZE)
+    covered = challenge + nonce + binding
+    return nonce + _proof(token, b"caller", covered), _proof(token, b"listener", covered)
+
+
+def check_challenge(challenge: bytes) -> None:
     if not challenge.startswith(MAGIC):
         raise RefusedError("it is not a Tensorway worker of this version")
-    nonce = secrets.token_bytes(NONCE_SIZE)
-    sent = nonce + _proof(token, b"caller", challenge, nonce)
-    return sent, _proof(token, b"listener", challenge, nonce)
 
 
-def listener_handshake(token: str | None) -> Generator[ListenerStep, bytes, None]:
+def listener_handshake(
+    token: str | None, node: str, port: int
+) -> Generator[ListenerStep, bytes, None]:
     """The listener's half of the handshake.
 
     The caller proves the token first. So a stranger never receives an HMAC against which it could
     test guesses of the token.
     """
-    challenge = MAGIC + secrets.token_bytes(NONCE_SIZE)
-    answered = yield ListenerStep(challenge, NONCE_SIZE + PROOF_SIZE)
+    bindings = [binding_of(node, port), b""]
+    challenge, answered = yield from _challenge()
+    if answered == START_TLS:
+        bindings = [binding_of(node, port, (yield ListenerStep(b"", 0, start_tls=True)))]
+        challenge, answered = yield from _challenge()
     nonce, proof = answered[:NONCE_SIZE], answered[NONCE_SIZE:]
-    if not hmac.compare_digest(proof, _proof(token, b"caller", challenge, nonce)):
-        yield ListenerStep(bytes(PROOF_SIZE), 0)
-        raise RefusedError("the caller does not have the token")
-    yield ListenerStep(_proof(token, b"listener", challenge, nonce), 0)
+    for covered in (challenge + nonce + binding for binding in bindings):
+        if hmac.compare_digest(proof, _proof(token, b"caller", covered)):
+            yield ListenerStep(_proof(token, b"listener", covered), 0)
+            return
+    yield ListenerStep(bytes(PROOF_SIZE), 0)
+    raise RefusedError("the caller does not have the token")
+
+
+def _challenge() -> Generator[ListenerStep, bytes, tuple[bytes, bytes]]:
+    challenge = MAGIC + secrets.token_bytes(NONCE_SIZE)
+    return challenge, (yield ListenerStep(challenge, NONCE_SIZE + PROOF_SIZE))
+
+
+def _proof(token: str | None, role: bytes, covered: bytes) -> bytes:
+    return hmac.digest((token or "").encode(), role + covered, "sha256")
 
 
 def open_request(kind: str, key: bytes) -> bytes:
@@ -87,6 +118,11 @@ def read_open_request() -> Generator[ListenerStep, bytes, OpenRequest]:
 def channel_key(attempt: int, sender: DeviceId, receiver: DeviceId, stripe: int) -> bytes:
     """Names one channel of one attempt. Both ends work out the same key."""
     return attempt.to_bytes(8, "little") + _channel_digest(sender, receiver, stripe)
+
+
+def inbox_key(key: bytes, is_encrypted: bool) -> bytes:
+    """Keeps plain connections from ever being matched with a channel that must be encrypted."""
+    return key + bytes([is_encrypted])
 
 
 def attempt_of(key: bytes) -> int:

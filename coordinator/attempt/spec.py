@@ -10,8 +10,9 @@ from tensorway.coordinator.registry.transfers import Delivery
 from tensorway.coordinator.resolve.selection import Names, Selected
 from tensorway.coordinator.resolve.serving import contents_of_copy, rounding_warnings
 from tensorway.coordinator.resolve.ties import SharedNames
+from tensorway.core.cluster.topology import HopOptions
 from tensorway.core.errors import TensorwayError
-from tensorway.core.release import TENSOR_MARKS, common_features
+from tensorway.core.release import HOP_OPTIONS, TENSOR_MARKS, common_features, require_feature
 from tensorway.core.tensors.contents import Contents, Mark, Marks, VersionId
 from tensorway.planner import CachedPlan
 from tensorway.protos import coordinator_pb2 as pb
@@ -114,6 +115,8 @@ class AttemptSpec:
         """Finds all the slots that the attempt needs, or gives those that it must wait for."""
         if stopping := [name for name in self.nodes if nodes[name].draining]:
             raise TensorwayError(f"node {stopping[0]} is shutting down")
+        if self.plan.is_restricted:
+            self._require_hop_options(nodes)
         found: dict[str, Slots] = {}
         large = self.bytes > _SMALL
         for name, share in self.plan.nodes.items():
@@ -141,8 +144,8 @@ class AttemptSpec:
             for device, some in slots[name].items():
                 prepare.run.slots.add(device=device, slots=[n for slot in some for n in slot])
             for peer, network in share.peers:
-                host, port = nodes[peer.node].endpoint(peer.name, network)
-                endpoint = prepare.run.endpoints.add(network=network, host=host, port=port)
+                at = nodes[peer.node].endpoint(peer.name, network)
+                endpoint = prepare.run.endpoints.add(network=network, **at._asdict())
                 endpoint.device.node, endpoint.device.name = peer
         return commands
 
@@ -165,6 +168,13 @@ class AttemptSpec:
             *(selected.sizes[dim] for dim in selected.source_picks.paged_dims), strict=True
         )
         return pb.Shortcut(form=pages.form, source_sizes=held, destination_sizes=room)
+
+    def _require_hop_options(self, nodes: Mapping[str, NodeRecord]) -> None:
+        """A sender that only dials out needs nothing new of its receiver."""
+        for name, share in self.plan.nodes.items():
+            if share.options & (HopOptions.ENCRYPT | HopOptions.RECEIVER_DIALS):
+                needed_by = "a hop with encrypt: true, or into a node with inbound: false,"
+                require_feature({name: nodes[name].release}, HOP_OPTIONS, needed_by)
 
     def _fill_shared(self, prepare: pb.Prepare, attempt: int) -> None:
         prepare.run.attempt = attempt

@@ -13,7 +13,7 @@ from tensorway.core.cluster.registers import Slot
 from tensorway.core.cluster.topology import Node
 from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.run import Endpoint
-from tensorway.core.release import FIRST_RELEASE, Release
+from tensorway.core.release import BOUND_PROOF, FIRST_RELEASE, Release
 from tensorway.core.system.address import LOOPBACK
 from tensorway.telemetry.metrics import forget_node, set_register_use
 
@@ -51,7 +51,8 @@ class NodeRecord:
 
     def endpoint(self, device: str, network: str) -> Endpoint:
         addresses = (member.address for member in self.node.networks if member.network == network)
-        return Endpoint(next(addresses, None) or LOOPBACK, self.ports[device])
+        binds_proof = BOUND_PROOF in self.release.features
+        return Endpoint(next(addresses, None) or LOOPBACK, self.ports[device], binds_proof)
 
     def find_slots(self, device: str, sizes: list[int], large: bool) -> list[Slot] | None:
         """Finds free slots of these sizes, without taking them. Gives None if there is no room.

@@ -33,7 +33,7 @@ def decode_run(message: runs_pb2.Run, memories: Mapping[tuple[str, int], int]) -
         memories=memories,
         slots={entry.device: _decode_slots(list(entry.slots)) for entry in message.slots},
         endpoints={
-            (decode_device_id(at.device), at.network): Endpoint(at.host, at.port)
+            (decode_device_id(at.device), at.network): Endpoint(at.host, at.port, at.binds_proof)
             for at in message.endpoints
         },
         source=_decode_picks(message.source),

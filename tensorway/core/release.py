@@ -31,8 +31,16 @@ SUMMARIZE = "summarize"
 # The agent takes descriptors of VMM memory from its clients, and its workers map them.
 VMM_HANDLES = "vmm-handles"
 
+# Its workers accept a proof of the token that names their node and port.
+BOUND_PROOF = "bound-proof"
+
+# It knows the cluster file's `inbound` and `encrypt`, and obeys a plan's `HopOptions`.
+HOP_OPTIONS = "hop-options"
+
 FEATURES = frozenset(
     {
+        BOUND_PROOF,
+        HOP_OPTIONS,
         PLAN_TABLES,
         TENSOR_MARKS,
         COMMIT_EACH,

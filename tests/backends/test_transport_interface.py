@@ -45,5 +45,4 @@ def test_a_relayed_copy_runs_through_a_wrapping_transport():
         cluster.close()
     used = Counter(cluster.platform.used)
     assert used["channels"] == 3
-    assert used["send"] == used["receive"] == 4  # at the relay
-    assert used["move"] >= 2  # at the source and the destination
+    assert used["run_lane"] == 4  # one at each end, and two at the relay

@@ -106,15 +106,6 @@ class Membership:
                     f"its NICs are 0 to {self.nics - 1}"
                 )
 
-    def with_options_of(self, other: "Membership") -> "Membership":
-        """Adds what another file asks of this membership, so that neither file is overruled."""
-        return replace(
-            self,
-            inbound=self.inbound and other.inbound,
-            encrypt=self.encrypt or other.encrypt,
-            compress=self.compress or other.compress,
-        )
-
 
 @dataclass(frozen=True)
 class Fabric:

@@ -20,6 +20,7 @@ class Endpoint(NamedTuple):
 
     host: str
     port: int
+    binds_proof: bool = False  # whether the worker has the feature `release.BOUND_PROOF`
 
 
 @dataclass(frozen=True, eq=False)

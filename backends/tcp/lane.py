@@ -1,0 +1,132 @@
+"""Looks after the connections of a lane that runs in the copy kernel.
+
+`TcpRunChannels.run_lane` makes one. The kernel calls back to connect, and a few times a second to
+report progress and check the peer. Only TLS and tracing run Python for each chunk.
+"""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from tensorway.backends.interface import Lease
+from tensorway.backends.kernel.lane import WAITING, HostLane
+from tensorway.backends.tcp.channel import RECEIVING, SENDING, TICK_SECONDS, TcpChannelEnd
+from tensorway.backends.tcp.tls import TlsSocket
+from tensorway.core.cluster.topology import DeviceId
+from tensorway.core.plans.run import Run
+from tensorway.telemetry import tracing
+from tensorway.telemetry.counters import WaitCounter, wait_counter
+
+_WAITING = wait_counter("link.slot")
+
+
+class TcpLane:
+    """`tick`, `carry` and `trace` implement `_native.LaneDriver`."""
+
+    def __init__(
+        self,
+        lease: Lease,
+        run: Run,
+        device: DeviceId,
+        ends: Sequence[TcpChannelEnd],
+        lane: HostLane,
+    ) -> None:
+        self._lease, self._run, self._device = lease, run, device
+        self._ends, self._lane = ends, lane
+        self._end: TcpChannelEnd | None = None  # the one that the lane was last seen to use
+        self._counter: WaitCounter | None = None
+        self._counted_from = 0
+        self._span = contextlib.ExitStack()
+
+    def run(self) -> None:
+        try:
+            try:
+                self._try(at_once=self._lane.table.is_repeatable)
+            except OSError:
+                if not self._was_never_opened():
+                    raise
+                self._ends[0].close(reusable=False)
+                self._try(at_once=False)
+        except OSError as error:
+            self._ends[max(self._lane.channel, 0)].fail(error)
+        finally:
+            self._span.close()
+            self._report(0)
+            self._show(None, None)
+
+    def tick(self, moved: int) -> float:
+        self._report(moved)
+        if (number := self._lane.channel) < 0:
+            self._show(None, _WAITING if number == WAITING else None)
+        else:
+            end = self._use(number, at_once=False)
+            end.confirm(wait=False)
+            end.check_peer()
+        if self._lane.table.writes:
+            self._lease.check()
+        return self._next_tick()
+
+    def carry(self, view: memoryview, outgoing: bool) -> int:
+        connection = self._ends[self._lane.channel].connection
+        assert isinstance(connection, TlsSocket)
+        return connection.carry(view, outgoing)
+
+    def trace(self, step: int, number: int, size: int) -> None:
+        self._span.close()
+        if step < 0:
+            return
+        row, name = self._lane.table.rows[step], "copy"
+        args: dict[str, Any] = {"transfer": self._run.transfer, "bytes": size}
+        if row.channel >= 0:
+            channel = self._ends[row.channel].channel
+            name, end = ("send", "hop_out") if channel.outgoing else ("receive", "hop_in")
+            args |= {"peer": channel.peer, end: (self._run.attempt, row.flow, row.edge, number)}
+        self._span.enter_context(tracing.span(name, self._device.name, **args))
+
+    def _try(self, at_once: bool) -> None:
+        """With `at_once`, the chunks follow the open request, which saves a round trip."""
+        if len(self._ends) == 1 and self._ends[0].dials:
+            # A relay is then connected to its next hop by the time that its first chunk arrives.
+            self._use(0, at_once)
+        self._lane.run(self._run.attempt, self._next_tick(), self)
+        if at_once:
+            self._ends[0].confirm(wait=True)
+
+    def _was_never_opened(self) -> bool:
+        if not self._ends or self._ends[0].unconfirmed_since is None:
+            return False
+        with contextlib.suppress(OSError):
+            self._ends[0].confirm(wait=False)
+        return self._ends[0].unconfirmed_since is not None
+
+    def _use(self, number: int, at_once: bool) -> TcpChannelEnd:
+        end = self._ends[number]
+        self._show(end, SENDING if end.channel.outgoing else RECEIVING)
+        if end.connection is None:
+            connection = end.connect(at_once)
+            self._lane.connect(number, connection.fileno(), isinstance(connection, TlsSocket))
+        return end
+
+    def _next_tick(self) -> float:
+        self._lane.set_traced(tracing.is_tracing())
+        soon = time.monotonic() + TICK_SECONDS
+        return min(soon, self._lease.until) if self._lane.table.writes else soon
+
+    def _report(self, moved: int) -> None:
+        for number, end in enumerate(self._ends):
+            if end.unconfirmed_since is None:  # Else its bytes may be going nowhere.
+                end.completed = self._lane.completed(number)
+                end.moved = end.completed + max(moved, 0) * (number == self._lane.channel)
+
+    def _show(self, end: TcpChannelEnd | None, counter: WaitCounter | None) -> None:
+        """Shows what the lane is waiting for, to the coordinator and to the wait counters."""
+        if self._end is not None:
+            self._end.is_busy = False
+        if end is not None:
+            end.is_busy = True
+        if counter is not self._counter:
+            if self._counter is not None:
+                self._counter.end(self._counted_from)
+            self._counted_from = counter.begin() if counter else 0
+        self._end, self._counter = end, counter
