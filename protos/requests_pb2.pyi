@@ -83,7 +83,7 @@ class Summary(_message.Message):
     def __init__(self, world_size: _Optional[int] = ..., versions: _Optional[_Iterable[int]] = ..., epoch: _Optional[str] = ..., digest: _Optional[bytes] = ..., tensors: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ...) -> None: ...
 
 class Copy(_message.Message):
-    __slots__ = ("source", "destinations", "version", "min_version", "pulling_rank", "hints", "verify", "tag", "when_ready", "always_move", "hooked", "resumed")
+    __slots__ = ("source", "destinations", "version", "min_version", "pulling_rank", "hints", "verify", "tag", "when_ready", "always_move", "hooked", "resumed", "prefetched")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     DESTINATIONS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +96,7 @@ class Copy(_message.Message):
     ALWAYS_MOVE_FIELD_NUMBER: _ClassVar[int]
     HOOKED_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
+    PREFETCHED_FIELD_NUMBER: _ClassVar[int]
     source: Selection
     destinations: _containers.RepeatedCompositeFieldContainer[Selection]
     version: int
@@ -108,7 +109,8 @@ class Copy(_message.Message):
     always_move: bool
     hooked: bool
     resumed: bool
-    def __init__(self, source: _Optional[_Union[Selection, _Mapping]] = ..., destinations: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., version: _Optional[int] = ..., min_version: _Optional[int] = ..., pulling_rank: _Optional[int] = ..., hints: _Optional[_Union[_values_pb2.Hints, _Mapping]] = ..., verify: bool = ..., tag: _Optional[str] = ..., when_ready: bool = ..., always_move: bool = ..., hooked: bool = ..., resumed: bool = ...) -> None: ...
+    prefetched: str
+    def __init__(self, source: _Optional[_Union[Selection, _Mapping]] = ..., destinations: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., version: _Optional[int] = ..., min_version: _Optional[int] = ..., pulling_rank: _Optional[int] = ..., hints: _Optional[_Union[_values_pb2.Hints, _Mapping]] = ..., verify: bool = ..., tag: _Optional[str] = ..., when_ready: bool = ..., always_move: bool = ..., hooked: bool = ..., resumed: bool = ..., prefetched: _Optional[str] = ...) -> None: ...
 
 class Selection(_message.Message):
     __slots__ = ("set", "tensors", "dims")

@@ -29,6 +29,8 @@ def find_version(
     request = delivery.transfer.request
     source = sets.find(request.source.set)
     holders = _holders(sets, request.source.set, source)
+    if (prefetched := sets.attached.get(request.prefetched)) is not None:
+        holders = _with_prefetched(holders, prefetched, request)
     pinned = delivery.transfer.pinned
     wanted = [
         v for v in holders if _is_wanted(request, v.number) and not _is_older(v, delivery.version)
@@ -65,8 +67,17 @@ def _can_serve(
         has_tensors(holder, version, destination, names)
         and (holder, version) not in delivery.unfit_sources
         and not _is_superseded(delivery.transfer, holder, version)
-        and (holder is source or is_faithful(holder, version, destination, names))
+        and (
+            holder is source
+            or _was_prefetched_from_replica(delivery.transfer.request, holder, version)
+            or is_faithful(holder, version, destination, names)
+        )
     )
+
+
+def _was_prefetched_from_replica(request: Copy, holder: SetRecord, version: VersionId) -> bool:
+    """If so, the holder has what the named replica gave it, even if that is not the origin's."""
+    return holder.name == request.prefetched and version.origin != request.source.set
 
 
 def _offer(
@@ -90,7 +101,8 @@ def _offer(
     others = sorted(able, key=lambda each: (each is not source, each.held[version].marks.combined))
     healthy = [record for record in others if record.name not in delivery.bad_sources]
     if available := [record for record in healthy if record.available]:
-        return Offer(version, available)
+        local = [record for record in available if record.name == request.prefetched]
+        return Offer(version, local or available)
     if has_it:
         return Offer(version, [])
     if healthy:
@@ -119,6 +131,20 @@ def _holders(sets: Sets, name: str, source: SetRecord | None) -> Holders:
     else:
         epoch = max((version.epoch for version in copies), default=None)
     return {version: records for version, records in copies.items() if version.epoch == epoch}
+
+
+def _with_prefetched(holders: Holders, prefetched: SetRecord, request: Copy) -> Holders:
+    """Adds what the destination has prefetched from a replica, which `_holders` leaves out.
+
+    A version that the replica no longer holds counts only if it is asked for by its number.
+    """
+    found = dict(holders)
+    for version in prefetched.held:
+        is_asked_for = request.HasField("version") and request.version == version.number
+        counts = version in holders or (is_asked_for and version.origin != request.source.set)
+        if counts and prefetched not in holders.get(version, ()):
+            found[version] = (*holders.get(version, ()), prefetched)
+    return found
 
 
 def _is_wanted(request: Copy, number: int) -> bool:

@@ -52,7 +52,7 @@ class Deliveries:
         self.usage.drop_claim(delivery)
         transfer = delivery.transfer
         self.transfers.end(delivery, error)
-        if transfer.is_pull and (following := self.pulls.remove(transfer)) is not None:
+        for following in self.pulls.remove(transfer) if transfer.is_pull else ():
             self.wake(following.deliveries[0])
         if transfer.request.tag:
             destination = self._sets.attached.get(delivery.destination)

@@ -17,6 +17,7 @@ from tensorway.client.blocks import Actions, Block, Body, Wait
 from tensorway.client.locks import BlockLock, Claims
 from tensorway.client.memory.attachment import Attachment
 from tensorway.client.memory.gpu_order import mark_queued_work
+from tensorway.client.memory.prefetched import PrefetchedCopy
 from tensorway.client.rpc.calls import DEFAULT_TIMEOUT, seconds
 from tensorway.client.rpc.connection import AgentConnection
 from tensorway.client.rpc.requests import build_copy
@@ -64,6 +65,7 @@ class TensorSet:
         # The version that is known to be in the arrays that the user has now.
         self._confirmed_version: int | None = None
         self._claims: Claims = {}
+        self._prefetched = PrefetchedCopy(connection, attachment, identity)
         self._ready_executor = ThreadPoolExecutor(1, "tensorway-events")
         self._ready_tags = ReadyTags(connection, self._label, self._ready_executor)
 
@@ -121,10 +123,11 @@ class TensorSet:
         - `hints` overrides choices of the planner.
         """
         attachment = self._versioned_attachment("pull")
-        if after is not None and not callable(after):
-            raise InputError(f"after must be a function, not {after!r}")
+        _check_after(after)
         selection = Selection(self.name).select(tensors)
         request = build_copy(source, [selection], version, min_version, verify, hints)
+        kept_after = self._prefetched.offer_to(request)
+        after = kept_after if after is None else after
         request.pulling_rank, request.hooked = self.rank, after is not None
         attachment.refresh()
         attachment.check_writable(lambda name: selects(selection, name))
@@ -132,6 +135,38 @@ class TensorSet:
         transfer = call_locked(self._pulls_lock, self._start_pull, request, after)
         transfer._call.add_done_callback(lambda _: self._on_pull_done(transfer))
         return transfer
+
+    def prefetch(
+        self,
+        source: str,
+        version: int | None = None,
+        *,
+        min_version: int | None = None,
+        tensors: str | Iterable[str] | None = None,
+        after: Callable[[], object] | None = None,
+        verify: bool = False,
+        hints: Hints | None = None,
+    ) -> Transfer:
+        """Start fetching a version into host memory beside this set, and return the `Transfer`.
+
+        A later `pull` of that version is then a local copy. The set's own tensors are not touched,
+        so they may be read or suspended meanwhile. The first call allocates one copy of this rank's
+        shards, and each prefetch replaces what the last one brought.
+
+        Every rank must call it. The arguments are those of `pull`, but `after` is not called now.
+        Until the next prefetch, it is the `after` of each pull of `source` that has none.
+        """
+        options = self._attachment.options
+        if not options.versioned or options.snapshots:
+            how = "snapshots" if options.snapshots else "versioned=False"
+            raise InputError(f"{self.name} was attached with {how}, so it has no prefetch")
+        _check_after(after)
+        selection = Selection(self._prefetched.name).select(tensors)
+        request = build_copy(source, [selection], version, min_version, verify, hints)
+        request.pulling_rank = self.rank
+        call = self._prefetched.start(request, after)
+        label = f"the prefetch of {request.source.set} to {self.name}"
+        return Transfer(self._connection, call, label, [self.name])
 
     def suspend(self, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         """Wait for running copies, then unmap the tensors so that their memory can be freed.
@@ -189,6 +224,8 @@ class TensorSet:
         # If the agent has gone, there is nothing left to detach from.
         with contextlib.suppress(TensorwayError):
             self._attachment.close()
+        with contextlib.suppress(TensorwayError):
+            self._prefetched.close()
 
     def _block(self, actions: Callable[[BlockLock], Actions[None]], writes: bool) -> Block[Any]:
         def start(is_async: bool) -> tuple[Actions[None], BlockLock]:
@@ -334,3 +371,8 @@ class TensorSet:
             raise InputError(f"{self._label} is closed")
         self._attachment.check_awake()
         return Tag(set=self.name, rank=self.rank, tag=tag)
+
+
+def _check_after(after: object) -> None:
+    if after is not None and not callable(after):
+        raise InputError(f"after must be a function, not {after!r}")

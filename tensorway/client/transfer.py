@@ -118,8 +118,9 @@ class Transfer:
             error = decode_error(reply.error) if reply.HasField("error") else None
             return CopyResult(dict.fromkeys(self._destinations, error))
         ended, each = reply.result, reply.result.destinations
+        errors = (decode_error(d.error) if d.HasField("error") else None for d in each)
         return CopyResult(
-            {d.name: decode_error(d.error) if d.HasField("error") else None for d in each},
+            dict(zip(self._destinations, errors, strict=True)),
             max((d.version for d in each if d.HasField("version")), default=None),
             ended.bytes,
             [Traffic(hop.sender, hop.receiver, hop.network, hop.bytes) for hop in ended.traffic],

@@ -293,3 +293,20 @@ def test_a_plans_warning_reaches_the_requester(agents):
     new.report(finished=Finished(attempt=attempt, written=BYTES))
     (warning,) = new.take("reply")[0].result.destinations[0].warnings
     assert "2.27.7" in warning and "2.28.9" in warning
+
+
+def test_a_prefetch_waits_for_the_readers_of_the_last_one(agents):
+    a, b = agents
+    a.attach("policy")
+    a.attach("late")
+    b.attach("replica.prefetched")
+    a.hold("policy", 2)
+    epoch = a.state._sets.attached["policy"].epoch
+    held = [pb.Version(origin="policy", epoch=epoch, number=1)]
+    b.report(state=pb.RankState(attachment=b.ranks["replica.prefetched"], versions=held))
+    a.copy("policy", "late", version=1)
+    (reading,) = b.take("prepare")
+    b.copy("policy", "replica.prefetched", pulling_rank=0)
+    assert not b.take("prepare")
+    run((b, a), reading.run.attempt)
+    assert [each.version.number for each in b.take("prepare")] == [2]

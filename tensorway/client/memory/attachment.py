@@ -35,6 +35,7 @@ from tensorway.client.rpc.connection import AgentConnection
 from tensorway.client.rpc.waiting import call_locked
 from tensorway.core.errors import InputError, TensorwayError, listed
 from tensorway.core.release import VMM_HANDLES
+from tensorway.core.tensors.layout import RankLayout
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.convert.layouts import encode_rank_layout
 from tensorway.protos.coordinator_pb2 import Rank
@@ -70,6 +71,14 @@ class Attachment:
         # True from a remap's request to its answer. After an interrupt in between, the agent may
         # have either memory.
         self._remapping = False
+
+    @property
+    def layout(self) -> RankLayout:
+        return self._layout
+
+    @property
+    def ties(self) -> list[tuple[str, ...]]:
+        return self._ties
 
     @property
     def mapped(self) -> MappedMemory:
