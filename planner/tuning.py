@@ -43,6 +43,9 @@ SMALLEST_SLOT = 32 * KIB
 # TCP connections are added between two nodes until each carries at most this many bytes a second.
 CONNECTION_BANDWIDTH = 0.63e9
 MAX_PAIR_CONNECTIONS = 4
+# There are more only if so few could not fill the link, and only while the plan has fewer stages
+# than this, since each stripe repeats a flow's stages.
+MAX_STRIPED_STAGES = 1_000_000
 # A stripe is added only if each stripe still gets this many bytes.
 SMALLEST_STRIPE = 4 * MIB
 # A flow goes whole into one stripe if cutting it would give parts smaller than this.

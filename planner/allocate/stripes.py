@@ -12,6 +12,7 @@ tied together in this way, and all of it gets the same number of stripes.
 """
 
 from dataclasses import fields, replace
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ from tensorway.planner.arrays import (
 from tensorway.planner.limits import MAX_STAGES
 from tensorway.planner.model.fair_share import Work, finish_times
 from tensorway.planner.model.network import Hop, Network
+from tensorway.planner.model.resources import TCP_CONNECTION_BANDWIDTH
 from tensorway.planner.place.devices import NONE
 from tensorway.planner.place.flows import Flows
 
@@ -66,10 +68,11 @@ def _striped(flows: Flows, network: Network, scale: float) -> tuple[Flows, float
     component, flow_component = _find_components(flows, channels)
     count = int(component.max()) + 1
     size = largest_by(component, channels.size, count).astype(np.float64)
-    affordable = np.clip(size * scale // tuning.SMALLEST_STRIPE, 1, tuning.MAX_STRIPES).astype(int)
-    stripes = np.clip(
-        largest_by(component, _connections_needed(channels, network), count), 1, affordable
-    )
+    needed = largest_by(component, _connections_needed(channels, network), count)
+    needed = np.minimum(needed, _most_stripes(flows, channels, needed[component]))
+    most = np.maximum(needed, tuning.MAX_STRIPES)
+    affordable = np.clip(size * scale // tuning.SMALLEST_STRIPE, 1, most).astype(int)
+    stripes = np.clip(needed, 1, affordable)
     slowdown = 1.0
     if 1 < count <= _MAX_COMPONENTS:
         slowdown, stripes = _balance_stripes(
@@ -126,7 +129,24 @@ def _connections_needed(channels: Channels, network: Network) -> Ints:
         speed / tuning.CONNECTION_BANDWIDTH, shares[0] * tuning.MAX_PAIR_CONNECTIONS
     )
     needed[tcp] = np.ceil(wanted - 0.25)
+    # A GPU's worker handles every chunk on one thread, so more connections would not help it.
+    fast = (speed > TCP_CONNECTION_BANDWIDTH) & (not network.has_gpu_ranks)
+    for channel, each in zip(np.flatnonzero(tcp)[fast].tolist(), speed[fast].tolist(), strict=True):
+        hop = Hop(int(channels.out_port[channel]), int(channels.in_port[channel]))
+        # All of a node's connections on a network share one NIC, and perhaps a slower uplink.
+        links = (network.nic(used, "", is_nccl=False).bandwidth for used in network.uses([hop]))
+        needed[channel] = max(needed[channel], ceil(min(each, *links) / TCP_CONNECTION_BANDWIDTH))
     return needed
+
+
+def _most_stripes(flows: Flows, channels: Channels, needed: Ints) -> int:
+    """Return a cap on stripes that keeps the plan small, and gives each connection its own lane."""
+    most = min(int(needed.max()), tuning.MAX_STRIPED_STAGES // len(flows.flow))
+    while most > tuning.MAX_PAIR_CONNECTIONS:
+        if _lanes(channels, np.clip(needed, 1, most)) <= tuning.MAX_UNSHARED_LANES:
+            return most
+        most = min(most - 1, tuning.MAX_UNSHARED_LANES)
+    return tuning.MAX_PAIR_CONNECTIONS
 
 
 def _balance_stripes(
@@ -144,14 +164,15 @@ def _balance_stripes(
     shortest = np.maximum(largest_by(work.job, work.seconds, len(size)), planned * 1e-9)
     stripes = np.ones_like(needed)
     tried = []
-    for _ in range(_MAX_TRIES):
+    for _ in range(_MAX_TRIES + int(np.maximum(needed - tuning.MAX_PAIR_CONNECTIONS, 0).sum())):
         finish = finish_times(work, size / stripes, shortest)
         tried.append((float(finish.max() / planned), stripes))
         late = finish > planned * _TOLERATED_SLOWDOWN
         candidates = (late if late.any() else stripes < needed) & (stripes < most)
         stripes = stripes + (np.arange(len(size)) == np.argmax(size / stripes * candidates))
-        # Finishing on time justifies more lanes than filling a fast link does.
-        room = tuning.MAX_UNSHARED_LANES if late.any() else tuning.MAX_LANES
+        # Finishing on time, or filling a very fast link, justifies more lanes than usual.
+        is_urgent = late.any() or needed.max() > tuning.MAX_PAIR_CONNECTIONS
+        room = tuning.MAX_UNSHARED_LANES if is_urgent else tuning.MAX_LANES
         if not candidates.any() or _lanes(channels, stripes[component]) > room:
             break
     least = min(slowdown for slowdown, _ in tried)
@@ -190,7 +211,7 @@ def _cut(flows: Flows, stripes: Ints, component: Ints, scale: float) -> Flows:
     turn = np.empty_like(component)
     turn[np.argsort(component, kind="stable")] = np.arange(len(component))
     stripe = np.where(is_large[whole], part, (turn % stripes)[whole])
-    stripe += flows.stripe[whole] * tuning.MAX_STRIPES
+    stripe += flows.stripe[whole] * tuning.MAX_UNSHARED_LANES
 
     counts = np.diff(flows.first_stage)[whole]
     first = starts_of(counts)

@@ -5,16 +5,17 @@ is a set of flows that are tied together in this way. Components share each busy
 connection, and a lane moves one chunk at a time. The time to fill a flow's pipeline is added to its
 component's time.
 
-`report`, tests and benchmarks call `simulate`. It models links and not processors, so a machine
-that is too slow to fill its links takes longer than predicted.
+`report`, tests and benchmarks call `simulate`. Of processors it knows only that each TCP connection
+is limited by one core, so a machine with too few cores for its links takes longer than predicted.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
-from tensorway.core.cluster.topology import Topology, TransportKind
+from tensorway.core.cluster.topology import HopOptions, Topology, TransportKind
 from tensorway.core.plans.problem import Hints
 from tensorway.core.plans.program import NodePlan
 from tensorway.planner.analysis.wiring import DevicePath, Wiring, wire
@@ -32,6 +33,8 @@ from tensorway.planner.model.resources import (
     CHUNK_OVERHEAD,
     HOP_LATENCY,
     SOCKET_BUFFER,
+    TCP_CONNECTION_BANDWIDTH,
+    TLS_CONNECTION_BANDWIDTH,
     Resource,
     inner_resources,
 )
@@ -69,7 +72,7 @@ def simulate(topology: Topology, nodes: Mapping[str, NodePlan]) -> Simulation:
     component_count = int(component.max()) + 1
     example, row = distinct(component[user], used)
     work = Work(component[user[example]], used[example], np.bincount(row, seconds).astype(float))
-    shortest = _lane_seconds(wiring, alone, component, component_count)
+    shortest = _lane_seconds(topology, wiring, alone, component, component_count)
     finish = finish_times(work, largest_by(component, size, component_count), shortest)
 
     arrival, delay = _pipeline_delays(wiring, shared)
@@ -128,7 +131,9 @@ def _find_components(wiring: Wiring) -> Ints:
     return np.unique(components(left, right)[:count], return_inverse=True)[1]
 
 
-def _lane_seconds(wiring: Wiring, alone: Floats, component: Ints, component_count: int) -> Floats:
+def _lane_seconds(
+    topology: Topology, wiring: Wiring, alone: Floats, component: Ints, component_count: int
+) -> Floats:
     """Return how long each component's busiest lane would take if it had the links to itself."""
     size = wiring.size
     chunks = -(-size // wiring.stages["chunk"][wiring.target])
@@ -136,11 +141,33 @@ def _lane_seconds(wiring: Wiring, alone: Floats, component: Ints, component_coun
     is_tcp = np.array([each.transport is TransportKind.TCP for each in wiring.paths])
     unbuffered = size - chunks * SOCKET_BUFFER * is_tcp[wiring.path]
     seconds = np.maximum(unbuffered * alone[wiring.path], chunks * CHUNK_OVERHEAD)
+    seconds = np.maximum(seconds, size / _connection_limits(topology, wiring.paths)[wiring.path])
     is_sent = wiring.sending_lane != wiring.receiving_lane
     lanes = np.concatenate((wiring.receiving_lane, wiring.sending_lane[is_sent]))
     busy = np.bincount(lanes, np.concatenate((seconds, seconds[is_sent])))
     slowest = np.maximum(busy[wiring.sending_lane], busy[wiring.receiving_lane])
     return largest_by(component[wiring.path], slowest, component_count)
+
+
+def _connection_limits(topology: Topology, paths: list[DevicePath]) -> Floats:
+    """Return the most bytes a second that the one thread at each end of each path can move."""
+
+    @cache
+    def between(sender: str, network: str, receiver: str, peer_network: str) -> float:
+        ends = (sender, network), (receiver, peer_network)
+        options = topology.hop_options(*(topology.node(n).membership(on) for n, on in ends))
+        return (
+            TLS_CONNECTION_BANDWIDTH if HopOptions.ENCRYPT in options else TCP_CONNECTION_BANDWIDTH
+        )
+
+    return np.array(
+        [
+            between(path.sender.node, path.network, path.receiver.node, path.peer_network)
+            if path.network and path.transport is TransportKind.TCP
+            else np.inf
+            for path in paths
+        ]
+    )
 
 
 def _pipeline_delays(wiring: Wiring, shared: Floats) -> tuple[Floats, Floats]:

@@ -13,6 +13,9 @@ HOST_COPY_BANDWIDTH = 10e9  # into each host device
 GPU_COPY_BANDWIDTH = 500e9  # within one GPU
 GPU_LINK_BANDWIDTH = 25e9  # per GPU and direction, between GPUs that share no fabric
 HOST_GPU_BANDWIDTH = 3e9  # per GPU and direction; these hops use TCP over loopback
+# The most that one TCP connection carries between nodes, since one core does its work at each end.
+TCP_CONNECTION_BANDWIDTH = 2e9
+TLS_CONNECTION_BANDWIDTH = 0.5e9
 
 # The seconds that a device takes to notice a chunk and pass it on, apart from its time on the wire.
 HOP_LATENCY = 150e-6

@@ -169,7 +169,8 @@ def test_a_large_copy_on_a_fast_link_is_striped():
         )
         return sorted(channel.stripe for channel in plan.nodes["a"].programs[0].channels)
 
-    assert stripes(12.5, GB) == [0, 1, 2, 3]
+    assert stripes(5, GB) == [0, 1, 2, 3]
+    assert stripes(12.5, GB) == [0, 1, 2, 3, 4, 5, 6]
     assert stripes(12.5, MIB) == stripes(0.1, GB) == [0]
 
 
