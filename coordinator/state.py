@@ -197,6 +197,8 @@ class CoordinatorState:
             case "ports":
                 record.ports = dict(report.ports.ports)
                 self._waits.wake((Event.NODE, node))
+            case "round_trip":
+                record.round_trip = report.round_trip
             case "draining":
                 record.draining = True
                 self._nodes.link_speeds.forget_node(node)

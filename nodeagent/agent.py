@@ -44,7 +44,7 @@ class Agent:
     ) -> None:
         self._record_trace = record_trace
         self._config, self._node, self._link, self._jobs = config, node, link, jobs
-        self.workers = WorkerPool(node, config.access.token, link.deadlines, self)
+        self.workers = WorkerPool(node, config, link.deadlines, self)
         self._ranks = RankRegistry(node, self.workers, link)
         self._commands = AttemptCommands(node.name, self._ranks, self.workers, link, link.deadlines)
         self._forwarder = RequestForwarder(link, self._commands.local_pages)

@@ -25,6 +25,7 @@ class AgentConfig:
     address: str | None = None
     require_gpu: bool = False
     require_rdma: bool = False
+    data_ports: range = range(0)  # those that its workers may listen on; any, if it is empty
     http: Address | None = None
     trace: Address | None = None
     access: Credentials = field(default_factory=Credentials)

@@ -20,6 +20,7 @@ import grpc
 from tensorway.core.deadlines import LONGEST_RETRY_PAUSE, Deadlines
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.pending import PendingRequests
+from tensorway.core.release import FIRST_RELEASE, HOP_OPTIONS
 from tensorway.nodeagent.config import AgentConfig
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.values import decode_error
@@ -36,6 +37,7 @@ T = TypeVar("T")
 
 _RETRY_PAUSES = (0.05, 0.05, 0.1, 0.1, 0.1, 0.25, 0.25, 0.5, LONGEST_RETRY_PAUSE)
 _URGENT_RETRY_PAUSE = 0.25
+_NOTABLY_QUICKER = 0.8
 
 
 class LinkListener(Protocol):
@@ -71,6 +73,7 @@ class CoordinatorLink:
         self._outbox: Outbox[pb.Report] | None = None
         self._unconfirmed = PendingRequests[asyncio.Future[None]](self.ids)
         self._failures = 0
+        self._round_trip = math.inf
 
     async def describe_node(self) -> pb.DescribeNodeResponse:
         """Asks the coordinator about this node, and retries for as long as it is unreachable."""
@@ -156,8 +159,12 @@ class CoordinatorLink:
     async def _serve(self, stub: CoordinatorStub, listener: LinkListener) -> None:
         # Check with a short timeout that the coordinator is there, since onboarding has a long one.
         probe = pb.DescribeNodeRequest()
-        await stub.DescribeNode(probe, metadata=self._metadata, timeout=self.deadlines.silence)
+        told = await stub.DescribeNode(
+            probe, metadata=self._metadata, timeout=self.deadlines.silence
+        )
         request = listener.onboarding()
+        if HOP_OPTIONS not in told.features:
+            _refuse_hop_options(request)
         request.incarnation = self._incarnation
         self._outbox = outbox = Outbox[pb.Report]()
         try:
@@ -170,7 +177,7 @@ class CoordinatorLink:
             )
             self.deadlines.update(response.deadline)
             self._renew(time.monotonic())
-            self._failures = 0
+            self._failures, self._round_trip = 0, math.inf
             self.up.set()
             listener.connected(same)
             log.info("onboarded", extra={"coordinator": str(self._config.coordinator)})
@@ -232,13 +239,32 @@ class CoordinatorLink:
     def _renew(self, since: float) -> None:
         self.heard_at, self.lease_until = since, since + self.deadlines.silence
 
+    def _note_round_trip(self, seconds: float) -> None:
+        """Only the quickest counts, since a slow echo may just have met a busy process."""
+        if seconds < _NOTABLY_QUICKER * self._round_trip:
+            self._round_trip = seconds
+            self.send(pb.Report(round_trip=seconds))
+
     def _dispatch(self, command: pb.Command, listener: LinkListener) -> None:
         if command.HasField("heartbeat"):
             self._renew(command.heartbeat.sent_at)
+            self._note_round_trip(time.monotonic() - command.heartbeat.sent_at)
         elif command.HasField("reply") and (future := self._unconfirmed.pop(command.reply.id)):
             _settle(future, command.reply)
         else:
             listener.command(command)
+
+
+def _refuse_hop_options(request: pb.OnboardNodeAgentRequest) -> None:
+    """A coordinator that does not know these options would plan plain hops without a word."""
+    members = request.node.networks
+    if any(m.encrypt or m.outbound_only for m in members) or any(
+        u.encrypt for u in request.uplinks
+    ):
+        raise InputError(
+            "the cluster file has encrypt: true or inbound: false, but the coordinator runs "
+            f"release {FIRST_RELEASE.number}, which knows neither: upgrade it"
+        )
 
 
 def _settle(future: asyncio.Future[None], reply: Reply) -> None:

@@ -16,7 +16,12 @@ from tensorway.nodeagent.agent import Agent
 from tensorway.nodeagent.clients.listener import ClientListener
 from tensorway.nodeagent.config import AgentConfig
 from tensorway.nodeagent.coordinator_link import CoordinatorLink
-from tensorway.nodeagent.hardware.discovery import declared_node, with_addresses, with_devices
+from tensorway.nodeagent.hardware.discovery import (
+    declared_node,
+    with_addresses,
+    with_certificate,
+    with_devices,
+)
 from tensorway.nodeagent.hardware.expectations import check_hardware
 from tensorway.nodeagent.jobs.host import JobHost
 from tensorway.protos.coordinator_pb2 import DescribeNodeResponse
@@ -34,6 +39,7 @@ def run_agent(config: AgentConfig, ready: Callable[[Path], None]) -> None:
         for member in node.networks:
             if member.address is not None:
                 config.access.check_listen(member.address, f"node {node.name!r}")
+        with_certificate(node, config.access)
     run_daemon(lambda stopping: _Service(config, ready).run(stopping))
 
 
@@ -66,6 +72,7 @@ class _Service:
         description = await link.describe_node()
         declared, registers = declared_node(config, description)
         node = with_addresses(with_devices(declared, registers), config, description.spans_machines)
+        node = with_certificate(node, config.access)
         check_hardware(node, bool(declared.devices), config)
         jobs = JobHost(listener.path, config.data_dir)
         stack.push_async_callback(jobs.close)

@@ -16,16 +16,18 @@ class DescribeNodeRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ...) -> None: ...
 
 class DescribeNodeResponse(_message.Message):
-    __slots__ = ("deadline", "node", "registers", "spans_machines")
+    __slots__ = ("deadline", "node", "registers", "features", "spans_machines")
     DEADLINE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     REGISTERS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     SPANS_MACHINES_FIELD_NUMBER: _ClassVar[int]
     deadline: float
     node: _values_pb2.Node
     registers: _values_pb2.RegisterSet
+    features: _containers.RepeatedScalarFieldContainer[str]
     spans_machines: bool
-    def __init__(self, deadline: _Optional[float] = ..., node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., registers: _Optional[_Union[_values_pb2.RegisterSet, _Mapping]] = ..., spans_machines: bool = ...) -> None: ...
+    def __init__(self, deadline: _Optional[float] = ..., node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., registers: _Optional[_Union[_values_pb2.RegisterSet, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., spans_machines: bool = ...) -> None: ...
 
 class OnboardNodeAgentRequest(_message.Message):
     __slots__ = ("node", "incarnation", "uplinks", "ports", "ranks", "release", "features")
@@ -158,7 +160,7 @@ class Upstream(_message.Message):
     def __init__(self, reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., link: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("id", "heartbeat", "request", "reply", "attach", "state", "detach", "prepared", "finished", "checksums", "committed", "unlocked", "ports", "draining", "measured", "unlocked_set")
+    __slots__ = ("id", "heartbeat", "request", "reply", "attach", "state", "detach", "prepared", "finished", "checksums", "committed", "unlocked", "ports", "draining", "round_trip", "measured", "unlocked_set")
     ID_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -173,6 +175,7 @@ class Report(_message.Message):
     UNLOCKED_FIELD_NUMBER: _ClassVar[int]
     PORTS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    ROUND_TRIP_FIELD_NUMBER: _ClassVar[int]
     MEASURED_FIELD_NUMBER: _ClassVar[int]
     UNLOCKED_SET_FIELD_NUMBER: _ClassVar[int]
     id: int
@@ -189,9 +192,10 @@ class Report(_message.Message):
     unlocked: bool
     ports: Ports
     draining: bool
+    round_trip: float
     measured: Scales
     unlocked_set: str
-    def __init__(self, id: _Optional[int] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., request: _Optional[_Union[_requests_pb2.Request, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., attach: _Optional[_Union[Rank, _Mapping]] = ..., state: _Optional[_Union[RankState, _Mapping]] = ..., detach: _Optional[_Union[Detach, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., finished: _Optional[_Union[_runs_pb2.Finished, _Mapping]] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., unlocked: bool = ..., ports: _Optional[_Union[Ports, _Mapping]] = ..., draining: bool = ..., measured: _Optional[_Union[Scales, _Mapping]] = ..., unlocked_set: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., request: _Optional[_Union[_requests_pb2.Request, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., attach: _Optional[_Union[Rank, _Mapping]] = ..., state: _Optional[_Union[RankState, _Mapping]] = ..., detach: _Optional[_Union[Detach, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., finished: _Optional[_Union[_runs_pb2.Finished, _Mapping]] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., unlocked: bool = ..., ports: _Optional[_Union[Ports, _Mapping]] = ..., draining: bool = ..., round_trip: _Optional[float] = ..., measured: _Optional[_Union[Scales, _Mapping]] = ..., unlocked_set: _Optional[str] = ...) -> None: ...
 
 class Downstream(_message.Message):
     __slots__ = ("commands",)

@@ -11,18 +11,22 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class ToWorker(_message.Message):
     __slots__ = ("id", "lease_until", "setup", "map", "unmap", "load", "unload", "start", "abort", "checksum", "ping", "record", "descriptors", "measure", "scales")
     class Setup(_message.Message):
-        __slots__ = ("node", "devices", "listen_hosts", "link_timeout", "token")
+        __slots__ = ("node", "devices", "listen_hosts", "link_timeout", "token", "data_ports", "tls")
         NODE_FIELD_NUMBER: _ClassVar[int]
         DEVICES_FIELD_NUMBER: _ClassVar[int]
         LISTEN_HOSTS_FIELD_NUMBER: _ClassVar[int]
         LINK_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
         TOKEN_FIELD_NUMBER: _ClassVar[int]
+        DATA_PORTS_FIELD_NUMBER: _ClassVar[int]
+        TLS_FIELD_NUMBER: _ClassVar[int]
         node: _values_pb2.Node
         devices: _containers.RepeatedScalarFieldContainer[str]
         listen_hosts: _containers.RepeatedScalarFieldContainer[str]
         link_timeout: float
         token: str
-        def __init__(self, node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., devices: _Optional[_Iterable[str]] = ..., listen_hosts: _Optional[_Iterable[str]] = ..., link_timeout: _Optional[float] = ..., token: _Optional[str] = ...) -> None: ...
+        data_ports: _containers.RepeatedScalarFieldContainer[int]
+        tls: _containers.RepeatedScalarFieldContainer[bytes]
+        def __init__(self, node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., devices: _Optional[_Iterable[str]] = ..., listen_hosts: _Optional[_Iterable[str]] = ..., link_timeout: _Optional[float] = ..., token: _Optional[str] = ..., data_ports: _Optional[_Iterable[int]] = ..., tls: _Optional[_Iterable[bytes]] = ...) -> None: ...
     class Map(_message.Message):
         __slots__ = ("memory", "layout", "map")
         MEMORY_FIELD_NUMBER: _ClassVar[int]

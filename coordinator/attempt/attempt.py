@@ -13,6 +13,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from tensorway.coordinator.attempt.commit import Commits
+from tensorway.coordinator.attempt.far_node import node_to_ask_last
 from tensorway.coordinator.attempt.link_use import LinkUse
 from tensorway.coordinator.attempt.spec import AttemptSpec
 from tensorway.coordinator.attempt.verification import Verification
@@ -86,6 +87,8 @@ class Attempt:
         self._versions = spec.versions(nodes)
         self.warnings = spec.warnings()
         self._commits = Commits(spec)
+        self._held_back: dict[str, pb.Command] = {}  # the Prepare of a node that is asked last
+        self._is_first_try = not any(each.refused_by for each in spec.deliveries)
         self._on_news: Callable[[], object] = lambda: None
 
     def start(self, on_news: Callable[[], object]) -> None:
@@ -97,7 +100,10 @@ class Attempt:
         self._on_news, spec = on_news, self.spec
         commands = spec.prepares(self.id, self._cluster_nodes, self._slots)
         at_once = next(iter(commands.values())).prepare.start
-        self._enter(Phase.RUNNING if at_once else Phase.PREPARING, self._nodes)
+        if last := node_to_ask_last(spec, self._nodes, commands):
+            self._held_back[last] = commands[last]
+        asked = [name for name in self._nodes if name != last]
+        self._enter(Phase.RUNNING if at_once else Phase.PREPARING, asked)
         self.link_use.begin(self._nodes)
         sets = [*spec.sources, *spec.destinations]
         for name in spec.plan.nodes:
@@ -105,8 +111,8 @@ class Attempt:
             commands[name].prepare.forget_plans.extend(
                 self._nodes[name].plans.pin(spec.plan.id, sets)
             )
-        for name, command in commands.items():
-            self._nodes[name].peer.send(command)
+        for name in asked:
+            self._nodes[name].peer.send(commands[name])
 
     @property
     def over(self) -> bool:
@@ -133,6 +139,8 @@ class Attempt:
         return ", ".join(waits[:4])
 
     def prepared(self, node: str, message: pb.Prepared) -> None:
+        if self._is_first_try and node in self._nodes:
+            self._nodes[node].refuses = bool(message.refusal)
         if message.refusal:
             self.refusal = self.refusal or Refusal(node, message.refusing_set, message.refusal)
             self._running.discard(node)
@@ -213,6 +221,7 @@ class Attempt:
     def abort(self) -> None:
         """Tells the nodes to stop. It does nothing once the commit has begun."""
         if self.phase in (Phase.PREPARING, Phase.RUNNING, Phase.VERIFYING):
+            self._running -= self._held_back.keys()
             self._enter(Phase.ABORTING, self._running)
             self._tell(self._running, pb.Command(abort=self.id))
             self._advance()
@@ -301,8 +310,7 @@ class Attempt:
         if self._awaited or self.over or self.committing:
             return
         if self.phase is Phase.PREPARING:
-            self._enter(Phase.RUNNING, self._nodes)
-            self._tell(self._nodes, pb.Command(start=self.id))
+            self._start_nodes()
         elif self.phase is Phase.ABORTING:
             if time.monotonic() >= self._over_not_before:
                 self.phase = Phase.ABORTED
@@ -316,6 +324,14 @@ class Attempt:
             self._verify()
         else:
             self._commit()
+
+    def _start_nodes(self) -> None:
+        self._enter(Phase.RUNNING, self._nodes)
+        self._tell(self._nodes.keys() - self._held_back.keys(), pb.Command(start=self.id))
+        while self._held_back:
+            name, command = self._held_back.popitem()
+            command.prepare.start = True
+            self._tell([name], command)
 
     def _verify(self) -> None:
         self._last_byte_at = time.monotonic()

@@ -46,6 +46,8 @@ class NodeRecord:
     # How many attempts have begun and ended here, which tells whether one had the links to itself.
     attempts_begun: int = 0
     attempts_ended: int = 0
+    round_trip: float = 0.0  # to its agent, in seconds
+    refuses: bool = False  # whether it refused the first try of its latest copy
     plans: SentPlans = field(default_factory=SentPlans)
     _taken: dict[str, set[Slot]] = field(default_factory=dict)
 

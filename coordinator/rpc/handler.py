@@ -18,10 +18,12 @@ from tensorway.coordinator.tasks import Leave, Onboard, Reports, Tick
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError, listed
 from tensorway.core.limits import MAX_PENDING_REQUESTS, MAX_UNREAD_MESSAGES
+from tensorway.core.release import FEATURES
 from tensorway.core.system.address import is_loopback, resolve
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.values import encode_node
 from tensorway.protos.coordinator_pb2_grpc import CoordinatorServicer
+from tensorway.protos.values_pb2 import Node
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ class Handler(CoordinatorServicer):
         self, request: pb.DescribeNodeRequest, context: Context
     ) -> pb.DescribeNodeResponse:
         response = pb.DescribeNodeResponse(
-            deadline=self._deadlines.total, spans_machines=self._spans_machines
+            deadline=self._deadlines.total, spans_machines=self._spans_machines, features=FEATURES
         )
         cluster = self._config.cluster
         if cluster is not None and request.name in cluster.topology.by_name:
@@ -69,6 +71,7 @@ class Handler(CoordinatorServicer):
                 message = f"an agent named {name!r} is already running"
                 await context.abort(grpc.StatusCode.ALREADY_EXISTS, message)
         peer = self._agents[name] = Peer(name, request.incarnation)
+        self._add_declared_options(request.node)
         task = Onboard(peer, request)
         # The agent sends no heartbeat until it is onboarded, so it is not timed until then.
         peer.heard_at = math.inf
@@ -82,6 +85,17 @@ class Handler(CoordinatorServicer):
         return pb.OnboardNodeAgentResponse(
             link=peer.link, incarnation=self._incarnation, deadline=self._deadlines.total
         )
+
+    def _add_declared_options(self, node: Node) -> None:
+        """Neither an agent's own file nor an older agent may drop what this one asks of a hop."""
+        cluster = self._config.cluster
+        declared = cluster and cluster.topology.by_name.get(node.name)
+        asked = {member.network: member for member in declared.networks} if declared else {}
+        for member in node.networks:
+            if wanted := asked.get(member.network):
+                member.outbound_only |= not wanted.inbound
+                member.encrypt |= wanted.encrypt
+                member.compress |= wanted.compress
 
     async def Link(self, _: object, context: Context) -> None:
         first = await asyncio.wait_for(context.read(), self._deadlines.total)

@@ -6,9 +6,11 @@
 from dataclasses import replace
 
 from tensorway.backends.gpu.nccl.settings import max_communicators
+from tensorway.backends.tcp.tls import check_certificate, why_no_tls
 from tensorway.core.cluster.registers import RegisterSet, registers_for
 from tensorway.core.cluster.topology import Device, Node
 from tensorway.core.errors import InputError, listed
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import LOOPBACK, is_loopback
 from tensorway.nodeagent.config import AgentConfig
 from tensorway.nodeagent.hardware.addresses import own_address, warn_if_loopback
@@ -84,6 +86,19 @@ def with_addresses(node: Node, config: AgentConfig, spans_machines: bool) -> Nod
         config.access.check_listen(address, f"node {node.name!r}, on network {member.network!r},")
         networks.append(replace(member, address=address))
     return with_nics(replace(node, networks=tuple(networks)))
+
+
+def with_certificate(node: Node, access: Credentials) -> Node:
+    """Notes whether the node can encrypt. Refuses one that asks for encryption and cannot."""
+    no_tls = why_no_tls(access)
+    for member in (member for member in node.networks if member.encrypt):
+        if no_tls:
+            raise InputError(
+                f"network {member.network!r} has encrypt: true, but node {node.name} {no_tls}"
+            )
+        if member.inbound and member.address:
+            check_certificate(access, member.address)
+    return replace(node, no_tls=no_tls)
 
 
 def with_nics(node: Node) -> Node:

@@ -19,6 +19,7 @@ from tensorway.backends.factory import make_backend
 from tensorway.backends.interface import Backend, BackendConfig, Lease
 from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.run import RunResult
+from tensorway.core.system.access import Credentials
 from tensorway.core.system.children import connect_to_parent
 from tensorway.protos import runs_pb2
 from tensorway.protos.convert.layouts import decode_rank_layout
@@ -147,8 +148,17 @@ def _make_backend(setup: ToWorker.Setup, lease: Lease) -> Backend:
     node = decode_node(setup.node)
     set_up_logging(f"{node.name}/{','.join(setup.devices)}")
     token = setup.token if setup.HasField("token") else None
+    ports = range(setup.data_ports[0], setup.data_ports[1] + 1) if setup.data_ports else range(0)
+    tls = Credentials(None, False, setup.tls[0], setup.tls[1], setup.tls[2]) if setup.tls else None
     config = BackendConfig(
-        node, tuple(setup.devices), tuple(setup.listen_hosts), setup.link_timeout, token, lease
+        node,
+        tuple(setup.devices),
+        tuple(setup.listen_hosts),
+        setup.link_timeout,
+        token,
+        lease,
+        ports,
+        tls,
     )
     return make_backend(config)
 

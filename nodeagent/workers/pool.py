@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 from tensorway.core.cluster.topology import Node, TransportKind
 from tensorway.core.deadlines import Deadlines
-from tensorway.core.errors import TensorwayError
+from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.system.address import LOOPBACK
+from tensorway.nodeagent.config import AgentConfig
 from tensorway.nodeagent.hardware.gpus import worker_environment
 from tensorway.nodeagent.workers.handle import Supervisor, Worker
 from tensorway.protos.convert.values import encode_node
@@ -22,10 +23,19 @@ _TRACE_DEADLINE = 3.0
 
 class WorkerPool:
     def __init__(
-        self, node: Node, token: str | None, deadlines: Deadlines, supervisor: Supervisor
+        self, node: Node, config: AgentConfig, deadlines: Deadlines, supervisor: Supervisor
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        hosts = dict.fromkeys((LOOPBACK, *(m.address or LOOPBACK for m in node.networks)))
+        hosts = dict.fromkeys(
+            (LOOPBACK, *(m.address or LOOPBACK for m in node.networks if m.inbound))
+        )
+        access, ports, groups = config.access, config.data_ports, list(_groups(node))
+        if ports and len(ports) < len(groups):
+            raise InputError(
+                f"--data-ports {ports[0]}-{ports[-1]} is too small: node {node.name!r} has "
+                f"{len(groups)} workers, and each needs a port"
+            )
+        tls = () if node.no_tls else (access.tls_cert, access.tls_key, access.tls_ca)
         self._workers = [
             Worker(
                 ToWorker.Setup(
@@ -33,13 +43,15 @@ class WorkerPool:
                     devices=devices,
                     listen_hosts=hosts,
                     link_timeout=deadlines.silence,
-                    token=token,
+                    token=access.token,
+                    data_ports=(ports[0], ports[-1]) if ports else (),
+                    tls=filter(None, tls),
                 ),
                 environment,
                 deadlines,
                 supervisor,
             )
-            for devices, environment in _groups(node)
+            for devices, environment in groups
         ]
         self.of = {device: worker for worker in self._workers for device in worker.devices}
 

@@ -310,3 +310,55 @@ def test_a_prefetch_waits_for_the_readers_of_the_last_one(agents):
     assert not b.take("prepare")
     run((b, a), reading.run.attempt)
     assert [each.version.number for each in b.take("prepare")] == [2]
+
+
+@pytest.fixture
+def far(agents, attempt):
+    """Gives the source's Prepare of a second copy, to a node that is now known to be far away."""
+    a, b = agents
+    run(agents, attempt)
+    b.report(committed=pb.Committed(attempt=attempt))
+    b.report(round_trip=0.04)
+    a.hold("policy", 2)
+    a.commands, b.commands = [], []
+    b.copy("policy", "replica")
+    assert not b.commands
+    return a.take("prepare")[0]
+
+
+def test_a_far_destination_locks_and_starts_in_one_message(agents, far):
+    a, b = agents
+    a.report(prepared=pb.Prepared(attempt=far.run.attempt))
+    assert not far.start and a.take("start") == [far.run.attempt]
+    assert b.take("prepare")[0].start and not b.commands
+    a.report(finished=Finished(attempt=far.run.attempt))
+    b.report(finished=Finished(attempt=far.run.attempt, written=BYTES))
+    b.report(committed=pb.Committed(attempt=far.run.attempt))
+    assert b.errors() == [""]
+
+
+def test_a_far_destination_is_not_touched_if_the_source_refuses(agents, far):
+    a, b = agents
+    a.report(prepared=pb.Prepared(attempt=far.run.attempt, refusal="busy", refusing_set="policy"))
+    assert not b.take("prepare") and not b.take("abort")
+    a.report(unlocked=True, unlocked_set="policy")
+    assert a.take("prepare")
+
+
+def test_a_far_destination_that_has_refused_is_asked_first_again(agents, far):
+    a, b = agents
+    a.report(prepared=pb.Prepared(attempt=far.run.attempt))
+    b.take("prepare")
+    b.report(prepared=pb.Prepared(attempt=far.run.attempt, refusal="busy", refusing_set="replica"))
+    assert a.take("abort") == [far.run.attempt]
+    a.report(finished=Finished(attempt=far.run.attempt))
+    b.report(unlocked=True, unlocked_set="replica")
+    assert not b.take("prepare")[0].start and not b.errors()
+
+
+def test_losing_a_far_destination_before_it_is_asked_frees_the_source(agents, far):
+    a, b = agents
+    a.state.execute(Leave(b, "its connection closed"))
+    assert a.take("abort") == [far.run.attempt]
+    a.report(finished=Finished(attempt=far.run.attempt))
+    assert a.take("release") and not a.take("start")

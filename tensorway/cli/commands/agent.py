@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import socket
 from pathlib import Path
 
@@ -52,6 +53,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="do not start unless its GPUs can use InfiniBand or RoCE",
     )
+    parser.add_argument(
+        "--data-ports",
+        type=_port_range,
+        default=range(0),
+        metavar="LOW-HIGH",
+        help="the workers listen only on these ports, one each (default: any free port)",
+    )
     options.add_daemon_options(parser)
 
 
@@ -69,6 +77,7 @@ def run(args: argparse.Namespace) -> int:
         address=args.address,
         require_gpu=args.require_gpu,
         require_rdma=args.require_rdma,
+        data_ports=args.data_ports,
         http=args.http,
         trace=args.trace_port,
         access=options.daemon_access_of(args),
@@ -87,6 +96,13 @@ def _cluster_with(node: str, file: str) -> Cluster:
     except InputError as error:
         raise InputError(f"{file}: {error}; pass --name") from None
     return cluster
+
+
+def _port_range(text: str) -> range:
+    found = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text)
+    if not (found and 0 < int(found[1]) <= int(found[2]) < 65536):
+        raise argparse.ArgumentTypeError(f"{text!r} is not LOW-HIGH, with ports from 1 to 65535")
+    return range(int(found[1]), int(found[2]) + 1)
 
 
 def _folder(text: str) -> Path:

@@ -32,7 +32,7 @@ _HOST_NAME = re.compile(r"(?![0-9.]+$)[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 # The keys that are true or false, with their defaults.
 _UPLINK_FLAGS = {"encrypt": False, "compress": False}
 _NETWORK_FLAGS = {"inbound": True, **_UPLINK_FLAGS}
-_NOT_YET = ("inbound", "encrypt", "compress")
+_NOT_YET = ("compress",)
 
 
 def load_cluster(path: str | os.PathLike[str]) -> Cluster:
