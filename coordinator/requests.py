@@ -45,11 +45,10 @@ class Requests:
                 layout = self._whole_set(request.describe).layout
                 requester.reply(pb.Reply(layout=encode_set_layout(layout)))
             case "summarize":
-                record, known = (
-                    self._whole_set(request.summarize.set),
-                    request.summarize.known_digest,
-                )
-                requester.reply(pb.Reply(summary=summarize_set(record, known)))
+                asked = request.summarize
+                replica = self._stand_in(asked.set) if asked.or_replica else None
+                record = replica or self._whole_set(asked.set)
+                requester.reply(pb.Reply(summary=summarize_set(record, asked.known_digest)))
             case "topology":
                 requester.reply(pb.Reply(topology=encode_topology(self.planning.planner.topology)))
             case "status":
@@ -116,6 +115,13 @@ class Requests:
         ) is not None:
             return transfer.progress()
         return self.scheduler.deliveries.tags.explain(requester) or pb.Progress()
+
+    def _stand_in(self, name: str) -> SetRecord | None:
+        """If a set has left, gives the replica of it that has the most tensors."""
+        if name in self.sets.attached:
+            return None
+        replicas = (each for holders in self.sets.holders(name).values() for each in holders)
+        return max(replicas, key=lambda each: len(each.structure.names), default=None)
 
     def _whole_set(self, name: str) -> SetRecord:
         if (record := self.sets.attached.get(name)) is None:

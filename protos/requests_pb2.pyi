@@ -61,12 +61,14 @@ class Reply(_message.Message):
     def __init__(self, id: _Optional[int] = ..., error: _Optional[_Union[_values_pb2.Error, _Mapping]] = ..., result: _Optional[_Union[CopyResult, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., layout: _Optional[_Union[_values_pb2.SetLayout, _Mapping]] = ..., topology: _Optional[_Union[_values_pb2.Topology, _Mapping]] = ..., payload: _Optional[bytes] = ..., traces: _Optional[_Union[Traces, _Mapping]] = ..., number: _Optional[int] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ...) -> None: ...
 
 class Summarize(_message.Message):
-    __slots__ = ("set", "known_digest")
+    __slots__ = ("set", "known_digest", "or_replica")
     SET_FIELD_NUMBER: _ClassVar[int]
     KNOWN_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    OR_REPLICA_FIELD_NUMBER: _ClassVar[int]
     set: str
     known_digest: bytes
-    def __init__(self, set: _Optional[str] = ..., known_digest: _Optional[bytes] = ...) -> None: ...
+    or_replica: bool
+    def __init__(self, set: _Optional[str] = ..., known_digest: _Optional[bytes] = ..., or_replica: bool = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ("world_size", "versions", "epoch", "digest", "tensors")

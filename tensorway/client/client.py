@@ -15,14 +15,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorway.client.describe import Describer, SetInfo
+from tensorway.client.describe import Describer, SetInfo, TensorInfo
 from tensorway.client.memory.attachment import Attachment
 from tensorway.client.memory.changes import TensorReader
 from tensorway.client.memory.collect import SnapshotDTypes, collect, place_in_mesh
 from tensorway.client.memory.devices import choose_device
 from tensorway.client.memory.mapped import AttachOptions
 from tensorway.client.memory.staging import allocate_on, array_over
-from tensorway.client.rpc.calls import seconds
+from tensorway.client.rpc.calls import DEFAULT_TIMEOUT, seconds
 from tensorway.client.rpc.connection import AgentConnection
 from tensorway.client.rpc.ray_lookup import ray_socket
 from tensorway.client.rpc.requests import build_copy
@@ -157,6 +157,16 @@ class Client:
         It raises an `InputError` unless all the set's ranks are attached. Asking again is cheap.
         """
         return self._describer.describe(name, self._timeout)
+
+    def source_tensors(
+        self, name: str, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> dict[str, TensorInfo]:
+        """Return the `shape` and `dtype` of each tensor that a pull from the set `name` can get.
+
+        It waits for all the set's ranks to attach. If the set has left, it describes a replica that
+        holds one of its versions.
+        """
+        return self._describer.source_tensors(name, seconds(timeout))
 
     def empty(self, shape: int | Sequence[int], dtype: Any, device: str | None = None) -> Any:
         """Allocate an array that the agent can map directly, so that it never needs staging.

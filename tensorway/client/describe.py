@@ -1,17 +1,21 @@
 """`SetInfo`, which `Client.describe` returns, and the cache that makes it cheap to ask again."""
 
+import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorway.client.rpc.connection import AgentConnection
 from tensorway.core.bounded_dict import BoundedDict
+from tensorway.core.errors import InputError, WaitTimeoutError
 from tensorway.core.limits import check_name
 from tensorway.core.release import SUMMARIZE
-from tensorway.protos.convert.layouts import decode_rank_layout
+from tensorway.protos.convert.layouts import decode_rank_layout, decode_set_layout
 from tensorway.protos.requests_pb2 import Request, Summarize
 from tensorway.protos.values_pb2 import RankLayout
 
 _CACHED_SETS = 64
+_POLL_SECONDS = 0.1
+_ANSWER_SECONDS = 10.0
 
 
 class TensorInfo(NamedTuple):
@@ -45,16 +49,35 @@ class Describer:
             _CACHED_SETS
         )
 
-    def describe(self, name: str, timeout: float) -> SetInfo:
+    def describe(self, name: str, timeout: float, or_replica: bool = False) -> SetInfo:
         check_name(name, "a set's name")
         self._connection.require(SUMMARIZE, "describe")
         digest, tensors = self._known.get(name, (b"", {}))
-        request = Request(summarize=Summarize(set=name, known_digest=digest))
+        request = Request(summarize=Summarize(set=name, known_digest=digest, or_replica=or_replica))
         summary = self._connection.request(request).reply(timeout, "describe").summary
         if summary.HasField("tensors"):
             tensors = _decode_tensors(summary.tensors)
             self._known.put(name, (summary.digest, tensors))
         return SetInfo(dict(tensors), summary.world_size, list(summary.versions), summary.epoch)
+
+    def source_tensors(self, name: str, timeout: float) -> dict[str, TensorInfo]:
+        check_name(name, "a set's name")
+        until = time.monotonic() + timeout
+        while True:
+            try:
+                return self._tensors_now(name, max(timeout, _ANSWER_SECONDS))
+            except InputError as error:
+                if time.monotonic() >= until:
+                    raise WaitTimeoutError(f"after {timeout:g} s, {error}") from None
+            time.sleep(_POLL_SECONDS)
+
+    def _tensors_now(self, name: str, timeout: float) -> dict[str, TensorInfo]:
+        if SUMMARIZE in self._connection.features:
+            return self.describe(name, timeout, or_replica=True).tensors
+        # Release 0.1.0 can only send every rank's layout.
+        layout = self._connection.request(Request(describe=name)).reply(timeout, "describe").layout
+        holdings = decode_set_layout(layout).tensors
+        return {name: TensorInfo(each.shape, each.dtype.name) for name, each in holdings.items()}
 
 
 def _decode_tensors(message: RankLayout) -> dict[str, TensorInfo]:
