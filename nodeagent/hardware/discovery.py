@@ -108,12 +108,12 @@ def with_nics(node: Node) -> Node:
     if not (member and gpus) or member.nic_of or is_loopback(member.address or LOOPBACK):
         return node
     nics = machine_nics()
-    if not nics or member.nics not in (1, len(nics)):
+    if not nics or member.nics not in (None, len(nics)):
         return node
     numbers = {uuid: number for number, nic in enumerate(nics) for uuid in nic.gpus}
     nic_of = tuple((gpu.name, numbers[gpu.uuid]) for gpu in gpus if gpu.uuid in numbers)
     found = replace(member, nics=len(nics), nic_of=nic_of)
-    if member.nics < len(nics) and member.bandwidth:
+    if member.nics is None and len(nics) > 1 and member.bandwidth:
         # Without `nics`, the declared bandwidth may be the sum of all the node's NICs.
         slowest = min(nic.bandwidth or member.bandwidth for nic in nics)
         found = replace(found, bandwidth=min(member.bandwidth, slowest))

@@ -103,7 +103,7 @@ class Network:
                 self._membership_of.append(member)
                 self.serves_nccl.append(node.gpu_transport(member.network) is TransportKind.NCCL)
                 self.nic_bandwidth.append(member.bandwidth or DEFAULT_BANDWIDTH)
-                if member.nics > 1:
+                if member.nic_count > 1:
                     self.gpu_nics[port] = node.gpu_nics(member)
                 speed = self.nic_bandwidth[port] * self._usable_nics(port)
                 self.resources += [

@@ -95,7 +95,7 @@ def decode_node(message: pb.Node) -> Node:
                 m.bandwidth or None,
                 m.address or None,
                 TransportKind(m.transport) if m.transport else None,
-                nics=m.nics or 1,
+                nics=m.nics or None,
                 nic_of=tuple((entry.gpu, entry.nic) for entry in m.nic_of),
                 inbound=not m.outbound_only,
                 encrypt=m.encrypt,

@@ -90,7 +90,7 @@ def test_dump_loads_back(load):
     more = "nodes:\n  'é: #':\n    devices: [cuda:0, cuda:1]\n    registers: [1MiB, 4KiB]\n"
     more += "    fabrics: {nvlink: {devices: [cuda:0, cuda:1], bandwidth: 333.3Gbit}}\n"
     more += "    networks: {ib: {bandwidth: 400Gbit, nics: 2}}\n"
-    for cluster in (load(CLUSTER), load(more)):
+    for cluster in (load(CLUSTER), load(more), load(more.replace("nics: 2", "nics: 1"))):
         assert load(dump_cluster(cluster)) == cluster
 
 

@@ -12,6 +12,7 @@ from tensorway.core.cluster.topology import Membership, Node, TransportKind
 from tensorway.nodeagent.hardware import nics
 from tensorway.nodeagent.hardware.discovery import with_devices, with_nics
 from tensorway.nodeagent.hardware.gpus import find_gpus, worker_environment
+from tensorway.protos.convert.values import decode_node, encode_node
 
 GPUS = {uuid_of(n): f"0000:{0x18 + 0x10 * n:02x}:00.0" for n in range(4)}  # as the double has them
 ADDRESS = "203.0.113.7"  # nothing connects to it
@@ -139,7 +140,8 @@ def onboard(root, member, variables):
             patch.delenv(name)
         for name, value in {"NCCL_CONF_FILE": os.devnull, **variables}.items():
             patch.setenv(name, value)
-        node = with_nics(with_devices(Node("n", (), (member,)), None))
+        declared = decode_node(encode_node(Node("n", (), (member,))))  # as the coordinator sends it
+        node = with_nics(with_devices(declared, None))
         gpus = [device for device in node.devices if device.is_gpu]
         chosen = [worker_environment(node, gpu, member.address).get("NCCL_IB_HCA") for gpu in gpus]
         return node.networks[0], chosen, [each.detail for each in _check_nics(find_gpus())]
@@ -161,11 +163,12 @@ def test_workers_use_the_nics_that_the_planner_is_told_of(agent, tree, declared,
 @pytest.mark.parametrize(
     "member",
     [
+        Membership("n", address=ADDRESS, nics=1),
         Membership("n", address=ADDRESS, nics=2),
         Membership("n", address=ADDRESS, transport=TransportKind.TCP),
         Membership("n", address="127.0.0.1"),
     ],
-    ids=["another count", "TCP", "loopback"],
+    ids=["just one", "another count", "TCP", "loopback"],
 )
 def test_a_network_that_is_not_those_nics_is_left_alone(agent, tree, member):
     assert agent.call(onboard, tree.with_rails().root, member, {})[:2] == (member, [None] * 4)

@@ -36,4 +36,4 @@ def _compare(
 
 def _count_nics(node: Node) -> str:
     member = nccl_membership(node)
-    return str(member.nics if member else 0)
+    return str(member.nic_count if member else 0)

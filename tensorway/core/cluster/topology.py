@@ -89,22 +89,27 @@ class Membership:
     bandwidth: float | None = None
     address: str | None = None
     transport: TransportKind | None = None
-    nics: int = 1
+    nics: int | None = None
     nic_of: tuple[tuple[str, int], ...] = ()  # pairs of a GPU's name and its NIC, counted from 0
     inbound: bool = True  # False if the node only dials out on this network
     encrypt: bool = False
     compress: bool = False
 
     def __post_init__(self) -> None:
-        if self.nics < 1:
+        if self.nic_count < 1:
             raise InputError(f"network {self.network!r} needs at least one NIC, not {self.nics}")
-        check_limit("MAX_NICS", MAX_NICS, self.nics, f"NICs on network {self.network!r}")
+        check_limit("MAX_NICS", MAX_NICS, self.nic_count, f"NICs on network {self.network!r}")
         for gpu, nic in self.nic_of:
-            if not 0 <= nic < self.nics:
+            if not 0 <= nic < self.nic_count:
                 raise InputError(
                     f"{gpu} cannot use NIC {nic} of network {self.network!r}: "
-                    f"its NICs are 0 to {self.nics - 1}"
+                    f"its NICs are 0 to {self.nic_count - 1}"
                 )
+
+    @property
+    def nic_count(self) -> int:
+        """The number of NICs to plan for, which is one if none was declared or found."""
+        return 1 if self.nics is None else self.nics
 
 
 @dataclass(frozen=True)
@@ -156,8 +161,8 @@ class Node:
         With fewer NICs than GPUs, neighbouring GPUs share one: 8 GPUs use 2 NICs as 0-3 and 4-7.
         """
         gpus = [device.name for device in self.devices if device.is_gpu]
-        given = dict(member.nic_of)
-        return {gpu: given.get(gpu, n * member.nics // len(gpus)) for n, gpu in enumerate(gpus)}
+        given, count = dict(member.nic_of), member.nic_count
+        return {gpu: given.get(gpu, n * count // len(gpus)) for n, gpu in enumerate(gpus)}
 
     def has_peer_access(self, first: str, second: str) -> bool:
         return any(first in group and second in group for group in self.peer_access)

@@ -219,7 +219,7 @@ def _dump_membership(member: Membership) -> dict[str, Any]:
         "address": member.address,
         "transport": member.transport and member.transport.name.lower(),
         # A daemon of release 0.1.0 refuses these keys, so they are written only where they matter.
-        **({"nics": member.nics} if member.nics > 1 else {}),
+        **({"nics": member.nics} if member.nics else {}),
         **_dump_flags(member, _NETWORK_FLAGS),
     }
 
