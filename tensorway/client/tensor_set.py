@@ -196,6 +196,7 @@ class TensorSet:
         On a GPU, the announcement is sent once the torch or CuPy `event` has completed. Without an
         event, it is sent once the work queued so far on the current stream has.
         """
+        self._attachment.check_awake()
         self._ready_tags.announce(self._tag(tag), event, self._attachment.mapped.shards.on_gpu)
 
     def withdraw(self, tag: str) -> None:
@@ -211,6 +212,7 @@ class TensorSet:
         Any process may have requested that copy. Each rank can receive an arrival once. Cancelling
         the returned transfer stops the waiting, and does not stop the copy.
         """
+        self._attachment.check_awake()
         call = self._connection.request(Request(await_tag=self._tag(tag)))
         return Transfer(
             self._connection, call, f"the arrival of {tag!r} at {self.name}", [self.name]
@@ -369,7 +371,6 @@ class TensorSet:
         check_name(tag, "a tag")
         if self._attachment.closed:
             raise InputError(f"{self._label} is closed")
-        self._attachment.check_awake()
         return Tag(set=self.name, rank=self.rank, tag=tag)
 
 

@@ -170,10 +170,13 @@ def copy_pages(client):
             expected[writes] = prefill.get()[reads]
             prefill.set(prefill.get() + 1)
             np.testing.assert_array_equal(decode.get(), expected)
+        source.ready("old")
         prefill.buffer.sleep()
+        source.withdraw("old")
         prefill.buffer.wake()
-        with pytest.raises(tw.TensorwayError, match=r"suspend\(\) before the engine sleeps"):
-            source.ready("tag")
+        for call in (source.ready, source.arrival):
+            with pytest.raises(tw.TensorwayError, match=r"suspend\(\) before the engine sleeps"):
+                call("tag")
         source.suspend()
         source.resume()
         prefill.set(-pages)
