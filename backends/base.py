@@ -12,11 +12,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
+from tensorway.backends.kernel.quantized import QuantizedRank
 from tensorway.backends.threads import ThreadPool
 from tensorway.backends.transport import DataTransport
 from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.plans.program import NodePlan
 from tensorway.core.plans.run import Progress, RunResult
+from tensorway.core.tensors.layout import RankLayout
 from tensorway.core.tensors.region import Region
 
 CLOSE_SECONDS = 5.0  # how long `close` waits for runs to end
@@ -46,6 +48,8 @@ class BaseBackend(ABC, Generic[Memory, Prepared]):
     def __init__(self, transport: DataTransport, threads: ThreadPool) -> None:
         self._transport, self._threads = transport, threads
         self._memories: dict[int, Memory] = {}
+        # Each quantised view, with the id of the memory that it reads.
+        self._views: dict[int, tuple[QuantizedRank, int]] = {}
         self._plans: dict[bytes, LoadedPlan[Prepared]] = {}
         self._runs: dict[int, ActiveRun] = {}
         self._run_ended = threading.Condition()
@@ -55,13 +59,17 @@ class BaseBackend(ABC, Generic[Memory, Prepared]):
         return self._transport.port
 
     def unmap(self, memory_id: int) -> None:
-        if (memory := self._memories.pop(memory_id, None)) is None:
-            return
+        memory = self._memories.pop(memory_id, None)
+        views = self._views.copy()  # another thread may add one meanwhile
+        gone = {memory_id, *(view for view, (_, read) in views.items() if read == memory_id)}
+        for view in gone:
+            self._views.pop(view, None)
         for loaded in list(self._plans.values()):  # another thread may load a plan meanwhile
             for key in list(loaded.prepared):
-                if any(used == memory_id for _, used in key):
+                if any(used in gone for _, used in key):
                     del loaded.prepared[key]
-        self._release(memory)
+        if memory is not None:
+            self._release(memory)
 
     def load(self, plan_id: bytes, plan: NodePlan) -> None:
         self._plans[plan_id] = LoadedPlan(plan)
@@ -77,6 +85,30 @@ class BaseBackend(ABC, Generic[Memory, Prepared]):
 
     def progress(self) -> dict[int, Progress]:
         return {attempt: active.progress() for attempt, active in self._runs.copy().items()}
+
+    def measure(
+        self,
+        view_id: int,
+        memory_id: int,
+        recipe: RankLayout,
+        done: Callable[[bytes | Exception], None],
+    ) -> None:
+        def work() -> bytes:
+            if view_id not in self._views:
+                self._views[view_id] = self._make_view(memory_id, recipe), memory_id
+            return self._measure(self._view(view_id), memory_id)
+
+        self._in_background(work, done)
+
+    def replace_partial_scales(
+        self, view_id: int, scales: bytes, done: Callable[[Exception | None], None]
+    ) -> None:
+        def work() -> None:
+            if len(scales) != (view := self._view(view_id)).partial_scales.size:
+                raise TensorwayError("the worker was sent the wrong number of scales")
+            self._replace_partial_scales(view, scales)
+
+        self._in_background(work, done)
 
     def checksum(
         self,
@@ -106,13 +138,30 @@ class BaseBackend(ABC, Generic[Memory, Prepared]):
         """Runs on a background thread, so the memory may be unmapped meanwhile."""
 
     @abstractmethod
+    def _make_view(self, memory_id: int, recipe: RankLayout) -> QuantizedRank: ...
+
+    @abstractmethod
+    def _measure(self, view: QuantizedRank, memory_id: int) -> bytes:
+        """Runs on a background thread, so the memory may be unmapped meanwhile."""
+
+    @abstractmethod
+    def _replace_partial_scales(self, view: QuantizedRank, scales: bytes) -> None: ...
+
+    @abstractmethod
     def _stop_runs(self) -> bool:
         """Aborts every run, and returns whether all have ended within `CLOSE_SECONDS`."""
 
     @abstractmethod
     def _free_registers(self) -> None: ...
 
+    def _view(self, view_id: int) -> QuantizedRank:
+        if (found := self._views.get(view_id)) is None:
+            raise TensorwayError("the memory that was being quantised has been unmapped")
+        return found[0]
+
     def _memory(self, memory_id: int) -> Memory:
+        """For the id of a view, this is the memory that the view reads."""
+        _, memory_id = self._views.get(memory_id, (None, memory_id))
         if (memory := self._memories.get(memory_id)) is None:
             raise TensorwayError(f"the worker has not mapped memory {memory_id}")
         return memory

@@ -93,6 +93,25 @@ class Backend(Protocol):
     def progress(self) -> dict[int, Progress]:
         """Returns the progress of each run that has not ended, by attempt."""
 
+    def measure(
+        self,
+        view_id: int,
+        memory_id: int,
+        recipe: RankLayout,
+        done: Callable[[bytes | Exception], None],
+    ) -> None:
+        """Finds the scales of a memory's quantised view, in the background.
+
+        `done` gets its partial scales: `core.tensors.quantizing` explains these words. Runs and
+        checksums then use `view_id` as a memory's id, until it or the memory is unmapped. A view
+        keeps the recipe that it was first given, and no run may use it while it is measured.
+        """
+
+    def replace_partial_scales(
+        self, view_id: int, scales: bytes, done: Callable[[Exception | None], None]
+    ) -> None:
+        """Gives a view the scales of the whole blocks that its shards cut, in the background."""
+
     def checksum(
         self,
         memory_id: int,

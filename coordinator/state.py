@@ -174,6 +174,8 @@ class CoordinatorState:
                 attempt.prepared(node, report.prepared)
             case "finished" if attempt := attempts.get(report.finished.attempt):
                 attempt.finished(node, report.finished)
+            case "measured" if attempt := attempts.get(report.measured.attempt):
+                attempt.measured(node, report.measured)
             case "checksums" if attempt := attempts.get(report.checksums.attempt):
                 attempt.checksums(node, report.checksums)
             case "committed" if attempt := attempts.get(report.committed.attempt):

@@ -41,7 +41,7 @@ def summarize_set(record: SetRecord, known_digest: bytes) -> Summary:
         digest=record.structure.digest,
     )
     if summary.digest != known_digest:
-        tensors = record.layout.tensors
+        tensors = {name: each for name, each in record.layout.tensors.items() if not each.is_scales}
         unplaced = {holding: replace(holding, boxes=()) for holding in set(tensors.values())}
         layout = RankLayout.of({name: unplaced[holding] for name, holding in tensors.items()})
         summary.tensors.CopyFrom(encode_rank_layout(layout))

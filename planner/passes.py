@@ -5,7 +5,7 @@ passes are pure: the same topology and problem always give the same plan.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +66,10 @@ def prepare(topology: Topology, problem: CopyProblem) -> tuple[Network, Matching
     """Build the `Network` and run the match pass. A plan and a lower bound both start here."""
     used = dict.fromkeys(d for each in problem.sources + problem.destinations for d in each.devices)
     gpus = [device for device in used if topology.device(device).is_gpu]
+    if gpus and any(h.format for each in problem.sources for h in each.tensors.values()):
+        # The scales with which a source is quantised are in its own worker, which no peer maps.
+        nodes = tuple(replace(node, peer_access=()) for node in topology.nodes)
+        topology = replace(topology, nodes=nodes)
     network = Network(topology, problem.hints, problem.broken_links, bool(gpus), problem.slow_links)
     return network, match(problem)
 

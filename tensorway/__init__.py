@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     )
     from tensorway.core.cluster.registers import RegisterSet
     from tensorway.core.plans.problem import Hints
+    from tensorway.core.tensors.quantized import Quantized
     from tensorway.core.tensors.shard import Shard
     from tensorway.launch.local import LocalCluster
     from tensorway.launch.ray import RayCluster
@@ -34,6 +35,7 @@ __all__ = [
     "Hints",
     "InputError",
     "LocalCluster",
+    "Quantized",
     "RayCluster",
     "RegisterSet",
     "Selection",
@@ -52,6 +54,7 @@ __all__ = [
 _MODULE_OF = {
     "Hints": "core.plans.problem",
     "LocalCluster": "launch.local",
+    "Quantized": "core.tensors.quantized",
     "RayCluster": "launch.ray",
     "RegisterSet": "core.cluster.registers",
     "Shard": "core.tensors.shard",

@@ -12,6 +12,7 @@ from functools import partial
 
 from tensorway.backends.base import CLOSE_SECONDS, BaseBackend
 from tensorway.backends.gpu.assembly import PreparedProgram
+from tensorway.backends.gpu.device import measuring
 from tensorway.backends.gpu.device.checksums import checksum_regions
 from tensorway.backends.gpu.device.gpu import CudaDevice
 from tensorway.backends.gpu.device.mappings import GpuMappings
@@ -22,6 +23,7 @@ from tensorway.backends.gpu.run import GpuRun
 from tensorway.backends.gpu.steps.base import RunState
 from tensorway.backends.interface import BackendConfig
 from tensorway.backends.kernel.build import MappedRank
+from tensorway.backends.kernel.quantized import QuantizedRank
 from tensorway.backends.transport import DataTransport
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.plans.peer_reads import with_peer_sources
@@ -43,6 +45,7 @@ class GpuBackend(BaseBackend[MappedRank, PreparedProgram]):
         super().__init__(transport, self._engine.context.threads)
         self._mappings = GpuMappings(device.uuid)
         self._checksumming = threading.Lock()
+        self._measuring = threading.Lock()
         self._unmapping = threading.Lock()
 
     def map(
@@ -82,7 +85,7 @@ class GpuBackend(BaseBackend[MappedRank, PreparedProgram]):
         key = frozenset((rank, run.memories[rank]) for rank in bound)
         if key in loaded.prepared:
             return ready(loaded.prepared[key])
-        ranks = [self._memory(run.memories[rank]) for rank in bound]
+        ranks = [self._rank(run.memories[rank]) for rank in bound]
 
         def build() -> PreparedProgram:
             self._gpu.bind()
@@ -101,11 +104,29 @@ class GpuBackend(BaseBackend[MappedRank, PreparedProgram]):
         with self._checksumming:
             return checksum_regions(self._gpu, regions, partial(self._using, memory_id))
 
+    def _rank(self, memory_id: int) -> MappedRank:
+        return self._view(memory_id) if memory_id in self._views else self._memory(memory_id)
+
+    def _make_view(self, memory_id: int, recipe: RankLayout) -> QuantizedRank:
+        self._gpu.bind()
+        allocate = partial(measuring.allocate, self._gpu)
+        return QuantizedRank.of(self._rank(memory_id), recipe, allocate)
+
+    def _measure(self, view: QuantizedRank, memory_id: int) -> bytes:
+        self._gpu.bind()
+        with self._measuring:
+            return measuring.measure(self._gpu, view, partial(self._using, memory_id))
+
+    def _replace_partial_scales(self, view: QuantizedRank, scales: bytes) -> None:
+        self._gpu.bind()
+        with self._measuring:
+            measuring.replace_partial_scales(self._gpu, view, scales)
+
     @contextlib.contextmanager
     def _using(self, memory_id: int) -> Iterator[MappedRank]:
         """Keeps a memory mapped. Unlike a run, a checksum may be under way when `unmap` comes."""
         with self._unmapping:
-            yield self._memory(memory_id)
+            yield self._rank(memory_id)
 
     def _stop_runs(self) -> bool:
         return self._engine.close(CLOSE_SECONDS)

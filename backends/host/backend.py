@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tensorway.backends.base import CLOSE_SECONDS, BaseBackend, LoadedPlan
+from tensorway.backends.host import measuring
 from tensorway.backends.host.copiers import CopierPool
 from tensorway.backends.host.memory import HostRegisters, MappedSegments
 from tensorway.backends.host.prepared import PreparedPlan
 from tensorway.backends.host.run import SMALL_COPY, HostContext, HostRun
 from tensorway.backends.interface import BackendConfig
-from tensorway.backends.kernel.checksum import checksum, locate_region
+from tensorway.backends.kernel.build import MappedRank
+from tensorway.backends.kernel.quantized import QuantizedRank
 from tensorway.backends.threads import ThreadPool
 from tensorway.backends.transport import DataTransport
 from tensorway.core.plans.run import Run, RunResult
@@ -64,7 +66,7 @@ class HostBackend(BaseBackend[MappedSegments, PreparedPlan]):
 
     def _prepare(self, loaded: LoadedPlan[PreparedPlan], run: Run) -> PreparedPlan:
         prepared = PreparedPlan(
-            loaded.plan, self._devices, lambda *rank: self._memory(run.memories[rank]).rank, run
+            loaded.plan, self._devices, lambda *rank: self._rank(run.memories[rank]), run
         )
         loaded.prepared[frozenset(run.memories.items())] = prepared
         return prepared
@@ -76,8 +78,21 @@ class HostBackend(BaseBackend[MappedSegments, PreparedPlan]):
         memory, sums = self._memory(memory_id), []
         for region in regions:
             with memory.using():
-                sums.append(checksum(region, *locate_region(memory.rank, region)))
+                sums.append(measuring.checksum_of(self._rank(memory_id), region))
         return sums
+
+    def _rank(self, memory_id: int) -> MappedRank:
+        return self._view(memory_id) if memory_id in self._views else self._memory(memory_id).rank
+
+    def _make_view(self, memory_id: int, recipe: RankLayout) -> QuantizedRank:
+        return QuantizedRank.of(self._rank(memory_id), recipe, measuring.allocate)
+
+    def _measure(self, view: QuantizedRank, memory_id: int) -> bytes:
+        with self._memory(memory_id).using():
+            return measuring.measure(view, self._context.copiers)
+
+    def _replace_partial_scales(self, view: QuantizedRank, scales: bytes) -> None:
+        measuring.replace_partial_scales(view, scales)
 
     def _stop_runs(self) -> bool:
         for attempt in list(self._runs):

@@ -75,6 +75,9 @@ def transfer(
     destination.
     """
 
+def measure(stream: bytes, start: int, stop: int, /) -> None:
+    """Stores the scales of the blocks that begin in this range of a stream of quantised shards."""
+
 def checksum(
     address: int,
     first_index: int,

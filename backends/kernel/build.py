@@ -41,6 +41,12 @@ class MappedRank:
         bases = np.array([*self.bases, 0], np.int64)
         return bases.take(self.memory.segment, mode="clip") + self.memory.offset
 
+    def quantizing_rows(
+        self, tensors: NDArray[np.intp], shard: int, box: Box
+    ) -> NDArray[np.void] | None:
+        """Rows that read a box of each tensor, or None unless the kernel must make its codes."""
+        return None
+
 
 class StageMemory(NamedTuple):
     """A SOURCE or SINK stage, with its rank's memory and the run's picks for that rank."""
@@ -74,6 +80,10 @@ def build_table(
         rows[f"{name}_itemsize"] = _ITEMSIZE[side.dtype]
         rows[f"{name}_page"][:, : len(side.limits)] = side.page_strides
     _merge_dims(rows, extents, reading.strides, writing.strides)
+    for at, made in reading.quantizing:
+        made["start"], made["destination"] = rows["start"][at], writing.address[at]
+        made["dims"]["destination"][:, :2] = writing.strides[at, 1::-1]
+        rows[at] = made
     return CopyTable(rows, tuple(reading.limits), tuple(writing.limits))
 
 
@@ -134,6 +144,8 @@ class _SideColumns:
         self.strides = np.zeros((total, MAX_DIMS), np.int64)
         self.page_strides = np.zeros((total, paged), np.int64)
         self.limits = [_NO_LIMIT] * paged
+        # The numbers of the rows that make codes, with what takes their place.
+        self.quantizing: list[tuple[NDArray[np.intp], NDArray[np.void]]] = []
         groups = {number: list(self._by_holding(number)) for number in set(classes.tolist())}
         firsts = np.cumsum(counts) - counts
         for piece, number, first in zip(numbers, classes.tolist(), firsts, strict=True):
@@ -171,6 +183,8 @@ class _SideColumns:
         self.address[rows] = self._rank.addresses[shards] + strides @ inside
         self.dtype[rows] = holding.dtype
         self.strides[rows, : len(order)] = strides[:, order]
+        if (made := self._rank.quantizing_rows(tensors, number, box)) is not None:
+            self.quantizing.append((rows, made))
         for column, dim in enumerate(self._picks.paged_dims):
             if dim not in dims or box.slices[dims.index(dim)] != slice(0, 1):
                 raise InputError(f"tensor {name!r} cannot be paged along dimension {dim!r}")

@@ -1,5 +1,6 @@
 /* Copies, packs or unpacks a range of a stream. It walks the range in two-dimensional blocks. A
- * block with dense rows and no cast is queued for runs.c, and any other is moved here. */
+ * block with dense rows and no cast is queued for runs.c, and any other is moved here. A row that
+ * quantises is left to quantize.c. */
 #include "host.h"
 
 enum { QUEUED_RUNS = 512, CAST_BATCH = 512, TILE_COLUMNS = 32, TILE_ROWS = 128 };
@@ -42,8 +43,8 @@ TW_INLINE void move_each(char *to, tw_i64 to_step, const char *from, tw_i64 from
     for (; count > 0; count--, to += to_step, from += from_step) memcpy(to, from, itemsize);
 }
 
-static void move_elements(char *to, tw_i64 to_step, const char *from, tw_i64 from_step,
-                          tw_i64 count, int itemsize) {
+void tw_move_elements(char *to, tw_i64 to_step, const char *from, tw_i64 from_step, tw_i64 count,
+                      int itemsize) {
     switch (itemsize) {
     case 1: move_each(to, to_step, from, from_step, count, 1); break;
     case 2: move_each(to, to_step, from, from_step, count, 2); break;
@@ -63,7 +64,7 @@ static void cast_elements(const block *b, char *to, const char *from, tw_i64 cou
     char first[CAST_BATCH * 8], second[CAST_BATCH * 8];
     int type = b->from.type;
     if (!is_dense(&b->from)) {
-        move_elements(first, b->from.itemsize, from, b->from.step, count, b->from.itemsize);
+        tw_move_elements(first, b->from.itemsize, from, b->from.step, count, b->from.itemsize);
         from = first;
     }
     if (b->wire_type != type && b->wire_type != b->to.type) {
@@ -73,7 +74,7 @@ static void cast_elements(const block *b, char *to, const char *from, tw_i64 cou
     }
     char *cast = is_dense(&b->to) ? to : from == first ? second : first;
     tw_cast_run(cast, b->to.type, from, type, count);
-    if (cast != to) move_elements(to, b->to.step, cast, b->to.itemsize, count, b->to.itemsize);
+    if (cast != to) tw_move_elements(to, b->to.step, cast, b->to.itemsize, count, b->to.itemsize);
 }
 
 TW_INLINE int is_transposed(const side *s) {
@@ -92,7 +93,7 @@ static void move_tiles(const block *b) {
                 char *from = b->from.at + row * b->from.row_step + left * b->from.step;
                 tw_i64 count = tw_min(width, b->columns - left);
                 if (casts(b)) cast_elements(b, to, from, count);
-                else move_elements(to, b->to.step, from, b->from.step, count, b->to.itemsize);
+                else tw_move_elements(to, b->to.step, from, b->from.step, count, b->to.itemsize);
             }
 }
 
@@ -160,6 +161,14 @@ TW_INLINE tw_i64 copy_whole(queue *waiting, const tw_stream *stream, tw_i64 star
             row++;
             __builtin_prefetch(row + 4);
             __builtin_prefetch(&row[4].dims[1]);
+        }
+        if (row->quantizes && !packed_from) {
+            tw_i64 count = tw_min(stop, row->start + row->size) - position;
+            char *to = packed_to ? packed_to + (position - start) : NULL;
+            tw_quantize(row, position - row->start, position - row->start + count, to);
+            position += count;
+            written += count;
+            continue;
         }
         block b = block_at(stream, row, position, stop);
         if (packed_from) b.from = packed_side(packed_from + (position - start), row, b.columns);

@@ -58,6 +58,17 @@ typedef struct {
 tw_i64 tw_copy(const tw_host_stream *stream, tw_i64 start, tw_i64 stop, const char *packed_from,
                char *packed_to, int bypass_cache);
 
+/* copy.c: copies `count` elements, each of which lies a step after the last. */
+void tw_move_elements(char *to, tw_i64 to_step, const char *from, tw_i64 from_step, tw_i64 count,
+                      int itemsize);
+
+/* quantize.c: writes the codes of elements [start, stop) of a row that quantises. They go to
+ * `packed_to`, or to the row's destination if that is NULL. */
+void tw_quantize(const tw_row *row, tw_i64 start, tw_i64 stop, char *packed_to);
+/* Stores the scales of the blocks that begin in a range of a stream. Each row must quantise a whole
+ * shard. Calls for different ranges write different scales. */
+void tw_measure(const tw_stream *stream, tw_i64 start, tw_i64 stop);
+
 /* checksum.c: a box of one tensor. In `dims`, `source` is the stride in memory, and
  * `destination` is the stride of the element's index in the global tensor. */
 typedef struct {

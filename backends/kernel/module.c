@@ -179,6 +179,20 @@ static PyObject *abort_lanes(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *measure(PyObject *module, PyObject *arguments) {
+    const char *packed;
+    Py_ssize_t size;
+    tw_i64 start, stop;
+    tw_host_stream stream;
+    if (!PyArg_ParseTuple(arguments, "y#LL", &packed, &size, &start, &stop) ||
+        !read_stream(&stream, packed, size, start, stop))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    tw_measure(&stream.whole, start, stop);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static PyObject *checksum(PyObject *module, PyObject *arguments) {
     tw_region region;
     const char *dims;
@@ -207,6 +221,7 @@ static PyMethodDef methods[] = {
     {"transfer", transfer, METH_VARARGS, NULL},
     {"run_lane", run_lane, METH_VARARGS, NULL},
     {"abort_lanes", abort_lanes, METH_VARARGS, NULL},
+    {"measure", measure, METH_VARARGS, NULL},
     {"checksum", checksum, METH_VARARGS, NULL},
     {"use_vectors", use_vectors, METH_O, NULL},
     {NULL, NULL, 0, NULL},

@@ -30,6 +30,14 @@ typedef struct {
     tw_i64 source, destination; /* strides, in bytes */
 } tw_dim;
 
+/* Where the scales of a quantised box are. formats.h has the arithmetic. */
+typedef struct {
+    tw_i64 format;
+    tw_i64 scales, pitch, itemsize; /* the address and strides of its shard's scales */
+    tw_i64 top, left;               /* where the box begins, from that shard's first block */
+    tw_i64 log2_height, log2_width; /* of a block */
+} tw_blocks;
+
 /* One box of one tensor. In the stream it takes `size` bytes for each page, page after page. */
 typedef struct {
     tw_i64 start, size;         /* bytes of a one-page stream; `size` is never 0 */
@@ -37,9 +45,16 @@ typedef struct {
     unsigned char source_type, wire_type, destination_type;
     unsigned char source_itemsize, wire_itemsize, destination_itemsize;
     unsigned char ndim; /* at least 1 */
-    unsigned char unused;
+    /* If set, the wire has codes that are made from the source and its `blocks`. The box is then
+     * a matrix with two `dims`, and is never paged. */
+    unsigned char quantizes;
     tw_dim dims[TW_MAX_DIMS]; /* innermost first; past `ndim`, extents are 1 */
-    tw_i64 source_page[TW_MAX_PAGED_DIMS], destination_page[TW_MAX_PAGED_DIMS]; /* strides */
+    union {
+        struct { /* strides */
+            tw_i64 source_page[TW_MAX_PAGED_DIMS], destination_page[TW_MAX_PAGED_DIMS];
+        };
+        tw_blocks blocks;
+    };
 } tw_row;
 
 /* A table together with one run's pages. If no dimension is paged, there is one page. */

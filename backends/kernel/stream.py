@@ -33,6 +33,9 @@ class HostStream:
     def copy(self, start: int, stop: int, bypass_cache: bool = False) -> int:
         return _native.copy(self.descriptor, start, stop, 0, 0, bypass_cache)
 
+    def measure(self, start: int, stop: int) -> None:
+        _native.measure(self.descriptor, start, stop)
+
     def pack(self, start: int, stop: int, address: int) -> int:
         return _native.copy(self.descriptor, start, stop, 0, address, False)
 

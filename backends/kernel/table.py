@@ -11,7 +11,8 @@ from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_DIMS, MAX_SELECTED_DIMS
 from tensorway.core.plans.run import Picks
 
-HEADER = Path(__file__).with_name("pieces.h")
+# The headers that the GPU's kernel shares with the host's.
+HEADERS = tuple(Path(__file__).with_name(name) for name in ("pieces.h", "formats.h"))
 
 DIM = np.dtype([("extent", np.int64), ("source", np.int64), ("destination", np.int64)])
 ROW = np.dtype(
@@ -27,12 +28,26 @@ ROW = np.dtype(
         ("wire_itemsize", np.uint8),
         ("destination_itemsize", np.uint8),
         ("ndim", np.uint8),
-        ("unused", np.uint8),
+        ("quantizes", np.uint8),
         ("dims", DIM, (MAX_DIMS,)),
         ("source_page", np.int64, (MAX_SELECTED_DIMS,)),
         ("destination_page", np.int64, (MAX_SELECTED_DIMS,)),
     ]
 )
+_BLOCKS = ("format", "scales", "pitch", "itemsize", "top", "left", "log2_height", "log2_width")
+_ROW_AS_BLOCKS = np.dtype(
+    {
+        "names": _BLOCKS,
+        "formats": [np.int64] * len(_BLOCKS),
+        "offsets": range(ROW.itemsize - 8 * len(_BLOCKS), ROW.itemsize, 8),
+        "itemsize": ROW.itemsize,
+    }
+)
+
+
+def blocks_of(rows: NDArray[np.void]) -> NDArray[np.void]:
+    """A view of the `tw_blocks` of rows that quantise, which take the place of the pages."""
+    return rows.view(_ROW_AS_BLOCKS)
 
 
 class SeamParts(NamedTuple):

@@ -1,4 +1,4 @@
-"""One try at a copy: lock everywhere, run, verify if asked, and commit.
+"""One try at a copy: lock everywhere, measure if it quantises, run, verify if asked, and commit.
 
 The scheduler makes an `Attempt`, and the Executor passes it the agents' reports. Each phase ends
 when every node that it waits for has answered. An attempt is over only once each of its nodes has
@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tensorway.coordinator.attempt.commit import Commits
 from tensorway.coordinator.attempt.far_node import node_to_ask_last
 from tensorway.coordinator.attempt.link_use import LinkUse
+from tensorway.coordinator.attempt.scales import ScaleExchange
 from tensorway.coordinator.attempt.spec import AttemptSpec
 from tensorway.coordinator.attempt.verification import Verification
 from tensorway.coordinator.faults import Fault, blame, cut_off, stuck_links
@@ -28,13 +29,14 @@ from tensorway.protos.convert.runs import encode_regions
 from tensorway.protos.convert.values import decode_error
 from tensorway.protos.runs_pb2 import Finished, RunProgress
 
-# Hashing reports no progress, so it gets a fixed time.
-_VERIFY_DEADLINE = 3600.0
+# Measuring and hashing report no progress, so each gets a fixed time.
+_SCAN_DEADLINE = 3600.0
 _MOVING = RunProgress(moved=1)  # assumed of a node until it has reported
 
 
 class Phase(Enum):
     PREPARING = auto()
+    MEASURING = auto()
     RUNNING = auto()
     VERIFYING = auto()
     COMMITTING = auto()
@@ -81,6 +83,7 @@ class Attempt:
         self._progress: dict[str, RunProgress] = {}
         self._over_not_before = 0.0
         self._verification: Verification | None = None
+        self._scales = ScaleExchange(self.id, spec) if spec.measured_ranks else None
         self._last_byte_at = 0.0
         self._sums: dict[RankRecord, Sequence[int]] = {}
         # Worked out now, since the sources may hold something else by the time of the commit.
@@ -147,6 +150,11 @@ class Attempt:
             self.abort()
             self._answered(node)
         elif self.phase is Phase.PREPARING:
+            self._answered(node)
+
+    def measured(self, node: str, message: pb.Scales) -> None:
+        if self.phase is Phase.MEASURING and self._scales is not None:
+            self._scales.add(message.scales)
             self._answered(node)
 
     def finished(self, node: str, message: Finished) -> None:
@@ -220,7 +228,7 @@ class Attempt:
 
     def abort(self) -> None:
         """Tells the nodes to stop. It does nothing once the commit has begun."""
-        if self.phase in (Phase.PREPARING, Phase.RUNNING, Phase.VERIFYING):
+        if self.phase in (Phase.PREPARING, Phase.MEASURING, Phase.RUNNING, Phase.VERIFYING):
             self._running -= self._held_back.keys()
             self._enter(Phase.ABORTING, self._running)
             self._tell(self._running, pb.Command(abort=self.id))
@@ -235,7 +243,7 @@ class Attempt:
             self._give_up(Fault(error, retry=bool(stuck), links=stuck))
         elif self.phase is Phase.RUNNING and now - self._entered_at > self._deadlines.reroute:
             self._check_suspects(now)
-        elif self.phase is Phase.VERIFYING and quiet > _VERIFY_DEADLINE:
+        elif self.phase in (Phase.MEASURING, Phase.VERIFYING) and quiet > _SCAN_DEADLINE:
             self._give_up(Fault(TensorwayError(f"timed out {self.waiting_for()}")))
         elif self.phase is Phase.PREPARING and quiet > self._deadlines.stall:
             self._expel(self._awaited, "take an attempt's locks")
@@ -301,6 +309,10 @@ class Attempt:
         for name in nodes:
             self._nodes[name].peer.send(command)
 
+    def _tell_each(self, commands: Mapping[str, pb.Command]) -> None:
+        for name, command in commands.items():
+            self._nodes[name].peer.send(command)
+
     def _answered(self, node: str) -> None:
         self._awaited.discard(node)
         self._advance()
@@ -309,7 +321,12 @@ class Attempt:
         """Goes on to the next phase, if this one waits for no more nodes."""
         if self._awaited or self.over or self.committing:
             return
-        if self.phase is Phase.PREPARING:
+        if self.phase is Phase.PREPARING and self._scales is not None:
+            self._enter(Phase.MEASURING, requests := self._scales.requests())
+            self._tell_each(requests)
+        elif self.phase is Phase.MEASURING and not (self._scales and self._scales.is_complete):
+            self._give_up(Fault(TensorwayError("a source reported the wrong number of scales")))
+        elif self.phase in (Phase.PREPARING, Phase.MEASURING):
             self._start_nodes()
         elif self.phase is Phase.ABORTING:
             if time.monotonic() >= self._over_not_before:
@@ -327,7 +344,8 @@ class Attempt:
 
     def _start_nodes(self) -> None:
         self._enter(Phase.RUNNING, self._nodes)
-        self._tell(self._nodes.keys() - self._held_back.keys(), pb.Command(start=self.id))
+        starts = dict.fromkeys(self._nodes.keys() - self._held_back, pb.Command(start=self.id))
+        self._tell_each(starts | (self._scales.starts() if self._scales else {}))
         while self._held_back:
             name, command = self._held_back.popitem()
             command.prepare.start = True

@@ -25,5 +25,7 @@ def node_to_ask_last(
         return None
     if any(rank.device.node != far for rank in spec.written_ranks):
         return None
+    if any(rank.device.node == far for rank in spec.measured_ranks):
+        return None
     nearest_rival = max((nodes[name].round_trip for name in commands if name != far), default=1e9)
     return far if record.round_trip - nearest_rival >= _FAR_SECONDS else None

@@ -7,6 +7,7 @@ from functools import cached_property
 from tensorway.coordinator.registry.nodes import NodeRecord, SlotNeed, Slots
 from tensorway.coordinator.registry.sets import RankRecord, SetRecord
 from tensorway.coordinator.registry.transfers import Delivery
+from tensorway.coordinator.resolve.quantizing import Quantizing
 from tensorway.coordinator.resolve.selection import Names, Selected
 from tensorway.coordinator.resolve.serving import contents_of_copy, rounding_warnings
 from tensorway.coordinator.resolve.ties import SharedNames
@@ -14,6 +15,7 @@ from tensorway.core.cluster.topology import HopOptions
 from tensorway.core.errors import TensorwayError
 from tensorway.core.release import HOP_OPTIONS, TENSOR_MARKS, common_features, require_feature
 from tensorway.core.tensors.contents import Contents, Mark, Marks, VersionId
+from tensorway.core.tensors.layout import RankLayout
 from tensorway.planner import CachedPlan
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.contents import encode_contents
@@ -35,6 +37,7 @@ class AttemptSpec:
     selected: Selected | None
     plan: CachedPlan
     shared: SharedNames
+    quantizing: Quantizing | None = None  # of the first source
 
     @property
     def request(self) -> Copy:
@@ -52,7 +55,7 @@ class AttemptSpec:
     @property
     def one_phase(self) -> bool:
         """Whether it has no locks to take and nothing to commit: one message each way is all."""
-        return self.version is None and not self.needs_checksums
+        return self.version is None and not (self.needs_checksums or self.quantizing)
 
     @cached_property
     def read_ranks(self) -> list[RankRecord]:
@@ -61,7 +64,28 @@ class AttemptSpec:
             return list(self.sources[0].ranks.values())
         by_name = {source.name: source for source in self.sources}
         used = (used for share in self.plan.nodes.values() for used in share.sources)
-        return [by_name[name].ranks[rank] for name, rank in dict.fromkeys(used)]
+        ranks = [by_name[name].ranks[rank] for name, rank in dict.fromkeys(used)]
+        if self.quantizing and any(rank.owner is self.sources[0] for rank in ranks):
+            # A scale may depend on a shard that is not sent, so one rank of each kind is measured.
+            kinds = {rank.layout.digest for rank in ranks if rank.owner is self.sources[0]}
+            ranks += {
+                rank.layout.digest: rank
+                for rank in self.sources[0].ranks.values()
+                if rank.layout.digest not in kinds
+            }.values()
+        return ranks
+
+    @cached_property
+    def measured_ranks(self) -> list[RankRecord]:
+        """The ranks that are read through a quantised view."""
+        read = self.read_ranks if self.quantizing else ()
+        return [rank for rank in read if rank.owner is self.sources[0]]
+
+    def layout_of(self, rank: RankRecord) -> RankLayout:
+        """The rank's layout, or its view if it is quantised."""
+        if self.quantizing and rank.owner is self.sources[0]:
+            return self.quantizing.structure.layout.ranks[rank.rank]
+        return rank.layout
 
     @cached_property
     def read_sets(self) -> list[SetRecord]:
@@ -181,7 +205,7 @@ class AttemptSpec:
         prepare.run.transfer = self.deliveries[0].transfer.id
         prepare.run.plan_id = self.plan.id
         prepare.brief = self.one_phase
-        prepare.start = self.one_phase or len(self.nodes) == 1
+        prepare.start = self.one_phase or (len(self.nodes) == 1 and not self.measured_ranks)
         prepare.retry = any(delivery.retrying for delivery in self.deliveries)
         if self.selected is not None:
             prepare.run.source.CopyFrom(encode_picks(self.selected.source_picks))

@@ -46,11 +46,11 @@ class Verification:
         if spec.request.verify:
             wanted = (each.layout.tensors for each in spec.destinations)
             names = set().union(*wanted) if spec.names is None else spec.names
-        suppliers = _holdings(spec.read_ranks, set(names))
+        suppliers = _holdings(spec, spec.read_ranks, set(names))
         if spec.selected is not None:
             self._compare_pages(suppliers)
             return
-        for name, holders in _holdings(spec.written_ranks, suppliers.keys()).items():
+        for name, holders in _holdings(spec, spec.written_ranks, suppliers.keys()).items():
             for rank, holding in holders:
                 self._compare_copy(rank, name, holding, suppliers[name])
             if spec.request.verify:
@@ -141,11 +141,14 @@ class Verification:
 _Holders = list[tuple[RankRecord, Holding]]
 
 
-def _holdings(ranks: Sequence[RankRecord], names: AbstractSet[str]) -> dict[str, _Holders]:
+def _holdings(
+    spec: AttemptSpec, ranks: Sequence[RankRecord], names: AbstractSet[str]
+) -> dict[str, _Holders]:
     found: dict[str, _Holders] = defaultdict(list)
     for rank in ranks:
-        for name in sorted(rank.layout.catalog.index.keys() & names):
-            found[name].append((rank, rank.layout.holding(name)))
+        layout = spec.layout_of(rank)
+        for name in sorted(layout.catalog.index.keys() & names):
+            found[name].append((rank, layout.holding(name)))
     return found
 
 

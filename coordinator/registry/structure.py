@@ -27,6 +27,17 @@ class Structure:
     def names(self) -> frozenset[str]:
         return frozenset(self.layout.tensors)
 
+    @cached_property
+    def quantized(self) -> frozenset[str]:
+        """The names of the quantised tensors, without those of their scales."""
+        return frozenset(n for n, h in self.layout.tensors.items() if h.format and not h.is_scales)
+
+    @cached_property
+    def formats(self) -> bytes:
+        """A digest that is equal for sets which hold the same tensors quantised in the same way."""
+        held = sorted(item for item in self.layout.tensors.items() if item[1].format)
+        return digest_of(repr([(n, h.format, h.dtype, h.dims) for n, h in held]).encode())
+
     @classmethod
     def of(cls, layout: SetLayout, ties: list[Groups], overlaps: Iterable[Groups]) -> "Structure":
         """`ties` and `overlaps` are each rank's own."""

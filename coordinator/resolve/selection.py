@@ -21,6 +21,7 @@ from tensorway.core.limits import MAX_SELECTED_DIMS, MAX_SELECTED_INDICES, check
 from tensorway.core.plans.run import Picks, page_grid
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout, digest_of
+from tensorway.core.tensors.quantized import codes_name, scales_name
 from tensorway.protos import requests_pb2 as pb
 
 Indices = NDArray[np.int64]
@@ -115,10 +116,13 @@ def selected_boxes(holding: Holding, picks: Picks) -> Iterator[tuple[int, Box]]:
 @lru_cache(1024)
 def _expand(destination: SetLayout, patterns: tuple[str, ...]) -> frozenset[str]:
     held = destination.tensors
-    found = {p: [p] if p in held else fnmatch.filter(held, p) for p in patterns}
+    known = {name: None for name, holding in held.items() if not holding.is_scales}
+    found = {p: [p] if p in known else fnmatch.filter(known, p) for p in patterns}
     if missing := [pattern for pattern, names in found.items() if not names]:
         raise InputError(f"{destination.name} has no tensor {listed(missing)}")
-    return frozenset(itertools.chain.from_iterable(found.values()))
+    names = frozenset(itertools.chain.from_iterable(found.values()))
+    # Codes mean nothing without their scales.
+    return names | {scales_name(name) for name in names if held[name].format}
 
 
 @lru_cache(256)
@@ -134,6 +138,11 @@ def _describe(layout: SetLayout, tensors: frozenset[str], dim: str) -> _Dim:
     for rank in layout.ranks:
         examples = {holding: name for name, holding in rank.items() if name in tensors}
         for holding, name in examples.items():
+            if holding.format:
+                raise InputError(
+                    f"tensor {codes_name(name)!r} of {layout.name} is quantised, so it is copied "
+                    f"whole: {dim!r} cannot be selected"
+                )
             if dim not in holding.dims:
                 known = listed(holding.dims) or "not named: give Shard(..., dims=...)"
                 raise InputError(

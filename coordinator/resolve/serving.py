@@ -14,6 +14,7 @@ from tensorway.coordinator.registry.structure import Structure
 from tensorway.coordinator.resolve.selection import Names
 from tensorway.core.errors import listed
 from tensorway.core.tensors.contents import Contents, Mark, Marks, VersionId, mark_of_copy
+from tensorway.core.tensors.quantized import codes_name, scales_name
 
 
 def has_tensors(
@@ -67,19 +68,24 @@ def marks_of_copy(
     result = {
         name: mark_of_copy(marks[name], held[name], wanted[name]) for name in copied & held.keys()
     }
+    # Scales that the source does not hold are made from the same tensor as their codes.
+    made = {scales_name(n): n for n in destination.quantized & result.keys() if not held[n].format}
+    result |= {scales: result[name] for scales, name in made.items()}
+    given = {name: marks[made.get(name, name)] for name in result} if destination.ties else {}
     for group in destination.ties:
         asked = [name for name in group if name in copied]
-        real = [name for name in asked if name in held and not marks[name] & Mark.ALIASED]
+        real = [name for name in asked if name in given and not given[name] & Mark.ALIASED]
         for name in set(asked) - set(real) if real else ():
             # Only the origin, or a holder that got it this way, knows that the origin lacks it.
-            known = is_origin or name in held
+            known = is_origin or name in given
             result[name] = result[real[0]] | (Mark.ALIASED if known else Mark.CHANGED)
     return Marks.of(result)
 
 
 @lru_cache(1024)
 def _covers(only: frozenset[str] | None, destination: Structure, names: Names) -> bool:
-    return only is None or only.issuperset(destination.names if names is None else names)
+    wanted = destination.names if names is None else names
+    return only is None or only.issuperset(map(codes_name, wanted - only))
 
 
 @lru_cache(256)

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable
 
 from tensorway.coordinator.registry.nodes import Nodes
 from tensorway.coordinator.registry.sets import SetRecord
+from tensorway.coordinator.resolve.quantizing import must_quantize
 from tensorway.coordinator.resolve.readiness import Ready
 
 # Each further source means another plan to make, and more locks that can delay the copy.
@@ -17,15 +18,19 @@ def choose_sources(
 
     A replica helps if it is nearer to a destination, or if the best holder is `busy`. It also helps
     if the best holder is itself a replica, which may hold only part of what is wanted. Sets in
-    `claimed` are about to be overwritten, and are left out.
+    `claimed` are about to be overwritten, and are left out. So are replicas that would have to be
+    quantised.
     """
     best, *others = batch[0].holders
     if not others or batch[0].delivery.transfer.request.verify:
         return [best]
+    wanted = batch[0].destination.structure, batch[0].names
     others = [
         other
         for other in others
-        if other not in claimed and all(other in ready.holders for ready in batch)
+        if other not in claimed
+        and all(other in ready.holders for ready in batch)
+        and not must_quantize(other.structure, *wanted)
     ]
     unreached = _places((ready.destination for ready in batch), nodes) - _places([best], nodes)
     near = [other for other in others if unreached & _places([other], nodes)]

@@ -1,10 +1,11 @@
 """Groups the deliveries that can start into broadcasts, and states each one's planning problem."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from tensorway.coordinator.registry.sets import SetRecord
+from tensorway.coordinator.registry.structure import Structure
 from tensorway.coordinator.resolve.readiness import Ready
 from tensorway.coordinator.resolve.selection import Names
 from tensorway.core.cluster.links import Link
@@ -26,6 +27,8 @@ def batch_key(ready: Ready) -> Hashable:
         ready.version,
         ready.names,
         (structure.ties, structure.names) if structure.ties else None,
+        # An attempt reads its source in one way.
+        structure.formats,
         request.hints.SerializeToString(),
         request.verify,
         delivery.broken_links,
@@ -46,7 +49,7 @@ def speed_class(destination: SetRecord, slow_links: Mapping[Link, float]) -> int
 
 
 def problem_of(
-    batch: list[Ready], sources: list[SetRecord], names: Names, slow_links: Mapping[Link, float]
+    batch: list[Ready], sources: Sequence[Structure], names: Names, slow_links: Mapping[Link, float]
 ) -> CopyProblem:
     first = batch[0]
     problem = CopyProblem(

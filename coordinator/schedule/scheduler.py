@@ -15,6 +15,7 @@ from tensorway.coordinator.planning.planning import Planning
 from tensorway.coordinator.registry.nodes import Nodes, SlotNeed
 from tensorway.coordinator.registry.sets import SetRecord, Sets
 from tensorway.coordinator.registry.transfers import Delivery, State
+from tensorway.coordinator.resolve.quantizing import quantizing
 from tensorway.coordinator.resolve.readiness import (
     Readiness,
     Ready,
@@ -31,6 +32,7 @@ from tensorway.coordinator.waits import Blocked, Event, Waits
 from tensorway.core.cluster.links import Link
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
+from tensorway.core.release import QUANTIZE, require_feature
 from tensorway.telemetry.counters import WaitCounter
 
 log = logging.getLogger(__name__)
@@ -158,17 +160,24 @@ class Scheduler:
         if sources[0].snapshots[0] and speed_class(first.destination, slow_links) is not None:
             # A replica that served this slow copy could not pull until it ended.
             sources = sources[:1]
-        shared = resolve_shared(tuple(s.structure for s in sources), structure, first.names)
+        with blaming_replicas(named, sources[:1], first.version):
+            quantized = quantizing(sources[0].structure, structure, first.names)
+            if quantized:
+                nodes = (device.node for device in sources[0].layout.devices)
+                releases = {name: self._nodes.ready[name].release for name in nodes}
+                require_feature(releases, QUANTIZE, f"quantising {sources[0].name}")
+        read = [(quantized or sources[0]).structure, *(each.structure for each in sources[1:])]
+        shared = resolve_shared(tuple(read), structure, first.names)
         if shared.compared and len(sources) > 1:
             # Checksums are compared with a single set's.
-            sources = sources[:1]
-            shared = resolve_shared((sources[0].structure,), structure, first.names)
+            sources, read = sources[:1], read[:1]
+            shared = resolve_shared(tuple(read), structure, first.names)
         if first.selected is not None:
             shared = for_pages(shared, sources[0].structure, structure)
         destinations = [ready.destination for ready in batch]
         self._nodes.check_staying([*sources, *destinations])
         with blaming_replicas(named, sources, first.version):
-            plan = self._planning.plan(problem_of(batch, sources, shared.copied, slow_links))
+            plan = self._planning.plan(problem_of(batch, read, shared.copied, slow_links))
         if plan is None:
             blocked = Blocked("its first plan is being made", ((Event.PLAN,),))
             self._park(deliveries, sources, State.PLANNING, blocked, None)
@@ -182,6 +191,7 @@ class Scheduler:
             first.selected,
             plan,
             shared,
+            quantized,
         )
 
     def _slow_links(self, batch: list[Ready]) -> dict[Link, float]:

@@ -8,7 +8,7 @@ Before a copy, `find_overlap` checks that no destination shares bytes with a sou
 import itertools
 import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 import numpy as np
@@ -22,7 +22,7 @@ from tensorway.protos import values_pb2
 from tensorway.protos.convert.runs import decode_memory_map
 from tensorway.protos.worker_pb2 import ToWorker
 
-_ids = itertools.count(1)
+new_memory_id = itertools.count(1).__next__
 # The `max_work` of `np.shares_memory`. Views that are harder to tell apart count as overlapping.
 _OVERLAP_EFFORT = 100_000
 
@@ -43,6 +43,8 @@ class ClientMemory:
     message: pb.MemoryMap
     fds: list[int]
     footprints: list[_Footprint]
+    # The recipe of each quantised view of it that no attempt is using, by id, oldest first.
+    idle_views: dict[int, bytes] = field(default_factory=dict)
 
     def map_command(self, layout: values_pb2.RankLayout) -> ToWorker.Map:
         return ToWorker.Map(memory=self.id, layout=layout, map=self.message)
@@ -68,7 +70,7 @@ def accept_memory(
         described.check(layout)
         own = list(itertools.islice(unused, sum(each.descriptors for each in described.segments)))
         footprint = _on_gpu(described, message.process) if gpu else _on_host(described, own)
-        memories.append(ClientMemory(next(_ids), layout, buffer, own, [footprint, *originals]))
+        memories.append(ClientMemory(new_memory_id(), layout, buffer, own, [footprint, *originals]))
     return memories
 
 

@@ -14,6 +14,7 @@ from tensorway.nodeagent.ranks.locks import Locks
 from tensorway.nodeagent.ranks.memory import ClientMemory
 from tensorway.nodeagent.ranks.rank import Rank, RankBuffer
 from tensorway.nodeagent.runs.stored_plan import StoredPlan
+from tensorway.nodeagent.runs.views import Views
 from tensorway.nodeagent.workers.handle import Worker
 from tensorway.nodeagent.workers.mappings import MapResult
 from tensorway.protos import coordinator_pb2 as pb
@@ -46,6 +47,7 @@ class LocalAttempt:
         self.running: dict[Worker, RunProgress] = {}
         self.finished = False
         self.committing = False
+        self.views = Views()
         self._reads, self._writes = reads, writes
         self._deadlines, self._on_finished = deadlines, on_finished
         self._tensors = prepare.tensors if prepare.HasField("tensors") else None
@@ -68,6 +70,11 @@ class LocalAttempt:
     def __str__(self) -> str:
         return f"transfer {self.prepare.run.transfer}"
 
+    def open_views(self, measure: pb.Measure) -> None:
+        for rank, _, _, memory in self._reads:
+            if rank.attachment in measure.attachments:
+                self.views.open(rank, memory, measure.recipe)
+
     def start(self, workers: Collection[Worker], plan: StoredPlan) -> None:
         # Most attempts cannot have a peer read, and for those the plan need not be decoded.
         peer_sources = (
@@ -83,7 +90,8 @@ class LocalAttempt:
         start = ToWorker()
         start.start.run.CopyFrom(self.prepare.run)
         for rank, _, _, memory in self._reads + self._writes:
-            start.start.memories.add(set=rank.info.set, rank=rank.info.rank, memory=memory.id)
+            memory_id = self.views.memory_id(rank, memory)
+            start.start.memories.add(set=rank.info.set, rank=rank.info.rank, memory=memory_id)
         plan_id = self.prepare.run.plan_id
         for worker in workers:
             if plan_id not in worker.plans:
@@ -146,7 +154,8 @@ class LocalAttempt:
 
     async def checksums(self, regions: Mapping[int, Regions]) -> pb.Checksums:
         async def ask(rank: Rank, memory: ClientMemory) -> None:
-            question = ToWorker.Checksum(memory=memory.id, regions=regions[rank.attachment])
+            memory_id = self.views.memory_id(rank, memory)
+            question = ToWorker.Checksum(memory=memory_id, regions=regions[rank.attachment])
             answer = await rank.worker.ask(ToWorker(checksum=question))
             result.sums[rank.attachment].sums.extend(answer.numbers)
 
@@ -192,6 +201,7 @@ class LocalAttempt:
         freed = []
         if not keep_sources:
             freed, self._reads = self._reads, []
+            self.views.release()
         if not keep_destinations:
             freed, self._writes = freed + self._writes, []
         self._unlock(freed)

@@ -1,5 +1,5 @@
-"""Carries out the coordinator's commands about attempts: prepare, start, abort, verify, commit and
-release.
+"""Carries out the coordinator's commands about attempts: prepare, measure, start, abort, verify,
+commit and release.
 
 `Agent` passes the commands on. A prepare takes all of this node's locks or none of them, and never
 waits, because holding some while waiting for others could deadlock.
@@ -68,6 +68,11 @@ class AttemptCommands:
                 self._prepare(command.prepare)
             case "start" if attempt := self.attempts.get(command.start):
                 self._start(attempt)
+            case "measure" if attempt := self.attempts.get(command.measure.attempt):
+                attempt.open_views(command.measure)
+                self._background.run(self._measure(attempt))
+            case "start_with" if attempt := self.attempts.get(command.start_with.attempt):
+                self._background.run(self._start_with(attempt, command.start_with.scales))
             case "abort" if attempt := self.attempts.get(command.abort):
                 attempt.abort(CancelledError("the coordinator ended the attempt"))
             case "verify" if attempt := self.attempts.get(command.verify.attempt):
@@ -215,6 +220,21 @@ class AttemptCommands:
         if finished.HasField("error"):
             fields = {"transfer": attempt.prepare.run.transfer}
             log.info("this node's part stopped: %s", finished.error.message, extra=fields)
+
+    async def _measure(self, attempt: LocalAttempt) -> None:
+        try:
+            scales = await attempt.views.measure()
+        except TensorwayError as error:
+            attempt.abort(error)
+        else:
+            self._link.send(pb.Report(measured=pb.Scales(attempt=attempt.id, scales=scales)))
+
+    async def _start_with(self, attempt: LocalAttempt, scales: Mapping[int, bytes]) -> None:
+        try:
+            await attempt.views.replace_partial_scales(scales)
+        except TensorwayError as error:
+            attempt.abort(error)
+        self._start(attempt)
 
     async def _verify(self, attempt: LocalAttempt, regions: Mapping[int, Regions]) -> None:
         self._link.send(pb.Report(checksums=await attempt.checksums(regions)))

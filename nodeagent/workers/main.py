@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 
 from tensorway.backends.factory import make_backend
 from tensorway.backends.interface import Backend, BackendConfig, Lease
@@ -21,7 +21,8 @@ from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.run import RunResult
 from tensorway.core.system.access import Credentials
 from tensorway.core.system.children import connect_to_parent
-from tensorway.protos import runs_pb2
+from tensorway.core.tensors.layout import RankLayout
+from tensorway.protos import runs_pb2, values_pb2
 from tensorway.protos.convert.layouts import decode_rank_layout
 from tensorway.protos.convert.plans import decode_node_plan
 from tensorway.protos.convert.runs import decode_memory_map, decode_regions, decode_run
@@ -89,6 +90,14 @@ class WorkerService:
             case "checksum":
                 regions = decode_regions(message.checksum.regions)
                 self._backend.checksum(message.checksum.memory, regions, answer)
+            case "measure":
+                asked = message.measure
+                found = partial(self._answer_scales, message.id)
+                self._backend.measure(asked.view, asked.memory, _recipe(asked.recipe), found)
+            case "scales":
+                replaced = partial(self._answer_scales, message.id)
+                view, scales = message.scales.view, message.scales.scales
+                self._backend.replace_partial_scales(view, scales, replaced)
             case "record" if message.record:
                 tracing.start_recording()
             case "record":
@@ -123,6 +132,12 @@ class WorkerService:
             answer.numbers.extend(result)
         self._send(FromWorker(answer=answer))
 
+    def _answer_scales(self, request: int, result: bytes | Exception | None) -> None:
+        if isinstance(result, Exception):
+            self._answer(request, result)
+        else:
+            self._send(FromWorker(answer=FromWorker.Answer(id=request, scales=result)))
+
     def _finished(self, attempt: int, outcome: RunResult) -> None:
         error = encode_error(outcome.error) if outcome.error else None
         finished = runs_pb2.Finished(attempt=attempt, error=error, written=outcome.written)
@@ -142,6 +157,11 @@ class WorkerService:
     def _send(self, message: FromWorker) -> None:
         with contextlib.suppress(OSError):  # the agent has gone, and `serve` is about to end
             self._writer.send(message)
+
+
+@lru_cache(16)
+def _recipe(encoded: bytes) -> RankLayout:
+    return decode_rank_layout(values_pb2.RankLayout.FromString(encoded))
 
 
 def _make_backend(setup: ToWorker.Setup, lease: Lease) -> Backend:

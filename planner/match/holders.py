@@ -12,9 +12,11 @@ from typing import NamedTuple
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import InputError
 from tensorway.core.tensors.box import Box
-from tensorway.core.tensors.dtypes import DType, can_copy
+from tensorway.core.tensors.dtypes import CASTABLE, DType, can_copy
 from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout
 from tensorway.planner.match.tensor_classes import TensorClasses
+
+_CODES = {DType.int8, *(dtype for dtype in DType if dtype.name.startswith("float8"))}
 
 
 class CopyRank(NamedTuple):
@@ -61,7 +63,7 @@ def _holders(layout: SetLayout, classes: TensorClasses) -> dict[int, Holders]:
             held_by = holders.get(tensor_class)
             if held_by is None:
                 held_by = holders[tensor_class] = Holders(number, holding)
-            for what in ("shape", "dtype", "dims"):
+            for what in ("shape", "format", "dtype", "dims"):
                 if getattr(holding, what) != getattr(held_by.tensor, what):
                     raise InputError(
                         f"the ranks of {layout.name!r} disagree on the {what} of tensor "
@@ -99,13 +101,20 @@ def check_pair(name: str, source: str, held: Holding, destination: str, wanted: 
             f"but {ours} in destination {destination!r}"
         )
 
+    if held.format != wanted.format:
+        raise refusal("the format", held.format or "none", wanted.format or "none")
+    if held.format and held.dims and wanted.dims and held.dims != wanted.dims:
+        raise refusal("blocks along", held.dims, wanted.dims)
     order = dim_order(wanted, held)
     if order is None:
         raise refusal("dims", held.dims, wanted.dims)
     if reorder(wanted.shape, order) != held.shape:
         raise refusal("shape", held.shape, wanted.shape)
     if not can_copy(held.dtype, wanted.dtype):
-        raise refusal("dtype", held.dtype, wanted.dtype)
+        error = refusal("dtype", held.dtype, wanted.dtype)
+        if held.dtype in CASTABLE and wanted.dtype in _CODES:
+            raise InputError(f"{error}. To quantise it, attach tw.Quantized(codes, scales, format)")
+        raise error
 
 
 def can_substitute(
@@ -119,4 +128,4 @@ def can_substitute(
     # contradict a destination's cannot be used then.
     if other.dims and not reference.dims and any(w.dims not in ((), other.dims) for w in wanted):
         return False
-    return other.dtype in (reference.dtype, wire)
+    return other.dtype in (reference.dtype, wire) and other.format == reference.format

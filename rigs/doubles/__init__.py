@@ -16,7 +16,10 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-_KERNEL = (ROOT / "backends/gpu/device/kernels.cu", ROOT / "backends/kernel/pieces.h")
+_KERNEL = (
+    ROOT / "backends/gpu/device/kernels.cu",
+    *(ROOT / f"backends/kernel/{name}.h" for name in ("pieces", "formats")),
+)
 _LIBRARIES = {
     "libcuda.so.1": ("driver.c", "streams.c", "memory.c", "vmm.c", "kernels.c"),
     "libnccl.so.2": ("nccl.c",),

@@ -18,6 +18,8 @@ static void *checked(long long address, size_t size) {
 #define TW_KERNEL static
 #define TW_GLOBAL(type, address) ((type *)checked(address, sizeof(type)))
 #define atomicAdd(sum, value) (*(sum) += (value))
+#define atomicMax(word, value) (*(word) = *(word) > (value) ? *(word) : (value))
+#define atomicCAS(word, expected, value) __sync_val_compare_and_swap(word, expected, value)
 #include "kernels.cu"
 
 typedef struct {
@@ -26,6 +28,7 @@ typedef struct {
 } function;
 
 static const function FUNCTIONS[] = {{"tw_copy_kernel", sizeof(tw_copy_launch)},
+                                     {"tw_measure_kernel", sizeof(tw_copy_launch)},
                                      {"tw_checksum_kernel", sizeof(tw_checksum_launch)}};
 
 typedef struct {
@@ -46,7 +49,7 @@ int cuModuleLoadData(module **loaded, const Elf64_Ehdr *image) {
 
 int cuModuleGetFunction(const function **found, module *in, const char *name) {
     NEEDS_CONTEXT;
-    for (*found = FUNCTIONS; *found < FUNCTIONS + 2; ++*found)
+    for (*found = FUNCTIONS; *found < FUNCTIONS + 3; ++*found)
         if (!strcmp((*found)->name, name) && memmem(in->image, in->size, name, strlen(name) + 1))
             return OK;
     return NOT_FOUND;
@@ -83,6 +86,7 @@ static int run_block(work *item) {
     wide_accesses = narrow_accesses = 0;
     for (threadIdx.x = 0; threadIdx.x < now.threads; threadIdx.x++)
         if (now.function == FUNCTIONS) tw_copy_kernel(now.copy);
+        else if (now.function == FUNCTIONS + 1) tw_measure_kernel(now.copy);
         else tw_checksum_kernel(now.checksum);
     double_counters[WIDE_ACCESSES] += wide_accesses;
     double_counters[NARROW_ACCESSES] += narrow_accesses;

@@ -2,7 +2,8 @@
 
 Users pass the results to `Client.attach`. In each helper, `tensor` is the buffer that one
 tensor-parallel `rank` of `world_size` holds. If that buffer is itself sharded, as a DTensor or a
-list of `Shard`s, only this process's part is described. The results are views, never copies.
+list of `Shard`s, only this process's part is described. The results are views, never copies. If
+the buffer is a `Quantized`, its scales are cut along with its codes.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from tensorway.client.memory.collect import shards_of
 from tensorway.client.view import is_torch
 from tensorway.core.arguments import whole_number
 from tensorway.core.errors import InputError
+from tensorway.core.tensors.quantized import WHOLE, QuantizedShard
 from tensorway.core.tensors.shard import Shard
 
 
@@ -39,7 +41,7 @@ def fused(
     buffer, parts = _BufferCursor(tensor, dim), {}
     for name, size in sizes.items():
         step = -(-_at_least(size, f"the size {name!r}", least=0) // world_size)
-        parts[name] = buffer.take(range(size)[rank * step : (rank + 1) * step], size)
+        parts[name] = buffer.take(range(size)[rank * step : (rank + 1) * step], size, name)
     if buffer.used != buffer.length:
         raise InputError(
             f"rank {rank} of {world_size} holds {buffer.used} of {dict(sizes)}, but dimension "
@@ -84,7 +86,7 @@ def fused_qkv(
         ):
             rows = len(held) // groups * width
             first = held.start * width + group * rows
-            parts[name] += buffer.take(range(first, first + rows), total * width)
+            parts[name] += buffer.take(range(first, first + rows), total * width, name)
     return parts
 
 
@@ -119,7 +121,29 @@ def _drop_first_dim(shard: Shard) -> Shard:
     data, shape = shard.data, shard.shape[1:]
     # A shard with no rows means that another process holds this tensor of the stack.
     view = data[0] if data.shape[0] else data.reshape((0,) * len(shape))
-    return Shard(view, shape, shard.offset[1:], shard.dims[1:])
+    matrix = Shard(view, shape, shard.offset[1:], shard.dims[1:])
+    if not isinstance(shard, QuantizedShard):
+        return matrix
+    if len(shape) < 2:
+        raise InputError(f"{shard.format} is for matrices, and this is a stack of {shape}")
+    scales = shard.scales[0] if data.shape[0] else shard.scales.reshape((0,) * len(shape))
+    return QuantizedShard(matrix, scales, shard.format)
+
+
+def _slice(array: Any, dim: int, index: slice) -> Any:
+    return (array.detach() if is_torch(array) else array)[(slice(None),) * dim + (index,)]
+
+
+def _slice_scales(shard: QuantizedShard, dim: int, index: slice, name: str) -> Any:
+    """Return the scales of the codes at `index`, which must begin at the edge of a block."""
+    side = ((1,) * (len(shard.shape) - 2) + shard.format.block)[dim]
+    if (index.start or 0) % side:
+        blocks = "rows" if side == WHOLE else f"blocks of {side}"
+        raise InputError(
+            f"tensor {name!r} begins at {index.start} of dimension {dim} of its buffer, which is "
+            f"not aligned to the {blocks} that share a scale in {shard.format}"
+        )
+    return _slice(shard.scales, dim, slice((index.start or 0) // side, -(-index.stop // side)))
 
 
 class _BufferCursor:
@@ -135,7 +159,7 @@ class _BufferCursor:
         self._dim = dim % len(self.shape)
         self.length, self.used = self.shape[dim], 0
 
-    def take(self, indices: range, size: int) -> list[Shard]:
+    def take(self, indices: range, size: int, name: str = "") -> list[Shard]:
         """Return the next part, as the `indices` of a global tensor whose dimension has `size`."""
         dim, start = self._dim, self.used
         self.used += len(indices)
@@ -144,10 +168,12 @@ class _BufferCursor:
             at, data = shard.offset[dim], shard.data
             low, high = max(start, at), min(self.used, at + data.shape[dim])
             index = slice(low - at, high - at) if low < high else slice(0)
-            view = (data.detach() if is_torch(data) else data)[(slice(None),) * dim + (index,)]
             offset = indices.start + low - start if low < high else 0
             place = _replace_at(shard.shape, dim, size), _replace_at(shard.offset, dim, offset)
-            taken.append(Shard(view, *place, shard.dims))
+            part = Shard(_slice(data, dim, index), *place, shard.dims)
+            if isinstance(shard, QuantizedShard):
+                part = QuantizedShard(part, _slice_scales(shard, dim, index, name), shard.format)
+            taken.append(part)
         # Drop empty shards, but keep one if all are empty, so that the tensor keeps its shape.
         return [shard for shard in taken if shard.data.shape[dim]] or taken[:1]
 

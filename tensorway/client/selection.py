@@ -13,6 +13,7 @@ import numpy as np
 from tensorway.core.arguments import whole_number
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_SELECTED_INDICES, check_limit, check_name
+from tensorway.core.tensors.quantized import codes_name
 from tensorway.protos import requests_pb2 as pb
 from tensorway.protos.values_pb2 import Names
 
@@ -55,7 +56,7 @@ class Selection:
 
 def selects(selection: Selection, tensor: str) -> bool:
     """Return whether the selection includes the tensor with this name."""
-    message = selection._message
+    message, tensor = selection._message, codes_name(tensor)
     named = (tensor == each or fnmatchcase(tensor, each) for each in message.tensors.names)
     return not message.HasField("tensors") or any(named)
 

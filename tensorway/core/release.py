@@ -37,6 +37,9 @@ BOUND_PROOF = "bound-proof"
 # It knows the cluster file's `inbound` and `encrypt`, and obeys a plan's `HopOptions`.
 HOP_OPTIONS = "hop-options"
 
+# The agent knows quantised tensors, and its workers can quantise a source.
+QUANTIZE = "quantize"
+
 FEATURES = frozenset(
     {
         BOUND_PROOF,
@@ -47,6 +50,7 @@ FEATURES = frozenset(
         WITHDRAW,
         SUMMARIZE,
         VMM_HANDLES,
+        QUANTIZE,
     }
 )
 

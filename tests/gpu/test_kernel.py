@@ -36,7 +36,8 @@ def counted():
 def test_nvrtc_builds_it_with_no_warning_or_spill(architecture):
     cubin, log = compile_kernels(architecture, "--ptxas-options=-v")
     assert cubin.startswith(b"\x7fELF") and "warning" not in log
-    assert set(re.findall(r"function '(\w+)'", log)) == {"tw_copy_kernel", "tw_checksum_kernel"}
+    kernels = {f"tw_{name}_kernel" for name in ("copy", "measure", "checksum")}
+    assert set(re.findall(r"function '(\w+)'", log)) == kernels
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
 
 

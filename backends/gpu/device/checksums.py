@@ -32,7 +32,7 @@ def checksum_regions(gpu: CudaDevice, regions: Sequence[Region], using: RankGuar
         rows = np.zeros(len(regions), ROW)
     rows["dims"]["extent"] = 1
     for number, region in enumerate(regions):
-        _describe(rows[number], rank, region)
+        _describe(rows[number : number + 1], rank, region)
     filled = rows["size"] > 0
     sums = np.zeros(len(regions), np.uint64)
     if filled.any():
@@ -40,8 +40,8 @@ def checksum_regions(gpu: CudaDevice, regions: Sequence[Region], using: RankGuar
     return [int(each) for each in sums]
 
 
-def _describe(row: np.void, rank: MappedRank, region: Region) -> None:
-    """Fills in a table row for a region.
+def _describe(rows: NDArray[np.void], rank: MappedRank, region: Region) -> None:
+    """Fills in a table of one row for a region.
 
     The row's source side is the region in memory. Its destination side holds no addresses, but each
     element's index in the global tensor.
@@ -53,6 +53,12 @@ def _describe(row: np.void, rank: MappedRank, region: Region) -> None:
         return
     steps = index_steps(holding, region.dims)
     first = sum(at * step for at, step in zip(region.box.offset, steps, strict=True))
+    tensor = np.array([rank.layout.catalog.index[region.tensor]])
+    if (made := rank.quantizing_rows(tensor, region.shard, region.box)) is not None:
+        made["destination"], made["dims"]["destination"][:, :2] = first, steps[::-1]
+        rows[:] = made
+        return
+    row = rows[0]
     dims = [
         d for d in zip(region.box.extent, strides, map(_signed, steps), strict=True) if d[0] > 1
     ]

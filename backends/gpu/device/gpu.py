@@ -47,7 +47,7 @@ class GpuRegister(NamedTuple):
 
 
 class DeviceBlock:
-    """Device memory for tables or page lists. It returns to its pool when garbage collected."""
+    """Device memory for tables, pages or scales. It returns to its pool when it is collected."""
 
     def __init__(self, address: int) -> None:
         self.address = address
@@ -71,8 +71,10 @@ class CudaDevice:
         module = call("cuModuleLoadData", cubin_for(architecture_of(ordinal_of(uuid))))
         self.copy = CudaKernel(module, "tw_copy_kernel")
         self.checksum = CudaKernel(module, "tw_checksum_kernel")
+        self.measure = CudaKernel(module, "tw_measure_kernel")
+        self.copy_scales = CudaKernel(module, "tw_copy_kernel")  # `copy` is the engine's alone
         stream = self.take_stream()
-        for kernel in (self.copy, self.checksum):  # a kernel is loaded at its first launch
+        for kernel in (self.copy, self.checksum, self.measure):  # each loads at its first launch
             kernel.launch(stream.handle, DeviceStream(0, 0), 0, 0)
         self.finish(stream)
         self.return_stream(stream)
@@ -121,13 +123,17 @@ class CudaDevice:
             raise CudaError(f"the GPU did not finish its work in {_FINISH_SECONDS:g} s")
         self.return_events([event])
 
-    def upload(self, array: NDArray[Any], stream: CudaStream) -> DeviceBlock:
-        """Queues the upload of a contiguous array. The array may be changed once this returns."""
-        size = max(1 << (array.nbytes - 1).bit_length(), _SMALLEST_BLOCK)
+    def allocate(self, least: int) -> DeviceBlock:
+        size = max(1 << (least - 1).bit_length(), _SMALLEST_BLOCK)
         with self._block_lock:
             spare = self._blocks[size]
             block = DeviceBlock(spare.pop() if spare else int(call("cuMemAlloc", size)))
         weakref.finalize(block, spare.append, block.address)
+        return block
+
+    def upload(self, array: NDArray[Any], stream: CudaStream) -> DeviceBlock:
+        """Queues the upload of a contiguous array. The array may be changed once this returns."""
+        block = self.allocate(array.nbytes)
         if array.nbytes:
             host = array.__array_interface__["data"][0]
             call("cuMemcpyHtoDAsync", block.address, host, array.nbytes, stream.handle)

@@ -1,10 +1,10 @@
-/* The GPU's copy kernel and checksum kernel.
+/* The GPU's kernels, which copy, measure the scales of quantised blocks, and checksum.
  *
  * Each warp takes one tile of the stream, and `lane` here is a thread's number in its warp. No
  * thread waits for another, and this file is also valid C. So the tests can run it on the host,
  * one thread at a time, with their own TW_GLOBAL and TW_KERNEL. kernels.py must match the launch
  * structs and TW_TILE. */
-#include "pieces.h"
+#include "formats.h"
 
 enum { TW_WARP = 32, TW_TILE = 8192, TW_LOADS_AT_ONCE = 4 };
 
@@ -211,6 +211,115 @@ TW_INLINE void tw_copy_part(const tw_copy_launch *launch, const tw_row *row, tw_
     }
 }
 
+/* The unit of a row that quantises, which must not cross the edge of a block. */
+TW_INLINE tw_unit tw_unit_of_codes(const tw_copy_launch *launch, const tw_row *row) {
+    tw_unit unit = tw_unit_of(launch, row);
+    tw_i64 left = row->blocks.left | 16;
+    unit.count = (int)tw_least(unit.count, left & -left);
+    return unit;
+}
+
+TW_INLINE tw_i64 tw_scale_at(const tw_row *row, const tw_cursor *cursor) {
+    return tw_scale_address(&row->blocks, cursor->outer.extent - cursor->place.runs_left,
+                            cursor->inner.extent - cursor->place.left);
+}
+
+TW_INLINE tw_u32 tw_load_scale(const tw_row *row, tw_i64 address) {
+    tw_u32 stored = (tw_u32)tw_read(address, (int)row->blocks.itemsize, 0).low;
+    return stored << tw_scale_shift(&row->blocks);
+}
+
+TW_INLINE tw_u32 tw_nth_value(tw_bits from, int n, int type, int itemsize) {
+    int at = 8 * n * itemsize;
+    return tw_value_of((at < 64 ? from.low : from.high) >> (at & 63) & ~0ULL >> (64 - 8 * itemsize),
+                       type);
+}
+
+TW_INLINE tw_u64 tw_each_code(tw_bits from, int count, int type, int itemsize, int format,
+                              tw_u32 scale) {
+    if (tw_is_spoiled(scale))
+        return tw_spoiled_code(format) * (0x0101010101010101ULL >> (64 - 8 * count));
+    float factor = tw_factor(format, scale);
+    tw_u64 codes = 0;
+    for (int n = 0; n < count; n++)
+        codes |= (tw_u64)tw_code(format, tw_nth_value(from, n, type, itemsize), factor) << 8 * n;
+    return codes;
+}
+
+/* The codes of up to eight elements of one block. The usual case is written out with constants. */
+TW_CALLED tw_u64 tw_codes(tw_bits from, int count, int type, int itemsize, int format,
+                          tw_u32 scale) {
+    if (type == TW_BFLOAT16 && count == 8)
+        return tw_each_code(from, 8, TW_BFLOAT16, 2, format, scale);
+    return tw_each_code(from, count, type, itemsize, format, scale);
+}
+
+TW_INLINE tw_u32 tw_each_magnitude(tw_bits from, int count, int type, int itemsize) {
+    tw_u32 largest = 0;
+    for (int n = 0; n < count; n++) {
+        tw_u32 magnitude = tw_nth_value(from, n, type, itemsize) & TW_MAGNITUDE;
+        if (magnitude > largest) largest = magnitude;
+    }
+    return largest;
+}
+
+TW_CALLED tw_u32 tw_largest(tw_bits from, int count, int type, int itemsize) {
+    if (type == TW_BFLOAT16 && count == 8) return tw_each_magnitude(from, 8, TW_BFLOAT16, 2);
+    return tw_each_magnitude(from, count, type, itemsize);
+}
+
+/* Raises a scale to that of `magnitude`. A byte has no atomic operation, so its word is swapped. */
+TW_INLINE void tw_raise_scale(const tw_row *row, tw_i64 address, tw_u32 magnitude) {
+    tw_u32 scale = tw_scale_of((int)row->blocks.format, magnitude) >> tw_scale_shift(&row->blocks);
+    tw_u32 *word = TW_GLOBAL(tw_u32, address & ~3LL), seen = *word;
+    if (row->blocks.itemsize == 4) {
+        if (seen < scale) atomicMax(word, scale);
+        return;
+    }
+    for (int at = 8 * (int)(address & 3); (seen >> at & 0xff) < scale;)
+        seen = atomicCAS(word, seen, (seen & ~(0xffu << at)) | scale << at);
+}
+
+/* The warp makes the codes of bytes [start, stop) of a row, or raises their scales if it
+ * `measures`. A thread keeps the largest magnitude to itself for as long as it stays in a block. */
+TW_INLINE void tw_quantize_units(const tw_copy_launch *launch, const tw_row *row, tw_i64 start,
+                                 tw_i64 stop, int lane, tw_unit unit, int measures) {
+    start += lane * unit.count;
+    if (start >= stop) return;
+    tw_cursor cursor = tw_begin(&launch->stream, row, start, TW_WARP * unit.count);
+    for (tw_u32 largest = 0; cursor.position < stop;) {
+        tw_bits bits = tw_read(cursor.place.source, unit.count * unit.from_itemsize, unit.bytewise);
+        tw_i64 scale = tw_scale_at(row, &cursor), to = cursor.place.destination;
+        if (launch->packed_to) to = launch->packed_to + cursor.position - launch->start;
+        tw_advance(&cursor, &launch->stream, row, stop);
+        if (!measures) {
+            bits.low = tw_codes(bits, unit.count, unit.from_type, unit.from_itemsize,
+                                (int)row->blocks.format, tw_load_scale(row, scale));
+            tw_write(to, unit.count, 0, bits);
+            continue;
+        }
+        tw_u32 found = tw_largest(bits, unit.count, unit.from_type, unit.from_itemsize);
+        if (found > largest) largest = found;
+        if (cursor.position >= stop || tw_scale_at(row, &cursor) != scale) {
+            tw_raise_scale(row, scale, largest);
+            largest = 0;
+        }
+    }
+}
+
+/* Like tw_copy_part, for a row that quantises. */
+TW_INLINE void tw_quantize_part(const tw_copy_launch *launch, const tw_row *row, tw_i64 start,
+                                tw_i64 stop, int lane, int measures) {
+    tw_unit unit = tw_unit_of_codes(launch, row);
+    tw_i64 first = tw_least(stop, start + ((row->start - start) & (unit.count - 1)));
+    tw_i64 last = first + ((stop - first) & -unit.count);
+    TW_ROLLED for (int part = 0; part < 3; part++) {
+        if (part) unit.count = 1;
+        tw_quantize_units(launch, row, part == 0 ? first : part == 1 ? start : last,
+                          part == 0 ? last : part == 1 ? first : stop, lane, unit, measures);
+    }
+}
+
 TW_INLINE tw_i64 tw_tile_start(tw_i64 start) {
     return start + ((tw_i64)blockIdx.x * blockDim.x + threadIdx.x) / TW_WARP * TW_TILE;
 }
@@ -220,7 +329,19 @@ TW_KERNEL void tw_copy_kernel(const tw_copy_launch launch) {
     if (at >= stop) return;
     for (const tw_row *row = tw_find_row(&launch.stream, at); at < stop; row++) {
         tw_i64 end = tw_least(stop, tw_row_stop(&launch.stream, row));
-        tw_copy_part(&launch, row, at, end, threadIdx.x % TW_WARP);
+        if (row->quantizes) tw_quantize_part(&launch, row, at, end, threadIdx.x % TW_WARP, 0);
+        else tw_copy_part(&launch, row, at, end, threadIdx.x % TW_WARP);
+        at = end;
+    }
+}
+
+/* Every row quantises, and its scales must be zero at first. Nothing else is written. */
+TW_KERNEL void tw_measure_kernel(const tw_copy_launch launch) {
+    tw_i64 at = tw_tile_start(launch.start), stop = tw_least(at + TW_TILE, launch.stop);
+    if (at >= stop) return;
+    for (const tw_row *row = tw_find_row(&launch.stream, at); at < stop; row++) {
+        tw_i64 end = tw_least(stop, tw_row_stop(&launch.stream, row));
+        tw_quantize_part(&launch, row, at, end, threadIdx.x % TW_WARP, 1);
         at = end;
     }
 }
@@ -231,9 +352,12 @@ TW_INLINE tw_u64 tw_sum_part(const tw_stream *stream, const tw_row *row, tw_i64 
     tw_u64 sum = 0;
     for (tw_cursor cursor = tw_begin(stream, row, start, TW_WARP); cursor.position < stop;
          tw_advance(&cursor, stream, row, stop)) {
-        tw_u64 bits = tw_read(cursor.place.source, row->source_itemsize, bytewise).low;
+        tw_bits bits = tw_read(cursor.place.source, row->source_itemsize, bytewise);
         sum += tw_hash(tw_hash_key(cursor.place.destination),
-                       tw_cast(bits, row->source_type, row->wire_type));
+                       row->quantizes ? tw_codes(bits, 1, row->source_type, row->source_itemsize,
+                                                 (int)row->blocks.format,
+                                                 tw_load_scale(row, tw_scale_at(row, &cursor)))
+                                      : tw_cast(bits.low, row->source_type, row->wire_type));
     }
     return sum;
 }

@@ -7,7 +7,7 @@ import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorway.backends.kernel.table import HEADER
+from tensorway.backends.kernel.table import HEADERS
 from tensorway.core.tensors.layout import digest_of
 from tensorway.memory.cuda_driver import INSTALL_HINT, CudaError, call, driver
 
@@ -48,8 +48,9 @@ def compile_kernels(architecture: str, *options: str) -> CompiledKernels:
     try:
         from cuda.bindings import nvrtc
 
+        texts, names = [h.read_bytes() for h in HEADERS], [h.name.encode() for h in HEADERS]
         status, program = nvrtc.nvrtcCreateProgram(
-            SOURCE.read_bytes(), SOURCE.name.encode(), 1, [HEADER.read_bytes()], [b"pieces.h"]
+            SOURCE.read_bytes(), SOURCE.name.encode(), len(HEADERS), texts, names
         )
     except (ImportError, RuntimeError) as error:
         raise CudaError(f"cannot load NVRTC ({error}): {INSTALL_HINT}") from None
@@ -75,7 +76,7 @@ def cubin_for(architecture: str) -> bytes:
     # The CUDA versions are part of the key. A cubin from packages that do not suit the driver fails
     # to load, and must not be reused after they are replaced.
     versions = f"{call('cuDriverGetVersion')} {driver().CUDA_VERSION}".encode()
-    key = digest_of(SOURCE.read_bytes(), HEADER.read_bytes(), versions).hex()
+    key = digest_of(*(file.read_bytes() for file in (SOURCE, *HEADERS)), versions).hex()
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     path = Path(cache, "tensorway", f"kernels-{architecture}-{key}")
     with contextlib.suppress(OSError):

@@ -34,7 +34,7 @@ from tensorway.client.rpc.calls import DEFAULT_TIMEOUT
 from tensorway.client.rpc.connection import AgentConnection
 from tensorway.client.rpc.waiting import call_locked
 from tensorway.core.errors import InputError, TensorwayError, listed
-from tensorway.core.release import VMM_HANDLES
+from tensorway.core.release import QUANTIZE, VMM_HANDLES
 from tensorway.core.tensors.layout import RankLayout
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.convert.layouts import encode_rank_layout
@@ -57,6 +57,8 @@ class Attachment:
         self.id = (time.time_ns() >> 20) << 20 | secrets.randbits(20)
         if VMM_HANDLES not in connection.features:
             options = replace(options, vmm_refusal="the agent's release cannot map VMM memory")
+        if any(holding.format for holding in shards.layout.holdings):
+            connection.require(QUANTIZE, "a Quantized tensor")
         self.options = options
         self.closed = self.suspended = False
         self._connection = connection

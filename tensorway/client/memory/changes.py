@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorway.client.memory.collect import module_or_mapping, named_tensors
 from tensorway.client.view import is_cupy, is_torch
+from tensorway.core.tensors.quantized import Quantized, QuantizedShard
 from tensorway.core.tensors.shard import Shard
 
 if TYPE_CHECKING:
@@ -75,6 +76,10 @@ def _value_of(tensor: Any) -> object:
 
     Whatever cannot be compared cheaply gives a new `object()`, which equals nothing.
     """
+    if isinstance(tensor, Quantized):
+        return _value_of(tensor.codes), _value_of(tensor.scales)
+    if isinstance(tensor, QuantizedShard):
+        return _value_of(tensor.data), _value_of(tensor.scales)
     if isinstance(tensor, Shard):
         return _value_of(tensor.data)
     if isinstance(tensor, np.ndarray):

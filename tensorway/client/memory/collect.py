@@ -15,12 +15,14 @@ from typing import Any
 import numpy as np
 
 from tensorway.client.memory.arrays import view_of
+from tensorway.client.memory.quantized import quantized_shards, with_scales
 from tensorway.client.view import View, is_torch
 from tensorway.core.errors import InputError, listed
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import CASTABLE, DType
 from tensorway.core.tensors.layout import Holding, RankLayout
 from tensorway.core.tensors.memory_map import tensor_of_shard
+from tensorway.core.tensors.quantized import Quantized, QuantizedShard, scales_name
 from tensorway.core.tensors.shard import Shard
 
 # Globs, each with the dtype that snapshots give its tensors, or None to keep theirs.
@@ -102,7 +104,8 @@ def narrowed(layout: RankLayout, casts: SnapshotDTypes) -> dict[str, DType]:
     for name, holding in layout.items() if casts else ():
         matching = (dtype for glob, dtype in casts if name == glob or fnmatchcase(name, glob))
         dtype = next(matching, None)
-        if dtype and holding.dtype in CASTABLE and holding.dtype.itemsize > dtype.itemsize:
+        castable = holding.dtype in CASTABLE and not holding.is_scales
+        if dtype and castable and holding.dtype.itemsize > dtype.itemsize:
             found[name] = dtype
     return found
 
@@ -142,17 +145,20 @@ def named_tensors(source: Any) -> Mapping[str, Any]:
 
 def place_in_mesh(tensors: Mapping[str, Any]) -> tuple[int, int] | None:
     """Return this process's rank and world size in the DTensors' mesh, if there is a DTensor."""
-    if not any(map(is_torch, tensors.values())):
+    arrays = [each.codes if isinstance(each, Quantized) else each for each in tensors.values()]
+    if not any(map(is_torch, arrays)):
         return None
     from tensorway.client.pytorch.dtensors import mesh_position
 
-    return mesh_position(tensors.values())
+    return mesh_position(arrays)
 
 
 def shards_of(tensor: Any) -> list[Shard]:
-    """Return the shards of a `Shard`, a whole array, a DTensor, or a list of those."""
+    """Return the shards of a `Shard`, a whole array, a DTensor, a `Quantized`, or a list."""
     if isinstance(tensor, Shard):
         return [tensor]
+    if isinstance(tensor, Quantized):
+        return quantized_shards(shards_of(tensor.codes), shards_of(tensor.scales), tensor.format)
     if isinstance(tensor, list | tuple):
         return [shard for each in tensor for shard in shards_of(each)]
     if is_torch(tensor):
@@ -181,6 +187,12 @@ def collect(tensors: Mapping[str, Any], label: str) -> RankShards:
             elif shards := shards_of(tensor):
                 views[name] = [view_of(shard.data) for shard in shards]
                 holdings[name] = _holding_of(shards, views[name])
+                if any(isinstance(shard, QuantizedShard) for shard in shards):
+                    if (scales := scales_name(name)) in tensors:
+                        raise InputError(f"the name {scales!r} is taken by its scales")
+                    holdings[name], holdings[scales], views[scales] = with_scales(
+                        holdings[name], shards
+                    )
         except InputError as error:
             raise InputError(f"tensor {name!r} of {label}: {error}") from None
     layout = RankLayout.of(holdings)

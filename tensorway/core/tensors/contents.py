@@ -13,7 +13,7 @@ from functools import cached_property, reduce
 from operator import and_, or_
 from typing import NamedTuple
 
-from tensorway.core.tensors.dtypes import is_lossless
+from tensorway.core.tensors.dtypes import DType, is_lossless
 from tensorway.core.tensors.layout import Holding
 
 
@@ -41,6 +41,9 @@ class Mark(IntFlag):
     # The user may need a warning, but the tensor can serve as usual.
     NARROWED = 32  # the origin's snapshot rounded it
     COARSE = 64  # it was rounded on the way, though its dtype here could hold more
+    QUANTIZED = 128  # it is codes or scales, which only a reader with the same format can use
+    # It was cast from float16, which unlike other dtypes is quantised without rounding to bfloat16.
+    FROM_FLOAT16 = 256
 
 
 def mark_of_copy(mark: Mark, held: Holding, wanted: Holding) -> Mark:
@@ -50,7 +53,11 @@ def mark_of_copy(mark: Mark, held: Holding, wanted: Holding) -> Mark:
     """
     if mark & Mark.ALIASED:
         mark = mark & ~Mark.ALIASED | Mark.CHANGED
+    if held.format or wanted.format:
+        return _mark_of_quantized(mark, held, wanted)
     if wanted.dtype is not held.dtype:
+        if held.dtype is DType.float16:
+            mark |= Mark.FROM_FLOAT16
         if mark & Mark.ROUNDED:
             mark |= Mark.CHANGED
         if wanted.dtype.itemsize < held.dtype.itemsize:
@@ -59,6 +66,20 @@ def mark_of_copy(mark: Mark, held: Holding, wanted: Holding) -> Mark:
             mark |= Mark.COARSE
         if not is_lossless(held.dtype, wanted.dtype):
             mark |= Mark.ROUNDED
+    return _with_dims(mark, held, wanted)
+
+
+def _mark_of_quantized(mark: Mark, held: Holding, wanted: Holding) -> Mark:
+    if held.format:
+        alike = (held.format, held.dtype, held.dims) == (wanted.format, wanted.dtype, wanted.dims)
+        return mark if alike else mark | Mark.CHANGED
+    # Quantising begins by rounding to bfloat16, so it does no harm if a holder has done that.
+    if mark & Mark.FROM_FLOAT16 or (mark & Mark.ROUNDED and held.dtype is DType.float16):
+        mark |= Mark.CHANGED
+    return _with_dims(mark & ~Mark.COARSE | Mark.ROUNDED | Mark.QUANTIZED, held, wanted)
+
+
+def _with_dims(mark: Mark, held: Holding, wanted: Holding) -> Mark:
     if wanted.dims != held.dims and len(held.shape) > 1:
         by_name = bool(held.dims and wanted.dims)
         if (mark & Mark.TRANSPOSED and not by_name) or (mark & Mark.RELABELLED and wanted.dims):
