@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from tensorway.client import Client
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.layout import Holding, RankLayout
+from tensorway.core.tensors.quantized import Quantized
 from tensorway.core.tensors.shard import Shard
 from tensorway.formats.boxes import blocks
+from tensorway.formats.checkpoints.quantized import as_stored, stored_scales_name
 
 # The most that is loaded or saved at a time.
 BLOCK_BYTES = 16 << 20
@@ -33,7 +35,8 @@ def bits_dtype(holding: Holding) -> np.dtype[Any]:
 
 class JobMemory:
     def __init__(self, client: Client, layout: RankLayout, device: str, uuid: str) -> None:
-        self.layout = layout
+        self._formats = {n: x.format for n, x in layout.items() if x.format and not x.is_scales}
+        self.layout = layout = as_stored(layout)
         self._starts: dict[str, int] = {}
         size = 0
         for name, holding in layout.items():
@@ -47,8 +50,8 @@ class JobMemory:
             else _HostBuffer(client.empty((size,), np.uint8, device=device))
         )
 
-    def shards(self) -> dict[str, Shard]:
-        return {
+    def shards(self) -> dict[str, Shard | Quantized]:
+        shards: dict[str, Shard | Quantized] = {
             name: Shard(
                 self._buffer.array(
                     self._starts[name], holding.boxes[0].extent, holding.dtype.numpy
@@ -59,6 +62,10 @@ class JobMemory:
             )
             for name, holding in self.layout.items()
         }
+        for name, format in self._formats.items():
+            scales = shards.pop(stored_scales_name(name, format))
+            shards[name] = Quantized(shards[name], scales, format.name)
+        return shards
 
     def fills(self, read: Reader) -> Iterator[Callable[[], None]]:
         """Yields a function for each block, which fills it. They may run in any threads."""

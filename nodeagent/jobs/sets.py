@@ -25,6 +25,7 @@ from tensorway.formats.checkpoints.companions import first_companions, read_comp
 from tensorway.formats.checkpoints.data_dir import DataDir
 from tensorway.formats.checkpoints.folders import locate
 from tensorway.formats.checkpoints.output import OutputFolder
+from tensorway.formats.checkpoints.quantized import as_stored
 from tensorway.formats.pattern import fill_pattern
 from tensorway.nodeagent.jobs import saving
 from tensorway.nodeagent.jobs.rank_memory import JobMemory, Reader
@@ -130,7 +131,7 @@ class JobSets:
 
     def _check(self, specs: Iterable[pb.Set]) -> pb.Reply:
         for spec in specs:
-            layouts = [decode_rank_layout(rank.layout) for rank in spec.ranks]
+            layouts = [as_stored(decode_rank_layout(rank.layout)) for rank in spec.ranks]
             saving.check_save(spec, layouts, self._data_dir)
         machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         # The command adds up the needs of nodes that give one name, because they share that memory.

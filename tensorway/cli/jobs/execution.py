@@ -8,14 +8,17 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from tensorway.cli.jobs.agent_calls import JobCalls, parts_by_node
 from tensorway.cli.jobs.problem import JobProblem
 from tensorway.client import CopyResult, Transfer, TransferWarning
 from tensorway.client.control import CoordinatorSession
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError, listed
+from tensorway.core.release import FIRST_RELEASE, QUANTIZE, Release, require_feature
 from tensorway.core.units import format_size
 from tensorway.formats.checkpoints.companions import MODEL, first_companions
+from tensorway.formats.checkpoints.quantized import with_quantization_config
 from tensorway.formats.config.dtype_rules import model_dtype
 from tensorway.formats.config.job import SetSpec
 from tensorway.formats.config.job_sets import JobSet
@@ -49,7 +52,9 @@ class JobExecution:
 
     def check(self) -> None:
         """Raises now, before anything is loaded, for whatever a node would refuse later."""
-        attached = {each["name"] for each in self._control.status()["sets"]}
+        status = self._control.status()
+        self._check_can_quantize(status["nodes"])
+        attached = {each["name"] for each in status["sets"]}
         for each in self._problem.new_sets:
             if each.name in attached:
                 raise each.spec.fields["name"].error(
@@ -103,8 +108,10 @@ class JobExecution:
         """
         candidates = (self._problem.source, *self.remaining)
         saving = [each for each in candidates if each.folders]
-        for config_from in {each.spec.config_from for each in saving}:
-            group = [each for each in saving if each.spec.config_from == config_from]
+        # A request carries one model's companions, and a quantised model has a config of its own.
+        kinds = {x.name: (x.spec.config_from, x.spec.quantize_rules and x.spec) for x in saving}
+        for kind in dict.fromkeys(kinds.values()):
+            group = [each for each in saving if kinds[each.name] == kind]
             requests = self._by_node(group)
             for each in group:
                 requests[each.nodes[0]].companions.update(self._companions.get(each.name, {}))
@@ -159,6 +166,20 @@ class JobExecution:
                 if isinstance(reply := replies[node], TensorwayError):
                     self.errors.setdefault(each.name, TensorwayError(str(reply)))
 
+    def _check_can_quantize(self, nodes: list[dict[str, Any]]) -> None:
+        problem = self._problem
+        releases = {
+            node["name"]: Release(
+                node.get("release", FIRST_RELEASE.number), frozenset(node.get("features", ()))
+            )
+            for node in nodes
+        }
+        for each in problem.destinations:
+            layouts = [problem.layouts[name] for name in (each.name, problem.source.name)]
+            if any(tensor.format for tensor in layouts[0].tensors.values()):
+                used = {x.node: releases[x.node] for layout in layouts for x in layout.devices}
+                require_feature(used, QUANTIZE, f"quantising {each.name}")
+
     def _check_memory(self, replies: dict[str, pb.Reply]) -> None:
         needed: Counter[str] = Counter()
         for each in self._problem.new_sets:
@@ -181,7 +202,9 @@ class JobExecution:
                 node = (each if spec.config_from else source).nodes[0]
                 read[spec] = self._ask_for_companions(spec, node)
             reply = read[spec]
-            self._companions[each.name] = reply.companions
+            with spec.fields["save_model"].locating_errors():
+                tensors = self._problem.layouts[each.name].tensors
+                self._companions[each.name] = with_quantization_config(reply.companions, tensors)
             (part,) = self._parts[each.name].values()
             part.weights_name = reply.weights_name
             part.companion_names.extend(reply.companions)

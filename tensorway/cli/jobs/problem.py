@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tensorway.cli.jobs.agent_calls import JobCalls
+from tensorway.cli.jobs.quantizing import with_views
 from tensorway.cli.jobs.revisions import Revisions
 from tensorway.cli.views.plan_report import PlanReport, build_report
 from tensorway.core.cluster.declared import Cluster
@@ -62,7 +63,8 @@ class JobProblem:
     @property
     def copy(self) -> CopyProblem:
         destinations = tuple(self.layouts[each.name] for each in self.destinations)
-        return CopyProblem((self.layouts[self.source.name],), destinations, hints=self.hints)
+        source = self.layouts[self.source.name]
+        return with_views(CopyProblem((source,), destinations, hints=self.hints))
 
 
 def plan_offline(job: Job, cluster: Cluster) -> tuple[JobProblem, PlanReport]:

@@ -21,12 +21,13 @@ from tensorway.core.units import parse_size
 from tensorway.formats.checkpoints.safetensors import DTYPES, check_tensor
 from tensorway.formats.config.dtype_rules import EVERY_TENSOR, DTypeRule
 from tensorway.formats.config.layout_rules import LayoutRule, MeshPlacement
+from tensorway.formats.config.quantize_rules import QuantizeRule, read_rules
 from tensorway.formats.config.value import YamlValue
 from tensorway.formats.config.yaml_file import read_yaml
 
 _SOURCE_KEYS = ("devices", "layout", "load", "tensors", "save", "keep")
 _DESTINATION_KEYS = (
-    *("devices", "nodes", "layout", "dtype"),
+    *("devices", "nodes", "layout", "dtype", "quantize"),
     *("save", "save_model", "config_from", "keep"),
 )
 _DTYPE_SPELLINGS = {code.lower(): dtype for code, dtype in DTYPES.items()} | {
@@ -55,6 +56,7 @@ class SetSpec:
     rules: tuple[LayoutRule, ...] = ()
     tensors: Mapping[str, Holding] = field(default_factory=dict)
     dtype_rules: tuple[DTypeRule, ...] = ()
+    quantize_rules: tuple[QuantizeRule, ...] = ()
     load: str = ""
     save: str = ""
     save_model: str = ""
@@ -134,6 +136,7 @@ def _set_spec(value: YamlValue, keys: tuple[str, ...]) -> SetSpec:
         rules=_rules(fields["layout"], len(mesh) or 1) if "layout" in fields else (),
         tensors=_tensors(fields["tensors"]) if "tensors" in fields else {},
         dtype_rules=_dtype_rules(fields["dtype"]) if "dtype" in fields else (),
+        quantize_rules=read_rules(fields["quantize"]) if "quantize" in fields else (),
         load=_path(fields.get("load")),
         save=_path(fields.get("save")),
         save_model=_path(fields.get("save_model")),

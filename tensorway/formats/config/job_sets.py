@@ -20,6 +20,7 @@ from tensorway.formats.checkpoints.files import Strided
 from tensorway.formats.config.dtype_rules import choose_rules
 from tensorway.formats.config.job import Job, SetSpec, matches
 from tensorway.formats.config.layout_rules import rank_layouts
+from tensorway.formats.config.quantize_rules import check_aligned, quantized, unquantized
 
 _NODE = "{node}"
 
@@ -72,9 +73,7 @@ def lay_out(sets: Sequence[JobSet], tensors: Mapping[str, Holding]) -> dict[str,
         if job_set.devices:
             key = (job_set.spec, job_set.mesh)
             if key not in shared:
-                shared[key] = rank_layouts(
-                    _cast(tensors, job_set.spec), job_set.spec.rules, job_set.mesh
-                )
+                shared[key] = _ranks(tensors, job_set.spec, job_set.mesh)
             layouts[job_set.name] = SetLayout(job_set.name, shared[key], job_set.devices)
     return layouts
 
@@ -170,6 +169,16 @@ def _one_per_node(spec: SetSpec, topology: Topology) -> Iterator[JobSet]:
         named = (x.replace(_NODE, node.name) for x in (name, spec.save, spec.save_model))
         set_name, save, save_model = named
         yield JobSet(spec, set_name, devices, spec.mesh or (len(devices),), save, save_model)
+
+
+def _ranks(
+    tensors: Mapping[str, Holding], spec: SetSpec, mesh: tuple[int, ...]
+) -> tuple[RankLayout, ...]:
+    ranks = rank_layouts(_cast(unquantized(tensors), spec), spec.rules, mesh)
+    ranks = quantized(ranks, tensors, spec.quantize_rules)
+    with spec.fields.get("layout", spec.location).locating_errors():
+        check_aligned(ranks)
+    return ranks
 
 
 def _cast(tensors: Mapping[str, Holding], spec: SetSpec) -> dict[str, Holding]:
