@@ -134,7 +134,7 @@ def write_packets(sock: socket.socket, writes: list[Frame]) -> None:
 
 
 def _send_descriptors(sock: socket.socket, data: bytes, fds: list[int]) -> None:
-    until = time.monotonic() + _IN_TRANSIT_SECONDS
+    until = time.monotonic() + (sock.gettimeout() or _IN_TRANSIT_SECONDS)
     while True:
         try:
             socket.send_fds(sock, [data], fds)
