@@ -63,6 +63,8 @@ def own_addresses(host: str) -> list[str]:
 
     A name may have others too. `localhost` often has ::1 even where IPv6 is turned off.
     """
+    if host == "::":
+        return [host]  # Without IPv6, gRPC takes this for 0.0.0.0.
     if found := [ip for ip in resolve(host) if _can_bind(ip)]:
         return found
     raise InputError(f"{host} is not an address of this machine")
