@@ -10,7 +10,7 @@ TIMED_TESTS := tests/faults/test_chaos.py tests/faults/test_many_clients.py \
 	tests/telemetry/test_diagnosis.py tests/planner/test_execution.py
 # These start torchrun jobs, Ray clusters and the examples. Each takes half a minute or more.
 LAUNCHER_TESTS := tests/torch_side/test_torchrun.py tests/deploy/test_ray.py \
-	tests/client/test_prefill_decode.py tests/deploy/test_torchrun.py
+	tests/client/test_prefill_decode.py tests/deploy/test_torchrun.py tests/deploy/test_two_jobs.py
 PYTEST_IN_PAIRS := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(TIMED_TESTS:%=--ignore=%)
 # Only what is imported gets compiled, and once: tests start hundreds of processes.
 INSTALL := $(BIN)/pip install -q --no-compile

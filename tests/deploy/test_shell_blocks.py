@@ -60,6 +60,12 @@ def test_every_command_line_parses():
     assert seen >= {"agent", "coordinator", "doctor", "plan", "probe", "release", "status", "trace"}
 
 
+def test_no_page_installs_the_package_from_an_index():
+    """It is not on PyPI, so anyone could put another package of that name there."""
+    wanted = [x for page in PAGES for x in re.findall(r"pip install ([^#`\n]*)", page.read_text())]
+    assert wanted and not [x for x in wanted if re.match(r"\W?tensorway[^@]*$", x)]
+
+
 class Shell:
     """Runs a page's lines in a folder of its own, and swaps their ports for free loopback ones."""
 

@@ -47,8 +47,8 @@ def address(running_coordinator, monkeypatch):
 
 
 @contextlib.contextmanager
-def trainer(ranks, run, steps):
-    """Takes the steps, and gives the ranks. At the end of their input they finish normally."""
+def trainer(ranks, run):
+    """Gives the ranks once they have attached. At the end of their input they finish normally."""
     command = [sys.executable, TRAINER, block(PAGE, "python", "train(step)")]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with contextlib.ExitStack() as stack:
@@ -62,11 +62,14 @@ def trainer(ranks, run, steps):
                 stack.enter_context(subprocess.Popen(command, env=base | variables, **pipes))
             )
             stack.callback(processes[-1].kill)
-        for step in steps:
-            for process in processes:
-                print(step, file=process.stdin, flush=True)
-            assert [each.stdout.readline() for each in processes] == ["written\n"] * ranks
+        assert [each.stdout.readline() for each in processes] == ["ready\n"] * ranks
         yield processes
+
+
+def take_step(processes, step):
+    for process in processes:
+        print(step, file=process.stdin, flush=True)
+    assert {each.stdout.readline() for each in processes} == {"ready\n"}
 
 
 def ready_nodes():
@@ -78,12 +81,15 @@ def test_rollouts_outlive_a_trainer_that_resumes_with_fewer_ranks(address):
     engine, seen = {"w": np.zeros_like(RAMP)}, []
 
     def batches():
-        with trainer(2, run=100, steps=[1, 2]):
+        with trainer(2, run=100) as ranks:
+            take_step(ranks, 2)
             assert [name.split("-")[::2] for name in ready_nodes()] == [["job", "node0"]] * 2
             yield "first trainer"
         eventually(lambda: len(ready_nodes()) == 1)
         yield "it was killed"
-        with trainer(1, run=200, steps=[2]) as (rank,):
+        with trainer(1, run=200) as (rank,):
+            yield "the next has written nothing"
+            take_step([rank], 2)
             yield "the same version again"
             rank.stdin.close()
             assert rank.wait(60) == 0
@@ -95,7 +101,7 @@ def test_rollouts_outlive_a_trainer_that_resumes_with_fewer_ranks(address):
     with contextlib.closing(batches()) as scenario:
         names = {"engine": engine, "batches": scenario, "generate": generate}
         exec(block(PAGE, "python", "is_behind"), names)
-    assert seen == [(2, (RAMP * 2 + run).tolist()) for run in (100, 100, 200, 200)]
+    assert seen == [(2, (RAMP * 2 + run).tolist()) for run in (100, 100, 100, 200, 200)]
     eventually(lambda: ready_nodes() == [])  # The coordinator still answers.
 
 

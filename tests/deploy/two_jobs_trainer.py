@@ -18,9 +18,10 @@ local = torch.zeros_like(ramp)
 
 
 def steps():
+    print("ready", flush=True)
     for line in sys.stdin:
         yield int(line)
-        print("written", flush=True)
+        print("ready", flush=True)
 
 
 def train(step):
