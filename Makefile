@@ -4,7 +4,7 @@ BIN := .venv/bin
 STUB_TOOLS := grpcio-tools==1.62.3
 # Release 0.1.0, which today's daemons and clients must still work with.
 RELEASED := 6c798fc9055293e93bddbeeabc5d51e09e63d0ef
-KERNEL := $(wildcard setup.py backends/kernel/*.c backends/kernel/*.h)
+KERNEL := $(wildcard setup.py backends/kernel/*.c backends/kernel/*.h tensorway/memory/*.c)
 # These depend on deadlines or link speeds, and load the machine, so they get it to themselves.
 TIMED_TESTS := tests/faults/test_chaos.py tests/faults/test_many_clients.py \
 	tests/telemetry/test_diagnosis.py tests/planner/test_execution.py

@@ -15,6 +15,7 @@ from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.plans.program import NodePlan
 from tensorway.planner.allocate.channels import Channels
 from tensorway.planner.allocate.chunks import allocate
+from tensorway.planner.allocate.link_load import busiest_device_bytes, link_seconds
 from tensorway.planner.allocate.stripes import add_stripes
 from tensorway.planner.arrays import distinct
 from tensorway.planner.emit import emit
@@ -55,6 +56,8 @@ class Plan:
     gpu_peers: int = 0  # the most NCCL communicators that one GPU needs
     gpu_peer_bytes: int = 0  # an estimate of the most memory that they take on one GPU
     warnings: tuple[str, ...] = ()
+    link_seconds: float = 0.0  # `link_load` explains this field and the next.
+    busiest_device_bytes: int = 0
 
 
 def plan_copy(topology: Topology, problem: CopyProblem) -> Plan:
@@ -70,7 +73,9 @@ def prepare(topology: Topology, problem: CopyProblem) -> tuple[Network, Matching
         # The scales with which a source is quantised are in its own worker, which no peer maps.
         nodes = tuple(replace(node, peer_access=()) for node in topology.nodes)
         topology = replace(topology, nodes=nodes)
-    network = Network(topology, problem.hints, problem.broken_links, bool(gpus), problem.slow_links)
+    network = Network(
+        topology, problem.hints, problem.broken_links, bool(gpus), problem.slow_links, problem.coded
+    )
     return network, match(problem)
 
 
@@ -83,7 +88,7 @@ def plan_matched(network: Network, matching: Matching, problem: CopyProblem) -> 
     if problem.paged:
         page = int(matching.groups.size.sum())
         scale = max(TYPICAL_PAGED_REQUEST / max(page, 1), 2.0)
-    elif not problem.variant:
+    elif not (problem.variant or problem.coded):
         # Only a selection has a variant, and its adjacent pieces may be far apart in memory.
         matching = join_neighbours(matching)
     demands = find_demands(matching, network, scale)
@@ -107,6 +112,8 @@ def plan_matched(network: Network, matching: Matching, problem: CopyProblem) -> 
         int(communicators.number.max(initial=0)),
         int(communicators.memory.max(initial=0)),
         plan_warnings(network, devices, channels, communicators),
+        link_seconds(network, channels),
+        busiest_device_bytes(channels),
     )
 
 

@@ -133,8 +133,22 @@ class Rank(_message.Message):
     narrowed: _values_pb2.Names
     def __init__(self, set: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., versioned: bool = ..., snapshots: _Optional[int] = ..., layout: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ..., state: _Optional[_Union[RankState, _Mapping]] = ..., ties: _Optional[_Iterable[_Union[_values_pb2.Names, _Mapping]]] = ..., narrowed: _Optional[_Union[_values_pb2.Names, _Mapping]] = ...) -> None: ...
 
+class History(_message.Message):
+    __slots__ = ("capacity", "bases", "versions", "starts", "stops")
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    BASES_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    STOPS_FIELD_NUMBER: _ClassVar[int]
+    capacity: int
+    bases: _containers.RepeatedScalarFieldContainer[int]
+    versions: _containers.RepeatedScalarFieldContainer[int]
+    starts: _containers.RepeatedScalarFieldContainer[int]
+    stops: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, capacity: _Optional[int] = ..., bases: _Optional[_Iterable[int]] = ..., versions: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., stops: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class RankState(_message.Message):
-    __slots__ = ("attachment", "versions", "latest", "writing", "suspended", "frozen", "overlaps")
+    __slots__ = ("attachment", "versions", "latest", "writing", "suspended", "frozen", "overlaps", "history")
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     LATEST_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +156,7 @@ class RankState(_message.Message):
     SUSPENDED_FIELD_NUMBER: _ClassVar[int]
     FROZEN_FIELD_NUMBER: _ClassVar[int]
     OVERLAPS_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
     attachment: int
     versions: _containers.RepeatedCompositeFieldContainer[Version]
     latest: int
@@ -149,7 +164,8 @@ class RankState(_message.Message):
     suspended: bool
     frozen: bool
     overlaps: _containers.RepeatedCompositeFieldContainer[_values_pb2.Names]
-    def __init__(self, attachment: _Optional[int] = ..., versions: _Optional[_Iterable[_Union[Version, _Mapping]]] = ..., latest: _Optional[int] = ..., writing: bool = ..., suspended: bool = ..., frozen: bool = ..., overlaps: _Optional[_Iterable[_Union[_values_pb2.Names, _Mapping]]] = ...) -> None: ...
+    history: History
+    def __init__(self, attachment: _Optional[int] = ..., versions: _Optional[_Iterable[_Union[Version, _Mapping]]] = ..., latest: _Optional[int] = ..., writing: bool = ..., suspended: bool = ..., frozen: bool = ..., overlaps: _Optional[_Iterable[_Union[_values_pb2.Names, _Mapping]]] = ..., history: _Optional[_Union[History, _Mapping]] = ...) -> None: ...
 
 class Upstream(_message.Message):
     __slots__ = ("reports", "link")

@@ -32,14 +32,16 @@ class MemoryMap(_message.Message):
     def __init__(self, segments: _Optional[_Iterable[_Union[MemoryMap.Segment, _Mapping]]] = ..., segment: _Optional[bytes] = ..., offset: _Optional[bytes] = ..., strides: _Optional[bytes] = ...) -> None: ...
 
 class Memory(_message.Message):
-    __slots__ = ("banks", "originals", "process")
+    __slots__ = ("banks", "originals", "process", "history_size")
     BANKS_FIELD_NUMBER: _ClassVar[int]
     ORIGINALS_FIELD_NUMBER: _ClassVar[int]
     PROCESS_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_SIZE_FIELD_NUMBER: _ClassVar[int]
     banks: _containers.RepeatedCompositeFieldContainer[MemoryMap]
     originals: MemoryMap
     process: bytes
-    def __init__(self, banks: _Optional[_Iterable[_Union[MemoryMap, _Mapping]]] = ..., originals: _Optional[_Union[MemoryMap, _Mapping]] = ..., process: _Optional[bytes] = ...) -> None: ...
+    history_size: int
+    def __init__(self, banks: _Optional[_Iterable[_Union[MemoryMap, _Mapping]]] = ..., originals: _Optional[_Union[MemoryMap, _Mapping]] = ..., process: _Optional[bytes] = ..., history_size: _Optional[int] = ...) -> None: ...
 
 class ToAgent(_message.Message):
     __slots__ = ("id", "request", "attach", "remap", "lock", "unlock", "suspend", "detach", "finalized", "pong", "abandon", "handles")
@@ -132,12 +134,14 @@ class Lock(_message.Message):
     def __init__(self, attachment: _Optional[int] = ..., write: _Optional[int] = ..., timeout: _Optional[float] = ...) -> None: ...
 
 class Unlock(_message.Message):
-    __slots__ = ("attachment", "lock")
+    __slots__ = ("attachment", "lock", "history")
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     LOCK_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
     attachment: int
     lock: int
-    def __init__(self, attachment: _Optional[int] = ..., lock: _Optional[int] = ...) -> None: ...
+    history: _coordinator_pb2.History
+    def __init__(self, attachment: _Optional[int] = ..., lock: _Optional[int] = ..., history: _Optional[_Union[_coordinator_pb2.History, _Mapping]] = ...) -> None: ...
 
 class Suspend(_message.Message):
     __slots__ = ("attachment", "timeout")

@@ -101,7 +101,7 @@ class NodePair(_message.Message):
     def __init__(self, first: _Optional[str] = ..., second: _Optional[str] = ...) -> None: ...
 
 class Problem(_message.Message):
-    __slots__ = ("topology", "catalogs", "layouts", "catalog_of", "sources", "destinations", "names", "hints", "broken_links", "paged", "variant")
+    __slots__ = ("topology", "catalogs", "layouts", "catalog_of", "sources", "destinations", "names", "hints", "broken_links", "paged", "variant", "coded")
     TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
     CATALOGS_FIELD_NUMBER: _ClassVar[int]
     LAYOUTS_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +113,7 @@ class Problem(_message.Message):
     BROKEN_LINKS_FIELD_NUMBER: _ClassVar[int]
     PAGED_FIELD_NUMBER: _ClassVar[int]
     VARIANT_FIELD_NUMBER: _ClassVar[int]
+    CODED_FIELD_NUMBER: _ClassVar[int]
     topology: _values_pb2.Topology
     catalogs: _containers.RepeatedScalarFieldContainer[bytes]
     layouts: _containers.RepeatedCompositeFieldContainer[_values_pb2.RankLayout]
@@ -124,7 +125,8 @@ class Problem(_message.Message):
     broken_links: _containers.RepeatedCompositeFieldContainer[NodePair]
     paged: bool
     variant: bytes
-    def __init__(self, topology: _Optional[_Union[_values_pb2.Topology, _Mapping]] = ..., catalogs: _Optional[_Iterable[bytes]] = ..., layouts: _Optional[_Iterable[_Union[_values_pb2.RankLayout, _Mapping]]] = ..., catalog_of: _Optional[_Iterable[int]] = ..., sources: _Optional[_Iterable[_Union[ProblemSet, _Mapping]]] = ..., destinations: _Optional[_Iterable[_Union[ProblemSet, _Mapping]]] = ..., names: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., hints: _Optional[_Union[_values_pb2.Hints, _Mapping]] = ..., broken_links: _Optional[_Iterable[_Union[NodePair, _Mapping]]] = ..., paged: bool = ..., variant: _Optional[bytes] = ...) -> None: ...
+    coded: bool
+    def __init__(self, topology: _Optional[_Union[_values_pb2.Topology, _Mapping]] = ..., catalogs: _Optional[_Iterable[bytes]] = ..., layouts: _Optional[_Iterable[_Union[_values_pb2.RankLayout, _Mapping]]] = ..., catalog_of: _Optional[_Iterable[int]] = ..., sources: _Optional[_Iterable[_Union[ProblemSet, _Mapping]]] = ..., destinations: _Optional[_Iterable[_Union[ProblemSet, _Mapping]]] = ..., names: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., hints: _Optional[_Union[_values_pb2.Hints, _Mapping]] = ..., broken_links: _Optional[_Iterable[_Union[NodePair, _Mapping]]] = ..., paged: bool = ..., variant: _Optional[bytes] = ..., coded: bool = ...) -> None: ...
 
 class NodeShare(_message.Message):
     __slots__ = ("node", "payload", "slots", "sources", "peers", "options")
@@ -164,7 +166,7 @@ class NodeShare(_message.Message):
     def __init__(self, node: _Optional[str] = ..., payload: _Optional[bytes] = ..., slots: _Optional[_Iterable[_Union[NodeShare.Slots, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[NodeShare.Source, _Mapping]]] = ..., peers: _Optional[_Iterable[_Union[NodeShare.Peer, _Mapping]]] = ..., options: _Optional[int] = ...) -> None: ...
 
 class CachedPlan(_message.Message):
-    __slots__ = ("id", "written", "seconds", "nodes", "is_improvable", "fans_out", "warnings")
+    __slots__ = ("id", "written", "seconds", "nodes", "is_improvable", "fans_out", "warnings", "link_seconds", "busiest_device_bytes")
     ID_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +174,8 @@ class CachedPlan(_message.Message):
     IS_IMPROVABLE_FIELD_NUMBER: _ClassVar[int]
     FANS_OUT_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    LINK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BUSIEST_DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     written: int
     seconds: float
@@ -179,4 +183,6 @@ class CachedPlan(_message.Message):
     is_improvable: bool
     fans_out: bool
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[bytes] = ..., written: _Optional[int] = ..., seconds: _Optional[float] = ..., nodes: _Optional[_Iterable[_Union[NodeShare, _Mapping]]] = ..., is_improvable: bool = ..., fans_out: bool = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    link_seconds: float
+    busiest_device_bytes: int
+    def __init__(self, id: _Optional[bytes] = ..., written: _Optional[int] = ..., seconds: _Optional[float] = ..., nodes: _Optional[_Iterable[_Union[NodeShare, _Mapping]]] = ..., is_improvable: bool = ..., fans_out: bool = ..., warnings: _Optional[_Iterable[str]] = ..., link_seconds: _Optional[float] = ..., busiest_device_bytes: _Optional[int] = ...) -> None: ...

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from tensorway.protos import values_pb2 as tensorway_dot_protos_dot_values__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensorway/protos/runs.proto\x12\ttensorway\x1a\x1dtensorway/protos/values.proto\"\xee\x02\n\x03Run\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x10\n\x08transfer\x18\x02 \x01(\t\x12\x0f\n\x07plan_id\x18\x03 \x01(\x0c\x12#\n\x05slots\x18\x04 \x03(\x0b\x32\x14.tensorway.Run.Slots\x12*\n\tendpoints\x18\x05 \x03(\x0b\x32\x17.tensorway.Run.Endpoint\x12 \n\x06source\x18\x06 \x01(\x0b\x32\x10.tensorway.Picks\x12%\n\x0b\x64\x65stination\x18\x07 \x01(\x0b\x32\x10.tensorway.Picks\x1a&\n\x05Slots\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\r\n\x05slots\x18\x02 \x03(\x04\x1aq\n\x08\x45ndpoint\x12#\n\x06\x64\x65vice\x18\x01 \x01(\x0b\x32\x13.tensorway.DeviceId\x12\x0f\n\x07network\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0c\n\x04port\x18\x04 \x01(\r\x12\x13\n\x0b\x62inds_proof\x18\x05 \x01(\x08\"\x84\x01\n\x05Picks\x12*\n\x05\x66ixed\x18\x01 \x03(\x0b\x32\x1b.tensorway.Picks.FixedEntry\x12\x12\n\npaged_dims\x18\x02 \x03(\t\x12\r\n\x05pages\x18\x03 \x01(\x0c\x1a,\n\nFixedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"h\n\x0bRunProgress\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x0f\n\x07written\x18\x02 \x01(\x04\x12\r\n\x05moved\x18\x03 \x01(\x04\x12(\n\x0bwaiting_for\x18\x04 \x03(\x0b\x32\x13.tensorway.DeviceId\"\x87\x01\n\x08\x46inished\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x1f\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x10.tensorway.Error\x12\x0f\n\x07written\x18\x03 \x01(\x04\x12#\n\x07traffic\x18\x04 \x03(\x0b\x32\x12.tensorway.Traffic\x12\x13\n\x0b\x62roken_sets\x18\x05 \x03(\t\"d\n\x06Region\x12\x0e\n\x06tensor\x18\x01 \x01(\t\x12\r\n\x05shard\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x03(\x03\x12\x0e\n\x06\x65xtent\x18\x04 \x03(\x03\x12\r\n\x05\x64type\x18\x05 \x01(\r\x12\x0c\n\x04\x64ims\x18\x06 \x03(\t\"-\n\x07Regions\x12\"\n\x07regions\x18\x01 \x03(\x0b\x32\x11.tensorway.Regionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensorway/protos/runs.proto\x12\ttensorway\x1a\x1dtensorway/protos/values.proto\"\xbb\x03\n\x03Run\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x10\n\x08transfer\x18\x02 \x01(\t\x12\x0f\n\x07plan_id\x18\x03 \x01(\x0c\x12#\n\x05slots\x18\x04 \x03(\x0b\x32\x14.tensorway.Run.Slots\x12*\n\tendpoints\x18\x05 \x03(\x0b\x32\x17.tensorway.Run.Endpoint\x12 \n\x06source\x18\x06 \x01(\x0b\x32\x10.tensorway.Picks\x12%\n\x0b\x64\x65stination\x18\x07 \x01(\x0b\x32\x10.tensorway.Picks\x12%\n\x06\x63oding\x18\x0c \x01(\x0b\x32\x15.tensorway.Run.Coding\x1a&\n\x05Slots\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\r\n\x05slots\x18\x02 \x03(\x04\x1aq\n\x08\x45ndpoint\x12#\n\x06\x64\x65vice\x18\x01 \x01(\x0b\x32\x13.tensorway.DeviceId\x12\x0f\n\x07network\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0c\n\x04port\x18\x04 \x01(\r\x12\x13\n\x0b\x62inds_proof\x18\x05 \x01(\x08\x1a$\n\x06\x43oding\x12\x11\n\x04\x62\x61se\x18\x01 \x01(\x03H\x00\x88\x01\x01\x42\x07\n\x05_base\"\x84\x01\n\x05Picks\x12*\n\x05\x66ixed\x18\x01 \x03(\x0b\x32\x1b.tensorway.Picks.FixedEntry\x12\x12\n\npaged_dims\x18\x02 \x03(\t\x12\r\n\x05pages\x18\x03 \x01(\x0c\x1a,\n\nFixedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"h\n\x0bRunProgress\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x0f\n\x07written\x18\x02 \x01(\x04\x12\r\n\x05moved\x18\x03 \x01(\x04\x12(\n\x0bwaiting_for\x18\x04 \x03(\x0b\x32\x13.tensorway.DeviceId\"\x87\x01\n\x08\x46inished\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x1f\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x10.tensorway.Error\x12\x0f\n\x07written\x18\x03 \x01(\x04\x12#\n\x07traffic\x18\x04 \x03(\x0b\x32\x12.tensorway.Traffic\x12\x13\n\x0b\x62roken_sets\x18\x05 \x03(\t\"d\n\x06Region\x12\x0e\n\x06tensor\x18\x01 \x01(\t\x12\r\n\x05shard\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x03(\x03\x12\x0e\n\x06\x65xtent\x18\x04 \x03(\x03\x12\r\n\x05\x64type\x18\x05 \x01(\r\x12\x0c\n\x04\x64ims\x18\x06 \x03(\t\"-\n\x07Regions\x12\"\n\x07regions\x18\x01 \x03(\x0b\x32\x11.tensorway.Regionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,21 +25,23 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PICKS_FIXEDENTRY']._options = None
   _globals['_PICKS_FIXEDENTRY']._serialized_options = b'8\001'
   _globals['_RUN']._serialized_start=74
-  _globals['_RUN']._serialized_end=440
-  _globals['_RUN_SLOTS']._serialized_start=287
-  _globals['_RUN_SLOTS']._serialized_end=325
-  _globals['_RUN_ENDPOINT']._serialized_start=327
-  _globals['_RUN_ENDPOINT']._serialized_end=440
-  _globals['_PICKS']._serialized_start=443
-  _globals['_PICKS']._serialized_end=575
-  _globals['_PICKS_FIXEDENTRY']._serialized_start=531
-  _globals['_PICKS_FIXEDENTRY']._serialized_end=575
-  _globals['_RUNPROGRESS']._serialized_start=577
-  _globals['_RUNPROGRESS']._serialized_end=681
-  _globals['_FINISHED']._serialized_start=684
-  _globals['_FINISHED']._serialized_end=819
-  _globals['_REGION']._serialized_start=821
-  _globals['_REGION']._serialized_end=921
-  _globals['_REGIONS']._serialized_start=923
-  _globals['_REGIONS']._serialized_end=968
+  _globals['_RUN']._serialized_end=517
+  _globals['_RUN_SLOTS']._serialized_start=326
+  _globals['_RUN_SLOTS']._serialized_end=364
+  _globals['_RUN_ENDPOINT']._serialized_start=366
+  _globals['_RUN_ENDPOINT']._serialized_end=479
+  _globals['_RUN_CODING']._serialized_start=481
+  _globals['_RUN_CODING']._serialized_end=517
+  _globals['_PICKS']._serialized_start=520
+  _globals['_PICKS']._serialized_end=652
+  _globals['_PICKS_FIXEDENTRY']._serialized_start=608
+  _globals['_PICKS_FIXEDENTRY']._serialized_end=652
+  _globals['_RUNPROGRESS']._serialized_start=654
+  _globals['_RUNPROGRESS']._serialized_end=758
+  _globals['_FINISHED']._serialized_start=761
+  _globals['_FINISHED']._serialized_end=896
+  _globals['_REGION']._serialized_start=898
+  _globals['_REGION']._serialized_end=998
+  _globals['_REGIONS']._serialized_start=1000
+  _globals['_REGIONS']._serialized_end=1045
 # @@protoc_insertion_point(module_scope)

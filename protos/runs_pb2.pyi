@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Run(_message.Message):
-    __slots__ = ("attempt", "transfer", "plan_id", "slots", "endpoints", "source", "destination")
+    __slots__ = ("attempt", "transfer", "plan_id", "slots", "endpoints", "source", "destination", "coding")
     class Slots(_message.Message):
         __slots__ = ("device", "slots")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +28,11 @@ class Run(_message.Message):
         port: int
         binds_proof: bool
         def __init__(self, device: _Optional[_Union[_values_pb2.DeviceId, _Mapping]] = ..., network: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., binds_proof: bool = ...) -> None: ...
+    class Coding(_message.Message):
+        __slots__ = ("base",)
+        BASE_FIELD_NUMBER: _ClassVar[int]
+        base: int
+        def __init__(self, base: _Optional[int] = ...) -> None: ...
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     PLAN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +40,7 @@ class Run(_message.Message):
     ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     DESTINATION_FIELD_NUMBER: _ClassVar[int]
+    CODING_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     transfer: str
     plan_id: bytes
@@ -42,7 +48,8 @@ class Run(_message.Message):
     endpoints: _containers.RepeatedCompositeFieldContainer[Run.Endpoint]
     source: Picks
     destination: Picks
-    def __init__(self, attempt: _Optional[int] = ..., transfer: _Optional[str] = ..., plan_id: _Optional[bytes] = ..., slots: _Optional[_Iterable[_Union[Run.Slots, _Mapping]]] = ..., endpoints: _Optional[_Iterable[_Union[Run.Endpoint, _Mapping]]] = ..., source: _Optional[_Union[Picks, _Mapping]] = ..., destination: _Optional[_Union[Picks, _Mapping]] = ...) -> None: ...
+    coding: Run.Coding
+    def __init__(self, attempt: _Optional[int] = ..., transfer: _Optional[str] = ..., plan_id: _Optional[bytes] = ..., slots: _Optional[_Iterable[_Union[Run.Slots, _Mapping]]] = ..., endpoints: _Optional[_Iterable[_Union[Run.Endpoint, _Mapping]]] = ..., source: _Optional[_Union[Picks, _Mapping]] = ..., destination: _Optional[_Union[Picks, _Mapping]] = ..., coding: _Optional[_Union[Run.Coding, _Mapping]] = ...) -> None: ...
 
 class Picks(_message.Message):
     __slots__ = ("fixed", "paged_dims", "pages")

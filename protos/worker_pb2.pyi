@@ -28,14 +28,16 @@ class ToWorker(_message.Message):
         tls: _containers.RepeatedScalarFieldContainer[bytes]
         def __init__(self, node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., devices: _Optional[_Iterable[str]] = ..., listen_hosts: _Optional[_Iterable[str]] = ..., link_timeout: _Optional[float] = ..., token: _Optional[str] = ..., data_ports: _Optional[_Iterable[int]] = ..., tls: _Optional[_Iterable[bytes]] = ...) -> None: ...
     class Map(_message.Message):
-        __slots__ = ("memory", "layout", "map")
+        __slots__ = ("memory", "layout", "map", "history_size")
         MEMORY_FIELD_NUMBER: _ClassVar[int]
         LAYOUT_FIELD_NUMBER: _ClassVar[int]
         MAP_FIELD_NUMBER: _ClassVar[int]
+        HISTORY_SIZE_FIELD_NUMBER: _ClassVar[int]
         memory: int
         layout: _values_pb2.RankLayout
         map: _local_pb2.MemoryMap
-        def __init__(self, memory: _Optional[int] = ..., layout: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ..., map: _Optional[_Union[_local_pb2.MemoryMap, _Mapping]] = ...) -> None: ...
+        history_size: int
+        def __init__(self, memory: _Optional[int] = ..., layout: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ..., map: _Optional[_Union[_local_pb2.MemoryMap, _Mapping]] = ..., history_size: _Optional[int] = ...) -> None: ...
     class Load(_message.Message):
         __slots__ = ("plan_id", "plan")
         PLAN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -46,14 +48,16 @@ class ToWorker(_message.Message):
     class Start(_message.Message):
         __slots__ = ("run", "memories")
         class Bound(_message.Message):
-            __slots__ = ("set", "rank", "memory")
+            __slots__ = ("set", "rank", "memory", "records")
             SET_FIELD_NUMBER: _ClassVar[int]
             RANK_FIELD_NUMBER: _ClassVar[int]
             MEMORY_FIELD_NUMBER: _ClassVar[int]
+            RECORDS_FIELD_NUMBER: _ClassVar[int]
             set: str
             rank: int
             memory: int
-            def __init__(self, set: _Optional[str] = ..., rank: _Optional[int] = ..., memory: _Optional[int] = ...) -> None: ...
+            records: _containers.RepeatedScalarFieldContainer[int]
+            def __init__(self, set: _Optional[str] = ..., rank: _Optional[int] = ..., memory: _Optional[int] = ..., records: _Optional[_Iterable[int]] = ...) -> None: ...
         RUN_FIELD_NUMBER: _ClassVar[int]
         MEMORIES_FIELD_NUMBER: _ClassVar[int]
         run: _runs_pb2.Run

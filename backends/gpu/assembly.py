@@ -3,7 +3,7 @@
 `GpuRun` calls it on the engine's thread when the run begins.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
@@ -14,9 +14,11 @@ from tensorway.backends.gpu.device.kernels import DeviceStream
 from tensorway.backends.gpu.device.tables import DeviceTable, ProgramTables
 from tensorway.backends.gpu.nccl.steps import NcclReceive, NcclSend
 from tensorway.backends.gpu.steps.base import CopyStep, GpuStep, RunState, StageState, StepSpec
+from tensorway.backends.gpu.steps.coded import DeltaReceive
 from tensorway.backends.gpu.steps.slice_size import SliceSizer
 from tensorway.backends.gpu.steps.slots import GpuSlot, SlotRing
 from tensorway.backends.gpu.steps.tcp import TcpReceive, TcpSend
+from tensorway.backends.kernel.build import MappedRank
 from tensorway.backends.kernel.table import checked_pages
 from tensorway.core.cluster.registers import Slot
 from tensorway.core.cluster.topology import TransportKind
@@ -39,6 +41,7 @@ class PreparedProgram(NamedTuple):
 
     program: Program
     tables: ProgramTables
+    ranks: Sequence[MappedRank]  # the memory of each of the program's bindings
 
 
 class StepAssembly:
@@ -147,14 +150,16 @@ class StepAssembly:
     def _make_steps(
         self, prepared: PreparedProgram, stages: list[StageState], copy_sizer: SliceSizer
     ) -> None:
-        program, copy_streams = prepared.program, {}
+        program, copy_streams, types = prepared.program, {}, _STEP_TYPES
+        if (coding := self._state.run.coding) and coding.base is not None:
+            types = types | {(Op.RECEIVE, TransportKind.TCP): DeltaReceive}
         for row, table in zip(program.step_rows, prepared.tables.of_step, strict=True):
             flow, stage = program.stage_rows[row.stage].flow, stages[row.stage]
             channel = None if row.op == Op.COPY else program.channels[row.channel]
             ring, on_device = self.rings[row.lane], self._on_device(table)
             spec = StepSpec(self._state, flow, row.edge, stage, ring, channel, table, on_device)
             if channel:
-                step = _STEP_TYPES[row.op, channel.transport](spec)
+                step = types[row.op, channel.transport](spec)
             else:
                 if row.lane not in copy_streams:
                     copy_streams[row.lane] = self._stream()

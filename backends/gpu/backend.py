@@ -90,7 +90,7 @@ class GpuBackend(BaseBackend[MappedRank, PreparedProgram]):
         def build() -> PreparedProgram:
             self._gpu.bind()
             tables = build_tables(self._gpu, loaded.plan, ranks, run)
-            return loaded.prepared.setdefault(key, PreparedProgram(program, tables))
+            return loaded.prepared.setdefault(key, PreparedProgram(program, tables, ranks))
 
         return self._in_background(build, ready)
 

@@ -15,13 +15,15 @@ from tensorway.backends.gpu.nccl.control import GpuPair, MessageKind
 from tensorway.backends.gpu.nccl.pool import PairPool
 from tensorway.backends.gpu.nccl.steps import NcclSend, NcclStep
 from tensorway.backends.gpu.steps.base import GpuStep, RunState
+from tensorway.backends.gpu.steps.coded import coded_steps
 from tensorway.backends.gpu.steps.slice_size import SliceSizer
 from tensorway.backends.gpu.steps.slots import GpuSlot
 from tensorway.backends.gpu.steps.tcp import TcpChannelDriver, TcpStep
+from tensorway.backends.kernel.codecs.channels import CodedChannels
 from tensorway.backends.threads import ThreadPool
-from tensorway.backends.transport import DataTransport
+from tensorway.backends.transport import DataTransport, RunChannels
 from tensorway.core.errors import TensorwayError
-from tensorway.core.plans.program import Channel, Chunk, Program, chunk_order
+from tensorway.core.plans.program import Channel, Chunk, chunk_order
 from tensorway.core.plans.run import Progress, RunResult
 from tensorway.memory.cuda_driver import CudaError, event_completed
 
@@ -69,7 +71,7 @@ class GpuRun:
         elif prepared and not self.state.error:
             try:
                 self._assembly.build(prepared, self._context.copy_sizer)
-                self._connect(prepared.program)
+                self._connect(prepared)
             except Exception as error:
                 self.state.fail(error)
 
@@ -119,7 +121,12 @@ class GpuRun:
     def _written(self) -> int:
         return sum(step.written for step in self._assembly.steps)
 
-    def _connect(self, program: Program) -> None:
+    def _connect(self, prepared: PreparedProgram) -> None:
+        program, state = prepared.program, self.state
+        ends: RunChannels | CodedChannels = self._tcp
+        if state.run.coding is not None:
+            described = {state.device: coded_steps(program, prepared.tables, prepared.ranks)}
+            ends = CodedChannels(self._tcp.end, state.run, state.lease.check, described)
         by_channel: dict[Channel, dict[int, TcpStep]] = {}
         for number, step in enumerate(self._assembly.steps):
             if step.start == step.stop:
@@ -131,7 +138,7 @@ class GpuRun:
             elif isinstance(step, TcpStep) and step.channel:
                 by_channel.setdefault(step.channel, {})[number] = step
         for channel, steps in by_channel.items():
-            end = self._tcp.end(self.state.device, channel)
+            end = ends.end(state.device, channel)
             chunks = chunk_order(program, steps, self.state.run.pages)
             transfer = end.send if channel.outgoing else end.receive
             made = TcpChannelDriver(self.state, steps, chunks, transfer, self._context.call_soon)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tensorway.backends.kernel.build import MappedRank, StageMemory, build_seamed_table, build_table
 from tensorway.backends.kernel.stream import HostStream
 from tensorway.backends.kernel.table import CopyTable
-from tensorway.core.plans.program import NodePlan, Op, Program, Role, Stage
+from tensorway.core.plans.program import Binding, NodePlan, Op, Program, Role, Stage
 from tensorway.core.plans.run import Run
 
 StageId = tuple[int, int]  # (program, stage)
@@ -98,6 +98,12 @@ class PreparedPlan:
     def streams(self, run: Run) -> list[HostStream]:
         """Returns a stream for each table. Raises InputError if a page lies outside a shard."""
         return self._streams or [each.stream(run) for each in self.tables]
+
+    def source_of(self, program: int, step: int) -> tuple[Binding, MappedRank]:
+        """Returns the rank that a SEND reads, which must be a source."""
+        root = self._copy_root((program, self.plan.programs[program].step_rows[step].stage))
+        binding = self.plan.programs[root[0]].bindings[self._stage(root).binding]
+        return binding, self._memory(root).rank
 
     def _stage(self, stage: StageId) -> Stage:
         program, number = stage

@@ -6,12 +6,13 @@ and the run is reported as over only when the last part has ended.
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from tensorway.backends.host.coded_lanes import CodedLane, coded_lanes
 from tensorway.backends.host.copiers import CopierPool
 from tensorway.backends.host.memory import HostRegisters
 from tensorway.backends.host.native_lanes import NativeLane, native_lanes
@@ -45,7 +46,7 @@ class HostRun:
         self._context, self._run, self._done = context, run, done
         self._channels = context.transport.channels(run)
         self._lock = threading.Lock()
-        self._lanes: list[NativeLane] = []
+        self._lanes: Sequence[NativeLane | CodedLane] = []
         self._error: Exception | None = None
         self._unfinished = 1
         self._written = self._copied = 0
@@ -78,7 +79,9 @@ class HostRun:
         streams = prepared.streams(self._run)
         if prepared.lanes:
             slots = [self._slots(prepared, plan) for plan in prepared.lanes]
-            lanes = native_lanes(self._run, prepared, streams, slots, self._channels)
+            given = self._run, prepared, streams, slots, self._channels
+            is_coded = self._run.coding is not None
+            lanes = coded_lanes(*given, self._context.lease) if is_coded else native_lanes(*given)
             with self._lock:
                 if self._error is not None:
                     return

@@ -1,7 +1,12 @@
 """The C extension. A `stream` is a packed `tw_host_stream`, and no address is checked."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Bytes: TypeAlias = NDArray[np.uint8]
 
 ROW_SIZE: int
 
@@ -95,3 +100,23 @@ def checksum(
 
 def use_vectors(wanted: bool, /) -> bool:
     """Chooses between AVX2 and plain C, and returns whether AVX2 is now in use."""
+
+# The codecs. codecs.h documents each function, under its name there.
+
+def rewind(
+    history: tuple[int, int, int, int, int, int],
+    rows: int,
+    row_count: int,
+    start: int,
+    stop: int,
+    packed: int,
+    /,
+) -> bool:
+    """`tw_rewind`. `history` has the fields of a `tw_history`."""
+
+def encode_delta(
+    old: _Bytes, new: _Bytes, width: int, delta: _Bytes, scratch: _Bytes, /
+) -> int: ...
+def apply_delta(elements: _Bytes, width: int, delta: _Bytes, scratch: _Bytes, /) -> bool: ...
+def split_planes(planes: _Bytes, elements: _Bytes, width: int, /) -> None: ...
+def join_planes(elements: _Bytes, planes: _Bytes, width: int, /) -> None: ...

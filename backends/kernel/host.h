@@ -10,11 +10,21 @@
 #if defined(__x86_64__) && defined(__GNUC__)
 #define TW_X86 1
 #define TW_AVX2 __attribute__((target("avx2,f16c")))
+#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
 /* Whether to use AVX2 and F16C. It is set at import, from what the processor supports. */
 extern int tw_vectors;
+
+TW_INLINE int tw_has_vectors(void) {
+#ifdef TW_X86
+    unsigned a, b, c, d;
+    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+#else
+    return 0;
+#endif
+}
 
 TW_INLINE tw_i64 tw_min(tw_i64 a, tw_i64 b) { return a < b ? a : b; }
 

@@ -6,20 +6,8 @@
 
 #include "lane.h"
 
-#ifdef TW_X86
-#include <cpuid.h>
-#endif
-
 int tw_vectors;
-
-static int has_vectors(void) {
-#ifdef TW_X86
-    unsigned a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-#else
-    return 0;
-#endif
-}
+extern PyMethodDef tw_codec_methods[]; /* codecs_module.c */
 
 static int is_boundary(const tw_stream *stream, tw_i64 position) {
     const tw_row *row = tw_find_row(stream, position);
@@ -212,7 +200,7 @@ static PyObject *checksum(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *use_vectors(PyObject *module, PyObject *wanted) {
-    tw_vectors = wanted == Py_True && has_vectors();
+    tw_vectors = wanted == Py_True && tw_has_vectors();
     return PyBool_FromLong(tw_vectors);
 }
 
@@ -231,8 +219,9 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_nativ
                                         .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    tw_vectors = has_vectors();
+    tw_vectors = tw_has_vectors();
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddIntConstant(module, "ROW_SIZE", sizeof(tw_row))) Py_CLEAR(module);
+    if (module && PyModule_AddFunctions(module, tw_codec_methods)) Py_CLEAR(module);
     return module;
 }

@@ -43,7 +43,7 @@ def inject_faults(args: argparse.Namespace) -> list[Result]:
 
 def results(totals: Totals, deadline: float) -> list[Result]:
     during = 100 * totals.during_transfer / max(totals.faults, 1)
-    ended = f"{totals.completed:,} completed, {totals.failed:,} failed"
+    ended = f"{totals.completed:,} completed ({totals.deltas:,} deltas), {totals.failed:,} failed"
     limit = f"deadline {deadline:g} s, and the planning of any retry"
     return [
         Result("Faults during a transfer", during, "%", 80, detail=f"of {totals.faults}"),

@@ -162,7 +162,9 @@ class Attempt:
         self._progress[node] = RunProgress(written=message.written)
         for hop in message.traffic:
             self.traffic[node, hop.receiver, hop.network] += hop.bytes
-            self.link_use.add(node, hop)
+            # A delta's few bytes leave as they are encoded, so their time says nothing of the link.
+            if self.spec.coding is None or self.spec.coding.base is None:
+                self.link_use.add(node, hop)
         if message.HasField("error"):
             error = decode_error(message.error)
             if not (isinstance(error, CancelledError) and self.phase is Phase.ABORTING):

@@ -7,12 +7,14 @@ from functools import cached_property
 from tensorway.coordinator.registry.nodes import NodeRecord, SlotNeed, Slots
 from tensorway.coordinator.registry.sets import RankRecord, SetRecord
 from tensorway.coordinator.registry.transfers import Delivery
+from tensorway.coordinator.resolve.bases import cast_warnings
 from tensorway.coordinator.resolve.quantizing import Quantizing
 from tensorway.coordinator.resolve.selection import Names, Selected
 from tensorway.coordinator.resolve.serving import contents_of_copy, rounding_warnings
 from tensorway.coordinator.resolve.ties import SharedNames
 from tensorway.core.cluster.topology import HopOptions
 from tensorway.core.errors import TensorwayError
+from tensorway.core.plans.run import Coding
 from tensorway.core.release import HOP_OPTIONS, TENSOR_MARKS, common_features, require_feature
 from tensorway.core.tensors.contents import Contents, Mark, Marks, VersionId
 from tensorway.core.tensors.layout import RankLayout
@@ -22,6 +24,7 @@ from tensorway.protos.convert.contents import encode_contents
 from tensorway.protos.convert.page_requests import split_page_request
 from tensorway.protos.convert.runs import encode_picks
 from tensorway.protos.requests_pb2 import Copy
+from tensorway.protos.runs_pb2 import Run
 
 # Up to this many bytes, a copy may use the slots that large ones must leave free.
 _SMALL = 16 << 20
@@ -38,6 +41,7 @@ class AttemptSpec:
     plan: CachedPlan
     shared: SharedNames
     quantizing: Quantizing | None = None  # of the first source
+    coding: Coding | None = None
 
     @property
     def request(self) -> Copy:
@@ -115,6 +119,9 @@ class AttemptSpec:
         found = {destination.name: list(self.plan.warnings) for destination in self.destinations}
         for destination, contents in self.contents.items():
             found[destination.name] += rounding_warnings(contents, destination, self.names)
+            if self.plan.link_seconds:
+                casts = cast_warnings(self.sources[0], contents.version, destination, self.names)
+                found[destination.name] += casts
         return found
 
     def versions(self, nodes: Mapping[str, NodeRecord]) -> dict[str, pb.Version]:
@@ -204,6 +211,8 @@ class AttemptSpec:
         prepare.run.attempt = attempt
         prepare.run.transfer = self.deliveries[0].transfer.id
         prepare.run.plan_id = self.plan.id
+        if self.coding is not None:
+            prepare.run.coding.CopyFrom(Run.Coding(base=self.coding.base))
         prepare.brief = self.one_phase
         prepare.start = self.one_phase or (len(self.nodes) == 1 and not self.measured_ranks)
         prepare.retry = any(delivery.retrying for delivery in self.deliveries)

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from tensorway.coordinator.registry.structure import Groups, Structure
@@ -19,9 +20,10 @@ from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_RANKS, check_limit
 from tensorway.core.tensors.contents import Contents, Mark, Marks, VersionId
+from tensorway.core.tensors.history import History
 from tensorway.core.tensors.layout import RankLayout, SetLayout, digest_of
 from tensorway.protos import coordinator_pb2 as pb
-from tensorway.protos.convert.contents import decode_contents
+from tensorway.protos.convert.contents import decode_contents, decode_history
 from tensorway.protos.convert.layouts import decode_rank_layout
 
 _ENDED_SETS = 4096
@@ -34,6 +36,7 @@ class RankState(NamedTuple):
     suspended: bool
     frozen: bool
     overlaps: Groups
+    history: History = History()
 
     @classmethod
     def of(cls, message: pb.RankState) -> "RankState":
@@ -41,7 +44,8 @@ class RankState(NamedTuple):
         highest = max((each.version.number for each in contents), default=None)
         newest = message.latest if message.HasField("latest") else highest
         overlaps = frozenset(tuple(group.names) for group in message.overlaps)
-        return cls(contents, newest, message.writing, message.suspended, message.frozen, overlaps)
+        flags = message.writing, message.suspended, message.frozen
+        return cls(contents, newest, *flags, overlaps, decode_history(message.history))
 
     def holds(self, number: int) -> bool:
         return any(each.version.number == number for each in self.contents)
@@ -130,6 +134,11 @@ class SetRecord:
         narrowed = frozenset[str]().union(*{rank.narrowed for rank in self.ranks.values()})
         tensors = self.layout.tensors if narrowed else ()
         return Marks.of({n: Mark.NARROWED if n in narrowed else Mark.EXACT for n in tensors})
+
+    @property
+    def keeps_history(self) -> bool:
+        """Whether it was attached with `deltas`, and has written. Its ranks are taken to agree."""
+        return any(rank.state.history.capacity for rank in islice(self.ranks.values(), 1))
 
     def wrote(self, version: VersionId) -> bool:
         """False if it only pulled the version, even from an earlier attachment of its own name."""

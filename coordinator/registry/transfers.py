@@ -71,6 +71,8 @@ class Delivery:
     bad_sources: frozenset[str] = frozenset()
     broken_links: frozenset[tuple[str, str]] = frozenset()
     alone: bool = False  # it shares no attempt with other deliveries
+    # Once a broadcast has been divided by base: this one's, which is None for a whole copy.
+    base_group: tuple[int | None] | None = None
     # Replicas that the planner could not fill it from, each with the planner's error.
     unfit_sources: dict[tuple[SetRecord, VersionId], TensorwayError] = field(default_factory=dict)
     refused_by: str = ""  # the set whose lock its last attempt could not take

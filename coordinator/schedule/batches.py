@@ -32,6 +32,7 @@ def batch_key(ready: Ready) -> Hashable:
         request.hints.SerializeToString(),
         request.verify,
         delivery.broken_links,
+        delivery.base_group,
         # The same unversioned set may be wanted twice, and one plan can fill it only once.
         None if ready.destination.versioned else delivery.transfer,
     )

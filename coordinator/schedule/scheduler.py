@@ -8,6 +8,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 
 from tensorway.coordinator.attempt.attempt import Attempt
 from tensorway.coordinator.attempt.spec import AttemptSpec
@@ -26,6 +27,7 @@ from tensorway.coordinator.resolve.readiness import (
 from tensorway.coordinator.resolve.sources import choose_sources
 from tensorway.coordinator.resolve.ties import for_pages, resolve_shared
 from tensorway.coordinator.schedule.batches import batch_key, problem_of, speed_class
+from tensorway.coordinator.schedule.coding import find_bases, with_codecs
 from tensorway.coordinator.schedule.deliveries import LOCKS, REGISTERS, VERSION, Deliveries
 from tensorway.coordinator.schedule.outcomes import Outcomes
 from tensorway.coordinator.waits import Blocked, Event, Waits
@@ -150,7 +152,7 @@ class Scheduler:
     def _plan(self, batch: list[Ready]) -> AttemptSpec | None:
         """Chooses the sources and gets the plan. Gives None if it has parked the batch."""
         first, deliveries = batch[0], [ready.delivery for ready in batch]
-        named, structure = first.delivery.transfer.request.source.set, first.destination.structure
+        named = first.delivery.transfer.request.source.set
         if blocked := self._usage.snapshot_blocked(first.holders[0], first.version, deliveries):
             self._park(deliveries, first.holders[:1], State.PARKED, blocked, LOCKS)
             return None
@@ -160,6 +162,29 @@ class Scheduler:
         if sources[0].snapshots[0] and speed_class(first.destination, slow_links) is not None:
             # A replica that served this slow copy could not pull until it ended.
             sources = sources[:1]
+        plan_for = partial(self._plan_from, batch, slow_links=slow_links)
+        whole = plan_for(sources, coded=False)
+        if whole is None or whole.selected is not None or not whole.plan.link_seconds:
+            return whole
+        bases = find_bases(whole, self._nodes)
+        groups = [(base and base.number,) for base in bases]
+        if len(set(groups)) > 1 and first.delivery.base_group is None:
+            # Each base gets a broadcast of its own.
+            for delivery, group in zip(deliveries, groups, strict=True):
+                delivery.base_group = group
+                self._waits.wake_one(delivery)
+            return None
+        return with_codecs(whole, bases, self._nodes, partial(plan_for, coded=True))
+
+    def _plan_from(
+        self,
+        batch: list[Ready],
+        sources: list[SetRecord],
+        coded: bool,
+        slow_links: dict[Link, float],
+    ) -> AttemptSpec | None:
+        first, deliveries = batch[0], [ready.delivery for ready in batch]
+        named, structure = first.delivery.transfer.request.source.set, first.destination.structure
         with blaming_replicas(named, sources[:1], first.version):
             quantized = quantizing(sources[0].structure, structure, first.names)
             if quantized:
@@ -177,7 +202,8 @@ class Scheduler:
         destinations = [ready.destination for ready in batch]
         self._nodes.check_staying([*sources, *destinations])
         with blaming_replicas(named, sources, first.version):
-            plan = self._planning.plan(problem_of(batch, read, shared.copied, slow_links))
+            problem = problem_of(batch, read, shared.copied, slow_links)
+            plan = self._planning.plan(replace(problem, coded=True) if coded else problem)
         if plan is None:
             blocked = Blocked("its first plan is being made", ((Event.PLAN,),))
             self._park(deliveries, sources, State.PLANNING, blocked, None)

@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 from tensorway.core.deadlines import FINALIZE_DEADLINE
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS, check_limit
+from tensorway.core.tensors.history import History
 from tensorway.nodeagent.aio.background import BackgroundTasks
 from tensorway.nodeagent.aio.frames import FramedSocket
 from tensorway.nodeagent.clients.forwarding import RequestForwarder
@@ -26,6 +27,7 @@ from tensorway.nodeagent.ranks.rank import Rank
 from tensorway.nodeagent.ranks.registry import RankRegistry
 from tensorway.nodeagent.runs.local_pages import RequestKey
 from tensorway.protos import local_pb2 as pb
+from tensorway.protos.convert.contents import decode_history
 from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.coordinator_pb2 import Report
 from tensorway.protos.requests_pb2 import Reply, Request, Selection
@@ -171,7 +173,8 @@ class ClientConnection:
                     return await locks.write(message.id, lock.write, lock.timeout)
                 return await locks.read(message.id, lock.timeout)
             case "unlock":
-                await self._unlock(self._rank(message.unlock.attachment), message.unlock.lock, True)
+                rank, history = self._rank(message.unlock.attachment), message.unlock.history
+                await self._unlock(rank, message.unlock.lock, True, decode_history(history))
             case "abandon":
                 await self._abandon(message.abandon)
             case "remap":
@@ -199,8 +202,10 @@ class ClientConnection:
         for rank in [rank for rank in self._own.values() if self._ranks.locks[rank].has(request)]:
             await self._unlock(rank, request, False)
 
-    async def _unlock(self, rank: Rank, lock: int, completed: bool) -> None:
-        if self._ranks.locks[rank].unlock(lock, completed):
+    async def _unlock(
+        self, rank: Rank, lock: int, completed: bool, history: History | None = None
+    ) -> None:
+        if self._ranks.locks[rank].unlock(lock, completed, history):
             # Wait for the coordinator, so that once `write` returns, a pull from any node finds the
             # new version.
             await self._link.confirm(Report(state=rank.state()))

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 
 from tensorway.core.errors import InputError, TensorwayError
 from tensorway.core.tensors.contents import Contents, Mark, Marks, VersionId
+from tensorway.core.tensors.history import History
 
 Names = frozenset[str] | None  # None stands for all tensors
 
@@ -17,6 +18,8 @@ class Ledger:
     def __init__(self, set_name: str, label: str, tensors: Collection[str], buffers: int) -> None:
         self.latest: int | None = None  # the last version that the client began to write
         self.writing = False
+        # The writes that can be undone. It describes snapshots, so no event but a write changes it.
+        self.history = History()
         self._set_name, self._label, self._tensors = set_name, label, tensors
         self._contents: list[Contents | None] = [None] * buffers
         self._published: int | None = None  # the last version that the client finished writing
@@ -47,6 +50,16 @@ class Ledger:
                 return buffer
         return None
 
+    def holds_base(self, base: VersionId, names: Names) -> bool:
+        """Whether these tensors have the bytes that a copy of `base` from its origin gives."""
+        if (held := self._contents[0]) is None or held.version != base:
+            return False
+        wanted = self._tensors if names is None else names.intersection(self._tensors)
+        is_changed = held.marks.combined & Mark.CHANGED and any(
+            held.marks[name] & Mark.CHANGED for name in wanted
+        )
+        return held.covers(wanted) and not is_changed
+
     def readable(self) -> int:
         """Gives the number that `read` reports, or raises if the memory must not be read."""
         if self._failure is not None:
@@ -68,8 +81,9 @@ class Ledger:
     def begin_write(self, buffer: int, number: int) -> None:
         self._contents[buffer], self.latest, self.writing = None, number, True
 
-    def end_write(self, buffer: int, completed: bool) -> None:
+    def end_write(self, buffer: int, completed: bool, history: History | None = None) -> None:
         assert self.latest is not None
+        self.history = history or self.history
         self.writing, self._half_written = False, frozenset() if completed else None
         if completed:
             self._contents[buffer] = Contents(VersionId(self._set_name, "", self.latest))

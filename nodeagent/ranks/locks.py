@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.tensors.contents import VersionId
+from tensorway.core.tensors.history import History
 from tensorway.nodeagent.ranks.rank import Rank, RankBuffer
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.telemetry.counters import WaitCounter, wait_counter
@@ -77,7 +78,7 @@ class Locks:
         rank.publish()
         return index
 
-    def unlock(self, lock: int, completed: bool) -> bool:
+    def unlock(self, lock: int, completed: bool, history: History | None = None) -> bool:
         """Releases a client's lock. `completed` says whether a write ran to its end.
 
         Returns True if it was a write lock, in which case the caller must tell the coordinator.
@@ -86,7 +87,7 @@ class Locks:
         written = next((buffer for buffer in rank.buffers if buffer.writer == lock), None)
         if written is not None:
             written.writer = None
-            rank.ledger.end_write(rank.buffers.index(written), completed)
+            rank.ledger.end_write(rank.buffers.index(written), completed, history)
         elif lock in rank.buffers[0].readers:
             rank.buffers[0].readers.remove(lock)
             if self._pauses_left and not rank.buffers[0].readers:

@@ -43,11 +43,14 @@ class ClientMemory:
     message: pb.MemoryMap
     fds: list[int]
     footprints: list[_Footprint]
+    history_size: int = 0  # if it is not 0, the last of `fds` is the rank's history
     # The recipe of each quantised view of it that no attempt is using, by id, oldest first.
     idle_views: dict[int, bytes] = field(default_factory=dict)
 
     def map_command(self, layout: values_pb2.RankLayout) -> ToWorker.Map:
-        return ToWorker.Map(memory=self.id, layout=layout, map=self.message)
+        return ToWorker.Map(
+            memory=self.id, layout=layout, map=self.message, history_size=self.history_size
+        )
 
 
 def accept_memory(
@@ -58,8 +61,10 @@ def accept_memory(
     segments = [segment for described in maps for segment in described.segments]
     if any(segment.on_gpu != gpu for segment in segments):
         raise InputError(f"{'host' if gpu else 'GPU'} memory cannot be attached to this device")
-    if len(fds) != sum(segment.descriptors for segment in segments):
+    count = sum(segment.descriptors for segment in segments)
+    if len(fds) != count + (len(maps) if message.history_size else 0):
         raise InputError(f"{len(fds)} descriptors were passed for {len(segments)} segments")
+    histories = iter(fds[count:])
     originals = []
     if message.HasField("originals"):
         described = decode_memory_map(message.originals)
@@ -70,7 +75,11 @@ def accept_memory(
         described.check(layout)
         own = list(itertools.islice(unused, sum(each.descriptors for each in described.segments)))
         footprint = _on_gpu(described, message.process) if gpu else _on_host(described, own)
-        memories.append(ClientMemory(new_memory_id(), layout, buffer, own, [footprint, *originals]))
+        if size := message.history_size:
+            own.append(next(histories))
+            check_descriptor(own[-1], size)
+        footprints = [footprint, *originals]
+        memories.append(ClientMemory(new_memory_id(), layout, buffer, own, footprints, size))
     return memories
 
 

@@ -14,7 +14,7 @@ from tensorway.nodeagent.ranks.ledger import Ledger
 from tensorway.nodeagent.ranks.memory import ClientMemory
 from tensorway.nodeagent.workers.handle import Worker
 from tensorway.protos import coordinator_pb2 as pb
-from tensorway.protos.convert.contents import encode_contents
+from tensorway.protos.convert.contents import encode_contents, encode_history
 from tensorway.protos.values_pb2 import Names
 
 if TYPE_CHECKING:
@@ -92,6 +92,7 @@ class Rank:
             overlaps=[Names(names=group) for group in self.overlaps],
             suspended=self.suspended,
             frozen=self.owner.frozen,
+            history=encode_history(self.ledger.history),
         )
 
     def describe(self) -> pb.Rank:

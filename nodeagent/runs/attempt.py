@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError
+from tensorway.core.tensors.contents import VersionId
 from tensorway.nodeagent.ranks.locks import Locks
 from tensorway.nodeagent.ranks.memory import ClientMemory
 from tensorway.nodeagent.ranks.rank import Rank, RankBuffer
@@ -18,7 +19,7 @@ from tensorway.nodeagent.runs.views import Views
 from tensorway.nodeagent.workers.handle import Worker
 from tensorway.nodeagent.workers.mappings import MapResult
 from tensorway.protos import coordinator_pb2 as pb
-from tensorway.protos.convert.contents import decode_contents
+from tensorway.protos.convert.contents import decode_contents, decode_version_id
 from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.runs_pb2 import Finished, Regions, RunProgress
 from tensorway.protos.worker_pb2 import ToWorker
@@ -52,6 +53,9 @@ class LocalAttempt:
         self._deadlines, self._on_finished = deadlines, on_finished
         self._tensors = prepare.tensors if prepare.HasField("tensors") else None
         self._names = None if self._tensors is None else frozenset(self._tensors.names)
+        self._base: VersionId | None = None  # the version that deltas start from
+        if (coding := prepare.run.coding).HasField("base"):
+            self._base = decode_version_id(prepare.version)._replace(number=coding.base)
         self._report = Finished(attempt=self.id)
         self._moved = 0
         self._error: TensorwayError | None = None
@@ -76,6 +80,9 @@ class LocalAttempt:
                 self.views.open(rank, memory, measure.recipe)
 
     def start(self, workers: Collection[Worker], plan: StoredPlan) -> None:
+        if (error := self._missing_base()) is not None:
+            self.abort(error)
+            return
         # Most attempts cannot have a peer read, and for those the plan need not be decoded.
         peer_sources = (
             plan.peer_sources if len(workers) > 1 and self._reads and self._writes else {}
@@ -90,8 +97,12 @@ class LocalAttempt:
         start = ToWorker()
         start.start.run.CopyFrom(self.prepare.run)
         for rank, _, _, memory in self._reads + self._writes:
-            memory_id = self.views.memory_id(rank, memory)
-            start.start.memories.add(set=rank.info.set, rank=rank.info.rank, memory=memory_id)
+            bound = start.start.memories.add(set=rank.info.set, rank=rank.info.rank)
+            bound.memory = self.views.memory_id(rank, memory)
+            if self._base is not None:
+                history, version = rank.ledger.history, self.prepare.version.number
+                records = history.between(self._base.number, version)
+                bound.records.extend(position for extent in records for position in extent)
         plan_id = self.prepare.run.plan_id
         for worker in workers:
             if plan_id not in worker.plans:
@@ -205,6 +216,13 @@ class LocalAttempt:
         if not keep_destinations:
             freed, self._writes = freed + self._writes, []
         self._unlock(freed)
+
+    def _missing_base(self) -> TensorwayError | None:
+        """A destination may have changed since the coordinator chose its base."""
+        for rank, _, _, _ in self._writes:
+            if self._base is not None and not rank.ledger.holds_base(self._base, self._names):
+                return TensorwayError(f"{rank} no longer holds version {self._base.number}")
+        return None
 
     def _map_peers(
         self, worker: Worker, sources: Collection[tuple[str, int]]

@@ -7,18 +7,23 @@ write. The process exits as soon as the agent's socket closes.
 import contextlib
 import json
 import logging
+import mmap
 import os
 import socket
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import lru_cache, partial
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tensorway.backends.factory import make_backend
 from tensorway.backends.interface import Backend, BackendConfig, Lease
 from tensorway.core.errors import TensorwayError
-from tensorway.core.plans.run import RunResult
+from tensorway.core.plans.run import Coding, Records, RunResult
 from tensorway.core.system.access import Credentials
 from tensorway.core.system.children import connect_to_parent
 from tensorway.core.tensors.layout import RankLayout
@@ -44,6 +49,7 @@ class WorkerService:
         # Mapping can take seconds, so it must not run on the thread that answers pings.
         self._mapper = ThreadPoolExecutor(1, "mapping")
         self._descriptors: dict[int, list[int]] = {}  # of each memory that is about to be mapped
+        self._histories: dict[int, NDArray[np.uint8]] = {}  # by memory; a run keeps its own mapped
 
     def serve(self) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -71,6 +77,8 @@ class WorkerService:
             case "start":
                 bound = {(each.set, each.rank): each.memory for each in message.start.memories}
                 run = decode_run(message.start.run, bound)
+                if run.coding is not None:
+                    run = replace(run, coding=Coding(run.coding.base, self._records(message.start)))
                 self._backend.start(run, partial(self._finished, run.attempt))
             case "ping":
                 self._pong()
@@ -108,17 +116,32 @@ class WorkerService:
                 self._backend = _make_backend(message.setup, self._lease)
                 answer([self._backend.port])
 
+    def _records(self, start: ToWorker.Start) -> dict[tuple[str, int], Records]:
+        return {
+            (each.set, each.rank): Records(
+                self._histories[each.memory],
+                list(zip(each.records[::2], each.records[1::2], strict=True)),
+            )
+            for each in start.memories
+            if each.records and each.memory in self._histories
+        }
+
     def _map(self, message: ToWorker) -> None:
         fds = self._descriptors.pop(message.map.memory, [])
         try:
-            layout = decode_rank_layout(message.map.layout)
-            self._backend.map(message.map.memory, layout, decode_memory_map(message.map.map), fds)
+            layout, own = decode_rank_layout(message.map.layout), fds
+            if size := message.map.history_size:
+                *own, history = fds
+                mapped = mmap.mmap(history, size, prot=mmap.PROT_READ)
+                self._histories[message.map.memory] = np.frombuffer(mapped, np.uint8)
+            self._backend.map(message.map.memory, layout, decode_memory_map(message.map.map), own)
         finally:
             close_all(fds)
         self._answer(message.id, [])
 
     def _unmap(self, message: ToWorker) -> None:
         close_all(self._descriptors.pop(message.unmap, []))
+        self._histories.pop(message.unmap, None)
         self._backend.unmap(message.unmap)
         self._answer(message.id, [])
 

@@ -93,7 +93,9 @@ def _wanted_chunks(
     speeds, speed = np.unique(slowest, return_inverse=True)
     smallest = np.array([tuning.smallest_chunk(each) for each in speeds.tolist()])[speed]
     filling = tuning.FILL_SHARE * scale / np.maximum(_fill_per_byte(flows, channels), 1e-30)
-    chunk = np.minimum(best, np.maximum(filling, smallest)).astype(np.int64)
+    # A delta of a full chunk is already small, and each frame has a fixed cost.
+    chunk = np.minimum(best, np.maximum(filling, best if network.coded else smallest))
+    chunk = chunk.astype(np.int64)
     return chunk // (4 * tuning.KIB) * (4 * tuning.KIB)
 
 

@@ -60,6 +60,13 @@ class CachedPlan:
     is_improvable: bool = False  # `Plan` explains this field and the next.
     fans_out: bool = False
     warnings: tuple[str, ...] = ()  # for the requester of each transfer that uses the plan
+    link_seconds: float = 0.0  # `link_load` explains this field and the next.
+    busiest_device_bytes: int = 0
+
+    @cached_property
+    def compresses(self) -> bool:
+        """Whether some hop asks for compression."""
+        return any(HopOptions.COMPRESS in share.options for share in self.nodes.values())
 
     @cached_property
     def footprint(self) -> int:
@@ -80,6 +87,8 @@ class CachedPlan:
             is_improvable=self.is_improvable,
             fans_out=self.fans_out,
             warnings=self.warnings,
+            link_seconds=self.link_seconds,
+            busiest_device_bytes=self.busiest_device_bytes,
         ).SerializeToString()
 
     @classmethod
@@ -87,7 +96,15 @@ class CachedPlan:
         m = pb.CachedPlan.FromString(payload)
         nodes = {share.node: _decode_share(share) for share in m.nodes}
         return cls(
-            m.id, m.written, m.seconds, nodes, m.is_improvable, m.fans_out, tuple(m.warnings)
+            m.id,
+            m.written,
+            m.seconds,
+            nodes,
+            m.is_improvable,
+            m.fans_out,
+            tuple(m.warnings),
+            m.link_seconds,
+            m.busiest_device_bytes,
         )
 
 
@@ -98,7 +115,15 @@ def compile_plan(topology: Topology, problem: CopyProblem) -> CachedPlan:
     plan_id = digest_of(problem_key(problem), *(share.payload for share in nodes.values()))
     seconds = time.perf_counter() - started
     return CachedPlan(
-        plan_id, plan.bytes, seconds, nodes, plan.is_improvable, plan.fans_out, plan.warnings
+        plan_id,
+        plan.bytes,
+        seconds,
+        nodes,
+        plan.is_improvable,
+        plan.fans_out,
+        plan.warnings,
+        plan.link_seconds,
+        plan.busiest_device_bytes,
     )
 
 
@@ -107,7 +132,7 @@ def problem_key(problem: CopyProblem) -> bytes:
     rest = (len(problem.sources), problem.hints, sorted(problem.broken_links), problem.paged)
     layouts = (layout.digest for layout in problem.sources + problem.destinations)
     slow = sorted(problem.slow_links.items())
-    return digest_of(repr((*rest, *slow)).encode(), names, problem.variant, *layouts)
+    return digest_of(repr((*rest, problem.coded, *slow)).encode(), names, problem.variant, *layouts)
 
 
 def _encode_share(name: str, share: NodeShare) -> pb.NodeShare:

@@ -54,6 +54,7 @@ class Network:
         broken_links: frozenset[tuple[str, str]] = frozenset(),
         has_gpu_ranks: bool = True,
         slow_links: Mapping[Link, float] | None = None,
+        coded: bool = False,
     ) -> None:
         _check_hints(topology, hints)
         # Nodes are sorted so that a plan does not depend on the order in which agents joined.
@@ -67,7 +68,7 @@ class Network:
         self.network_of: list[str] = []
         self._topology = topology
         self._membership_of: list[Membership] = []
-        self.has_gpu_ranks = has_gpu_ranks
+        self.has_gpu_ranks, self.coded = has_gpu_ranks, coded
         self.serves_nccl: list[bool] = []
         self.nic_bandwidth: list[float] = []  # of one NIC of each port
         # For each port that has several NICs, the NIC of each GPU.
@@ -101,7 +102,8 @@ class Network:
                 self.node_of.append(number)
                 self.network_of.append(member.network)
                 self._membership_of.append(member)
-                self.serves_nccl.append(node.gpu_transport(member.network) is TransportKind.NCCL)
+                is_nccl = node.gpu_transport(member.network) is TransportKind.NCCL
+                self.serves_nccl.append(is_nccl and not self.coded)
                 self.nic_bandwidth.append(member.bandwidth or DEFAULT_BANDWIDTH)
                 if member.nic_count > 1:
                     self.gpu_nics[port] = node.gpu_nics(member)

@@ -4,7 +4,9 @@ Daemons of release 0.1.0 read and write only the message's `fidelity`, and pass 
 untouched. So both are written, and a fidelity that is worse than the marks is believed.
 """
 
+from tensorway.core.errors import InputError
 from tensorway.core.tensors.contents import Contents, Mark, Marks, VersionId
+from tensorway.core.tensors.history import History
 from tensorway.protos import coordinator_pb2 as pb
 
 
@@ -37,3 +39,16 @@ def _fidelity(marks: Marks) -> pb.Version.Fidelity:
     if marks.combined & Mark.CHANGED:
         return pb.Version.PRIVATE
     return pb.Version.ROUNDED if marks.combined & Mark.ROUNDED else pb.Version.EXACT
+
+
+def encode_history(history: History) -> pb.History | None:
+    return pb.History(**history._asdict()) if history.capacity else None
+
+
+def decode_history(message: pb.History) -> History:
+    if not message.capacity:
+        return History()
+    columns = message.bases, message.versions, message.starts, message.stops
+    if len(set(map(len, columns))) > 1:
+        raise InputError("the lists of a history must be equally long")
+    return History(message.capacity, *map(tuple, columns))

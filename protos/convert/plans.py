@@ -199,6 +199,7 @@ def encode_problem(topology: Topology, problem: CopyProblem) -> bytes:
         broken_links=[pb.NodePair(first=a, second=b) for a, b in sorted(problem.broken_links)],
         paged=problem.paged,
         variant=problem.variant,
+        coded=problem.coded,
     )
     layouts: dict[bytes, int] = {}
     catalogs: dict[bytes, int] = {}
@@ -240,4 +241,5 @@ def decode_problem(payload: bytes) -> tuple[Topology, CopyProblem]:
         frozenset((pair.first, pair.second) for pair in message.broken_links),
         message.paged,
         message.variant,
+        coded=message.coded,
     )

@@ -7,7 +7,7 @@ import numpy as np
 from tensorway.core.cluster.registers import Slot
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_DIMS
-from tensorway.core.plans.run import Endpoint, Picks, Run
+from tensorway.core.plans.run import Coding, Endpoint, Picks, Run
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.memory_map import MemoryMap, Segment
@@ -39,6 +39,7 @@ def decode_run(message: runs_pb2.Run, memories: Mapping[tuple[str, int], int]) -
         source=_decode_picks(message.source),
         destination=_decode_picks(message.destination),
         transfer=message.transfer,
+        coding=_decode_coding(message.coding) if message.HasField("coding") else None,
     )
 
 
@@ -89,6 +90,10 @@ def decode_regions(message: runs_pb2.Regions) -> list[Region]:
         )
         for r in message.regions
     ]
+
+
+def _decode_coding(message: runs_pb2.Run.Coding) -> Coding:
+    return Coding(message.base if message.HasField("base") else None)
 
 
 def _decode_slots(numbers: list[int]) -> list[Slot]:

@@ -22,8 +22,17 @@ def weights(shape: tuple[int, int], version: int) -> np.ndarray:
     return places * np.uint32(2654435761) + np.uint32(version * 0x9E3779B1 % 2**32)
 
 
+def sparse_weights(shape: tuple[int, int], version: int) -> np.ndarray:
+    """Each version changes an eighth of the elements, so that a delta takes time enough to hit."""
+    usual = weights(shape, 0)
+    return np.where(usual >> 28 == version % 16, weights(shape, version), usual)
+
+
 class CheckedRank:
-    """The rank holds part `rank` of `world_size`, along `dim`, of one tensor of `shape`."""
+    """The rank holds part `rank` of `world_size`, along `dim`, of one tensor of `shape`.
+
+    With `snapshots` it also has `deltas`, which pay only if its values are `sparse`.
+    """
 
     def __init__(
         self,
@@ -35,9 +44,13 @@ class CheckedRank:
         dim: int = 0,
         staged: bool = False,
         versioned: bool = True,
+        sparse: bool = False,
+        snapshots: int = 0,
     ) -> None:
         self._socket, self._name, self._shape = socket, name, (shape[0], shape[1])
         self._options = {"rank": rank, "world_size": world_size, "versioned": versioned}
+        self._options |= {"snapshots": snapshots, "deltas": snapshots > 0}
+        self._weights = sparse_weights if sparse else weights
         size = shape[dim] // world_size
         self._part = (slice(None),) * dim + (slice(rank * size, (rank + 1) * size),)
         self._offset = [rank * size * (axis == dim) for axis in (0, 1)]
@@ -128,7 +141,9 @@ class CheckedRank:
                 raise
         self._follower.join()
         errors = {name: e and str(e) for name, e in transfer.result.destinations.items()}
-        return {"errors": errors, "at": self._ended_at}
+        sent = [hop.bytes for hop in transfer.result.traffic]
+        is_delta = 0 < sum(sent) < transfer.result.bytes
+        return {"errors": errors, "at": self._ended_at, "is_delta": is_delta}
 
     def cancel(self) -> None:
         if self._transfer is not None:
@@ -155,7 +170,7 @@ class CheckedRank:
     def _values(self, version: int) -> np.ndarray:
         expected = self._expected
         if expected is None or expected[0] != version:
-            expected = self._expected = version, weights(self._shape, version)[self._part]
+            expected = self._expected = version, self._weights(self._shape, version)[self._part]
         return expected[1]
 
     def _check_reused(self) -> None:

@@ -29,6 +29,7 @@ class Totals:
     reads: int = 0
     completed: int = 0
     failed: int = 0
+    deltas: int = 0  # of the completed transfers
     # The longest time, in seconds, from a lasting fault to an error that it caused.
     slowest_failure: float = 0.0
     wrong: list[str] = field(default_factory=list)
@@ -87,6 +88,7 @@ class RoundRunner:
         self.totals.during_transfer += any(each["at"] > injected_at for each in outcomes.values())
         self._log(self._label)
         for name, outcome in outcomes.items():
+            self.totals.deltas += name == "patched" and outcome["is_delta"]
             for destination, error in outcome["errors"].items():
                 self.totals.failed += error is not None
                 self.totals.completed += error is None
@@ -141,6 +143,7 @@ class RoundRunner:
             commands["policy-0"] = ("copy", "policy", ["staged", "shared"], version)
         else:
             commands |= dict.fromkeys(("staged", "shared"), pull)
+        commands["patched"] = ("pull", "tuned", version, fault.verified)
         commands["decode"] = ("fetch_pages", "prefill", fault.pages, version)
         for start in [self._clients[name].start(*command) for name, command in commands.items()]:
             start.result(self._hang_seconds)

@@ -26,11 +26,13 @@ ROLES = {
     "split-1": ("serve-b", {"name": "split", "rank": 1, "world_size": 2, "dim": 1}),
     "staged": ("serve-a", {"name": "staged", "staged": True}),
     "shared": ("serve-b", {"name": "shared"}),
+    "tuned": ("train-b", {"name": "tuned", "sparse": True, "snapshots": 2}),
+    "patched": ("serve-a", {"name": "patched", "sparse": True}),
     "prefill": ("train-a", {"name": "prefill", "versioned": False}),
     "decode": ("serve-b", {"name": "decode", "versioned": False}),
 }
-WRITERS = ("policy-0", "policy-1")
-READERS = ("split-0", "split-1", "staged", "shared")
+WRITERS = ("policy-0", "policy-1", "tuned")
+READERS = ("split-0", "split-1", "staged", "shared", "patched")
 
 # A fault on a node hits its agent and its worker at once. A restart sends SIGTERM, and a kill sends
 # SIGKILL.

@@ -98,6 +98,7 @@ class Client:
         share: bool = True,
         snapshots: int = 0,
         snapshot_dtype: Any = None,
+        deltas: bool = False,
     ) -> TensorSet:
         """Add this process's tensors to the set `name` as one rank, and return its `TensorSet`.
 
@@ -115,6 +116,8 @@ class Client:
         - `snapshots=N` keeps N spare copies. Each `write` ends by filling one, and other sets read
           those. `snapshot_dtype` casts wider floating-point tensors in them. It is a dtype, or a
           mapping of globs to dtypes, in which the first match wins and None keeps a tensor's own.
+        - `deltas=True` records what each `write` changes in the snapshots. Over a slow link, a
+          replica that holds an earlier version then gets only those changes.
         """
         check_name(name, "a set's name")
         with _collector_paused():
@@ -127,8 +130,10 @@ class Client:
             shards = collect(named, label)
             chosen = choose_device(self._connection.node, device, shards.views)
             snapshots, casts = _check_snapshots(snapshots, snapshot_dtype, versioned)
+            if deltas and not snapshots:
+                raise InputError("deltas=True needs snapshots=N, in which it finds the changes")
             options = AttachOptions(
-                label, chosen, bool(versioned), bool(share), snapshots, casts, mesh
+                label, chosen, bool(versioned), bool(share), snapshots, casts, mesh, bool(deltas)
             )
             attachment = Attachment(self._connection, reader, named, shards, options)
         identity = name, rank, world_size

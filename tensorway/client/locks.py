@@ -19,7 +19,9 @@ from tensorway.client.rpc.calls import DEFAULT_TIMEOUT, Call
 from tensorway.client.rpc.connection import AgentConnection
 from tensorway.client.rpc.waiting import Background, Latch, call_locked
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
+from tensorway.core.tensors.history import History
 from tensorway.protos import local_pb2 as pb
+from tensorway.protos.convert.contents import encode_history
 
 T = TypeVar("T")
 
@@ -95,11 +97,12 @@ class BlockLock:
         yield Wait(background, None, cancellable=False)
         return background.result()
 
-    def unlock(self) -> Actions[None]:
+    def unlock(self, history: History | None = None) -> Actions[None]:
         """Give the agent's lock back. For a write, that publishes the version."""
         assert self._request is not None
+        encoded = history and encode_history(history)
         message = pb.ToAgent(
-            unlock=pb.Unlock(attachment=self._attachment.id, lock=self._request.id)
+            unlock=pb.Unlock(attachment=self._attachment.id, lock=self._request.id, history=encoded)
         )
         if self._writes:
             yield from _answer(

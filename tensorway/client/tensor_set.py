@@ -256,14 +256,14 @@ class TensorSet:
             if lock.is_async:
                 # The next step runs on another thread, and so on another CUDA stream.
                 yield from self._finish_queued_work(lock)
-            yield from lock.run(lambda: attachment.publish(buffer))
+            history = yield from lock.run(lambda: attachment.publish(buffer, version))
         except Exception:
             yield from lock.abandon()
             raise
         # Set these under the lock, because a copy that follows it must be able to reset them.
         self._confirmed_version = version
         self._holds_last_written = True
-        yield from lock.unlock()
+        yield from lock.unlock(history)
         self._last_written = version
 
     def _read(self, lock: BlockLock, timeout: float | None) -> Actions[None]:

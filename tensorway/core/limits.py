@@ -21,6 +21,7 @@ MAX_UNREAD_MESSAGES = 100_000
 MAX_CLIENTS = 4096
 MAX_DESCRIPTORS = 4096
 MAX_SNAPSHOTS = 16
+MAX_HISTORY = 128
 MAX_TAGS = 65_536
 MAX_NAME_LENGTH = 256
 # Where there may be thousands of descriptors, this many are passed, and then a reply is awaited.

@@ -40,6 +40,11 @@ HOP_OPTIONS = "hop-options"
 # The agent knows quantised tensors, and its workers can quantise a source.
 QUANTIZE = "quantize"
 
+# The agent's workers send and receive coded frames, and so can compress.
+CODED_FRAMES = "coded-frames"
+# The agent keeps its clients' histories, and checks bases. Its workers make and apply deltas.
+DELTAS = "deltas"
+
 FEATURES = frozenset(
     {
         BOUND_PROOF,
@@ -51,6 +56,8 @@ FEATURES = frozenset(
         SUMMARIZE,
         VMM_HANDLES,
         QUANTIZE,
+        CODED_FRAMES,
+        DELTAS,
     }
 )
 

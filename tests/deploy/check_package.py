@@ -46,6 +46,7 @@ def check_contents(clone, sdist, wheel):
     wanted = {"tensorway/" + name.removeprefix("tensorway/") for name in sources}
     wanted = {name for name in wanted if not name.endswith(".c")}
     wanted |= {"tensorway/py.typed", "tensorway/backends/kernel/_native.abi3.so"}
+    wanted.add("tensorway/memory/_record.abi3.so")
     with zipfile.ZipFile(wheel) as archive:
         shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
     if missing := wanted - shipped:

@@ -26,4 +26,4 @@ def test_twenty_faults_give_no_wrong_read_and_no_hang(tmp_path):
         totals = RoundRunner(cluster, 2.0, print).run(sequence(1))
     assert (totals.wrong, totals.hangs, totals.unusable) == ([], [], [])
     assert totals.faults == FAULTS and totals.during_transfer >= FAULTS / 2
-    assert totals.reads > FAULTS and totals.completed and totals.failed
+    assert totals.reads > FAULTS and totals.completed and totals.failed and totals.deltas

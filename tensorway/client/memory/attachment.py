@@ -34,7 +34,8 @@ from tensorway.client.rpc.calls import DEFAULT_TIMEOUT
 from tensorway.client.rpc.connection import AgentConnection
 from tensorway.client.rpc.waiting import call_locked
 from tensorway.core.errors import InputError, TensorwayError, listed
-from tensorway.core.release import QUANTIZE, VMM_HANDLES
+from tensorway.core.release import DELTAS, QUANTIZE, VMM_HANDLES
+from tensorway.core.tensors.history import History
 from tensorway.core.tensors.layout import RankLayout
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.convert.layouts import encode_rank_layout
@@ -59,6 +60,8 @@ class Attachment:
             options = replace(options, vmm_refusal="the agent's release cannot map VMM memory")
         if any(holding.format for holding in shards.layout.holdings):
             connection.require(QUANTIZE, "a Quantized tensor")
+        if DELTAS not in connection.features:
+            options = replace(options, deltas=False)
         self.options = options
         self.closed = self.suspended = False
         self._connection = connection
@@ -113,11 +116,12 @@ class Attachment:
         """Before a pull: read the tensors again, and remap them if they have moved."""
         call_locked(self._lock, self._refresh, False)
 
-    def publish(self, buffer: int) -> None:
+    def publish(self, buffer: int, version: int) -> History | None:
         """At the end of a write: make the mapped `buffer` hold the tensors' present values."""
         call_locked(self._lock, self._refresh, True)
-        self.mapped.stage_in(buffer)
+        history = self.mapped.publish(buffer, version)
         self.finish_queued_work()
+        return history
 
     def check_holds(self, version: int) -> None:
         """Before a read: raise unless the tensors are in the memory that holds `version`."""

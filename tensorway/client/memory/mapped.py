@@ -11,7 +11,7 @@ import secrets
 import warnings
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorway.client.memory.collect import RankShards, SnapshotDTypes, narrowed
 from tensorway.client.memory.segments import Segments, in_this_process, vmm_addresses
@@ -19,10 +19,14 @@ from tensorway.client.memory.staging import Staging
 from tensorway.client.view import is_torch
 from tensorway.core.cluster.topology import Device
 from tensorway.core.errors import InputError, TensorwayError, listed
+from tensorway.core.tensors.history import History
 from tensorway.memory.arena import owners_of
 from tensorway.memory.memfd import SharedBuffer
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.convert.runs import encode_memory_map
+
+if TYPE_CHECKING:
+    from tensorway.client.memory.history import SnapshotHistory
 
 # With the pid, this identifies the process, even among containers whose pids overlap.
 _THIS_IMPORT = secrets.token_bytes(12)
@@ -40,6 +44,7 @@ class AttachOptions:
     snapshot_dtypes: SnapshotDTypes
     # The rank and world size that the tensors implied, or None if the user gave both.
     place_in_mesh: tuple[int, int] | None
+    deltas: bool = False
     vmm_refusal: str | None = None  # why VMM memory must be staged, if it must
 
 
@@ -62,15 +67,17 @@ class MappedMemory:
         self._policy = options
         self.shards, self.has_temporaries = shards, has_temporaries
         self._stagings: list[Staging] = []
+        self._history: SnapshotHistory | None = None
         self._read_only = set(shards.read_only())
         try:
             # Move them even for snapshots: tensors that lie side by side are copied faster.
             self._move_torch_tensors()
             if options.snapshots and previous:
-                self._stagings = previous._stagings
+                self._stagings, self._history = previous._stagings, previous._history
                 self.follow(self.shards)
             elif options.snapshots:
                 self._stagings = self._make_snapshots()
+                self._history = self._make_history() if options.deltas else None
             else:
                 self._share_or_stage(previous)
         except InputError as error:
@@ -98,6 +105,9 @@ class MappedMemory:
             self.message.banks.append(encode_memory_map(memory))
             self._buffers += buffers
             self.vmm_addresses += vmm_addresses(memory)
+        if self._history is not None:
+            self.message.history_size = len(self._history.ring)
+            self._buffers += [self._history.ring] * options.snapshots
         self.was_reallocated = segments.were_replaced if options.device.is_gpu else lambda: False
         self.has_slept = segments.has_slept if self.vmm_addresses else lambda: False
         # `originals` tells the agent that this client has a last step to do after each copy into
@@ -127,6 +137,14 @@ class MappedMemory:
         """Copy the user's arrays into their staged copies in `buffer`."""
         if self._stagings:
             self._stagings[buffer].fill(self.shards)
+
+    def publish(self, buffer: int, version: int) -> History | None:
+        """Like `stage_in`, at the end of a write. With deltas, it returns the new history."""
+        if self._history is None:
+            self.stage_in(buffer)
+            return None
+        self._history.fill(buffer, self.shards, version)
+        return self._history.history
 
     def stage_out(self, names: Container[str] | None, overlapping: Iterable[str]) -> None:
         """Copy the staged tensors `names`, or all of them, back into the user's arrays.
@@ -169,6 +187,11 @@ class MappedMemory:
         every = [casts.get(name, each.dtype) for name, each in layout.items() for _ in each.boxes]
         dtypes = {n: dtype for n, dtype in enumerate(every) if self.shards.views[n].size}
         return [Staging(self.shards, dtypes, options.device) for _ in range(options.snapshots)]
+
+    def _make_history(self) -> "SnapshotHistory":
+        from tensorway.client.memory.history import SnapshotHistory
+
+        return SnapshotHistory(self._stagings)
 
     def _move_torch_tensors(self) -> None:
         options = self._policy

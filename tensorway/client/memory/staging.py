@@ -7,11 +7,12 @@ the user's array at the end of a write, and copies it back after a transfer has 
 import ctypes
 import sys
 import weakref
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorway.client.memory.collect import RankShards
 from tensorway.client.memory.gpu_order import current_stream, finish_queued_work
@@ -36,8 +37,9 @@ class Staging:
         self.first_tied = _first_tied(shards, dtypes)
         self._untied = list(dict.fromkeys(self.first_tied.values()))
         sizes = [aligned(shards.views[n].size * dtypes[n].itemsize) for n in self._untied]
-        self._buffer, self._base = allocate_on(device, sum(sizes))
-        self._offsets = dict(zip(self._untied, accumulate(sizes, initial=0), strict=False))
+        self.size = sum(sizes)
+        self._buffer, self.address = allocate_on(device, self.size)
+        self.offsets = dict(zip(self._untied, accumulate(sizes, initial=0), strict=False))
         self.staged: dict[int, View] = {}
         self._kinds: dict[int, object] = {}
         self._filled_from: Callable[[], RankShards | None] = lambda: None
@@ -58,13 +60,13 @@ class Staging:
                     )
                 self.staged[number] = self.staged[first]
             elif self._kinds.get(number) != (kind := (type(view.data), view.on_gpu, view.strides)):
-                offset, strides = self._offsets[number], dense_strides(view.extent, dtype)
+                offset, strides = self.offsets[number], dense_strides(view.extent, dtype)
                 try:
                     data = _array_like(view, self._buffer, offset, dtype, self._device)
                 except InputError as error:
                     raise InputError(f"tensor {shards.name_of(number)!r}: {error}") from None
                 self.staged[number] = View(
-                    data, self._base + offset, dtype, view.extent, strides, self._device.is_gpu
+                    data, self.address + offset, dtype, view.extent, strides, self._device.is_gpu
                 )
                 self._kinds[number] = kind
 
@@ -79,8 +81,21 @@ class Staging:
             self._filled_from = weakref.ref(shards)
         for memcpy_range in self._memcpy_ranges:
             ctypes.memmove(*memcpy_range)
-        _copy_all((self.staged[number], shards.views[number]) for number in self._library_copies)
-        finish_queued_work(self.staged.values())
+        self.fill_some(shards, self._library_copies)
+
+    def fill_some(self, shards: RankShards, numbers: Sequence[int]) -> None:
+        """Have these arrays' own libraries copy them, and wait until they have."""
+        _copy_all((self.staged[number], shards.views[number]) for number in numbers)
+        finish_queued_work(self.staged[number] for number in numbers)
+
+    def read(self, start: int, stop: int, must_copy: bool = False) -> NDArray[np.uint8]:
+        """Return a range of the buffer in host memory. Unless `must_copy`, it may be a view."""
+        if not self._device.is_gpu:
+            return np.array(self._buffer[start:stop], copy=must_copy)
+        data = np.empty(stop - start, np.uint8)
+        with on_device(self._device.uuid):
+            call("cuMemcpyDtoH", data.ctypes.data, self.address + start, data.nbytes)
+        return data
 
     def deliver(self, shards: RankShards, names: Container[str] | None) -> None:
         """Copy the tensors `names`, or all of them, from the buffer into the user's arrays."""

@@ -57,3 +57,6 @@ class CopyProblem:
     variant: bytes = b""
     # Links that copies have shown to be slower than the topology says, with their speeds.
     slow_links: Mapping[Link, float] = field(default_factory=dict)
+    # If true, the chunks will be coded. A codec works on TCP between two ranks' own pieces, so the
+    # plan has no seams, and no NCCL between nodes.
+    coded: bool = False

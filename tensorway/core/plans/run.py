@@ -45,6 +45,21 @@ def page_grid(lists: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
     return np.stack(np.meshgrid(*lists, indexing="ij"), axis=-1).reshape(-1, len(lists))
 
 
+class Records(NamedTuple):
+    """The part of a source rank's history that leads from the base to the run's version."""
+
+    ring: NDArray[np.uint8]
+    extents: Sequence[tuple[int, int]]  # as `History.between` gives them
+
+
+@dataclass(frozen=True, eq=False)
+class Coding:
+    """Says that a run's chunks travel as coded frames. Each hop's options say if it compresses."""
+
+    base: int | None = None  # the version that every destination holds, if deltas may be sent
+    records: Mapping[tuple[str, int], Records] = field(default_factory=dict)  # by (set, rank)
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     """One worker's part of an attempt."""
@@ -59,6 +74,7 @@ class Run:
     source: Picks = field(default_factory=Picks)
     destination: Picks = field(default_factory=Picks)
     transfer: str = ""  # for logs and traces
+    coding: Coding | None = None
 
     @property
     def pages(self) -> int:

@@ -32,7 +32,6 @@ _HOST_NAME = re.compile(r"(?![0-9.]+$)[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 # The keys that are true or false, with their defaults.
 _UPLINK_FLAGS = {"encrypt": False, "compress": False}
 _NETWORK_FLAGS = {"inbound": True, **_UPLINK_FLAGS}
-_NOT_YET = ("compress",)
 
 
 def load_cluster(path: str | os.PathLike[str]) -> Cluster:
@@ -153,11 +152,7 @@ def _membership(network: str, value: YamlValue) -> Membership:
 
 
 def _flags(fields: dict[str, YamlValue], defaults: dict[str, bool]) -> dict[str, Any]:
-    flags = {key: fields[key].flag() for key in defaults if key in fields}
-    for key, flag in flags.items():
-        if key in _NOT_YET and flag != defaults[key]:
-            raise fields[key].error(f"this release does not support {key}: {str(flag).lower()}")
-    return flags
+    return {key: fields[key].flag() for key in defaults if key in fields}
 
 
 def _address(value: YamlValue) -> str:

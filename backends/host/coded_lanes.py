@@ -1,34 +1,56 @@
-"""Runs one lane of a program, and hands received chunks to the lanes that forward them.
+"""The lanes of a coded run, which hand each chunk to a codec. A plain run has `native_lanes`.
 
 `HostRun` gives each lane a thread. A lane takes its chunks in the order of `chunk_order`, which is
 what keeps lanes that wait for each other from deadlocking.
 """
 
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tensorway.backends.host.prepared import LanePlan, LaneStep, PreparedPlan, StageId
 from tensorway.backends.interface import Lease
+from tensorway.backends.kernel.codecs.channels import CodedChannels, CodedStep
 from tensorway.backends.kernel.stream import CACHED_BYTES, HostStream
 from tensorway.backends.transport import RunChannels
+from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.errors import CancelledError
 from tensorway.core.plans.program import Chunk, Op, chunk_order
 from tensorway.core.plans.run import Run
 from tensorway.telemetry import tracing
 from tensorway.telemetry.counters import wait_counter
 
-# A burst is several consecutive chunks of one step that move in one call to the copy kernel.
-_FIRST_BURST, _LARGEST_BURST = 1 << 20, 16 << 20
-# The bytes written are counted only between bursts. So after a burst that takes longer than this,
-# the lane goes back to single chunks.
-_BURST_SECONDS = 0.1
-# While a burst is being gathered, no byte moves and no abort is noticed, so its length is limited.
-_BURST_CHUNKS = 256
 _WAITING = wait_counter("link.slot")
 
 Buffer = tuple[int, int]  # a slot's address and size
+
+
+def coded_lanes(
+    run: Run,
+    prepared: PreparedPlan,
+    streams: list[HostStream],
+    slots: Sequence[list[Buffer]],
+    channels: RunChannels,
+    lease: Lease,
+) -> list["CodedLane"]:
+    """`slots` has those of each of the plan's lanes."""
+    coded = CodedChannels(channels.end, run, lease.check, _coded_steps(prepared))
+    context = LaneContext(run, prepared, streams, coded, lease)
+    return [CodedLane(context, *lane) for lane in zip(prepared.lanes, slots, strict=True)]
+
+
+def _coded_steps(prepared: PreparedPlan) -> dict[DeviceId, dict[int, CodedStep]]:
+    steps: dict[DeviceId, dict[int, CodedStep]] = {}
+    for lane in prepared.lanes:
+        program = prepared.plan.programs[lane.program]
+        for number, step in lane.steps.items():
+            if step.op is Op.COPY:
+                continue
+            table = None if step.table_index is None else prepared.tables[step.table_index].table
+            source = None if step.received else prepared.source_of(lane.program, number)
+            described = CodedStep(program.channels[step.channel], step.received, table, source)
+            steps.setdefault(program.device, {})[number] = described
+    return steps
 
 
 @dataclass(eq=False)
@@ -36,10 +58,10 @@ class ReceivedStage:
     """The progress of a stage that a RECEIVE fills."""
 
     chunk_count: int = 0  # how many chunks have been received
-    readers: list["LaneRunner"] = field(default_factory=list)  # the lane of each step that reads it
+    readers: list["CodedLane"] = field(default_factory=list)  # the lane of each step that reads it
     # Only for a relay: the lane that receives, and so owns the slots. Then, by chunk number, the
     # slot that holds the chunk and how many sends still need it.
-    receiver: "LaneRunner | None" = None
+    receiver: "CodedLane | None" = None
     slots: dict[int, Buffer] = field(default_factory=dict)
     unsent: dict[int, int] = field(default_factory=dict)
 
@@ -51,17 +73,17 @@ class LaneContext:
     run: Run
     prepared: PreparedPlan
     streams: list[HostStream]
-    channels: RunChannels
+    channels: CodedChannels
     lease: Lease
     lock: threading.Lock = field(default_factory=threading.Lock)
     received_stages: dict[StageId, ReceivedStage] = field(default_factory=dict)
 
     @property
     def is_large(self) -> bool:
-        return self.prepared.received_bytes * self.run.pages > CACHED_BYTES
+        return self.prepared.received_bytes > CACHED_BYTES
 
 
-class LaneRunner:
+class CodedLane:
     def __init__(self, context: LaneContext, plan: LanePlan, slots: list[Buffer]) -> None:
         self._context, self._plan = context, plan
         self._program = context.prepared.plan.programs[plan.program]
@@ -86,16 +108,16 @@ class LaneRunner:
                     received.readers.append(self)
 
     def work(self) -> None:
-        for chunk, stop in self._bursts():
+        for chunk in chunk_order(self._program, self._plan.steps):
             step = self._plan.steps[chunk.step]
             stream = None if step.table_index is None else self._context.streams[step.table_index]
             if step.op is Op.RECEIVE:
-                self._receive(step, chunk, stop, stream)
+                self._receive(step, chunk, stream)
             elif stream is None:
                 self._relay(step, chunk)
             elif step.op is Op.SEND:
                 self._await_chunk(step, chunk)
-                self._ends[step.channel].move(chunk, stop, self._free_slot(), stream, False)
+                self._ends[step.channel].send(chunk, *self._free_slot(), stream)
             else:
                 self._await_chunk(step, chunk)
                 self._copy(chunk, stream)
@@ -105,42 +127,9 @@ class LaneRunner:
             self._aborted = True
             self._changed.notify()
 
-    def _bursts(self) -> Iterator[tuple[Chunk, int]]:
-        """Yields the first chunk of each burst, and the byte at which the burst stops.
-
-        Only an independent step has bursts of more than one chunk. They grow while they are quick.
-        """
-        first, stop, most = None, 0, _FIRST_BURST
-        independent = {
-            number for number, step in self._plan.steps.items() if self._is_independent(step)
-        }
-        for chunk in chunk_order(self._program, self._plan.steps, self._context.run.pages):
-            joins = first and chunk.step == first.step and chunk.stop - first.start <= most
-            joins = first and joins and chunk.number - first.number < _BURST_CHUNKS
-            if not (joins and chunk.step in independent):
-                if first:
-                    began = time.monotonic()
-                    yield first, stop
-                    is_quick = time.monotonic() - began < _BURST_SECONDS
-                    most = min(2 * max(most, stop - first.start), _LARGEST_BURST) if is_quick else 0
-                first = chunk
-            stop = chunk.stop
-        if first:
-            yield first, stop
-
-    def _is_independent(self, step: LaneStep) -> bool:
-        """Whether the step neither waits for another step nor is waited for."""
-        if step.op is Op.RECEIVE:
-            return step.table_index is not None and not self._received(step).readers
-        return step.received is None
-
-    def _receive(self, step: LaneStep, chunk: Chunk, stop: int, stream: HostStream | None) -> None:
+    def _receive(self, step: LaneStep, chunk: Chunk, stream: HostStream | None) -> None:
         slot, end, received = self._free_slot(), self._ends[step.channel], self._received(step)
-        if stream is None:
-            end.receive(chunk, *slot)
-        else:
-            bypass_cache = self._context.is_large and not received.readers
-            self.written += end.move(chunk, stop, slot, stream, bypass_cache)
+        self.written += end.receive(chunk, *slot, stream)
         if not received.readers:
             return
         with self._changed:
