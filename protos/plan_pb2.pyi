@@ -101,7 +101,18 @@ class NodePair(_message.Message):
     def __init__(self, first: _Optional[str] = ..., second: _Optional[str] = ...) -> None: ...
 
 class Problem(_message.Message):
-    __slots__ = ("topology", "catalogs", "layouts", "catalog_of", "sources", "destinations", "names", "hints", "broken_links", "paged", "variant", "coded")
+    __slots__ = ("topology", "catalogs", "layouts", "catalog_of", "sources", "destinations", "names", "hints", "broken_links", "paged", "variant", "slow_links", "coded")
+    class SlowLink(_message.Message):
+        __slots__ = ("owner", "network", "direction", "speed")
+        OWNER_FIELD_NUMBER: _ClassVar[int]
+        NETWORK_FIELD_NUMBER: _ClassVar[int]
+        DIRECTION_FIELD_NUMBER: _ClassVar[int]
+        SPEED_FIELD_NUMBER: _ClassVar[int]
+        owner: str
+        network: str
+        direction: str
+        speed: float
+        def __init__(self, owner: _Optional[str] = ..., network: _Optional[str] = ..., direction: _Optional[str] = ..., speed: _Optional[float] = ...) -> None: ...
     TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
     CATALOGS_FIELD_NUMBER: _ClassVar[int]
     LAYOUTS_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +124,7 @@ class Problem(_message.Message):
     BROKEN_LINKS_FIELD_NUMBER: _ClassVar[int]
     PAGED_FIELD_NUMBER: _ClassVar[int]
     VARIANT_FIELD_NUMBER: _ClassVar[int]
+    SLOW_LINKS_FIELD_NUMBER: _ClassVar[int]
     CODED_FIELD_NUMBER: _ClassVar[int]
     topology: _values_pb2.Topology
     catalogs: _containers.RepeatedScalarFieldContainer[bytes]
@@ -125,8 +137,9 @@ class Problem(_message.Message):
     broken_links: _containers.RepeatedCompositeFieldContainer[NodePair]
     paged: bool
     variant: bytes
+    slow_links: _containers.RepeatedCompositeFieldContainer[Problem.SlowLink]
     coded: bool
-    def __init__(self, topology: _Optional[_Union[_values_pb2.Topology, _Mapping]] = ..., catalogs: _Optional[_Iterable[bytes]] = ..., layouts: _Optional[_Iterable[_Union[_values_pb2.RankLayout, _Mapping]]] = ..., catalog_of: _Optional[_Iterable[int]] = ..., sources: _Optional[_Iterable[_Union[ProblemSet, _Mapping]]] = ..., destinations: _Optional[_Iterable[_Union[ProblemSet, _Mapping]]] = ..., names: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., hints: _Optional[_Union[_values_pb2.Hints, _Mapping]] = ..., broken_links: _Optional[_Iterable[_Union[NodePair, _Mapping]]] = ..., paged: bool = ..., variant: _Optional[bytes] = ..., coded: bool = ...) -> None: ...
+    def __init__(self, topology: _Optional[_Union[_values_pb2.Topology, _Mapping]] = ..., catalogs: _Optional[_Iterable[bytes]] = ..., layouts: _Optional[_Iterable[_Union[_values_pb2.RankLayout, _Mapping]]] = ..., catalog_of: _Optional[_Iterable[int]] = ..., sources: _Optional[_Iterable[_Union[ProblemSet, _Mapping]]] = ..., destinations: _Optional[_Iterable[_Union[ProblemSet, _Mapping]]] = ..., names: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., hints: _Optional[_Union[_values_pb2.Hints, _Mapping]] = ..., broken_links: _Optional[_Iterable[_Union[NodePair, _Mapping]]] = ..., paged: bool = ..., variant: _Optional[bytes] = ..., slow_links: _Optional[_Iterable[_Union[Problem.SlowLink, _Mapping]]] = ..., coded: bool = ...) -> None: ...
 
 class NodeShare(_message.Message):
     __slots__ = ("node", "payload", "slots", "sources", "peers", "options")

@@ -10,6 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from tensorway.core.cluster.links import Link
 from tensorway.core.cluster.topology import DeviceId, HopOptions, Topology, TransportKind
 from tensorway.core.errors import InputError
 from tensorway.core.limits import MAX_DIMS
@@ -201,6 +202,8 @@ def encode_problem(topology: Topology, problem: CopyProblem) -> bytes:
         variant=problem.variant,
         coded=problem.coded,
     )
+    for link, speed in problem.slow_links.items():
+        message.slow_links.add(**link._asdict(), speed=speed)
     layouts: dict[bytes, int] = {}
     catalogs: dict[bytes, int] = {}
 
@@ -241,5 +244,6 @@ def decode_problem(payload: bytes) -> tuple[Topology, CopyProblem]:
         frozenset((pair.first, pair.second) for pair in message.broken_links),
         message.paged,
         message.variant,
+        slow_links={Link(s.owner, s.network, s.direction): s.speed for s in message.slow_links},
         coded=message.coded,
     )

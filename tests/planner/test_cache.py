@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from rigs.planner.builders import GB, broadcast, device, node, random_case, topology
+from tensorway.core.cluster.links import Link
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.cluster.topology import Uplink
 from tensorway.core.errors import InputError
@@ -137,6 +138,21 @@ def test_a_plan_made_from_a_shipped_problem_is_the_same_plan(seed):
     here = compile_plan(cluster, problem)
     there = compile_plan(*decode_problem(encode_problem(cluster, problem)))
     assert CachedPlan.from_bytes(there.to_bytes()) == replace(here, seconds=there.seconds)
+
+
+def test_every_field_of_a_problem_is_shipped():
+    settings = {
+        "names": frozenset({"w"}),
+        "hints": Hints(max_paths=2),
+        "broken_links": frozenset({("a", "b")}),
+        "paged": True,
+        "variant": b"v",
+        "slow_links": {Link("b", "east", "in"): 1e6},
+        "coded": True,
+    }
+    assert settings.keys() == vars(NEXT_DOOR).keys() - {"sources", "destinations"}
+    _, shipped = decode_problem(encode_problem(topology(*NODES), replace(NEXT_DOOR, **settings)))
+    assert {name: getattr(shipped, name) for name in settings} == settings
 
 
 def test_a_damaged_payload_is_refused():
