@@ -58,6 +58,10 @@ class BaseBackend(ABC, Generic[Memory, Prepared]):
     def port(self) -> int:
         return self._transport.port
 
+    @property
+    def transport(self) -> DataTransport:
+        return self._transport
+
     def unmap(self, memory_id: int) -> None:
         memory = self._memories.pop(memory_id, None)
         views = self._views.copy()  # another thread may add one meanwhile

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from tensorway.backends.transport import DataTransport
 from tensorway.core.cluster.topology import Node
 from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.program import NodePlan
@@ -58,6 +59,9 @@ class Backend(Protocol):
 
     @property
     def port(self) -> int: ...
+
+    @property
+    def transport(self) -> DataTransport: ...
 
     def map(
         self, memory_id: int, layout: RankLayout, memory: MemoryMap, fds: Sequence[int]

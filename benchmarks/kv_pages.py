@@ -2,21 +2,18 @@
 
 import contextlib
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import grpc
 import numpy as np
 
 import tensorway as tw
+from benchmarks.support.grpc_echo import grpc_echo
 from benchmarks.support.kv_shape import DIMS, HEAD_DIM, HEADS, LAYERS, PAGE_BYTES, TOKENS
 from benchmarks.support.report import Result, best_seconds, show
-from benchmarks.support.timing import timed
+from benchmarks.support.timing import medians, timed
 
 CLUSTER = """
 nodes:
@@ -94,37 +91,6 @@ def contiguous(
         raise AssertionError("the wrong bytes arrived")
 
 
-@contextlib.contextmanager
-def grpc_echo() -> Iterator[Callable[[], object]]:
-    """Yields a function that makes an empty gRPC call to a server in another process."""
-    command = [sys.executable, "-m", __spec__.name, "--echo"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        port = int(server.stdout.readline())
-        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
-            call = channel.unary_unary("/Echo/Call")
-            yield lambda: call(b"x", timeout=WAIT)
-
-
-def serve_echo() -> None:
-    handlers = {"Call": grpc.unary_unary_rpc_method_handler(lambda request, _: request)}
-    server = grpc.server(
-        ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler("Echo", handlers)]
-    )
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    print(port, flush=True)
-    sys.stdin.read()
-
-
-def medians(*methods: Callable[[], float], rounds: int, each: int) -> list[float]:
-    """Returns each method's median. They take turns of `each` runs, to share the noise."""
-    times = [[] for _ in methods]
-    for _ in range(rounds):
-        for taken, run in zip(times, methods, strict=True):
-            taken += [run() for _ in range(each)]
-    return [statistics.median(taken) for taken in times]
-
-
 def one_page(client: tw.Client) -> Result:
     with contextlib.closing(PageCopies(client, client, "one", 64)) as copies, grpc_echo() as echo:
         page, trip = medians(lambda: copies.run(1), timed(echo), rounds=10, each=100)
@@ -198,4 +164,4 @@ def main() -> list[Result]:
 
 
 if __name__ == "__main__":
-    serve_echo() if "--echo" in sys.argv else show(main())
+    show(main())

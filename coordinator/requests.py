@@ -6,6 +6,7 @@ The Executor passes each request here. A copy is only recorded: the scheduler st
 import json
 from dataclasses import dataclass
 
+from tensorway.coordinator.grants.granter import Granter
 from tensorway.coordinator.peer import Peer, Requester
 from tensorway.coordinator.planning.planning import Planning
 from tensorway.coordinator.registry.nodes import Nodes
@@ -24,6 +25,7 @@ class Requests:
     sets: Sets
     planning: Planning
     scheduler: Scheduler
+    granter: Granter
 
     def handle(self, peer: Peer, request: pb.Request) -> None:
         requester = Requester(peer, request.id)
@@ -36,11 +38,14 @@ class Requests:
                 requester.reply(pb.Reply(progress=self._inspect(Requester(peer, request.inspect))))
             case "ready":
                 self.scheduler.deliveries.tags.mark_ready(request.ready)
+                self.granter.loans.heard(peer, request)
             case "withdraw":
                 self.scheduler.deliveries.tags.withdraw(request.withdraw)
+                self.granter.loans.heard(peer, request)
                 requester.reply()
             case "await_tag":
                 self.scheduler.deliveries.tags.wait(requester, request.await_tag)
+                self.granter.loans.heard(peer, request)
             case "describe":
                 layout = self._whole_set(request.describe).layout
                 requester.reply(pb.Reply(layout=encode_set_layout(layout)))
@@ -53,7 +58,8 @@ class Requests:
                 requester.reply(pb.Reply(topology=encode_topology(self.planning.planner.topology)))
             case "status":
                 parts = self.nodes, self.sets, self.scheduler.deliveries.transfers, self.planning
-                requester.reply(pb.Reply(payload=json.dumps(describe_cluster(*parts)).encode()))
+                status = describe_cluster(*parts) | {"grants": self.granter.describe()}
+                requester.reply(pb.Reply(payload=json.dumps(status).encode()))
             case _:
                 raise InputError("this coordinator does not know that request: upgrade it")
 
@@ -99,13 +105,16 @@ class Requests:
         if request.tag:
             deliveries.tags.check_free(request)
         transfer = deliveries.transfers.open(request)
+        transfer.asked_from = requester.peer.node
         deliveries.transfers.join(transfer, requester, 0)
         for delivery in transfer.deliveries:
             if request.tag:
                 deliveries.tags.add_delivery(delivery)
+                self.granter.loans.borrow_for(delivery)
             deliveries.wake(delivery)
         # A `when_ready` copy reads only ranks that say they are ready, so it can wait for new ones.
-        gone = None if request.when_ready else self.sets.why_gone(request.source.set)
+        source = request.source.set
+        gone = None if request.when_ready else self.sets.why_gone(source, transfer.started)
         for delivery in transfer.deliveries if gone else ():
             deliveries.end(delivery, TensorwayError(gone))
 

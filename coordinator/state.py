@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 
+from tensorway.coordinator.grants.granter import Granter
 from tensorway.coordinator.peer import Peer, Requester
 from tensorway.coordinator.planning.planning import Planning
 from tensorway.coordinator.registry.nodes import NodeRecord, Nodes
@@ -50,7 +51,10 @@ _REJOIN_SECONDS = LONGEST_RETRY_PAUSE + 0.75
 
 class CoordinatorState:
     def __init__(
-        self, deadlines: Deadlines, uplinks: tuple[Uplink, ...], post: Callable[[PlanMade], None]
+        self,
+        deadlines: Deadlines,
+        uplinks: tuple[Uplink, ...],
+        post: Callable[[ExecutorTask], None],
     ) -> None:
         self._uplinks = uplinks
         self._started_at = time.monotonic()
@@ -61,13 +65,15 @@ class CoordinatorState:
         parts = Nodes(), Sets(self._waits.wake), Planning(post)
         self._nodes, self._sets, self._planning = parts
         self._scheduler = Scheduler(*parts, self._waits, deadlines)
-        self._requests = Requests(*parts, self._scheduler)
+        self._granter = Granter(*parts, self._scheduler.deliveries, lambda: post(Tick()))
+        self._requests = Requests(*parts, self._scheduler, self._granter)
 
     def schedule(self) -> None:
         """Starts what the tasks since the last call have made possible."""
         if self._draining is None:
             if time.monotonic() >= self._paused_until:
                 self._scheduler.schedule()
+                self._granter.advance()
         elif not self._scheduler.attempts and not self._draining.done():
             self._draining.set_result(None)
         # A write is acknowledged only after scheduling, so that the pulls which waited for its
@@ -126,6 +132,7 @@ class CoordinatorState:
                 # Another process attached as this rank while its node was out of touch.
                 evict = pb.Evict(attachment=rank.state.attachment, reason=str(error))
                 peer.send(pb.Command(evict=evict))
+        self._granter.onboard(self._nodes.ready[node.name], request)
         if request.ranks:
             self._paused_until = self._started_at + _REJOIN_SECONDS
         log.info("node onboarded", extra={"node": node.name, "devices": len(node.devices)})
@@ -143,6 +150,7 @@ class CoordinatorState:
         for rank in self._sets.ranks_on(peer.node):
             self._detach(rank, f"{rank} is gone, as {error}", died=True)
         self._requests.drop(peer, error)
+        self._granter.leave(record)
         self._waits.wake((Event.NODE, peer.node))
 
     def _detach(self, rank: RankRecord, reason: str, died: bool) -> None:
@@ -151,6 +159,7 @@ class CoordinatorState:
         for pull in deliveries.pulls.abandon(rank.owner.name):
             deliveries.end(pull.deliveries[0], TensorwayError(reason))
         deliveries.tags.forget(rank.owner.name, rank.rank)
+        self._granter.detached(rank)
 
     def _report(self, peer: Peer, report: pb.Report) -> None:
         requester = Requester(peer, report.id or report.request.id)
@@ -196,6 +205,8 @@ class CoordinatorState:
                 self._waits.wake((Event.LOCKS, report.unlocked_set))
             case "unlocked":
                 self._waits.wake((Event.NODE, node))
+            case "grants":
+                self._granter.report(record, report.grants)
             case "ports":
                 record.ports = dict(report.ports.ports)
                 self._waits.wake((Event.NODE, node))

@@ -19,6 +19,7 @@ from tensorway.nodeagent.clients.connection import ClientConnection
 from tensorway.nodeagent.clients.forwarding import RequestForwarder
 from tensorway.nodeagent.config import AgentConfig
 from tensorway.nodeagent.coordinator_link import CoordinatorLink
+from tensorway.nodeagent.grants.service import Grants
 from tensorway.nodeagent.jobs.host import JobHost
 from tensorway.nodeagent.ranks.registry import RankRegistry
 from tensorway.nodeagent.runs.commands import AttemptCommands
@@ -47,7 +48,9 @@ class Agent:
         self.workers = WorkerPool(node, config, link.deadlines, self)
         self._ranks = RankRegistry(node, self.workers, link)
         self._commands = AttemptCommands(node.name, self._ranks, self.workers, link, link.deadlines)
-        self._forwarder = RequestForwarder(link, self._commands.local_pages)
+        self._forwarder = RequestForwarder(link)
+        self._grants = Grants(node.name, link, self._forwarder, self._ranks, self._commands)
+        self._forwarder.grants, self._ranks.on_unmap = self._grants, self._grants.rank_changed
         self._clients: set[ClientConnection] = set()
         self._sessions: set[str] = set()
         self._background = BackgroundTasks()
@@ -78,11 +81,12 @@ class Agent:
             await asyncio.sleep(self._link.deadlines.heartbeat)
             for each in (*self.workers, *self._clients):
                 each.ping()
+            self._grants.tick()
 
     async def drain(self) -> None:
         """Refuses new transfers, and gives the running ones until the deadline to end."""
         await self._link.confirm(pb.Report(draining=True))
-        self._commands.local_pages.revoke()
+        self._grants.end_all()
         until = time.monotonic() + self._link.deadlines.total
         while self._commands.attempts and time.monotonic() < until:
             await asyncio.sleep(0.01)
@@ -93,7 +97,7 @@ class Agent:
 
     def onboarding(self) -> pb.OnboardNodeAgentRequest:
         cluster = self._config.cluster
-        return pb.OnboardNodeAgentRequest(
+        request = pb.OnboardNodeAgentRequest(
             node=encode_node(self._node),
             uplinks=map(encode_uplink, cluster.topology.uplinks if cluster else ()),
             ports=self.workers.ports,
@@ -101,6 +105,8 @@ class Agent:
             release=RELEASE,
             features=sorted(FEATURES),
         )
+        self._grants.describe(request)
+        return request
 
     def progress(self) -> list[RunProgress]:
         attempts = self._commands.attempts.values()
@@ -108,9 +114,11 @@ class Agent:
 
     def connected(self, same_coordinator: bool) -> None:
         self._forwarder.connected(same_coordinator)
+        self._grants.connected()
 
     async def disconnected(self, error: TensorwayError) -> None:
         self._forwarder.disconnected()
+        self._grants.disconnected()
         while self._sessions:
             self._background.run(self._jobs.end(self._sessions.pop()))
         await self._commands.abandon(error)
@@ -121,6 +129,8 @@ class Agent:
                 self._forwarder.answer(command.reply)
             case "call":
                 self._background.run(self._answer(command.call))
+            case "grants":
+                self._grants.command(command.grants)
             case "evict":
                 if (rank := self._ranks.get(command.evict.attachment)) is not None:
                     rank.owner.evict(rank, command.evict.reason)
@@ -146,6 +156,10 @@ class Agent:
         self.ports_changed()
         for attempt in list(self._commands.attempts.values()):
             attempt.worker_lost(worker, error)
+        self._grants.end_all()  # They name its port.
+
+    def agent_connected(self, node: str, sock: socket.socket) -> None:
+        self._grants.accept(node, sock)
 
     def ports_changed(self) -> None:
         self._link.send(pb.Report(ports=self.workers.ports))

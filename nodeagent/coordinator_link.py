@@ -20,7 +20,7 @@ import grpc
 from tensorway.core.deadlines import LONGEST_RETRY_PAUSE, Deadlines
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
 from tensorway.core.pending import PendingRequests
-from tensorway.core.release import FIRST_RELEASE, HOP_OPTIONS
+from tensorway.core.release import FIRST_RELEASE, HOP_OPTIONS, Release
 from tensorway.nodeagent.config import AgentConfig
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.values import decode_error
@@ -60,8 +60,9 @@ class CoordinatorLink:
         self.deadlines = Deadlines()
         # Workers may write to users' memory until this time. The lease counts from when the last
         # answered heartbeat was sent, so however the stream fails, it expires before the
-        # coordinator declares this node lost.
+        # coordinator declares this node lost. It outlasts the stream, for granted copies' sake.
         self.lease_until = 0.0
+        self.release = FIRST_RELEASE  # of the coordinator that was last reached
         self.heard_at = -math.inf  # when the current or last lease began
         self.ids = itertools.count(1)
         self.up = asyncio.Event()
@@ -74,6 +75,10 @@ class CoordinatorLink:
         self._unconfirmed = PendingRequests[asyncio.Future[None]](self.ids)
         self._failures = 0
         self._round_trip = math.inf
+
+    @property
+    def has_lease(self) -> bool:
+        return time.monotonic() < self.lease_until
 
     async def describe_node(self) -> pb.DescribeNodeResponse:
         """Asks the coordinator about this node, and retries for as long as it is unreachable."""
@@ -176,6 +181,9 @@ class CoordinatorLink:
                 response.incarnation,
             )
             self.deadlines.update(response.deadline)
+            self.release = Release(
+                response.release or FIRST_RELEASE.number, frozenset(response.features)
+            )
             self._renew(time.monotonic())
             self._failures, self._round_trip = 0, math.inf
             self.up.set()
@@ -186,7 +194,6 @@ class CoordinatorLink:
         finally:
             was_up, self._outbox = self.up.is_set(), None
             self.up.clear()
-            self.lease_until = 0.0
             for future in self._unconfirmed.pop_all():
                 if not future.done():
                     future.set_result(None)

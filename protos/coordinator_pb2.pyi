@@ -1,3 +1,4 @@
+from tensorway.protos import grants_pb2 as _grants_pb2
 from tensorway.protos import requests_pb2 as _requests_pb2
 from tensorway.protos import runs_pb2 as _runs_pb2
 from tensorway.protos import values_pb2 as _values_pb2
@@ -30,7 +31,7 @@ class DescribeNodeResponse(_message.Message):
     def __init__(self, deadline: _Optional[float] = ..., node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., registers: _Optional[_Union[_values_pb2.RegisterSet, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., spans_machines: bool = ...) -> None: ...
 
 class OnboardNodeAgentRequest(_message.Message):
-    __slots__ = ("node", "incarnation", "uplinks", "ports", "ranks", "release", "features")
+    __slots__ = ("node", "incarnation", "uplinks", "ports", "ranks", "release", "features", "share", "kept_sets")
     NODE_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     UPLINKS_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +39,8 @@ class OnboardNodeAgentRequest(_message.Message):
     RANKS_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    KEPT_SETS_FIELD_NUMBER: _ClassVar[int]
     node: _values_pb2.Node
     incarnation: int
     uplinks: _containers.RepeatedCompositeFieldContainer[_values_pb2.Uplink]
@@ -45,17 +48,23 @@ class OnboardNodeAgentRequest(_message.Message):
     ranks: _containers.RepeatedCompositeFieldContainer[Rank]
     release: str
     features: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., incarnation: _Optional[int] = ..., uplinks: _Optional[_Iterable[_Union[_values_pb2.Uplink, _Mapping]]] = ..., ports: _Optional[_Union[Ports, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., release: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
+    share: _containers.RepeatedCompositeFieldContainer[_grants_pb2.Pool]
+    kept_sets: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, node: _Optional[_Union[_values_pb2.Node, _Mapping]] = ..., incarnation: _Optional[int] = ..., uplinks: _Optional[_Iterable[_Union[_values_pb2.Uplink, _Mapping]]] = ..., ports: _Optional[_Union[Ports, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[Rank, _Mapping]]] = ..., release: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., share: _Optional[_Iterable[_Union[_grants_pb2.Pool, _Mapping]]] = ..., kept_sets: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class OnboardNodeAgentResponse(_message.Message):
-    __slots__ = ("link", "incarnation", "deadline")
+    __slots__ = ("link", "incarnation", "deadline", "release", "features")
     LINK_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     DEADLINE_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     link: int
     incarnation: int
     deadline: float
-    def __init__(self, link: _Optional[int] = ..., incarnation: _Optional[int] = ..., deadline: _Optional[float] = ...) -> None: ...
+    release: str
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, link: _Optional[int] = ..., incarnation: _Optional[int] = ..., deadline: _Optional[float] = ..., release: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Ports(_message.Message):
     __slots__ = ("ports",)
@@ -176,7 +185,7 @@ class Upstream(_message.Message):
     def __init__(self, reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., link: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("id", "heartbeat", "request", "reply", "attach", "state", "detach", "prepared", "finished", "checksums", "committed", "unlocked", "ports", "draining", "round_trip", "measured", "unlocked_set")
+    __slots__ = ("id", "heartbeat", "request", "reply", "attach", "state", "detach", "prepared", "finished", "checksums", "committed", "unlocked", "ports", "draining", "round_trip", "grants", "measured", "unlocked_set")
     ID_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -192,6 +201,7 @@ class Report(_message.Message):
     PORTS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     ROUND_TRIP_FIELD_NUMBER: _ClassVar[int]
+    GRANTS_FIELD_NUMBER: _ClassVar[int]
     MEASURED_FIELD_NUMBER: _ClassVar[int]
     UNLOCKED_SET_FIELD_NUMBER: _ClassVar[int]
     id: int
@@ -209,9 +219,10 @@ class Report(_message.Message):
     ports: Ports
     draining: bool
     round_trip: float
+    grants: _grants_pb2.GrantReport
     measured: Scales
     unlocked_set: str
-    def __init__(self, id: _Optional[int] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., request: _Optional[_Union[_requests_pb2.Request, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., attach: _Optional[_Union[Rank, _Mapping]] = ..., state: _Optional[_Union[RankState, _Mapping]] = ..., detach: _Optional[_Union[Detach, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., finished: _Optional[_Union[_runs_pb2.Finished, _Mapping]] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., unlocked: bool = ..., ports: _Optional[_Union[Ports, _Mapping]] = ..., draining: bool = ..., round_trip: _Optional[float] = ..., measured: _Optional[_Union[Scales, _Mapping]] = ..., unlocked_set: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., request: _Optional[_Union[_requests_pb2.Request, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., attach: _Optional[_Union[Rank, _Mapping]] = ..., state: _Optional[_Union[RankState, _Mapping]] = ..., detach: _Optional[_Union[Detach, _Mapping]] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ..., finished: _Optional[_Union[_runs_pb2.Finished, _Mapping]] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., unlocked: bool = ..., ports: _Optional[_Union[Ports, _Mapping]] = ..., draining: bool = ..., round_trip: _Optional[float] = ..., grants: _Optional[_Union[_grants_pb2.GrantReport, _Mapping]] = ..., measured: _Optional[_Union[Scales, _Mapping]] = ..., unlocked_set: _Optional[str] = ...) -> None: ...
 
 class Downstream(_message.Message):
     __slots__ = ("commands",)
@@ -220,7 +231,7 @@ class Downstream(_message.Message):
     def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("heartbeat", "reply", "call", "prepare", "start", "abort", "verify", "commit", "release", "evict", "measure", "start_with")
+    __slots__ = ("heartbeat", "reply", "call", "prepare", "start", "abort", "verify", "commit", "release", "evict", "grants", "measure", "start_with")
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
@@ -231,6 +242,7 @@ class Command(_message.Message):
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     EVICT_FIELD_NUMBER: _ClassVar[int]
+    GRANTS_FIELD_NUMBER: _ClassVar[int]
     MEASURE_FIELD_NUMBER: _ClassVar[int]
     START_WITH_FIELD_NUMBER: _ClassVar[int]
     heartbeat: Heartbeat
@@ -243,9 +255,10 @@ class Command(_message.Message):
     commit: Commit
     release: Release
     evict: Evict
+    grants: _grants_pb2.GrantCommand
     measure: Measure
     start_with: Scales
-    def __init__(self, heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., start: _Optional[int] = ..., abort: _Optional[int] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ..., measure: _Optional[_Union[Measure, _Mapping]] = ..., start_with: _Optional[_Union[Scales, _Mapping]] = ...) -> None: ...
+    def __init__(self, heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., reply: _Optional[_Union[_requests_pb2.Reply, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., start: _Optional[int] = ..., abort: _Optional[int] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., evict: _Optional[_Union[Evict, _Mapping]] = ..., grants: _Optional[_Union[_grants_pb2.GrantCommand, _Mapping]] = ..., measure: _Optional[_Union[Measure, _Mapping]] = ..., start_with: _Optional[_Union[Scales, _Mapping]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("sent_at", "runs", "deadline")

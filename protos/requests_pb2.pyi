@@ -85,7 +85,7 @@ class Summary(_message.Message):
     def __init__(self, world_size: _Optional[int] = ..., versions: _Optional[_Iterable[int]] = ..., epoch: _Optional[str] = ..., digest: _Optional[bytes] = ..., tensors: _Optional[_Union[_values_pb2.RankLayout, _Mapping]] = ...) -> None: ...
 
 class Copy(_message.Message):
-    __slots__ = ("source", "destinations", "version", "min_version", "pulling_rank", "hints", "verify", "tag", "when_ready", "always_move", "hooked", "resumed", "prefetched")
+    __slots__ = ("source", "destinations", "version", "min_version", "pulling_rank", "hints", "verify", "tag", "when_ready", "always_move", "hooked", "resumed", "prefetched", "more_parts", "layers", "age")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     DESTINATIONS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,9 @@ class Copy(_message.Message):
     HOOKED_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
     PREFETCHED_FIELD_NUMBER: _ClassVar[int]
+    MORE_PARTS_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    AGE_FIELD_NUMBER: _ClassVar[int]
     source: Selection
     destinations: _containers.RepeatedCompositeFieldContainer[Selection]
     version: int
@@ -112,17 +115,40 @@ class Copy(_message.Message):
     hooked: bool
     resumed: bool
     prefetched: str
-    def __init__(self, source: _Optional[_Union[Selection, _Mapping]] = ..., destinations: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., version: _Optional[int] = ..., min_version: _Optional[int] = ..., pulling_rank: _Optional[int] = ..., hints: _Optional[_Union[_values_pb2.Hints, _Mapping]] = ..., verify: bool = ..., tag: _Optional[str] = ..., when_ready: bool = ..., always_move: bool = ..., hooked: bool = ..., resumed: bool = ..., prefetched: _Optional[str] = ...) -> None: ...
+    more_parts: _containers.RepeatedCompositeFieldContainer[Part]
+    layers: _containers.RepeatedCompositeFieldContainer[_values_pb2.Names]
+    age: float
+    def __init__(self, source: _Optional[_Union[Selection, _Mapping]] = ..., destinations: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., version: _Optional[int] = ..., min_version: _Optional[int] = ..., pulling_rank: _Optional[int] = ..., hints: _Optional[_Union[_values_pb2.Hints, _Mapping]] = ..., verify: bool = ..., tag: _Optional[str] = ..., when_ready: bool = ..., always_move: bool = ..., hooked: bool = ..., resumed: bool = ..., prefetched: _Optional[str] = ..., more_parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[_values_pb2.Names, _Mapping]]] = ..., age: _Optional[float] = ...) -> None: ...
+
+class Part(_message.Message):
+    __slots__ = ("source", "destination")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
+    source: Selection
+    destination: Selection
+    def __init__(self, source: _Optional[_Union[Selection, _Mapping]] = ..., destination: _Optional[_Union[Selection, _Mapping]] = ...) -> None: ...
 
 class Selection(_message.Message):
-    __slots__ = ("set", "tensors", "dims")
+    __slots__ = ("set", "tensors", "dims", "span")
     SET_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     DIMS_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
     set: str
     tensors: _values_pb2.Names
     dims: _containers.RepeatedCompositeFieldContainer[DimSelection]
-    def __init__(self, set: _Optional[str] = ..., tensors: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., dims: _Optional[_Iterable[_Union[DimSelection, _Mapping]]] = ...) -> None: ...
+    span: Span
+    def __init__(self, set: _Optional[str] = ..., tensors: _Optional[_Union[_values_pb2.Names, _Mapping]] = ..., dims: _Optional[_Iterable[_Union[DimSelection, _Mapping]]] = ..., span: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("dim", "start", "stop")
+    DIM_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    dim: str
+    start: int
+    stop: int
+    def __init__(self, dim: _Optional[str] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
 
 class DimSelection(_message.Message):
     __slots__ = ("dim", "indices", "slice")
@@ -145,14 +171,16 @@ class Slice(_message.Message):
     def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
 
 class Tag(_message.Message):
-    __slots__ = ("set", "rank", "tag")
+    __slots__ = ("set", "rank", "tag", "layers")
     SET_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
     set: str
     rank: int
     tag: str
-    def __init__(self, set: _Optional[str] = ..., rank: _Optional[int] = ..., tag: _Optional[str] = ...) -> None: ...
+    layers: int
+    def __init__(self, set: _Optional[str] = ..., rank: _Optional[int] = ..., tag: _Optional[str] = ..., layers: _Optional[int] = ...) -> None: ...
 
 class NodeCall(_message.Message):
     __slots__ = ("node", "payload")

@@ -17,7 +17,7 @@ from tensorway.protos import runs_pb2 as tensorway_dot_protos_dot_runs__pb2
 from tensorway.protos import values_pb2 as tensorway_dot_protos_dot_values__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtensorway/protos/worker.proto\x12\ttensorway\x1a\x1ctensorway/protos/local.proto\x1a\x1btensorway/protos/runs.proto\x1a\x1dtensorway/protos/values.proto\"\xde\x08\n\x08ToWorker\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x13\n\x0blease_until\x18\x02 \x01(\x01\x12*\n\x05setup\x18\x03 \x01(\x0b\x32\x19.tensorway.ToWorker.SetupH\x00\x12&\n\x03map\x18\x04 \x01(\x0b\x32\x17.tensorway.ToWorker.MapH\x00\x12\x0f\n\x05unmap\x18\x05 \x01(\x04H\x00\x12(\n\x04load\x18\x06 \x01(\x0b\x32\x18.tensorway.ToWorker.LoadH\x00\x12\x10\n\x06unload\x18\x07 \x01(\x0cH\x00\x12*\n\x05start\x18\x08 \x01(\x0b\x32\x19.tensorway.ToWorker.StartH\x00\x12\x0f\n\x05\x61\x62ort\x18\t \x01(\x06H\x00\x12\x30\n\x08\x63hecksum\x18\n \x01(\x0b\x32\x1c.tensorway.ToWorker.ChecksumH\x00\x12\x0e\n\x04ping\x18\x0b \x01(\x08H\x00\x12\x10\n\x06record\x18\x0c \x01(\x08H\x00\x12\x15\n\x0b\x64\x65scriptors\x18\r \x01(\x04H\x00\x12.\n\x07measure\x18\x1e \x01(\x0b\x32\x1b.tensorway.ToWorker.MeasureH\x00\x12,\n\x06scales\x18\x1f \x01(\x0b\x32\x1a.tensorway.ToWorker.ScalesH\x00\x1a\xa2\x01\n\x05Setup\x12\x1d\n\x04node\x18\x01 \x01(\x0b\x32\x0f.tensorway.Node\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\t\x12\x14\n\x0clisten_hosts\x18\x03 \x03(\t\x12\x14\n\x0clink_timeout\x18\x04 \x01(\x01\x12\x12\n\x05token\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x12\n\ndata_ports\x18\x06 \x03(\r\x12\x0b\n\x03tls\x18\x07 \x03(\x0c\x42\x08\n\x06_token\x1au\n\x03Map\x12\x0e\n\x06memory\x18\x01 \x01(\x04\x12%\n\x06layout\x18\x02 \x01(\x0b\x32\x15.tensorway.RankLayout\x12!\n\x03map\x18\x03 \x01(\x0b\x32\x14.tensorway.MemoryMap\x12\x14\n\x0chistory_size\x18\x08 \x01(\x04\x1a%\n\x04Load\x12\x0f\n\x07plan_id\x18\x01 \x01(\x0c\x12\x0c\n\x04plan\x18\x02 \x01(\x0c\x1a\x9c\x01\n\x05Start\x12\x1b\n\x03run\x18\x01 \x01(\x0b\x32\x0e.tensorway.Run\x12\x31\n\x08memories\x18\x02 \x03(\x0b\x32\x1f.tensorway.ToWorker.Start.Bound\x1a\x43\n\x05\x42ound\x12\x0b\n\x03set\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0e\n\x06memory\x18\x03 \x01(\x04\x12\x0f\n\x07records\x18\x08 \x03(\x04\x1a?\n\x08\x43hecksum\x12\x0e\n\x06memory\x18\x01 \x01(\x04\x12#\n\x07regions\x18\x02 \x01(\x0b\x32\x12.tensorway.Regions\x1a\x37\n\x07Measure\x12\x0c\n\x04view\x18\x01 \x01(\x04\x12\x0e\n\x06memory\x18\x02 \x01(\x04\x12\x0e\n\x06recipe\x18\x03 \x01(\x0c\x1a&\n\x06Scales\x12\x0c\n\x04view\x18\x01 \x01(\x04\x12\x0e\n\x06scales\x18\x02 \x01(\x0c\x42\x06\n\x04kind\"\xc0\x02\n\nFromWorker\x12.\n\x06\x61nswer\x18\x01 \x01(\x0b\x32\x1c.tensorway.FromWorker.AnswerH\x00\x12\'\n\x08\x66inished\x18\x02 \x01(\x0b\x32\x13.tensorway.FinishedH\x00\x12*\n\x04pong\x18\x03 \x01(\x0b\x32\x1a.tensorway.FromWorker.PongH\x00\x1a\x65\n\x06\x41nswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x1f\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x10.tensorway.Error\x12\x0f\n\x07numbers\x18\x03 \x03(\x06\x12\r\n\x05trace\x18\x04 \x01(\x0c\x12\x0e\n\x06scales\x18\x1e \x01(\x0c\x1a>\n\x04Pong\x12$\n\x04runs\x18\x01 \x03(\x0b\x32\x16.tensorway.RunProgress\x12\x10\n\x08\x63ounters\x18\x02 \x01(\x0c\x42\x06\n\x04kindb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtensorway/protos/worker.proto\x12\ttensorway\x1a\x1ctensorway/protos/local.proto\x1a\x1btensorway/protos/runs.proto\x1a\x1dtensorway/protos/values.proto\"\x8d\t\n\x08ToWorker\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x13\n\x0blease_until\x18\x02 \x01(\x01\x12*\n\x05setup\x18\x03 \x01(\x0b\x32\x19.tensorway.ToWorker.SetupH\x00\x12&\n\x03map\x18\x04 \x01(\x0b\x32\x17.tensorway.ToWorker.MapH\x00\x12\x0f\n\x05unmap\x18\x05 \x01(\x04H\x00\x12(\n\x04load\x18\x06 \x01(\x0b\x32\x18.tensorway.ToWorker.LoadH\x00\x12\x10\n\x06unload\x18\x07 \x01(\x0cH\x00\x12*\n\x05start\x18\x08 \x01(\x0b\x32\x19.tensorway.ToWorker.StartH\x00\x12\x0f\n\x05\x61\x62ort\x18\t \x01(\x06H\x00\x12\x30\n\x08\x63hecksum\x18\n \x01(\x0b\x32\x1c.tensorway.ToWorker.ChecksumH\x00\x12\x0e\n\x04ping\x18\x0b \x01(\x08H\x00\x12\x10\n\x06record\x18\x0c \x01(\x08H\x00\x12\x15\n\x0b\x64\x65scriptors\x18\r \x01(\x04H\x00\x12-\n\ndial_agent\x18< \x01(\x0b\x32\x17.tensorway.Run.EndpointH\x00\x12.\n\x07measure\x18\x1e \x01(\x0b\x32\x1b.tensorway.ToWorker.MeasureH\x00\x12,\n\x06scales\x18\x1f \x01(\x0b\x32\x1a.tensorway.ToWorker.ScalesH\x00\x1a\xa2\x01\n\x05Setup\x12\x1d\n\x04node\x18\x01 \x01(\x0b\x32\x0f.tensorway.Node\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\t\x12\x14\n\x0clisten_hosts\x18\x03 \x03(\t\x12\x14\n\x0clink_timeout\x18\x04 \x01(\x01\x12\x12\n\x05token\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x12\n\ndata_ports\x18\x06 \x03(\r\x12\x0b\n\x03tls\x18\x07 \x03(\x0c\x42\x08\n\x06_token\x1au\n\x03Map\x12\x0e\n\x06memory\x18\x01 \x01(\x04\x12%\n\x06layout\x18\x02 \x01(\x0b\x32\x15.tensorway.RankLayout\x12!\n\x03map\x18\x03 \x01(\x0b\x32\x14.tensorway.MemoryMap\x12\x14\n\x0chistory_size\x18\x08 \x01(\x04\x1a%\n\x04Load\x12\x0f\n\x07plan_id\x18\x01 \x01(\x0c\x12\x0c\n\x04plan\x18\x02 \x01(\x0c\x1a\x9c\x01\n\x05Start\x12\x1b\n\x03run\x18\x01 \x01(\x0b\x32\x0e.tensorway.Run\x12\x31\n\x08memories\x18\x02 \x03(\x0b\x32\x1f.tensorway.ToWorker.Start.Bound\x1a\x43\n\x05\x42ound\x12\x0b\n\x03set\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0e\n\x06memory\x18\x03 \x01(\x04\x12\x0f\n\x07records\x18\x08 \x03(\x04\x1a?\n\x08\x43hecksum\x12\x0e\n\x06memory\x18\x01 \x01(\x04\x12#\n\x07regions\x18\x02 \x01(\x0b\x32\x12.tensorway.Regions\x1a\x37\n\x07Measure\x12\x0c\n\x04view\x18\x01 \x01(\x04\x12\x0e\n\x06memory\x18\x02 \x01(\x04\x12\x0e\n\x06recipe\x18\x03 \x01(\x0c\x1a&\n\x06Scales\x12\x0c\n\x04view\x18\x01 \x01(\x04\x12\x0e\n\x06scales\x18\x02 \x01(\x0c\x42\x06\n\x04kind\"\xdb\x02\n\nFromWorker\x12.\n\x06\x61nswer\x18\x01 \x01(\x0b\x32\x1c.tensorway.FromWorker.AnswerH\x00\x12\'\n\x08\x66inished\x18\x02 \x01(\x0b\x32\x13.tensorway.FinishedH\x00\x12*\n\x04pong\x18\x03 \x01(\x0b\x32\x1a.tensorway.FromWorker.PongH\x00\x12\x19\n\x0f\x61gent_connected\x18< \x01(\tH\x00\x1a\x65\n\x06\x41nswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x1f\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x10.tensorway.Error\x12\x0f\n\x07numbers\x18\x03 \x03(\x06\x12\r\n\x05trace\x18\x04 \x01(\x0c\x12\x0e\n\x06scales\x18\x1e \x01(\x0c\x1a>\n\x04Pong\x12$\n\x04runs\x18\x01 \x03(\x0b\x32\x16.tensorway.RunProgress\x12\x10\n\x08\x63ounters\x18\x02 \x01(\x0c\x42\x06\n\x04kindb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,27 +25,27 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorway.protos.worker_pb2
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_TOWORKER']._serialized_start=135
-  _globals['_TOWORKER']._serialized_end=1253
-  _globals['_TOWORKER_SETUP']._serialized_start=604
-  _globals['_TOWORKER_SETUP']._serialized_end=766
-  _globals['_TOWORKER_MAP']._serialized_start=768
-  _globals['_TOWORKER_MAP']._serialized_end=885
-  _globals['_TOWORKER_LOAD']._serialized_start=887
-  _globals['_TOWORKER_LOAD']._serialized_end=924
-  _globals['_TOWORKER_START']._serialized_start=927
-  _globals['_TOWORKER_START']._serialized_end=1083
-  _globals['_TOWORKER_START_BOUND']._serialized_start=1016
-  _globals['_TOWORKER_START_BOUND']._serialized_end=1083
-  _globals['_TOWORKER_CHECKSUM']._serialized_start=1085
-  _globals['_TOWORKER_CHECKSUM']._serialized_end=1148
-  _globals['_TOWORKER_MEASURE']._serialized_start=1150
-  _globals['_TOWORKER_MEASURE']._serialized_end=1205
-  _globals['_TOWORKER_SCALES']._serialized_start=1207
-  _globals['_TOWORKER_SCALES']._serialized_end=1245
-  _globals['_FROMWORKER']._serialized_start=1256
-  _globals['_FROMWORKER']._serialized_end=1576
-  _globals['_FROMWORKER_ANSWER']._serialized_start=1403
-  _globals['_FROMWORKER_ANSWER']._serialized_end=1504
-  _globals['_FROMWORKER_PONG']._serialized_start=1506
-  _globals['_FROMWORKER_PONG']._serialized_end=1568
+  _globals['_TOWORKER']._serialized_end=1300
+  _globals['_TOWORKER_SETUP']._serialized_start=651
+  _globals['_TOWORKER_SETUP']._serialized_end=813
+  _globals['_TOWORKER_MAP']._serialized_start=815
+  _globals['_TOWORKER_MAP']._serialized_end=932
+  _globals['_TOWORKER_LOAD']._serialized_start=934
+  _globals['_TOWORKER_LOAD']._serialized_end=971
+  _globals['_TOWORKER_START']._serialized_start=974
+  _globals['_TOWORKER_START']._serialized_end=1130
+  _globals['_TOWORKER_START_BOUND']._serialized_start=1063
+  _globals['_TOWORKER_START_BOUND']._serialized_end=1130
+  _globals['_TOWORKER_CHECKSUM']._serialized_start=1132
+  _globals['_TOWORKER_CHECKSUM']._serialized_end=1195
+  _globals['_TOWORKER_MEASURE']._serialized_start=1197
+  _globals['_TOWORKER_MEASURE']._serialized_end=1252
+  _globals['_TOWORKER_SCALES']._serialized_start=1254
+  _globals['_TOWORKER_SCALES']._serialized_end=1292
+  _globals['_FROMWORKER']._serialized_start=1303
+  _globals['_FROMWORKER']._serialized_end=1650
+  _globals['_FROMWORKER_ANSWER']._serialized_start=1477
+  _globals['_FROMWORKER_ANSWER']._serialized_end=1578
+  _globals['_FROMWORKER_PONG']._serialized_start=1580
+  _globals['_FROMWORKER_PONG']._serialized_end=1642
 # @@protoc_insertion_point(module_scope)

@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ToWorker(_message.Message):
-    __slots__ = ("id", "lease_until", "setup", "map", "unmap", "load", "unload", "start", "abort", "checksum", "ping", "record", "descriptors", "measure", "scales")
+    __slots__ = ("id", "lease_until", "setup", "map", "unmap", "load", "unload", "start", "abort", "checksum", "ping", "record", "descriptors", "dial_agent", "measure", "scales")
     class Setup(_message.Message):
         __slots__ = ("node", "devices", "listen_hosts", "link_timeout", "token", "data_ports", "tls")
         NODE_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,7 @@ class ToWorker(_message.Message):
     PING_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTORS_FIELD_NUMBER: _ClassVar[int]
+    DIAL_AGENT_FIELD_NUMBER: _ClassVar[int]
     MEASURE_FIELD_NUMBER: _ClassVar[int]
     SCALES_FIELD_NUMBER: _ClassVar[int]
     id: int
@@ -114,12 +115,13 @@ class ToWorker(_message.Message):
     ping: bool
     record: bool
     descriptors: int
+    dial_agent: _runs_pb2.Run.Endpoint
     measure: ToWorker.Measure
     scales: ToWorker.Scales
-    def __init__(self, id: _Optional[int] = ..., lease_until: _Optional[float] = ..., setup: _Optional[_Union[ToWorker.Setup, _Mapping]] = ..., map: _Optional[_Union[ToWorker.Map, _Mapping]] = ..., unmap: _Optional[int] = ..., load: _Optional[_Union[ToWorker.Load, _Mapping]] = ..., unload: _Optional[bytes] = ..., start: _Optional[_Union[ToWorker.Start, _Mapping]] = ..., abort: _Optional[int] = ..., checksum: _Optional[_Union[ToWorker.Checksum, _Mapping]] = ..., ping: bool = ..., record: bool = ..., descriptors: _Optional[int] = ..., measure: _Optional[_Union[ToWorker.Measure, _Mapping]] = ..., scales: _Optional[_Union[ToWorker.Scales, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., lease_until: _Optional[float] = ..., setup: _Optional[_Union[ToWorker.Setup, _Mapping]] = ..., map: _Optional[_Union[ToWorker.Map, _Mapping]] = ..., unmap: _Optional[int] = ..., load: _Optional[_Union[ToWorker.Load, _Mapping]] = ..., unload: _Optional[bytes] = ..., start: _Optional[_Union[ToWorker.Start, _Mapping]] = ..., abort: _Optional[int] = ..., checksum: _Optional[_Union[ToWorker.Checksum, _Mapping]] = ..., ping: bool = ..., record: bool = ..., descriptors: _Optional[int] = ..., dial_agent: _Optional[_Union[_runs_pb2.Run.Endpoint, _Mapping]] = ..., measure: _Optional[_Union[ToWorker.Measure, _Mapping]] = ..., scales: _Optional[_Union[ToWorker.Scales, _Mapping]] = ...) -> None: ...
 
 class FromWorker(_message.Message):
-    __slots__ = ("answer", "finished", "pong")
+    __slots__ = ("answer", "finished", "pong", "agent_connected")
     class Answer(_message.Message):
         __slots__ = ("id", "error", "numbers", "trace", "scales")
         ID_FIELD_NUMBER: _ClassVar[int]
@@ -143,7 +145,9 @@ class FromWorker(_message.Message):
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     PONG_FIELD_NUMBER: _ClassVar[int]
+    AGENT_CONNECTED_FIELD_NUMBER: _ClassVar[int]
     answer: FromWorker.Answer
     finished: _runs_pb2.Finished
     pong: FromWorker.Pong
-    def __init__(self, answer: _Optional[_Union[FromWorker.Answer, _Mapping]] = ..., finished: _Optional[_Union[_runs_pb2.Finished, _Mapping]] = ..., pong: _Optional[_Union[FromWorker.Pong, _Mapping]] = ...) -> None: ...
+    agent_connected: str
+    def __init__(self, answer: _Optional[_Union[FromWorker.Answer, _Mapping]] = ..., finished: _Optional[_Union[_runs_pb2.Finished, _Mapping]] = ..., pong: _Optional[_Union[FromWorker.Pong, _Mapping]] = ..., agent_connected: _Optional[str] = ...) -> None: ...

@@ -186,10 +186,11 @@ class _SideColumns:
         if (made := self._rank.quantizing_rows(tensors, number, box)) is not None:
             self.quantizing.append((rows, made))
         for column, dim in enumerate(self._picks.paged_dims):
-            if dim not in dims or box.slices[dims.index(dim)] != slice(0, 1):
+            if dim not in dims or box.offset[axis := dims.index(dim)]:
                 raise InputError(f"tensor {name!r} cannot be paged along dimension {dim!r}")
-            self.page_strides[rows, column] = strides[:, dims.index(dim)]
-            self.limits[column] = min(self.limits[column], shard.extent[dims.index(dim)])
+            self.page_strides[rows, column] = strides[:, axis]
+            room = shard.extent[axis] - box.extent[axis] + 1
+            self.limits[column] = min(self.limits[column], room)
 
     def _real_box(self, piece: int, order: list[int], dims: tuple[str, ...]) -> Box:
         """Returns the piece's box in the rank's own coordinates and order of dimensions."""

@@ -24,9 +24,12 @@ class HostStream:
         """For a table of a single stage, pass that stage's picks as both arguments."""
         count = len(source.pages)
         reads = checked_pages(source, table.source_limits, count)
-        writes = checked_pages(destination, table.destination_limits, count)
+        is_one_side = destination is source and table.destination_limits == table.source_limits
+        writes = (
+            reads if is_one_side else checked_pages(destination, table.destination_limits, count)
+        )
         self._arrays = (table.rows, reads, writes, *(table.seams or ()))
-        rows, *rest = (array.__array_interface__["data"][0] for array in self._arrays)
+        rows, *rest = (array.ctypes.data for array in self._arrays)
         rest += [0] * (5 - len(rest))
         self.descriptor = _TW_HOST_STREAM.pack(rows, len(table.rows), count, reads.shape[1], *rest)
 

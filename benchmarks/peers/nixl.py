@@ -11,7 +11,7 @@ from benchmarks.peers.one_sided import OneSidedRank, Wait
 from benchmarks.peers.ranks import CannotRunError, Scenario
 
 # Larger segments help in shared memory. Over TCP the defaults did best.
-_TUNING = {
+TUNING = {
     "UCX_MM_SEG_SIZE": "64k",
     "UCX_WARN_UNUSED_ENV_VARS": "n",
     "NIXL_LOG_LEVEL": "ERROR",
@@ -22,7 +22,7 @@ class NixlRank(OneSidedRank):
     def __init__(self, scenario: Scenario, rank: int, folder: Path) -> None:
         transports = "sm,tcp" if scenario.one_node else "tcp"
         settings = {"UCX_TLS": transports, "UCX_NET_DEVICES": scenario.hosts[rank].interface}
-        os.environ.update(_TUNING | settings | dict(os.environ))
+        os.environ.update(TUNING | settings | dict(os.environ))
         from nixl_cu12 import nixl_agent, nixl_agent_config
 
         super().__init__(scenario, rank, folder)

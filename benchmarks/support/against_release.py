@@ -39,10 +39,7 @@ def compare_with_release(cases: Cases, *arguments: str) -> list[Result]:
     """
     times = defaultdict(lambda: ([], []))
     for _ in range(STARTS):
-        with (
-            _started(Path(sys.executable), _CHECKOUT / "tensorway", cases, arguments) as today,
-            _started(released.python(), released.HOME, cases, arguments) as release,
-        ):
+        with both_sides(cases, *arguments) as (today, release):
             for name in today:
                 turns = list(zip((today[name], release[name]), times[name], strict=True))
                 for _ in range(ROUNDS):
@@ -50,6 +47,16 @@ def compare_with_release(cases: Cases, *arguments: str) -> list[Result]:
                     for timer, taken in turns:
                         taken.append(timer())
     return [_result(name, *sides) for name, sides in times.items()]
+
+
+@contextlib.contextmanager
+def both_sides(cases: Cases, *arguments: str) -> Iterator[tuple[dict[str, Timer], ...]]:
+    """Yields the timers of today's code, and then those of the release."""
+    with (
+        _started(Path(sys.executable), _CHECKOUT / "tensorway", cases, arguments) as today,
+        _started(released.python(), released.HOME, cases, arguments) as release,
+    ):
+        yield today, release
 
 
 def _result(name: str, today: list[float], release: list[float]) -> Result:

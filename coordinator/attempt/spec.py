@@ -21,7 +21,6 @@ from tensorway.core.tensors.layout import RankLayout
 from tensorway.planner import CachedPlan
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.contents import encode_contents
-from tensorway.protos.convert.page_requests import split_page_request
 from tensorway.protos.convert.runs import encode_picks
 from tensorway.protos.requests_pb2 import Copy
 from tensorway.protos.runs_pb2 import Run
@@ -175,30 +174,8 @@ class AttemptSpec:
             for device, some in slots[name].items():
                 prepare.run.slots.add(device=device, slots=[n for slot in some for n in slot])
             for peer, network in share.peers:
-                at = nodes[peer.node].endpoint(peer.name, network)
-                endpoint = prepare.run.endpoints.add(network=network, **at._asdict())
-                endpoint.device.node, endpoint.device.name = peer
+                prepare.run.endpoints.append(nodes[peer.node].describe_endpoint(peer.name, network))
         return commands
-
-    def _shortcut(self) -> pb.Shortcut | None:
-        """Lets the agent repeat this copy with other pages, if no other copy could conflict.
-
-        That holds for a page copy inside one node that needs no registers. See
-        `nodeagent.runs.local_pages`.
-        """
-        selected = self.selected
-        if selected is None or selected.source_picks.fixed or not self.one_phase:
-            return None
-        if len(self.nodes) > 1 or self.sources == self.destinations:
-            return None
-        if any(any(share.slot_sizes.values()) for share in self.plan.nodes.values()):
-            return None
-        if (pages := split_page_request(self.request)) is None:
-            return None
-        held, room = zip(
-            *(selected.sizes[dim] for dim in selected.source_picks.paged_dims), strict=True
-        )
-        return pb.Shortcut(form=pages.form, source_sizes=held, destination_sizes=room)
 
     def _require_hop_options(self, nodes: Mapping[str, NodeRecord]) -> None:
         """A sender that only dials out needs nothing new of its receiver."""
@@ -219,8 +196,6 @@ class AttemptSpec:
         if self.selected is not None:
             prepare.run.source.CopyFrom(encode_picks(self.selected.source_picks))
             prepare.run.destination.CopyFrom(encode_picks(self.selected.destination_picks))
-        if (shortcut := self._shortcut()) is not None:
-            prepare.shortcut.CopyFrom(shortcut)
         if self.version is not None:
             prepare.version.origin, prepare.version.epoch, prepare.version.number = self.version
             if self.names is not None:

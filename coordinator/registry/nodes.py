@@ -8,6 +8,7 @@ from tensorway.coordinator.peer import Peer
 from tensorway.coordinator.registry.link_speeds import LinkSpeeds
 from tensorway.coordinator.registry.sent_plans import SentPlans
 from tensorway.coordinator.registry.sets import SetRecord
+from tensorway.coordinator.registry.share import Share
 from tensorway.core.bounded_dict import BoundedDict
 from tensorway.core.cluster.registers import Slot
 from tensorway.core.cluster.topology import Node
@@ -15,6 +16,10 @@ from tensorway.core.errors import TensorwayError
 from tensorway.core.plans.run import Endpoint
 from tensorway.core.release import BOUND_PROOF, FIRST_RELEASE, Release
 from tensorway.core.system.address import LOOPBACK
+from tensorway.protos.coordinator_pb2 import Command
+from tensorway.protos.grants_pb2 import GrantCommand
+from tensorway.protos.runs_pb2 import Run
+from tensorway.protos.values_pb2 import DeviceId
 from tensorway.telemetry.metrics import forget_node, set_register_use
 
 _LOST_NODES = 1024
@@ -49,12 +54,18 @@ class NodeRecord:
     round_trip: float = 0.0  # to its agent, in seconds
     refuses: bool = False  # whether it refused the first try of its latest copy
     plans: SentPlans = field(default_factory=SentPlans)
+    share: Share = field(default_factory=Share)
     _taken: dict[str, set[Slot]] = field(default_factory=dict)
 
     def endpoint(self, device: str, network: str) -> Endpoint:
         addresses = (member.address for member in self.node.networks if member.network == network)
         binds_proof = BOUND_PROOF in self.release.features
         return Endpoint(next(addresses, None) or LOOPBACK, self.ports[device], binds_proof)
+
+    def describe_endpoint(self, device: str, network: str) -> Run.Endpoint:
+        at = self.endpoint(device, network)
+        named = DeviceId(node=self.node.name, name=device)
+        return Run.Endpoint(device=named, network=network, **at._asdict())
 
     def find_slots(self, device: str, sizes: list[int], large: bool) -> list[Slot] | None:
         """Finds free slots of these sizes, without taking them. Gives None if there is no room.
@@ -67,7 +78,21 @@ class NodeRecord:
         in_use = sum(slot.size for slot in taken) if large else 0
         if in_use and in_use + sum(sizes) > registers.total * _LARGE_SHARE:
             return None
-        return registers.place(sizes, taken)
+        return registers.place(sizes, [*taken, *self.share.ranges(device)])
+
+    def grown_share(self, needs: Iterable[tuple[str, list[int]]], sends: bool) -> Share | None:
+        """Gives a share in which each of these runs would fit, or None if there is no room."""
+        share = Share(self.share.pools)
+        for device, sizes in needs:
+            registers, taken = self.node.device(device).registers, self._taken.get(device, ())
+            if not share.grow(device, sends, sizes, registers, taken):
+                return None
+        return share
+
+    def recall_share(self) -> None:
+        if self.share.pools and not self.share.is_recalled:
+            self.share.is_recalled = True
+            self.peer.send(Command(grants=GrantCommand(recall_share=True)))
 
     def take(self, slots: Slots) -> None:
         for device, some in slots.items():
@@ -106,6 +131,13 @@ class Nodes:
         if need.device not in record.ports:
             return True
         return record.find_slots(need.device, list(need.sizes), need.large) is None
+
+    def make_room(self, need: SlotNeed) -> None:
+        """Recalls an agent's share if these slots would never fit beside it."""
+        record = self.ready[need.node]
+        registers, share = record.node.device(need.device).registers, record.share
+        if share.pools and registers.place(need.sizes, share.ranges(need.device)) is None:
+            record.recall_share()
 
     def describe_wait(self, need: SlotNeed) -> str:
         if need.device not in self.ready[need.node].ports:

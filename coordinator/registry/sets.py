@@ -94,6 +94,7 @@ class SetRecord:
     writing: set[int] = field(default_factory=set)
     suspended: set[int] = field(default_factory=set)
     frozen: set[int] = field(default_factory=set)
+    whole_at: float = 0.0  # when its last missing rank attached
     _members: frozenset[int] = frozenset()
     # How many ranks have each of these. Ranks mostly agree, so there are few keys.
     _contents: Counter[Contents] = field(default_factory=Counter)
@@ -162,6 +163,7 @@ class SetRecord:
             self.epoch, self.published, self._members = None, None, frozenset()
             self.departed.clear()
         if self.complete:
+            self.whole_at = time.monotonic()
             self._members = frozenset(rank.attachment for rank in self.ranks.values())
             members = sorted(self._members)
             self.epoch = f"{members[-1]:016x}{digest_of(repr(members).encode()).hex()[:16]}"
@@ -252,16 +254,16 @@ class Sets:
     def find(self, name: str) -> SetRecord | None:
         return self.attached.get(name) or self._ended.get(name)
 
-    def why_gone(self, name: str) -> str | None:
-        """Says how an unversioned set lost a rank, if it has not been whole since.
+    def why_gone(self, name: str, asked_at: float) -> str | None:
+        """Says how an unversioned set lost a rank, if it was not whole again by `asked_at`.
 
         A copy that is asked for meanwhile means memory that no longer exists. It must not wait,
         since nothing would tell the next set of that name from the old one.
         """
         record, departure = self.find(name), self.last_departure.get(name)
-        if record is None or departure is None or record.versioned or record.complete:
+        if record is None or departure is None or record.versioned:
             return None
-        return departure.reason
+        return None if record.complete and record.whole_at <= asked_at else departure.reason
 
     def rank(self, node: str, attachment: int) -> RankRecord | None:
         return self._ranks.get(node, {}).get(attachment)

@@ -1,10 +1,12 @@
 """Tags, which let the two ends of a page copy meet without talking to each other.
 
 Source ranks say that their pages are ready under a tag, and destination ranks wait to hear that the
-copy with that tag has arrived. Each may come before or after the copy is asked for.
+copy with that tag has arrived. Each may come before or after the copy is asked for. The
+tags of a cache that has a grant are here only while they are borrowed: see `grants.loans`.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from math import inf
 
 from tensorway.coordinator.peer import Requester
 from tensorway.coordinator.registry.transfers import Delivery
@@ -21,7 +23,8 @@ class Tags:
     def __init__(self, wake: Callable[..., None]) -> None:
         """`wake` is `Waits.wake`."""
         self._wake = wake
-        self._ready: BoundedDict[TagKey, set[int]] = BoundedDict(MAX_TAGS)
+        # For each rank that is ready, how many layers are.
+        self._ready: BoundedDict[TagKey, dict[int, float]] = BoundedDict(MAX_TAGS)
         self._in_flight: dict[TagKey, Delivery] = {}
         # How a copy ended, and the ranks that have yet to hear it.
         self._arrived: BoundedDict[TagKey, tuple[TensorwayError | None, set[int]]] = BoundedDict(
@@ -61,28 +64,42 @@ class Tags:
 
     def mark_ready(self, tag: pb.Tag) -> None:
         key = tag.set, tag.tag
-        self._ready.put(key, self._ready.get(key, set()) | {tag.rank})
+        ready = self._ready.get(key, {})
+        ready[tag.rank] = max(ready.get(tag.rank, 0), tag.layers or inf)
+        self._ready.put(key, ready)
         self._tagged_sets.put(tag.set, None)
         self._wake((Event.TAG, *key))
 
     def withdraw(self, tag: pb.Tag) -> None:
         """Forgets that this rank is ready, and any arrival that it has not yet asked about."""
         key = tag.set, tag.tag
-        for table, ranks in (
-            (self._ready, self._ready.get(key)),
-            (self._arrived, self._arrived.get(key, (None, None))[1]),
-        ):
-            if ranks is not None:
-                ranks.discard(tag.rank)
-                if not ranks:
-                    del table[key]
+        ready, (_, untold) = self._ready.get(key, {}), self._arrived.get(key, (None, set()))
+        ready.pop(tag.rank, None)
+        untold.discard(tag.rank)
+        if not ready:
+            self._ready.pop(key, None)
+        if not untold:
+            self.forget_arrival(key)
+
+    def forget_arrival(self, key: TagKey) -> None:
+        self._arrived.pop(key, None)
+
+    def holds(self, key: TagKey, arrival: bool) -> bool:
+        """Whether a rank of a destination, or else of a source, has left something here."""
+        return key in self._arrived or key in self._waiting if arrival else key in self._ready
+
+    def held_of(self, name: str) -> Iterator[tuple[str, bool]]:
+        """Each tag and side of this set for which `holds` is true."""
+        for table in (self._ready, self._arrived, self._waiting):
+            yield from ((tag, table is not self._ready) for of, tag in table if of == name)
 
     def blocked(self, request: pb.Copy, ranks: Collection[int]) -> Blocked | None:
         """Says which of these source ranks a `when_ready` copy still waits for, if any."""
         key = request.source.set, request.tag
 
         def late() -> set[int]:
-            return set(ranks) - self._ready.get(key, set())
+            ready = self._ready.get(key, {})
+            return {rank for rank in ranks if ready.get(rank, 0) < (len(request.layers) or inf)}
 
         def describe() -> str:
             return f"rank {min(late(), default=0)} of {key[0]} has not said {key[1]!r} is ready"

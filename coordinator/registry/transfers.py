@@ -77,6 +77,7 @@ class Delivery:
     unfit_sources: dict[tuple[SetRecord, VersionId], TensorwayError] = field(default_factory=dict)
     refused_by: str = ""  # the set whose lock its last attempt could not take
     retrying: bool = False
+    borrows_from: str = ""  # the node that has yet to lend its tag
     _wait: tuple[WaitCounter, int] | None = None
     _since_ns: int = field(default_factory=time.monotonic_ns)
 
@@ -137,13 +138,15 @@ class Delivery:
 class Transfer:
     """One `copy`, or one `pull` by all the ranks of a set."""
 
-    request: pb.Copy
+    request: pb.Copy  # of the part that is being copied
     requesters: dict[int, Requester] = field(default_factory=dict)  # by pulling rank
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     started: float = field(default_factory=time.monotonic)
     seconds: float | None = None
     deliveries: list[Delivery] = field(default_factory=list)
     has_after: bool = False
+    asked_from: str = ""  # the node of a copy's requester
+    part: int = 0
     bytes: int = 0
     traffic: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     planning_seconds: float = 0.0
@@ -152,6 +155,21 @@ class Transfer:
     # The deliveries that are running or done, and how many have ended.
     _served: dict[Delivery, None] = field(default_factory=dict)
     _ended: int = 0
+
+    def __post_init__(self) -> None:
+        self.asked = self.request
+        self.started -= self.request.age
+
+    def next_part(self) -> bool:
+        """Goes on to the next part of a page copy. Returns False if there is none."""
+        if self.part == len(self.asked.more_parts):
+            return False
+        part, self.request = self.asked.more_parts[self.part], pb.Copy()
+        self.part += 1
+        self.request.CopyFrom(self.asked)
+        self.request.source.CopyFrom(part.source)
+        self.deliveries[0].selection = part.destination
+        return True
 
     @property
     def is_pull(self) -> bool:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tensorway.coordinator.registry.pulls import Pulls
 from tensorway.coordinator.registry.sets import SetRecord, Sets
 from tensorway.coordinator.registry.transfers import Delivery
+from tensorway.coordinator.resolve.parts import check_parts
 from tensorway.coordinator.resolve.selection import Names, Selected, select, selected_names
 from tensorway.coordinator.resolve.versions import find_version
 from tensorway.coordinator.waits import Blocked
@@ -67,6 +68,8 @@ class Readiness:
         destination = self.sets.find(delivery.destination)
         source = self.sets.find(request.source.set)
         self._check_same_memory(delivery, source)
+        if delivery.borrows_from:
+            return Blocked(f"node {delivery.borrows_from} has yet to pass its tag on")
         if destination is None:
             return Blocked(f"no set named {delivery.destination} is attached")
         if (blocked := self._destination_blocked(delivery, destination)) is not None:
@@ -78,6 +81,8 @@ class Readiness:
             return self._unless_dead(found, source, delivery, patient=True)
         version, holders = found
         selected = None
+        if (request.more_parts or request.layers) and source and not delivery.transfer.part:
+            check_parts(request, source, destination)
         if holders and (request.source.dims or delivery.selection.dims):
             holders = holders[:1]
             sides = holders[0].layout, request.source, destination.layout, delivery.selection

@@ -19,10 +19,12 @@ from numpy.typing import NDArray
 from tensorway.core.errors import InputError, listed
 from tensorway.core.limits import MAX_SELECTED_DIMS, MAX_SELECTED_INDICES, check_limit
 from tensorway.core.plans.run import Picks, page_grid
+from tensorway.core.plans.spans import SpannedPages, cut_into_units
 from tensorway.core.tensors.box import Box
 from tensorway.core.tensors.layout import Holding, RankLayout, SetLayout, digest_of
 from tensorway.core.tensors.quantized import codes_name, scales_name
 from tensorway.protos import requests_pb2 as pb
+from tensorway.protos.convert.page_requests import span_of
 
 Indices = NDArray[np.int64]
 Names = frozenset[str] | None
@@ -36,6 +38,7 @@ class Selected:
     destination_picks: Picks
     variant: bytes
     sizes: Mapping[str, tuple[int, int]]  # of each selected dimension, on each side
+    unit: int = 0  # the length of each "page" of a span
 
     @property
     def pages(self) -> int:
@@ -50,7 +53,7 @@ class _Dim(NamedTuple):
 def selected_names(source: pb.Selection, wanted: pb.Selection, destination: SetLayout) -> Names:
     """Gives the names of the tensors to copy, or None for all of the destination's."""
     named = {
-        _expand(destination, tuple(side.tensors.names))
+        matching_names(destination, tuple(side.tensors.names))
         for side in (source, wanted)
         if side.HasField("tensors")
     }
@@ -68,6 +71,8 @@ def select(
     names: Names,
 ) -> Selected | None:
     """Gives the layouts and indices of a copy of selected indices, or None if it is empty."""
+    if from_source.HasField("span") or wanted.HasField("span"):
+        return _select_span(source, from_source, destination, wanted, names)
     dims = sorted({each.dim for each in (*from_source.dims, *wanted.dims)})
     check_limit("MAX_SELECTED_DIMS", MAX_SELECTED_DIMS, len(dims), "selected dimensions")
     tensors = _all_names(destination) if names is None else names
@@ -88,13 +93,61 @@ def select(
         _check_apart(source.name, reads, writes)
     paged = tuple(dim for dim in dims if dim not in fixed)
     lists = [tuple((dim, side[dim].tobytes()) for dim in fixed) for side in (reads, writes)]
+    one_page = tuple((dim, 1) for dim in paged)
     return Selected(
-        _project(source, paged, lists[0]),
-        _project(destination, paged, lists[1]),
+        _project(source, one_page, lists[0]),
+        _project(destination, one_page, lists[1]),
         _picks(reads, fixed, paged),
         _picks(writes, fixed, paged),
         digest_of(repr((paged, lists)).encode()),
         sizes,
+    )
+
+
+def _select_span(
+    source: SetLayout,
+    from_source: pb.Selection,
+    destination: SetLayout,
+    wanted: pb.Selection,
+    names: Names,
+) -> Selected | None:
+    """The planner sees one unit of one page. Both of those dimensions are paged."""
+    selections = from_source, wanted
+    along = {side.span.dim for side in selections if side.HasField("span")}
+    pages = {each.dim for side in selections for each in side.dims}
+    if len(along) != 1 or len(pages) != 1 or along == pages:
+        raise InputError(
+            f"a span lays the pages of one dimension along another, the same on both sides, "
+            f"not {listed(sorted(pages))} along {listed(sorted(along))}"
+        )
+    paged = page, dim = pages.pop(), along.pop()
+    tensors = _all_names(destination) if names is None else names
+    sides, counts = [], []
+    for layout, selection in zip((source, destination), selections, strict=True):
+        outer, inner = (_describe(layout, tensors, each) for each in paged)
+        if outer.split or inner.split:
+            raise InputError(f"the ranks of {layout.name} split {page!r} or {dim!r}: no span fits")
+        if len(inner.sizes) > 1:
+            raise InputError(f"the tensors of {layout.name} differ in the size of {dim!r}")
+        indices = _indices(layout.name, selection, page, outer)
+        sides.append(SpannedPages(layout.name, indices, min(inner.sizes), *span_of(selection)))
+        counts.append(min(outer.sizes))
+    read, written = sides
+    _check_unrepeated(page, destination.name, written.pages)
+    units = cut_into_units(dim, read, written)
+    if not len(units.reads):
+        return None
+    if source is destination:
+        _check_apart(source.name, {page: read.pages}, {page: written.pages})
+    one_unit = (page, 1), (dim, units.size)
+    return Selected(
+        _project(source, one_unit, ()),
+        _project(destination, one_unit, ()),
+        Picks({}, paged, units.reads),
+        Picks({}, paged, units.writes),
+        digest_of(repr(one_unit).encode()),
+        {page: (counts[0], counts[1]), dim: (read.page_size, written.page_size)},
+        units.size,
     )
 
 
@@ -114,7 +167,7 @@ def selected_boxes(holding: Holding, picks: Picks) -> Iterator[tuple[int, Box]]:
 
 
 @lru_cache(1024)
-def _expand(destination: SetLayout, patterns: tuple[str, ...]) -> frozenset[str]:
+def matching_names(destination: SetLayout, patterns: tuple[str, ...]) -> frozenset[str]:
     held = destination.tensors
     known = {name: None for name, holding in held.items() if not holding.is_scales}
     found = {p: [p] if p in known else fnmatch.filter(known, p) for p in patterns}
@@ -185,6 +238,10 @@ def _check_pairing(
             f"the {dim!r} lists are of unequal length: {len(read)} of {source}, "
             f"{len(written)} of {destination}"
         )
+    _check_unrepeated(dim, destination, written)
+
+
+def _check_unrepeated(dim: str, destination: str, written: Indices) -> None:
     ordered = np.sort(written)
     repeated = ordered[1:][ordered[1:] == ordered[:-1]]
     if len(repeated):
@@ -205,11 +262,11 @@ def _picks(lists: Mapping[str, Indices], fixed: list[str], paged: tuple[str, ...
 
 @lru_cache(256)
 def _project(
-    layout: SetLayout, paged: tuple[str, ...], fixed: tuple[tuple[str, bytes], ...]
+    layout: SetLayout, paged: tuple[tuple[str, int], ...], fixed: tuple[tuple[str, bytes], ...]
 ) -> SetLayout:
     """Gives the layout as the planner sees it: one page long, and cut to the fixed indices."""
     lists = {dim: np.frombuffer(indices, np.int64) for dim, indices in fixed}
-    lists |= dict.fromkeys(paged, np.zeros(1, np.int64))
+    lists |= {dim: np.arange(length, dtype=np.int64) for dim, length in paged}
     ranks = (
         RankLayout(rank.catalog, tuple(_project_holding(each, lists) for each in rank.holdings))
         for rank in layout.ranks

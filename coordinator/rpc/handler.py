@@ -18,7 +18,7 @@ from tensorway.coordinator.tasks import Leave, Onboard, Reports, Tick
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.errors import TensorwayError, listed
 from tensorway.core.limits import MAX_PENDING_REQUESTS, MAX_UNREAD_MESSAGES
-from tensorway.core.release import FEATURES
+from tensorway.core.release import FEATURES, RELEASE
 from tensorway.core.system.address import is_loopback, resolve
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.values import encode_node
@@ -83,7 +83,11 @@ class Handler(CoordinatorServicer):
             self._drop(peer, "it was refused")
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         return pb.OnboardNodeAgentResponse(
-            link=peer.link, incarnation=self._incarnation, deadline=self._deadlines.total
+            link=peer.link,
+            incarnation=self._incarnation,
+            deadline=self._deadlines.total,
+            release=RELEASE,
+            features=sorted(FEATURES),
         )
 
     def _add_declared_options(self, node: Node) -> None:

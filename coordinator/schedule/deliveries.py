@@ -1,5 +1,6 @@
 """The one way to park or end a delivery, so that every record of it is kept in step."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tensorway.coordinator.registry.pulls import Pulls
@@ -22,6 +23,7 @@ class Deliveries:
         self.pulls = Pulls(self.transfers)
         self.tags = Tags(waits.wake)
         self.usage = Usage(waits)
+        self.on_end: Callable[[Delivery], None] = lambda _: None
         self._sets, self._waits = sets, waits
 
     def wake(self, delivery: Delivery) -> None:
@@ -45,6 +47,11 @@ class Deliveries:
             delivery.pending_error = delivery.pending_error or error
             delivery.attempt.abort()
             return
+        has_more = error is None and delivery.transfer.next_part()
+        if has_more and (error := delivery.pending_error) is None:
+            delivery.enter(State.WAITING)
+            self._waits.wake_one(delivery)
+            return
         self._waits.forget(delivery)
         for key in delivery.blocked.keys if delivery.blocked else ():
             if key[0] is Event.BATCH:
@@ -57,3 +64,4 @@ class Deliveries:
         if transfer.request.tag:
             destination = self._sets.attached.get(delivery.destination)
             self.tags.arrive(delivery, destination.world_size if destination else 0)
+        self.on_end(delivery)

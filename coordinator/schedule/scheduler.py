@@ -25,7 +25,7 @@ from tensorway.coordinator.resolve.readiness import (
     check_not_frozen,
 )
 from tensorway.coordinator.resolve.sources import choose_sources
-from tensorway.coordinator.resolve.ties import for_pages, resolve_shared
+from tensorway.coordinator.resolve.ties import SharedNames, for_pages, resolve_shared
 from tensorway.coordinator.schedule.batches import batch_key, problem_of, speed_class
 from tensorway.coordinator.schedule.coding import find_bases, with_codecs
 from tensorway.coordinator.schedule.deliveries import LOCKS, REGISTERS, VERSION, Deliveries
@@ -33,8 +33,8 @@ from tensorway.coordinator.schedule.outcomes import Outcomes
 from tensorway.coordinator.waits import Blocked, Event, Waits
 from tensorway.core.cluster.links import Link
 from tensorway.core.deadlines import Deadlines
-from tensorway.core.errors import TensorwayError
-from tensorway.core.release import QUANTIZE, require_feature
+from tensorway.core.errors import InputError, TensorwayError, listed
+from tensorway.core.release import PAGE_PARTS, QUANTIZE, require_feature
 from tensorway.telemetry.counters import WaitCounter
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class Scheduler:
             if (first := self._waits.first(key)) is None:
                 self._slot_queues.remove((need, paged))
             elif self._nodes.must_wait(need):
-                continue
+                self._nodes.make_room(need)
             elif paged:
                 self._waits.wake_one(first)
             else:
@@ -199,6 +199,8 @@ class Scheduler:
             shared = resolve_shared(tuple(read), structure, first.names)
         if first.selected is not None:
             shared = for_pages(shared, sources[0].structure, structure)
+            if first.selected.unit:
+                self._check_span(shared, sources[0], first.destination)
         destinations = [ready.destination for ready in batch]
         self._nodes.check_staying([*sources, *destinations])
         with blaming_replicas(named, sources, first.version):
@@ -229,6 +231,13 @@ class Scheduler:
             return {}
         has_gpus = any(device.is_gpu for device in devices)
         return self._nodes.link_speeds.for_planning(self._planning.planner.topology, has_gpus)
+
+    def _check_span(self, shared: SharedNames, *sets: SetRecord) -> None:
+        if shared.compared:
+            tie = listed(min(shared.compared))
+            raise InputError(f"the destination ties the tensors {tie}: span only one of them")
+        names = {device.node for record in sets for device in record.layout.devices}
+        require_feature({n: self._nodes.ready[n].release for n in names}, PAGE_PARTS, "a span")
 
     def _queue(self, need: SlotNeed, spec: AttemptSpec) -> Blocked:
         nodes = tuple((Event.NODE, name) for name in spec.nodes)

@@ -43,6 +43,10 @@ class FramedSocket:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(sock, self._read)
 
+    @property
+    def is_backed_up(self) -> bool:
+        return self._awaiting_room
+
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         if self.closed:
             return

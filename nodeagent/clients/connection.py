@@ -6,6 +6,7 @@ detached, and every request that it made is cancelled.
 """
 
 import asyncio
+import itertools
 import logging
 import math
 import socket
@@ -23,9 +24,9 @@ from tensorway.nodeagent.clients.forwarding import RequestForwarder
 from tensorway.nodeagent.clients.handles import PassedHandles
 from tensorway.nodeagent.clients.liveness import Liveness
 from tensorway.nodeagent.coordinator_link import CoordinatorLink
+from tensorway.nodeagent.grants.requests import RequestKey
 from tensorway.nodeagent.ranks.rank import Rank
 from tensorway.nodeagent.ranks.registry import RankRegistry
-from tensorway.nodeagent.runs.local_pages import RequestKey
 from tensorway.protos import local_pb2 as pb
 from tensorway.protos.convert.contents import decode_history
 from tensorway.protos.convert.values import decode_error, encode_error
@@ -69,6 +70,7 @@ class ClientConnection:
         self._locking: dict[int, asyncio.Task[None]] = {}
         self._attaching: dict[int, asyncio.Task[None]] = {}
         self._unanswered: dict[int, Rank] = {}
+        self._unnumbered = itertools.count(1 << 63)  # ids for requests that want no reply
         self._finalizing = AwaitedReplies[Reply]()
         self._background = BackgroundTasks()
         self.frames = FramedSocket(
@@ -216,8 +218,9 @@ class ClientConnection:
         puller = None
         if request.copy.HasField("pulling_rank"):
             puller = self._rank_named(request.copy.destinations, request.copy.pulling_rank)
-        request.id = request_id
-        self._forwarder.forward(RequestKey(self, request_id), request, self._reply, puller)
+        request.id = request_id or next(self._unnumbered)
+        reply = self._reply if request_id else lambda _: None
+        self._forwarder.forward(RequestKey(self, request.id), request, reply, puller)
 
     def _rank_named(self, destinations: Sequence[Selection], number: int) -> Rank:
         names = [destination.set for destination in destinations]

@@ -1,8 +1,8 @@
 """Forwards clients' requests to the coordinator, and makes sure that each gets exactly one reply.
 
-`ClientConnection` calls it. While the coordinator is unreachable, requests wait here. Each one is
-then sent again if that is safe, and otherwise fails, but only after other nodes have had time to
-stop writing.
+`ClientConnection` calls it, and it offers each request to the agent's grants first. While the
+coordinator is unreachable, requests wait here. Each one is then sent again if that is safe, and
+otherwise fails, but only after other nodes have had time to stop writing.
 """
 
 import asyncio
@@ -10,12 +10,15 @@ import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from tensorway.core.errors import CancelledError, TensorwayError
+from tensorway.core.errors import CancelledError, InputError, TensorwayError
 from tensorway.core.limits import MAX_PENDING_REQUESTS
 from tensorway.core.pending import PendingRequests
+from tensorway.core.release import PAGE_PARTS
 from tensorway.nodeagent.coordinator_link import CoordinatorLink
+from tensorway.nodeagent.grants.requests import ClientRequest, RequestKey
+from tensorway.nodeagent.grants.service import Grants
 from tensorway.nodeagent.ranks.rank import PendingPull, Rank
-from tensorway.nodeagent.runs.local_pages import LocalPageCopies, RequestKey
+from tensorway.protos.convert.page_requests import needs_parts_feature
 from tensorway.protos.convert.values import decode_error, encode_error
 from tensorway.protos.coordinator_pb2 import Report
 from tensorway.protos.requests_pb2 import Reply, Request
@@ -45,8 +48,10 @@ class _ForwardedRequest:
 
 
 class RequestForwarder:
-    def __init__(self, link: CoordinatorLink, local_pages: LocalPageCopies) -> None:
-        self._link, self._local_pages = link, local_pages
+    grants: Grants  # set by `Agent`, since each of the two needs the other
+
+    def __init__(self, link: CoordinatorLink) -> None:
+        self._link = link
         self._by_id = PendingRequests[_ForwardedRequest](link.ids)
         self._by_key: dict[RequestKey, _ForwardedRequest] = {}
 
@@ -58,8 +63,25 @@ class RequestForwarder:
             return
         if key in self._by_key:  # The reply to the first request answers this repeat too.
             return
-        if self._local_pages.take(key, request.copy, reply):
-            return
+        if not self.grants.take(asked := ClientRequest(key, request, reply)):
+            self._pass_on(asked, puller)
+
+    def hand_over(self, asked: ClientRequest) -> None:
+        try:
+            self._pass_on(asked, None)
+        except TensorwayError as error:
+            asked.answer(Reply(error=encode_error(error)))
+
+    def _pass_on(self, asked: ClientRequest, puller: Rank | None) -> None:
+        key, request, reply = asked
+        release = self._link.release
+        if PAGE_PARTS not in release.features and (
+            request.ready.layers or needs_parts_feature(request.copy)
+        ):
+            raise InputError(
+                f"the coordinator runs release {release.number}, which lacks the feature "
+                f"{PAGE_PARTS!r} that parts, spans and layers need"
+            )
         if request.HasField("inspect") and not self._can_inspect(key.client, request, reply):
             return
         if len(self._by_id) >= MAX_PENDING_REQUESTS:
@@ -68,6 +90,7 @@ class RequestForwarder:
             )
         pending = self._by_key[key] = _ForwardedRequest(key, request, reply)
         request.id = self._by_id.add(pending)
+        self.grants.tags.passed_on(request)
         if puller is not None:
             pending.puller, pending.pull = puller, PendingPull(key.request, request.copy.hooked)
             puller.pulls.append(pending.pull)
@@ -77,7 +100,7 @@ class RequestForwarder:
             self._fail_later(pending, self._link.deadlines.give_up)
 
     def cancel(self, key: RequestKey) -> None:
-        self._local_pages.cancel(key)
+        self.grants.cancel(key)
         if (pending := self._by_key.get(key)) is None:
             return
         if pending.timer is None:
@@ -88,9 +111,7 @@ class RequestForwarder:
             pending.request.ClearField("copy")  # This keeps it from being sent again.
 
     def cancel_all(self, client: Hashable) -> None:
-        for key in [
-            key for key in (*self._by_key, *self._local_pages.running) if key.client is client
-        ]:
+        for key in [key for key in (*self._by_key, *self.grants.requests) if key.client is client]:
             self.cancel(key)
 
     def answer(self, reply: Reply) -> None:

@@ -6,7 +6,7 @@ every worker, since those of other GPUs may have mapped it to read it.
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tensorway.core.cluster.topology import Node
 from tensorway.core.errors import InputError, TensorwayError, WaitTimeoutError
@@ -32,6 +32,8 @@ class RankRegistry:
         self._node, self._workers, self._link = node, workers, link
         self._ranks: dict[int, Rank] = {}
         self.locks: dict[Rank, Locks] = {}
+        # Is called before a rank's memory is unmapped, with the reason if the rank has left.
+        self.on_unmap: Callable[[Rank, TensorwayError | None], None] = lambda *_: None
 
     def __iter__(self) -> Iterator[Rank]:
         return iter(list(self._ranks.values()))
@@ -67,6 +69,7 @@ class RankRegistry:
             await self._replace_memory(rank, message, fds)
 
     async def _replace_memory(self, rank: Rank, message: local_pb2.Remap, fds: list[int]) -> None:
+        self.on_unmap(rank, None)
         await self._unmap(rank, TensorwayError(f"the memory of {rank} was replaced"))
         try:
             await self._map(rank, message.memory, fds)
@@ -82,6 +85,7 @@ class RankRegistry:
             raise InputError(f"{rank} cannot be suspended inside write or read")
         was_suspended, rank.suspended = rank.suspended, True
         rank.publish()
+        self.on_unmap(rank, None)
         try:
             await asyncio.wait_for(rank.until(lambda: not rank.attempts), timeout)
         except TimeoutError:
@@ -101,6 +105,7 @@ class RankRegistry:
         detach = pb.Detach(attachment=rank.attachment, died=how == "died")
         confirmed = self._link.confirm(pb.Report(detach=detach))
         error = TensorwayError(f"{rank}, on {self._node.name}, {how}")
+        self.on_unmap(rank, error)
         async with rank.mapping:
             await self._unmap(rank, error, broken=True)
         del self.locks[rank]

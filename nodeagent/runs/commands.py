@@ -18,7 +18,6 @@ from tensorway.nodeagent.coordinator_link import CoordinatorLink
 from tensorway.nodeagent.ranks.memory import find_overlap
 from tensorway.nodeagent.ranks.registry import RankRegistry
 from tensorway.nodeagent.runs.attempt import LocalAttempt, LockedBuffer
-from tensorway.nodeagent.runs.local_pages import LocalPageCopies
 from tensorway.nodeagent.runs.stored_plan import StoredPlan
 from tensorway.nodeagent.workers.handle import Worker
 from tensorway.nodeagent.workers.pool import WorkerPool
@@ -60,7 +59,7 @@ class AttemptCommands:
         self._plans: dict[bytes, StoredPlan] = {}
         self._known_disjoint: BoundedDict[tuple[int, ...], None] = BoundedDict(_CHECKED_GROUPS)
         self._background = BackgroundTasks()
-        self.local_pages = LocalPageCopies(self._run_without_coordinator)
+        self._granted: set[int] = set()  # the attempts that the coordinator does not know of
 
     def command(self, command: pb.Command) -> None:
         match command.WhichOneof("kind"):
@@ -92,7 +91,11 @@ class AttemptCommands:
 
         Returns once their workers have stopped.
         """
-        uncommitted = [attempt for attempt in self.attempts.values() if not attempt.committing]
+        uncommitted = [
+            attempt
+            for attempt in self.attempts.values()
+            if not (attempt.committing or attempt.id in self._granted)
+        ]
         for attempt in uncommitted:
             attempt.abort(error)
         while any(attempt.running for attempt in uncommitted):
@@ -102,6 +105,24 @@ class AttemptCommands:
             self.attempts.pop(attempt.id, None)
         # The coordinator sends each plan again after the next onboarding.
         self._forget_plans(list(self._plans))
+
+    def lock_granted(
+        self, prepare: pb.Prepare, report: Callable[[Finished], None]
+    ) -> LocalAttempt | None:
+        """Takes the ranks for one run of a granted copy. Returns None if that is refused."""
+        try:
+            attempt = self._lock(prepare, report)
+        except (_RefusedError, _OverlapError):
+            return None
+        self._granted.add(attempt.id)
+        return attempt
+
+    def start_granted(self, attempt: LocalAttempt, plan: StoredPlan) -> None:
+        self._start(attempt, plan)
+
+    def unload_granted(self, plan_ids: list[bytes]) -> None:
+        """Another grant that has one of these plans loads it again when it needs it."""
+        self._forget_plans([plan_id for plan_id in plan_ids if plan_id not in self._plans])
 
     def _prepare(self, prepare: pb.Prepare) -> None:
         attempt_id = prepare.run.attempt
@@ -122,28 +143,10 @@ class AttemptCommands:
             )
             self._link.send(pb.Report(finished=failed))
             return
-        if prepare.HasField("shortcut"):
-            self.local_pages.grant(prepare)
         if prepare.start:
             self._start(attempt)
         else:
             self._link.send(pb.Report(prepared=pb.Prepared(attempt=attempt_id)))
-
-    def _run_without_coordinator(
-        self, prepare: pb.Prepare, report: Callable[[Finished], None]
-    ) -> LocalAttempt | None:
-        """Starts a page copy without the coordinator.
-
-        Returns None if its plan or one of its ranks has gone, or if it is refused.
-        """
-        if prepare.run.plan_id not in self._plans:
-            return None
-        try:
-            attempt = self._lock(prepare, report)
-        except (_RefusedError, _OverlapError):
-            return None
-        self._start(attempt)
-        return attempt
 
     def _lock(self, prepare: pb.Prepare, report: Callable[[Finished], None]) -> LocalAttempt:
         reads = [self._buffer_for(prepare, each, writing=False) for each in prepare.sources]
@@ -179,12 +182,13 @@ class AttemptCommands:
                 raise _RefusedError(f"{worker.label} is restarting")
         return workers
 
-    def _start(self, attempt: LocalAttempt) -> None:
+    def _start(self, attempt: LocalAttempt, plan: StoredPlan | None = None) -> None:
         if attempt.finished:
             return
         try:
             workers = self._workers_of(attempt.prepare)
-            attempt.start(workers, self._plans.get(attempt.prepare.run.plan_id) or StoredPlan(b""))
+            plan = plan or self._plans.get(attempt.prepare.run.plan_id) or StoredPlan(b"")
+            attempt.start(workers, plan)
         except _RefusedError as refused:
             attempt.abort(TensorwayError(refused.reason))
         except InputError as error:
@@ -215,6 +219,7 @@ class AttemptCommands:
         if attempt.prepare.brief:
             attempt.release()
             del self.attempts[attempt.id]
+            self._granted.discard(attempt.id)
         for hop in finished.traffic:
             count_link_bytes(self._node, hop.receiver, hop.network, hop.bytes)
         if finished.HasField("error"):

@@ -8,6 +8,7 @@ reported only after the old process has exited, so that it can no longer write.
 import asyncio
 import json
 import logging
+import socket
 import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -18,7 +19,7 @@ from tensorway.core.system.children import start_child
 from tensorway.nodeagent.aio.frames import FramedSocket
 from tensorway.nodeagent.workers.mappings import Mappings
 from tensorway.protos.convert.values import decode_error
-from tensorway.protos.runs_pb2 import Finished, RunProgress
+from tensorway.protos.runs_pb2 import Finished, Run, RunProgress
 from tensorway.protos.streams.replies import AwaitedReplies
 from tensorway.protos.worker_pb2 import FromWorker, ToWorker
 
@@ -43,6 +44,8 @@ class Supervisor(Protocol):
         """Called once the worker's process has exited, so it can no longer write."""
 
     def ports_changed(self) -> None: ...
+
+    def agent_connected(self, node: str, sock: socket.socket) -> None: ...
 
 
 class Worker:
@@ -97,6 +100,10 @@ class Worker:
         if answer.HasField("error"):
             raise decode_error(answer.error)
         return answer
+
+    async def dial_agent(self, endpoint: Run.Endpoint) -> socket.socket:
+        """Returns a connection, on which the token is proved, to the agent of another worker."""
+        return socket.socket(fileno=(await self.ask(ToWorker(dial_agent=endpoint))).numbers[0])
 
     async def map(self, message: ToWorker.Map, fds: Sequence[int]) -> None:
         """Maps the memory of a rank on one of this worker's own devices."""
@@ -205,7 +212,7 @@ class Worker:
     def _fail_answers(self) -> None:
         self._answers.fail_all(f"{self.label} has died")
 
-    def _on_frame(self, body: bytes, _: list[int]) -> None:
+    def _on_frame(self, body: bytes, fds: list[int]) -> None:
         message = FromWorker.FromString(body)
         self._missed_pings = 0
         match message.WhichOneof("kind"):
@@ -215,5 +222,9 @@ class Worker:
                 self.counters = message.pong.counters
                 for progress in message.pong.runs:
                     self._supervisor.worker_progress(self, progress)
+            case "agent_connected":
+                sock = socket.socket(fileno=fds[0])
+                self._supervisor.agent_connected(message.agent_connected, sock)
             case "answer":
+                message.answer.numbers.extend(fds)
                 self._answers.answer(message.answer.id, message.answer)

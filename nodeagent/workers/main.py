@@ -12,7 +12,7 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -30,8 +30,13 @@ from tensorway.core.tensors.layout import RankLayout
 from tensorway.protos import runs_pb2, values_pb2
 from tensorway.protos.convert.layouts import decode_rank_layout
 from tensorway.protos.convert.plans import decode_node_plan
-from tensorway.protos.convert.runs import decode_memory_map, decode_regions, decode_run
-from tensorway.protos.convert.values import decode_node, encode_error
+from tensorway.protos.convert.runs import (
+    decode_endpoint,
+    decode_memory_map,
+    decode_regions,
+    decode_run,
+)
+from tensorway.protos.convert.values import decode_device_id, decode_node, encode_error
 from tensorway.protos.streams.framing import FrameReader, FrameWriter, close_all
 from tensorway.protos.worker_pb2 import FromWorker, ToWorker
 from tensorway.telemetry import counters, tracing
@@ -39,9 +44,12 @@ from tensorway.telemetry.logs import set_up_logging
 
 log = logging.getLogger("tensorway.nodeagent.worker")
 
+_AGENT = "agent"  # the kind of data connection that each worker passes on to its agent
+
 
 class WorkerService:
     _backend: Backend
+    _node: str
 
     def __init__(self, sock: socket.socket) -> None:
         self._reader, self._writer = FrameReader(sock), FrameWriter(sock)
@@ -112,8 +120,13 @@ class WorkerService:
                 threading.Thread(
                     target=lambda: answer(tracing.stop_recording()), daemon=True
                 ).start()
+            case "dial_agent":
+                arguments = message, partial(self._dial_agent, message)
+                threading.Thread(target=self._carry_out, args=arguments, daemon=True).start()
             case "setup":
+                self._node = message.setup.node.name
                 self._backend = _make_backend(message.setup, self._lease)
+                self._backend.transport.serve(_AGENT, self._accept_agent)
                 answer([self._backend.port])
 
     def _records(self, start: ToWorker.Start) -> dict[tuple[str, int], Records]:
@@ -125,6 +138,16 @@ class WorkerService:
             for each in start.memories
             if each.records and each.memory in self._histories
         }
+
+    def _dial_agent(self, message: ToWorker) -> None:
+        to, dial = message.dial_agent, self._backend.transport.dial
+        peer = decode_device_id(to.device)
+        with dial(decode_endpoint(to), peer, _AGENT, self._node.encode()) as sock:
+            self._send(FromWorker(answer=FromWorker.Answer(id=message.id)), [sock.fileno()])
+
+    def _accept_agent(self, sock: socket.socket, node: bytes) -> None:
+        with sock:
+            self._send(FromWorker(agent_connected=node.decode(errors="replace")), [sock.fileno()])
 
     def _map(self, message: ToWorker) -> None:
         fds = self._descriptors.pop(message.map.memory, [])
@@ -177,9 +200,9 @@ class WorkerService:
                 progress.waiting_for.add(node=node, name=name)
         self._send(FromWorker(pong=pong))
 
-    def _send(self, message: FromWorker) -> None:
+    def _send(self, message: FromWorker, fds: Sequence[int] = ()) -> None:
         with contextlib.suppress(OSError):  # the agent has gone, and `serve` is about to end
-            self._writer.send(message)
+            self._writer.send(message, fds)
 
 
 @lru_cache(16)

@@ -1,39 +1,47 @@
-"""Splits a request to copy pages into its page indices and everything else, which is its form.
+"""Takes a request to copy pages apart: into its parts, and into its pages and its form.
 
-Requests with the same form can use the same plan.
+The form is all that a plan depends on, so requests with the same form can use the same grant.
 """
 
-from typing import NamedTuple
+from tensorway.protos.requests_pb2 import Copy, Selection
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tensorway.protos.requests_pb2 import Copy
-
-Lists = dict[str, NDArray[np.int64]]
+Part = tuple[Selection, Selection]  # of the source, and of the destination
 
 
-class PageRequest(NamedTuple):
-    form: bytes  # equal for requests that differ only in their page indices
-    reads: Lists
-    writes: Lists
+def parts_of(request: Copy) -> list[Part]:
+    """The parts of a copy to one destination."""
+    more = ((part.source, part.destination) for part in request.more_parts)
+    return [(request.source, request.destinations[0]), *more]
 
 
-def split_page_request(request: Copy) -> PageRequest | None:
-    """Returns None unless the request is an untagged copy to one set, with a list of indices for
-    each selected dimension on both sides.
-    """
-    if request.tag or len(request.destinations) != 1 or not request.source.dims:
+def span_of(selection: Selection) -> tuple[int, int | None]:
+    """The start and the stop of a selection's span. One that has none is spanned whole."""
+    span = selection.span
+    return span.start, span.stop if span.HasField("stop") else None
+
+
+def form_of(request: Copy) -> bytes | None:
+    """Returns None unless the copy is to one set, and lists its indices on both sides."""
+    if len(request.destinations) != 1 or not request.source.dims:
         return None
     form = Copy()
     form.CopyFrom(request)
-    sides: list[Lists] = []
-    for side in (form.source, form.destinations[0]):
-        sides.append({})
-        for each in side.dims:
-            if not each.HasField("indices") or len(each.indices) % 8:
-                return None
-            sides[-1][each.dim], each.indices = np.frombuffer(each.indices, np.int64), b""
-    if sides[0].keys() != sides[1].keys():
-        return None
-    return PageRequest(form.SerializeToString(), *sides)
+    form.tag, form.when_ready, form.age = "", False, 0.0
+    for source, destination in parts_of(form):
+        if not source.dims or len(source.dims) != len(destination.dims):
+            return None
+        for side in (source, destination):
+            if side.HasField("span"):
+                side.span.start = 0
+                side.span.ClearField("stop")
+            for each in side.dims:
+                if not each.HasField("indices") or len(each.indices) % 8:
+                    return None
+                each.indices = b""
+    return form.SerializeToString()
+
+
+def needs_parts_feature(request: Copy) -> bool:
+    """Whether a daemon without the feature "page-parts" would misread the request."""
+    sides = request.source, *request.destinations
+    return bool(request.more_parts or request.layers or any(s.HasField("span") for s in sides))

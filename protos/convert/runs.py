@@ -26,6 +26,10 @@ def encode_picks(picks: Picks) -> runs_pb2.Picks:
     )
 
 
+def decode_endpoint(message: runs_pb2.Run.Endpoint) -> Endpoint:
+    return Endpoint(message.host, message.port, message.binds_proof)
+
+
 def decode_run(message: runs_pb2.Run, memories: Mapping[tuple[str, int], int]) -> Run:
     return Run(
         attempt=message.attempt,
@@ -33,7 +37,7 @@ def decode_run(message: runs_pb2.Run, memories: Mapping[tuple[str, int], int]) -
         memories=memories,
         slots={entry.device: _decode_slots(list(entry.slots)) for entry in message.slots},
         endpoints={
-            (decode_device_id(at.device), at.network): Endpoint(at.host, at.port, at.binds_proof)
+            (decode_device_id(at.device), at.network): decode_endpoint(at)
             for at in message.endpoints
         },
         source=_decode_picks(message.source),

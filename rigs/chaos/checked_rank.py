@@ -116,7 +116,7 @@ class CheckedRank:
     def copy(self, source: str, destinations: list[str], version: int) -> None:
         self._follow(self._client.copy(source, destinations, version))
 
-    def fetch_pages(self, source: str, pages: list[int], version: int) -> None:
+    def fetch_pages(self, source: str, pages: list[int], version: int, tag: str = "") -> None:
         """Overwrites the pages as soon as the copy is done, as a server that reuses them would."""
 
         def reuse(transfer: tw.Transfer) -> None:
@@ -129,7 +129,11 @@ class CheckedRank:
         self._check_reused()
         self._reused, array[...] = None, _REUSED
         theirs = self._client.tensors(source).select(page=pages)
-        self._follow(self._client.copy(theirs, handle.select(page=pages)), reuse)
+        options = {"tag": tag, "when_ready": True} if tag else {}
+        self._follow(self._client.copy(theirs, handle.select(page=pages), **options), reuse)
+
+    def ready(self, tag: str) -> None:
+        self._rank[0].ready(tag)
 
     def outcome(self, timeout: float) -> dict[str, Any]:
         """Returns each destination's error and the time of the end. Raises if it has not ended."""

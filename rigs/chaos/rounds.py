@@ -145,8 +145,10 @@ class RoundRunner:
             commands |= dict.fromkeys(("staged", "shared"), pull)
         commands["patched"] = ("pull", "tuned", version, fault.verified)
         commands["decode"] = ("fetch_pages", "prefill", fault.pages, version)
+        commands["neighbour"] = ("fetch_pages", "prefill", fault.pages, version, f"v{version}")
         for start in [self._clients[name].start(*command) for name, command in commands.items()]:
             start.result(self._hang_seconds)
+        self._clients["prefill"].call("ready", f"v{version}")
         return list(commands)
 
     def _outcomes(self, names: Iterable[str]) -> dict[str, Any]:

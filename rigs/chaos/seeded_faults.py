@@ -30,6 +30,8 @@ ROLES = {
     "patched": ("serve-a", {"name": "patched", "sparse": True}),
     "prefill": ("train-a", {"name": "prefill", "versioned": False}),
     "decode": ("serve-b", {"name": "decode", "versioned": False}),
+    # It needs no relay to reach prefill, so its copies go under a grant.
+    "neighbour": ("train-b", {"name": "neighbour", "versioned": False}),
 }
 WRITERS = ("policy-0", "policy-1", "tuned")
 READERS = ("split-0", "split-1", "staged", "shared", "patched")

@@ -3,20 +3,30 @@
 Each attachment fills its pages with its own number, so a page shows which cache it came from. A
 copy may read the cache that was attached when it was asked for, or the name's first cache. With
 `when_ready`, it may read only a cache that has said `ready`, and has not withdrawn that.
+
+Copies are asked for on the source's node, on the destination's or on a third. With the `grant`
+operation, that makes granted copies and the coordinator's share their tags.
 """
 
 import random
+import re
+import time
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import tensorway as tw
+from rigs.caches import await_grant
 from rigs.model.strand import Finding, Operation, Strand
+from tensorway.client.control import CoordinatorSession
+from tensorway.core.system.access import Credentials
+from tensorway.core.system.address import Address
 
 DIMS = ("page", "head", "dim")
-PAGES, HEADS, WIDTH = 16, 2, 8
-SHARES = {"copy": 8, "ready": 4, "attach": 4, "close": 2, "withdraw": 1, "cancel": 1}
+PAGES, HEADS = 16, 2
+WIDTHS = 8, 8, 20_000  # Under a grant, a narrow page travels in a message, and a wide one does not.
+SHARES = {"copy": 8, "ready": 4, "attach": 4, "close": 2, "withdraw": 1, "cancel": 1, "grant": 1}
 
 
 @dataclass(eq=False)
@@ -26,6 +36,7 @@ class PageCopy:
     when_ready: bool
     may_read: set[int]  # the numbers of the caches
     may_fail: bool
+    had_grant: bool
 
 
 class Pages(Strand):
@@ -34,6 +45,8 @@ class Pages(Strand):
         # The source and the requester share a connection, so their calls keep their order.
         self._client = self.clients["a"]
         self._pool: np.ndarray | None = None
+        self._destination: tw.TensorSet | None = None
+        self._width, self._has_grant = WIDTHS[0], False
         self._handles: list[tw.TensorSet] = []
         self._cache = 0  # the number of the latest cache
         self._ready: set[str] = set()
@@ -42,11 +55,14 @@ class Pages(Strand):
 
     @staticmethod
     def draw(rng: random.Random, length: int) -> list[Operation]:
-        operations = [Operation("attach_destination", {"node": rng.choice("ab")})]
+        place = {"node": rng.choice("abb"), "width": rng.choice(WIDTHS)}
+        operations = [Operation("attach_destination", place)]
         for verb in rng.choices(list(SHARES), list(SHARES.values()), k=length):
             tag = {"tag": rng.choice("xy")}
             arguments = {
-                "copy": rng.choice([{}, {}, tag, *[tag | {"when_ready": True}] * 3]),
+                "copy": rng.choice([{}, {}, tag, *[tag | {"when_ready": True}] * 3])
+                | {"asker": rng.choice("aabbc")},
+                "grant": {},
                 "attach": {"ranks": rng.choice([1, 2])},
                 "close": {},
             }.get(verb, tag)
@@ -56,22 +72,26 @@ class Pages(Strand):
                 operations.append(Operation("withdraw", tag))
             elif "when_ready" in arguments and rng.random() < 0.4:
                 operations.append(Operation("ready", tag))
+            elif verb == "attach" and rng.random() < 0.6:
+                operations.append(Operation("grant"))
         return operations
 
-    def attach_destination(self, node: str) -> None:
-        self._pool = self.clients[node].empty((PAGES, HEADS, WIDTH), "int32")
+    def attach_destination(self, node: str, width: int) -> None:
+        self._width = width
+        self._pool = self.clients[node].empty((PAGES, HEADS, width), "int32")
         self._pool[...] = 0
         shards = {"kv": tw.Shard(self._pool, dims=DIMS)}
-        self.clients[node].attach(self.prefix + "decode", shards, versioned=False)
+        name = self.prefix + "decode"
+        self._destination = self.clients[node].attach(name, shards, versioned=False)
 
     def attach(self, ranks: int) -> None:
         self.close()
         self._cache += 1
         name = self.prefix + "prefill"
         for rank in range(ranks):
-            array = self._client.empty((PAGES, HEADS // ranks, WIDTH), "int32")
+            array = self._client.empty((PAGES, HEADS // ranks, self._width), "int32")
             array[...] = self._cache
-            shards = {"kv": tw.Shard(array, (PAGES, HEADS, WIDTH), (0, rank, 0), DIMS)}
+            shards = {"kv": tw.Shard(array, (PAGES, HEADS, self._width), (0, rank, 0), DIMS)}
             self._handles.append(
                 self._client.attach(name, shards, rank=rank, world_size=ranks, versioned=False)
             )
@@ -81,21 +101,36 @@ class Pages(Strand):
             self._handles.pop().close()
             for each in self._copies.values():
                 each.may_fail = True
-        self._ready, self._unused = set(), set()
+        self._ready, self._unused, self._has_grant = set(), set(), False
 
-    def copy(self, tag: str | None = None, when_ready: bool = False) -> None:
+    def grant(self) -> None:
+        free = set(range(PAGES)) - self._copies.keys()
+        if self._pool is None or not (free and self._handles) or not hasattr(tw.Selection, "span"):
+            return  # Release 0.1.0 has no grants.
+        sides = self._sides(page := min(free))
+        with CoordinatorSession(
+            Address.parse(self.cluster.coordinator), Credentials.load()
+        ) as control:
+            await_grant(
+                control, sides[1].name, lambda: self._client.copy(*sides).wait(self.waits.stall)
+            )
+        if (self._pool[page] != self._cache).any():
+            raise Finding("wrong page", f"a granted copy did not read cache {self._cache}")
+        self._pool[page], self._has_grant = 0, True
+
+    def copy(self, tag: str | None = None, when_ready: bool = False, asker: str = "a") -> None:
         free = set(range(PAGES)) - self._copies.keys()
         if self._pool is None or not free or (tag and self._tagged(tag)):
             return
         page, has_gone = min(free), self._cache > 0 and not self._handles
         may_start = tag in self._ready if when_ready else not has_gone
-        source, destination = (
-            self._client.tensors(self.prefix + name).select(page=[page])
-            for name in ("prefill", "decode")
-        )
-        transfer = self._client.copy(source, destination, tag=tag, when_ready=when_ready)
+        transfer = self.clients[asker].copy(*self._sides(page), tag=tag, when_ready=when_ready)
+        if asker != "a":
+            self._await_known(transfer)
         may_read = {max(self._cache, 1)} if may_start else set()
-        self._copies[page] = PageCopy(transfer, tag, when_ready, may_read, has_gone)
+        self._copies[page] = PageCopy(
+            transfer, tag, when_ready, may_read, has_gone, self._has_grant and asker != "c"
+        )
 
     def ready(self, tag: str) -> None:
         for handle in self._handles:
@@ -134,6 +169,28 @@ class Pages(Strand):
             if self._pool is not None and self._pool[page].any():
                 raise Finding("wrong page", f"page {page} was written, and no copy is pending")
 
+    def _sides(self, page: int) -> list[tw.Selection]:
+        names = self.prefix + "prefill", self.prefix + "decode"
+        return [self._client.tensors(name).select(page=[page]) for name in names]
+
+    def _await_known(self, transfer: tw.Transfer) -> None:
+        """Returns once whoever starts the copy has it, so that the source's calls come after."""
+        until = time.monotonic() + self.waits.stall
+        while not transfer.done():
+            try:
+                transfer.wait(0.001)
+            except tw.TensorwayError as error:
+                if re.search("has not said|attached|detached", str(error)):
+                    return
+                if time.monotonic() > until:
+                    raise Finding("stall", str(error)) from None
+
+    def _check_arrival(self, tag: str, error: Exception | None) -> None:
+        self.await_end([arrival := self._destination.arrival(tag)])
+        (told,) = arrival.result.destinations.values()
+        if (told is None) != (error is None):
+            raise Finding("wrong arrival", f"the copy ended with {error}, its arrival with {told}")
+
     def _tagged(self, tag: str) -> list[PageCopy]:
         return [each for each in self._copies.values() if each.tag == tag]
 
@@ -147,5 +204,8 @@ class Pages(Strand):
             raise Finding("wrong page", f"it is from cache {caches}, not one of {copy.may_read}")
         if not error and len(caches) > 1:
             raise Finding("wrong page", f"it mixes the caches {caches}")
+        if copy.tag:
+            self._check_arrival(copy.tag, error)
+        self.counts["page copies with a grant"] += copy.had_grant and not error
         self.counts["allowed failures" if error else "page copies"] += 1
         self.counts["page copies when ready"] += copy.when_ready and not error

@@ -26,7 +26,7 @@ from tensorway.client.rpc.calls import DEFAULT_TIMEOUT, seconds
 from tensorway.client.rpc.connection import AgentConnection
 from tensorway.client.rpc.ray_lookup import ray_socket
 from tensorway.client.rpc.requests import build_copy
-from tensorway.client.selection import Selection
+from tensorway.client.selection import Selection, encode_names
 from tensorway.client.tensor_set import TensorSet
 from tensorway.client.transfer import Transfer, start_copy
 from tensorway.core.arguments import system_text, whole_number
@@ -40,8 +40,10 @@ from tensorway.core.limits import (
     is_text,
 )
 from tensorway.core.plans.problem import Hints
+from tensorway.core.release import PAGE_PARTS
 from tensorway.core.system.agent_socket import socket_folder
 from tensorway.core.tensors.dtypes import CASTABLE, DType
+from tensorway.protos.convert.page_requests import needs_parts_feature
 from tensorway.protos.convert.values import encode_error
 from tensorway.protos.coordinator_pb2 import Rank
 from tensorway.protos.local_pb2 import Finalize
@@ -200,6 +202,7 @@ class Client:
         min_version: int | None = None,
         tag: str | None = None,
         when_ready: bool = False,
+        layers: Iterable[str | Iterable[str]] | None = None,
         verify: bool = False,
         hints: Hints | None = None,
     ) -> Transfer:
@@ -211,6 +214,8 @@ class Client:
 
         With a `tag`, the destination's ranks can wait for the copy with `TensorSet.arrival`. With
         `when_ready` too, it starts only once the source's ranks have called `TensorSet.ready`.
+        `layers` then lists the tensors in the order in which they become ready, so that each layer
+        can go as soon as it is. A layer is a name, a glob, or a list of them.
         """
         one = isinstance(destination, str | bytes) or not isinstance(destination, Iterable)
         many: Any = [destination] if one else destination
@@ -218,6 +223,12 @@ class Client:
         if tag is not None or when_ready:
             check_name(tag, "a tag")
             request.tag, request.when_ready = tag or "", bool(when_ready)
+        if layers is not None:
+            if not when_ready or isinstance(layers, str) or not isinstance(layers, Iterable):
+                raise InputError("layers is a list of names or globs, and needs when_ready=True")
+            request.layers.extend(map(encode_names, layers))
+        if needs_parts_feature(request):
+            self._connection.require(PAGE_PARTS, "a copy with parts, a span or layers")
         written = {each.set for each in request.destinations}
         self._finish_queued_work(written if when_ready else written | {request.source.set})
         return start_copy(self._connection, request)

@@ -28,6 +28,7 @@ class Selection:
         check_name(name, "a set's name")
         self.name = name
         self._message = pb.Selection(set=name)
+        self._more_parts: list[pb.Selection] = []
 
     def __repr__(self) -> str:
         return f"<Selection of {self.name!r}>"
@@ -39,9 +40,8 @@ class Selection:
         `Shard(dims=...)`, and takes a list, a slice or one index. A copy writes the source's n-th
         selected index to the destination's n-th.
         """
-        narrowed = Selection(self.name)
+        narrowed = self._copy_to_narrow()
         message = narrowed._message
-        message.CopyFrom(self._message)
         if tensors is not None:
             if message.HasField("tensors"):
                 raise InputError(f"the tensors of {self.name} are already selected")
@@ -51,6 +51,45 @@ class Selection:
             if any(each.dim == dim for each in message.dims):
                 raise InputError(f"dimension {dim!r} of {self.name} is already selected")
             message.dims.append(_encode_index(dim, index))
+        return narrowed
+
+    def span(self, dim: str, start: int = 0, stop: int | None = None) -> "Selection":
+        """Lay the selected pages end to end along `dim`, and return the range `start:stop` of that.
+
+        Use it between caches whose pages differ in size, as in `select(page=[3, 9]).span("token")`.
+        The two sides' ranges must be equally long, except that one without a `stop` may leave a
+        part of its last page unused.
+        """
+        check_name(dim, "a dimension's name")
+        narrowed = self._copy_to_narrow()
+        if len(self._message.dims) != 1 or self._message.HasField("span"):
+            raise InputError(
+                f"select the pages of {self.name} in one dimension, and span them once"
+            )
+        start = whole_number(start, "the start of a span")
+        stop = None if stop is None else whole_number(stop, "the stop of a span")
+        narrowed._message.span.CopyFrom(pb.Span(dim=dim, start=start, stop=stop))
+        return narrowed
+
+    def __add__(self, other: "Selection") -> "Selection":
+        """Join two selections of one cache, such as its attention pages and its Mamba slots.
+
+        One copy then writes the source's n-th part to the destination's n-th.
+        """
+        if not isinstance(other, Selection):
+            return NotImplemented
+        if other.name != self.name:
+            raise InputError(f"a selection is of one set, not of {self.name} and {other.name}")
+        joined = Selection(self.name)
+        joined._message = self._message
+        joined._more_parts = [*self._more_parts, other._message, *other._more_parts]
+        return joined
+
+    def _copy_to_narrow(self) -> "Selection":
+        if self._more_parts:
+            raise InputError(f"narrow each part of {self.name} before you add them")
+        narrowed = Selection(self.name)
+        narrowed._message.CopyFrom(self._message)
         return narrowed
 
 
@@ -66,6 +105,21 @@ def encode_selection(selection: Any) -> pb.Selection:
     if isinstance(selection, Selection):
         return selection._message
     return Selection(getattr(selection, "name", selection))._message
+
+
+def encode_more_parts(source: Any, destinations: list[Any]) -> list[pb.Part]:
+    """Return the parts of a copy that follow its first."""
+    read, *written = (
+        each._more_parts if isinstance(each, Selection) else [] for each in (source, *destinations)
+    )
+    if not (read or any(written)):
+        return []
+    if len(written) != 1:
+        raise InputError("a copy with several parts has one destination")
+    if len(read) != len(written[0]):
+        counts = f"{len(read) + 1} and {len(written[0]) + 1}"
+        raise InputError(f"the two sides of a copy need equally many parts, not {counts}")
+    return [pb.Part(source=a, destination=b) for a, b in zip(read, written[0], strict=True)]
 
 
 def encode_names(tensors: str | Iterable[str]) -> Names:

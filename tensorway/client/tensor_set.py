@@ -190,14 +190,17 @@ class TensorSet:
         """Return a `Selection` of part of this set. See `Selection.select`."""
         return Selection(self.name).select(tensors, **dims)
 
-    def ready(self, tag: str, event: Any = None) -> None:
+    def ready(self, tag: str, event: Any = None, *, layer: int | None = None) -> None:
         """Announce that the copy tagged `tag` may read this rank's tensors. It does not block.
 
         On a GPU, the announcement is sent once the torch or CuPy `event` has completed. Without an
-        event, it is sent once the work queued so far on the current stream has.
+        event, it is sent once the work queued so far on the current stream has. With
+        `layer=n`, only the layers up to and including `layers[n]` of that copy are ready.
         """
         self._attachment.check_awake()
-        self._ready_tags.announce(self._tag(tag), event, self._attachment.mapped.shards.on_gpu)
+        self._ready_tags.announce(
+            self._tag(tag), layer, event, self._attachment.mapped.shards.on_gpu
+        )
 
     def withdraw(self, tag: str) -> None:
         """Take back this rank's `ready` for `tag`, and forget an arrival that it has not asked for.

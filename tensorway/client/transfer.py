@@ -204,4 +204,6 @@ def _is_empty(request: pb.Copy) -> bool:
         {each.dim for each in side.dims if each.HasField("indices") and not each.indices}
         for side in (request.source, *request.destinations)
     ]
-    return bool(request.destinations and set.intersection(*empty)) and not request.tag
+    return bool(request.destinations and set.intersection(*empty)) and not (
+        request.tag or request.more_parts
+    )

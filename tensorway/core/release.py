@@ -45,6 +45,12 @@ CODED_FRAMES = "coded-frames"
 # The agent keeps its clients' histories, and checks bases. Its workers make and apply deltas.
 DELTAS = "deltas"
 
+# The agent holds standing grants, and keeps the tags of their caches.
+GRANTS = "grants"
+
+# Page copies may have several parts, a span or a list of layers.
+PAGE_PARTS = "page-parts"
+
 FEATURES = frozenset(
     {
         BOUND_PROOF,
@@ -53,6 +59,8 @@ FEATURES = frozenset(
         TENSOR_MARKS,
         COMMIT_EACH,
         WITHDRAW,
+        GRANTS,
+        PAGE_PARTS,
         SUMMARIZE,
         VMM_HANDLES,
         QUANTIZE,

@@ -4,48 +4,11 @@ import numpy as np
 import pytest
 
 import tensorway as tw
+from rigs.caches import DIMS, Cache
 from rigs.sets import WAIT, waits_for
 from tensorway.client.control import CoordinatorSession
 from tensorway.core.system.access import Credentials
 from tensorway.core.system.address import Address
-
-DIMS = ("page", "head", "token", "dim")
-
-
-class Cache:
-    """A paged cache over `ranks` ranks. `whole` is the oracle, always in the order of DIMS."""
-
-    def __init__(self, client, name, ranks, pages, *, heads=4, dims=DIMS, seed=0, dim=6):
-        shape = (2, pages, heads, 3, dim)
-        values = np.random.default_rng(seed).integers(0, 2**31, shape, np.int32)
-        self.whole = {f"layer.{n}": layer for n, layer in enumerate(values)}
-        self.name, self.handles, self._parts = name, [], []
-        order = [DIMS.index(each) for each in dims]
-        for rank in range(ranks):
-            first = rank * heads // ranks
-            own = slice(first, max(first + 1, (rank + 1) * heads // ranks))
-            shards = {}
-            for key, whole in self.whole.items():
-                local = client.empty(whole[:, own].transpose(order).shape, np.int32)
-                self._parts.append((key, own, local.transpose(np.argsort(order))))
-                offset = [first if each == "head" else 0 for each in dims]
-                shards[key] = tw.Shard(local, whole.transpose(order).shape, offset, dims)
-            options = {"rank": rank, "world_size": ranks, "device": f"cpu:{rank % 2}"}
-            self.handles.append(client.attach(name, shards, versioned=False, **options))
-        self.select = client.tensors(name).select
-        self.store()
-
-    def store(self):
-        for key, own, local in self._parts:
-            local[...] = self.whole[key][:, own]
-
-    def expect(self, source, read, written, layers=None):
-        for key in layers or self.whole:
-            self.whole[key][written] = source.whole[key][read]
-
-    def check(self):
-        for key, own, local in self._parts:
-            np.testing.assert_array_equal(local, self.whole[key][:, own])
 
 
 @pytest.fixture

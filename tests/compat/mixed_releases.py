@@ -18,9 +18,14 @@ import numpy as np
 import pytest
 import yaml
 
+import tensorway as tw
 from rigs import released
+from rigs.caches import Cache
 from rigs.commands import eventually
+from tensorway.client.control import CoordinatorSession
 from tensorway.core.release import FEATURES, RELEASE
+from tensorway.core.system.access import Credentials
+from tensorway.core.system.address import Address
 from tensorway.launch.scratch import make_scratch, reserve_port
 from tests.compat.installs import WAIT, Install
 from tests.compat.saved import AS_BFLOAT16, BFLOAT16, RELEASED, TENSORS, check_rank_files
@@ -196,7 +201,7 @@ def test_pages_arrive_and_no_others_change(attach, route):
     decode = attach(route[-1], expected, dim=2, **options)
     for read, written, tag in [
         ([3, 9, 4], [0, 15, 1], None),
-        ([8, 0], [2, 11], None),  # Inside one node, the agent repeats the copy by itself.
+        ([8, 0], [2, 11], None),  # Among today's daemons alone, this has a grant.
         ([12], [13], decode.name),
     ]:
         pages = {"read": read, "written": written, "hints": hints_for(route), "tag": tag}
@@ -207,6 +212,35 @@ def test_pages_arrive_and_no_others_change(attach, route):
             expected[key][written] = whole[read]
     decode.call("await_arrival", tag=decode.name)
     decode.check(expected, np.float16)
+
+
+@pytest.mark.parametrize("ages", list(itertools.product(AGES, repeat=2)), ids=">".join)
+def test_grants_and_spans_need_todays_daemons_all_round(coordinator, address, folder, ages):
+    nodes = f"{ages[0]}-east", f"{ages[1]}-relay"
+    with (
+        tw.connect(folder / nodes[0]) as first,
+        tw.connect(folder / nodes[1]) as second,
+        CoordinatorSession(Address.parse(address), Credentials.load()) as control,
+    ):
+        prefill = Cache(first, secrets.token_hex(4), 1, 4)
+        decode = Cache(second, secrets.token_hex(4), 2, 4, seed=1)
+        hints = tw.Hints(**hints_for(nodes))
+        for page in range(3):
+            sides = prefill.select(page=[page]), decode.select(page=[page])
+            second.copy(*sides, tag=f"{page}", when_ready=True, hints=hints)
+            prefill.ready(f"{page}")
+            decode.handles[0].arrival(f"{page}").wait(WAIT)
+        decode.expect(prefill, slice(3), slice(3))
+        is_new = {coordinator, *ages} == {"new"}
+        granted = [grant["destination"] for grant in control.status().get("grants", ())]
+        assert (decode.name in granted) == is_new
+        refusal = pytest.raises(
+            tw.InputError, match=r"0\.1\.0, which lacks the feature 'page-parts'"
+        )
+        with contextlib.nullcontext() if is_new else refusal:
+            second.copy(prefill.select(page=[3]).span("token"), decode.select(page=[3])).wait(WAIT)
+            decode.expect(prefill, 3, 3)
+        decode.check()
 
 
 @pytest.mark.parametrize("source", ["old-east", "new-east"])

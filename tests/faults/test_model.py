@@ -16,6 +16,7 @@ AT_LEAST = {
     "reads": 60,
     "page copies": 5,
     "page copies when ready": 1,
+    "page copies with a grant": 2,
     "withdrawn tags": 1,
     "in a broadcast": 1,
     "from a replica's name": 1,

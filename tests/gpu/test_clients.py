@@ -12,10 +12,14 @@ import pytest
 
 import tensorway as tw
 from rigs import doubles
+from rigs.caches import await_grant, no_coordinator
 from rigs.commands import eventually, tensorway
 from rigs.gpu.arrays import GpuArray
 from rigs.gpu.machines import BEST, best_machine, on_doubles
 from rigs.gpu.site import Site
+from tensorway.client.control import CoordinatorSession
+from tensorway.core.system.access import Credentials
+from tensorway.core.system.address import Address
 from tensorway.memory.cuda import allocation_id
 from tensorway.memory.cuda_driver import on_device
 
@@ -128,6 +132,41 @@ def copy_pages(trainer, gateway, _):
 
 def test_pages_move_between_agents(site):
     site.run(copy_pages)
+
+
+def copy_granted_layers(trainer, gateway, _, coordinator):
+    """Prefill's pages hold 10 tokens, and decode's 20."""
+    layers, dims = WHOLE.reshape(2, 30, 10, 1000), ("page", "token", "x")
+    arrays = (
+        [on_gpu(layer) for layer in layers],
+        [on_gpu(np.zeros((4, 20, 1000), np.float32)) for _ in layers],
+    )
+    prefill, decode = (
+        client.attach(
+            name, {f"{n}": tw.Shard(a, dims=dims) for n, a in enumerate(own)}, versioned=False
+        )
+        for client, name, own in zip((trainer, gateway), ("short", "long"), arrays, strict=True)
+    )
+
+    def copy(client, reads, writes):
+        sides = prefill.select(page=reads).span("token"), decode.select(page=writes)
+        transfer = client.copy(*sides, tag="t", when_ready=True, layers=["0", "1"])
+        for layer in range(2):
+            prefill.ready("t", layer=layer)
+        decode.arrival("t").wait(60)
+        transfer.wait(60)
+        for array, layer in zip(arrays[1], layers, strict=True):
+            np.testing.assert_array_equal(array.get()[writes], layer[reads].reshape(-1, 20, 1000))
+
+    with CoordinatorSession(Address.parse(coordinator), Credentials.load()) as control:
+        await_grant(control, "long", lambda: copy(gateway, [0, 1], [0]))
+        with no_coordinator(control, "long"):
+            copy(gateway, [29, 4, 7, 3], [3, 1])
+            copy(trainer, [5, 2], [2])
+
+
+def test_layers_of_pages_move_under_a_grant(site):
+    site.run(copy_granted_layers, site.cluster.coordinator)
 
 
 def stage_pooled_memory(trainer, gateway, _):

@@ -51,7 +51,11 @@ def render(status: Status, before: Status | None, live: bool = False) -> Rendera
         [_transfer_row(transfer, earlier.get(transfer["id"])) for transfer in transfers],
     )
     nodes = Group(nodes, *map(_slow_link, status.get("slow_links", ())))
-    sections = [nodes, sets, Group(progress, *_explanations(transfers))][:: -1 if live else 1]
+    sections = [nodes, sets, Group(progress, *_explanations(transfers))]
+    if grants := status.get("grants"):
+        headings = "Grant", "From", "To", "Copies", "Failed", "Pending", "Written"
+        sections.insert(2, _table(headings, [_grant_row(grant) for grant in grants]))
+    sections = sections[:: -1 if live else 1]
     cache = "Plan cache: {hits:,} hits, {misses:,} misses".format_map(status["plan_cache"])
     # A coordinator of the first release reports no releases: neither its own nor its agents'.
     release = status.get("coordinator", {}).get("release", FIRST_RELEASE.number)
@@ -103,6 +107,17 @@ def _set_row(tensor_set: Status) -> list[object]:
         f"{tensor_set['ranks']} of {tensor_set['world_size']}",
         format_size(tensor_set["bytes"]),
         _names(tensor_set["devices"]),
+    ]
+
+
+def _grant_row(grant: Status) -> list[object]:
+    counts = (f"{grant[name]:,}" for name in ("done", "failed", "pending"))
+    return [
+        grant["id"],
+        grant["source"],
+        grant["destination"],
+        *counts,
+        format_size(grant["bytes"]),
     ]
 
 

@@ -58,6 +58,10 @@ class AgentConnection:
         """Raises an error that names the node and its release, if the agent lacks the feature."""
         require_feature({self.node.name: self._release}, feature, needed_by)
 
+    def check_open(self) -> None:
+        if (error := self._calls.ended) is not None:
+            raise type(error)(str(error))
+
     def call(self, message: pb.ToAgent, fds: Sequence[int] = ()) -> Call:
         call = self.open_call()
         self.start(call, message, fds)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tensorway.client.selection import encode_selection
+from tensorway.client.selection import encode_more_parts, encode_selection
 from tensorway.core.arguments import whole_number
 from tensorway.core.errors import InputError
 from tensorway.core.plans.problem import Hints
@@ -28,9 +28,11 @@ def build_copy(
     if hints is not None and 0 in (hints.max_paths, hints.chunk_size):
         # The message uses 0 for "not given", so a real 0 would be ignored silently.
         raise InputError(f"max_paths and chunk_size cannot be 0: {hints!r}")
+    destinations = list(destinations)
     return Copy(
         source=encode_selection(source),
         destinations=map(encode_selection, destinations),
+        more_parts=encode_more_parts(source, destinations),
         version=None if version is None else whole_number(version, "version"),
         min_version=None if min_version is None else whole_number(min_version, "min_version"),
         verify=bool(verify),

@@ -5,7 +5,7 @@ slots are. The coordinator places them in the registers for each attempt, so tha
 at the same time never overlap.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,16 +56,7 @@ class RegisterSet:
 
     def place(self, sizes: Sequence[int], taken: Iterable[Slot] = ()) -> list[Slot] | None:
         """Return one slot for each of `sizes` that avoids those `taken`, or None if not all fit."""
-        gaps = self._gaps(taken)
-        placed: dict[int, Slot] = {}
-        for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
-            size = sizes[number]
-            gap = next((gap for gap in gaps if gap[2] - gap[1] >= size), None)
-            if gap is None:
-                return None
-            placed[number] = Slot(gap[0], gap[1], size)
-            gap[1] += size
-        return [placed[number] for number in range(len(sizes))]
+        return _fill_gaps(self._gaps(taken), sizes)
 
     def _gaps(self, taken: Iterable[Slot]) -> list[list[int]]:
         """Return [register, start, stop] for each free range."""
@@ -77,6 +68,32 @@ class RegisterSet:
             free_from[register] = offset + size
         gaps += [[number, free_from[number], size] for number, size in enumerate(self.sizes)]
         return sorted(gaps)
+
+
+def place_in_ranges(
+    ranges: Sequence[Slot], sizes: Sequence[int], taken: Collection[Slot] = ()
+) -> list[Slot] | None:
+    """Like `RegisterSet.place`, for an owner of only these ranges of the registers."""
+    gaps = []
+    for register, start, size in ranges:
+        stop = start + size
+        for slot in sorted(s for s in taken if s.register == register and start <= s.offset < stop):
+            gaps.append([register, start, slot.offset])
+            start = slot.offset + slot.size
+        gaps.append([register, start, stop])
+    return _fill_gaps(gaps, sizes)
+
+
+def _fill_gaps(gaps: list[list[int]], sizes: Sequence[int]) -> list[Slot] | None:
+    placed: dict[int, Slot] = {}
+    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
+        size = sizes[number]
+        gap = next((gap for gap in gaps if gap[2] - gap[1] >= size), None)
+        if gap is None:
+            return None
+        placed[number] = Slot(gap[0], gap[1], size)
+        gap[1] += size
+    return [placed[number] for number in range(len(sizes))]
 
 
 DEFAULT_REGISTERS = RegisterSet.uniform(4, 8 << 20)

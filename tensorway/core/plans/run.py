@@ -32,8 +32,8 @@ class Picks:
     # run of a plan.
     fixed: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
     # The selected dimensions that every shard holds whole, in the same order on both sides. A box
-    # covers only 0:1 of each. The run repeats the box at every row of `pages`, which has one column
-    # for each of these dimensions.
+    # covers only 0:1 of each, or one unit of a span. The run repeats the box at every row of
+    # `pages`, which has one column for each of these dimensions.
     paged_dims: tuple[str, ...] = ()
     pages: NDArray[np.int64] = field(default_factory=lambda: np.zeros((1, 0), np.int64))
 
