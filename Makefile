@@ -14,9 +14,10 @@ LAUNCHER_TESTS := tests/torch_side/test_torchrun.py tests/deploy/test_ray.py \
 PYTEST_IN_PAIRS := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(TIMED_TESTS:%=--ignore=%)
 # Only what is imported gets compiled, and once: tests start hundreds of processes.
 INSTALL := $(BIN)/pip install -q --no-compile
+INSTALL_FOR_ENGINES := .venv-engines/bin/pip install -q --no-compile --no-warn-conflicts
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: gpu-setup gpu-check chaos demo test test-launchers bench lint stubs check-stubs check-package check-compat check-pythons check-extras
+.PHONY: gpu-setup gpu-check chaos demo test test-engines test-launchers bench lint stubs check-stubs check-package check-compat check-pythons check-extras
 
 demo: .venv/.base
 	$(BIN)/tensorway submit examples/job.yaml --local examples/cluster.yaml --repeat 3 --verify
@@ -33,6 +34,9 @@ endif
 
 test-launchers: .venv/.test
 	$(PYTEST_IN_PAIRS) $(LAUNCHER_TESTS)
+
+test-engines: .venv-engines/.ready
+	.venv-engines/bin/pytest $(or $(ARGS),tests/engines)
 
 bench: .venv/.bench .venv-released/.ready
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -88,6 +92,21 @@ check-stubs: .venv-stubs/.ready
 
 .venv/.bench: .venv/.test
 	$(INSTALL) --group bench
+	touch $@
+
+# The real vLLM, TRL and Megatron-core, which need other versions of libraries than .venv has.
+.venv-engines/.pinned: rigs/engines/requirements.txt
+	$(PYTHON) -m venv --clear .venv-engines
+	$(INSTALL_FOR_ENGINES) torch==2.13.0
+	$(INSTALL_FOR_ENGINES) --no-deps -r $<
+	touch $@
+
+.venv-engines/.ready: .venv-engines/.pinned pyproject.toml $(KERNEL)
+	$(INSTALL_FOR_ENGINES) -e .
+	touch $@
+
+.venv-engines/.bench: .venv-engines/.ready
+	$(INSTALL_FOR_ENGINES) --no-deps nixl==1.5.1 nixl-cu12==1.5.1
 	touch $@
 
 .venv-released/.ready: Makefile

@@ -8,6 +8,9 @@ import tensorway as tw
 # pytest explains a failed assertion only in test modules, unless it is told of others.
 pytest.register_assert_rewrite("rigs")
 
+# They need the environment of `make test-engines`, which names them.
+collect_ignore = ["engines"]
+
 RELAY_CLUSTER = """
 nodes:
   trainer: {devices: [cpu:0, cpu:1], networks: {east: 25Gbit}}

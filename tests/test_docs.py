@@ -1,6 +1,6 @@
 """Runs the code in the README and the guides, and checks the links and paths that they name.
 
-The code that needs Ray, torchrun or a shell runs in tests/deploy, and vLLM's in tests/torch_side.
+The code that needs Ray, torchrun or a shell runs in tests/deploy, and vLLM's in tests/engines.
 """
 
 import copy

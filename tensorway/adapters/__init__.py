@@ -1,10 +1,12 @@
 """Helpers for two sides whose models differ in their names, fused buffers or padding.
 
-They return views for `Client.attach`, and never copy. The subpackage `vllm` plugs Tensorway into
-vLLM. Adapters build on the client, and import nothing of the daemons.
+They return views for `Client.attach`, and never copy. `Receiver` updates an inference engine's
+weights, and the subpackage `vllm` plugs it into vLLM. Adapters build on the client, and import
+nothing of the daemons.
 """
 
 from tensorway.adapters.fusing import fused, fused_qkv, padded, split, stacked
+from tensorway.adapters.receiver import Receiver
 from tensorway.adapters.renaming import rename
 
-__all__ = ["fused", "fused_qkv", "padded", "rename", "split", "stacked"]
+__all__ = ["Receiver", "fused", "fused_qkv", "padded", "rename", "split", "stacked"]

@@ -1,24 +1,29 @@
 """The weight-transfer engine that vLLM runs in each of its workers.
 
-vLLM's load plan says which slice of each source tensor belongs in which parameter. This module
-turns that plan into a request for `Receiver`, which does the pull.
+vLLM's own calls update it with `update_weights`. `Updater` drives it in smaller steps, through a
+method that this module adds to vLLM's workers.
 """
 
-import fnmatch
-from collections import Counter
+import contextlib
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from vllm.distributed.weight_transfer import base
-from vllm.model_executor.model_loader import reload
-
-from tensorway.adapters.vllm.receiver import Receiver, RequestedTensor
+from tensorway.adapters.releases import importing
+from tensorway.adapters.vllm.protocol import WORKER_METHOD
+from tensorway.client import Client, connect
 from tensorway.client.rpc.calls import DEFAULT_TIMEOUT
-from tensorway.core.errors import InputError, listed
+from tensorway.core.errors import InputError, TensorwayError
 
-if not hasattr(reload, "plan_loads"):
-    raise InputError("the tensorway backend needs vLLM 0.35 or later, for its load plans")
+with importing("vllm"):
+    from vllm.distributed.weight_transfer import base
+    from vllm.model_executor.model_loader.reload import check_plannable, finish_reload, start_reload
+    from vllm.v1.worker.worker_base import WorkerBase
+
+from tensorway.adapters.vllm.model_receiver import ModelReceiver
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -34,6 +39,7 @@ class UpdateInfo(base.WeightTransferUpdateInfo):
     version: int | None = None
     min_version: int | None = None
     verify: bool = False
+    copied: bool = False  # whether `Updater` has already copied the version into the engine's set
 
 
 class TensorwayEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
@@ -41,27 +47,22 @@ class TensorwayEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
     update_info_cls = UpdateInfo
     supports_draft_weight_update = False
 
-    _receiver: Receiver | None = None
-    _plan: Any = None
+    info: InitInfo | None = None
+    _client: Client | None = None
+    _receiver: ModelReceiver | None = None
+
+    @property
+    def has_plan(self) -> bool:
+        return self._receiver is not None
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         self.shutdown()
-        reload.check_plannable(self.model)
-        parallel = self.parallel_config
-        replica = parallel.data_parallel_index
-        self._receiver = Receiver(
-            f"{init_info.name}.{replica}" if replica else init_info.name,
-            init_info.source,
-            socket=init_info.socket,
-            rank=parallel.rank % parallel.world_size,
-            world_size=parallel.world_size,
-            device=self.device,
-            timeout=init_info.timeout,
-        )
+        check_plannable(self.model)
+        self._client, self.info = self._connect(init_info), init_info
 
     def start_weight_update(self) -> None:
-        self._connected()
-        reload.start_reload(self.model)
+        self._initialised()
+        start_reload(self.model)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         # The base class's version also waits for the accelerator, which fails on a machine without
@@ -69,80 +70,119 @@ class TensorwayEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        receiver = self._connected()
-        if self._plan is None:
-            self._plan = self._make_plan(receiver)
-        requested = {
-            name: RequestedTensor(entry.shape, entry.dtype, self._plan.get_dest(name))
-            for name, entry in self._plan.entries.items()
-        }
-        whole = receiver.receive(
-            requested, update_info.version, update_info.min_version, update_info.verify
-        )
-        for parameter in _elements_written(self._plan):
-            reload.direct.mark_loaded(self.model, parameter)
-        if whole:
-            self.model.load_weights(whole.items())
+        version, verify = update_info.version, update_info.verify
+        with self.receiver() as receiver:
+            if update_info.copied:
+                if (found := receiver.accept(verify=verify)) != version:
+                    raise TensorwayError(f"{receiver.name} got version {found}, not {version}")
+            else:
+                receiver.receive(version, min_version=update_info.min_version, verify=verify)
+            # Mapping again costs more than the copy, so only an engine that can sleep pays for it.
+            if self.model_config.enable_sleep_mode:
+                receiver.suspend()
 
     def finish_weight_update(self) -> None:
-        reload.finish_reload(self.model, self.model_config, self.device)
+        finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:
-        if self._receiver is not None:
-            self._receiver.close()
-        self._receiver = self._plan = None
+        self._disconnect()
+        self.info = None
 
-    def _connected(self) -> Receiver:
-        if self._receiver is None:
-            raise InputError("call init_weight_transfer_engine first")
-        return self._receiver
+    @contextlib.contextmanager
+    def receiver(self) -> Iterator[ModelReceiver]:
+        """Give this rank's receiver. Unless it `has_plan`, a weight update must have started.
 
-    def _make_plan(self, receiver: Receiver) -> Any:
-        offered = [
-            base.ParamMeta(name, getattr(torch, holding.dtype.name), holding.shape)
-            for name, holding in receiver.source_tensors().items()
-        ]
-        plan = reload.plan_loads(self.model, offered)
-        if missing := self._incomplete_parameters(plan):
-            raise InputError(f"{receiver.source} lacks all or part of {listed(missing)}")
-        return plan
-
-    def _incomplete_parameters(self, plan: Any) -> list[str]:
-        """Return the names of the parameters that the plan does not fill completely.
-
-        vLLM's own check misses a fused weight that lacks one of its parts, and misses everything if
-        the model was started with dummy weights.
+        After a failure the next update connects and plans anew, since the agent or the trainer may
+        have been replaced.
         """
-        if self.model_config.quantization or any(e.writes is None for e in plan.entries.values()):
-            # These parameters may be padded, derived, or filled by the model's own code, so
-            # counting elements proves nothing.
-            return []
-        parameters = dict(self.model.named_parameters(remove_duplicate=False))
-        filled: Counter[int] = Counter()
-        for name, size in _elements_written(plan).items():
-            filled[id(parameters.get(name))] += size
-        kept = getattr(self.model_config, "sleep_preserve_parameter_names", None) or ()
-        return [
-            name
-            for name, parameter in self.model.named_parameters()
-            if filled[id(parameter)] < self._required_elements(name, parameter)
-            and not any(fnmatch.fnmatchcase(name, pattern) for pattern in kept)
-        ]
+        info = self._initialised()
+        try:
+            self._client = self._client or self._connect(info)
+            self._receiver = self._receiver or ModelReceiver(
+                self._client,
+                info.name,
+                info.source,
+                self.model,
+                self.vllm_config,
+                exempt=self.model_config.sleep_preserve_parameter_names or (),
+                timeout=info.timeout,
+            )
+            yield self._receiver
+        except BaseException:
+            self._disconnect()
+            raise
 
-    def _required_elements(self, name: str, parameter: Any) -> int:
-        layer = self.model.get_submodule(name.rpartition(".")[0])
-        if (indices := getattr(layer, "shard_indices", None)) is not None:  # a padded vocabulary
-            return min(indices.num_org_elements, parameter.numel())
-        if getattr(parameter, "fill_on_reload", False):
-            return 1
-        return int(parameter.numel()) if parameter.ndim else 0
+    def _initialised(self) -> InitInfo:
+        if self.info is None:
+            raise InputError("call init_weight_transfer_engine first")
+        return self.info
+
+    def _connect(self, info: InitInfo) -> Client:
+        load = self.vllm_config.load_config
+        at_start = load.model_loader_extra_config if load.load_format == "tensorway" else {}
+        return connect(info.socket or at_start.get("socket"))
+
+    def _disconnect(self) -> None:
+        if self._client is not None:
+            self._client.close()
+        self._client = self._receiver = None
 
 
-def _elements_written(plan: Any) -> Counter[str]:
-    """Count how many elements of each parameter the plan writes directly."""
-    sizes: Counter[str] = Counter()
-    for entry in plan.entries.values():
-        for write in entry.writes or ():
-            name = f"{write.module}.{write.tensor}" if write.module else write.tensor
-            sizes[name] += torch.Size(write.dst.shape).numel()
-    return sizes
+class _Steps:
+    """The steps of `Updater`, in one worker. Each returns a mapping that JSON can carry."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._engine: TensorwayEngine = worker.weight_transfer_engine
+
+    def connect(self, name: str, source: str, timeout: float) -> dict[str, Any]:
+        engine, known = self._engine, self._engine.info
+        # Calling it again would free what the engine has prefetched.
+        if known is None or (known.name, known.source, known.timeout) != (name, source, timeout):
+            engine.init_transfer_engine(InitInfo(name, source, known and known.socket, timeout))
+        return {"has_plan": engine.has_plan, "replica": engine.parallel_config.data_parallel_index}
+
+    def begin(self) -> dict[str, Any]:
+        """In a pause: make the engine's own set ready for a copy."""
+        self._start_update()
+        with self._engine.receiver() as receiver:
+            receiver.resume()
+        return {}
+
+    def reserve(self) -> dict[str, Any]:
+        """While generating: make the engine's prefetched set ready for a copy."""
+        with self._engine.receiver() as receiver:
+            receiver.reserve()
+        return {}
+
+    def finish(self, **update_info: Any) -> dict[str, Any]:
+        """In a pause: take the version from where it was copied to."""
+        self._start_update()
+        self._worker.update_weights(update_info)
+        self._worker.finish_weight_update()
+        return {}
+
+    def _start_update(self) -> None:
+        # One is already open after `begin`, or if a trainer died in the middle of its update.
+        if not self._worker._weight_update_active:
+            self._worker.start_weight_update()
+
+
+def _run_step(worker: Any, step: str, **arguments: Any) -> dict[str, Any]:
+    """Return a failure as a value.
+
+    If a worker raises, vLLM leaves the later workers' replies unread, and takes them for their
+    replies to the next call. But it passes on only the first data-parallel replica's values, so the
+    other replicas have to raise.
+    """
+    try:
+        return dict(getattr(_Steps(worker), step)(**arguments))
+    except Exception as error:
+        if worker.parallel_config.data_parallel_index:
+            raise
+        _log.exception("Tensorway's step %r failed", step)
+        return {"error": str(error) or repr(error), "is_input": isinstance(error, InputError)}
+
+
+# vLLM's way to add a method, `worker_extension_cls`, takes one class, which RL frameworks use.
+setattr(WorkerBase, WORKER_METHOD, _run_step)
