@@ -136,13 +136,13 @@ def _holders(sets: Sets, name: str, source: SetRecord | None) -> Holders:
 def _with_prefetched(holders: Holders, prefetched: SetRecord, request: Copy) -> Holders:
     """Adds what the destination has prefetched from a replica, which `_holders` leaves out.
 
-    A version that the replica no longer holds counts only if it is asked for by its number.
+    A version that the replica no longer holds counts only if it is asked for by its number. One
+    that the named trainer wrote in an earlier run never does, even if it was restored from that.
     """
     found = dict(holders)
     for version in prefetched.held:
         is_asked_for = request.HasField("version") and request.version == version.number
-        counts = version in holders or (is_asked_for and version.origin != request.source.set)
-        if counts and prefetched not in holders.get(version, ()):
+        if version.origin != request.source.set and (version in holders or is_asked_for):
             found[version] = (*holders.get(version, ()), prefetched)
     return found
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from rigs.model.contents import Contents, Spec, deliver
 
 ORIGIN = "policy"
+# What follows a replica's name in the name of the set that its prefetches fill.
+PREFETCHED = ".prefetched"
 
 
 @dataclass(eq=False)
@@ -23,6 +25,9 @@ class ModelSet:
     maybe_half_written: bool = False
     suspended: bool = False
     inside: str | None = None  # "read", "write" or "after", while that is left open
+    # For a prefetched copy: the sources that were named, and the trainer at the last prefetch.
+    sources: set[str] = field(default_factory=set)
+    origin: "ModelSet | None" = None
 
 
 @dataclass(eq=False)
@@ -36,6 +41,11 @@ class ModelDelivery:
     before: list[Contents]
     at_least: int = 0  # the newest version when it was asked for, while that is still to be had
     may_fail: bool = False
+    may_have_seen_newer: bool = False  # than the version that the trainer was restored to
+    # The pull or prefetch of the same replica that was pending, and that this one may wait for.
+    behind: "ModelDelivery | None" = None
+    # Set while a pull must come from the prefetched copy, to the trainer whose version that holds.
+    prefetched_from: ModelSet | None = None
     sources_seen: set[Contents] = field(default_factory=set)
     outcomes: list[Contents] = field(default_factory=list)
 
@@ -54,8 +64,11 @@ class Model:
     def look(self) -> None:
         """Adds what each pending delivery would do if it ran now."""
         # A replica is named only by replicas that sort after it, so one pass reaches them all.
-        for _, delivery in sorted(self.pending.items()):
-            for source in self._offers(delivery.source):
+        # A prefetch sorts after the pull that may read what it brings, so that needs a second.
+        for name, delivery in sorted(self.pending.items()) * 2:
+            if delivery.prefetched_from not in self.origins[-1:]:
+                delivery.prefetched_from = None
+            for source in self._offers(delivery.source) + self._prefetched(name, delivery.source):
                 if delivery.wants(source.version) and source not in delivery.sources_seen:
                     self._add_outcomes(delivery, source)
             delivery.may_fail |= self._has_reason_to_fail(delivery)
@@ -65,8 +78,13 @@ class Model:
     def must_end(self, delivery: ModelDelivery) -> bool:
         if delivery.destination.suspended or delivery.destination.inside:
             return False
+        if delivery.behind in self.pending.values():
+            return False
+        if delivery.may_have_seen_newer and not self.origins[-1].written:
+            return False
         return (
-            self._source_can_serve(delivery)
+            delivery.prefetched_from is not None
+            or self._source_can_serve(delivery)
             or self._replica_can_serve(delivery)
             or self._is_too_late(delivery)
         )
@@ -79,6 +97,23 @@ class Model:
             and not (holder.suspended or name in self.pending)
             and all(contents.fresh.issuperset(names) for contents in holder.may_hold)
         )
+
+    def trainer_prefetched(self, name: str, delivery: ModelDelivery) -> ModelSet | None:
+        """The trainer from which this replica has certainly prefetched just what it pulls."""
+        copy = self.sets.get(name + PREFETCHED)
+        if copy is None or copy.sources | {delivery.source} != {ORIGIN}:
+            return None
+        is_there = (
+            delivery.version == copy.serves
+            and self.is_holder(name + PREFETCHED, delivery.names)
+            and all(contents.fresh == set(delivery.names) for contents in copy.may_hold)
+        )
+        return copy.origin if is_there and copy.origin and not copy.origin.restored else None
+
+    def _prefetched(self, name: str, source: str) -> list[Contents]:
+        """What a replica has prefetched from another stays on offer when that one moves on."""
+        copy = self.sets.get(name + PREFETCHED)
+        return list(copy.may_hold) if copy and source in copy.sources - {ORIGIN} else []
 
     def _offers(self, name: str) -> list[Contents]:
         if name != ORIGIN:
@@ -104,6 +139,8 @@ class Model:
             return True
         if destination.maybe_half_written and delivery.names != destination.spec.names:
             return True
+        if delivery.prefetched_from is not None:
+            return False
         if source is None:
             return not self._replica_can_serve(delivery)
         lacked = source.spec.lacks

@@ -1,7 +1,7 @@
 """Draws the operations of the weights strand from a seed. Timing never changes them."""
 
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from rigs.model.contents import NAMES, Spec
@@ -48,7 +48,21 @@ def draw(rng: random.Random, length: int) -> list[Operation]:
         if is_restart and rng.random() < 0.5:
             pull = Operation("pull", {"source": ORIGIN, "into": list(REPLICAS)})
             operations[index + 1 : index + 1] = [Operation("restore"), pull]
-    return operations
+    return _with_prefetches(rng, operations) if rng.random() < 0.55 else operations
+
+
+def _with_prefetches(rng: random.Random, operations: list[Operation]) -> list[Operation]:
+    """Puts a prefetch a few steps before some pulls, most of which then ask for its version."""
+    result: list[Operation] = []
+    for operation in operations:
+        if operation.verb == "pull" and rng.random() < 0.5:
+            arguments = {key: each for key, each in operation.arguments.items() if key != "after"}
+            at = max(len(result) - rng.randint(0, 4), 0)
+            result.insert(at, Operation("prefetch", arguments, operation.hurried))
+            if rng.random() < 0.75:
+                operation = replace(operation, arguments=operation.arguments | {"prefetched": True})
+        result.append(operation)
+    return result
 
 
 def _arguments(rng: random.Random, features: set[str], verb: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import tensorway as tw
 from rigs.model import sequences
 from rigs.model.contents import NAMES, Contents, Spec, as_served, draw_values
-from rigs.model.oracle import ORIGIN, Model, ModelDelivery, ModelSet
+from rigs.model.oracle import ORIGIN, PREFETCHED, Model, ModelDelivery, ModelSet
 from rigs.model.ranks import OpenBlock, Ranks
 from rigs.model.strand import Finding, Strand
 
@@ -26,7 +26,7 @@ class Deliberate(Exception):
 
 @dataclass(eq=False)
 class Request:
-    """One copy, or the pulls of all the ranks of one set."""
+    """One copy, or the pulls or prefetches of all the ranks of one set."""
 
     verb: str
     deliveries: dict[str, ModelDelivery]
@@ -65,10 +65,12 @@ class Weights(Strand):
         for handle in self._ranks.pop(name).handles:
             handle.close()
         del self._model.sets[name]
+        self._model.sets.pop(name + PREFETCHED, None)
         self._model.look()
         # A copy could go on to fill the next set of this name.
-        self.cancel(name)
-        self._model.pending.pop(name, None)
+        for each in name, name + PREFETCHED:
+            self.cancel(each)
+            self._model.pending.pop(each, None)
 
     def write(
         self, seed: int, conflicting: bool = False, raises: bool = False, leave_open: bool = False
@@ -111,13 +113,25 @@ class Weights(Strand):
             self._model.sets[name].inside = None
 
     def pull(
-        self, source: str, into: list[str], verify: bool = False, after: Any = None, **which: Any
+        self,
+        source: str,
+        into: list[str],
+        verify: bool = False,
+        after: Any = None,
+        prefetched: bool = False,
+        **which: Any,
     ) -> None:
+        """With `prefetched`, it asks for the version that was prefetched, if there is one."""
         for name in into:
             each = self._model.sets.get(name)
             if not self._is_free(name) or each.suspended:
                 continue
-            delivery, gate = self._expect(source, name, after, **which), threading.Event()
+            copy, asked = self._model.sets.get(name + PREFETCHED), which
+            if prefetched and copy is not None and copy.serves is not None:
+                version = copy.serves - self._model.origins[-1].last_begun
+                asked = which | {"version": version, "min_version": None}
+            delivery = self._expect(source, name, after, is_pull=True, **asked)
+            gate = threading.Event()
             if after == "waits" and name == into[0] and not each.inside:
                 each.inside, self._ways_out[name] = "after", gate.set
             else:
@@ -135,6 +149,31 @@ class Weights(Strand):
                     verify=verify,
                 )
                 request.transfers.append(transfer)
+
+    def prefetch(self, source: str, into: list[str], verify: bool = False, **which: Any) -> None:
+        # Release 0.1.0 has no prefetch.
+        for replica in into if hasattr(tw.TensorSet, "prefetch") else ():
+            name, model = replica + PREFETCHED, self._model
+            if replica not in model.sets or name in model.pending:
+                continue
+            spec = replace(model.sets[replica].spec, overlapped=False, staged=False)
+            zeros = Contents(spec, spec.allocate((self._size, self._size)))
+            copy = model.sets.setdefault(name, ModelSet(spec, [zeros]))
+            copy.sources.add(source)
+            copy.origin = model.origins[-1] if model.origins else None
+            delivery = self._expect(source, name, None, **which)
+            delivery.behind = model.pending.get(replica)
+            transfers = [
+                handle.prefetch(
+                    self.prefix + source,
+                    delivery.version,
+                    min_version=delivery.min_version,
+                    tensors=delivery.names if "tensors" in which else None,
+                    verify=verify,
+                )
+                for handle in self._ranks[replica].handles
+            ]
+            self._requests.append(Request("prefetch", {name: delivery}, transfers))
 
     def copy(self, source: str, into: list[str], verify: bool = False, **which: Any) -> None:
         deliveries = {n: self._expect(source, n, None, **which) for n in into if self._is_free(n)}
@@ -159,6 +198,8 @@ class Weights(Strand):
         holders = [n for n in self._model.sets if self._model.is_holder(n, origin.spec.names)]
         if holders and not origin.spec.snapshots:
             origin.last_begun = self._model.sets[holders[0]].serves
+            for delivery in self._model.pending.values():
+                delivery.may_have_seen_newer = True
             self.pull(holders[0], [ORIGIN])
             origin.restored = self._model.pending[ORIGIN].outcomes
             self.await_end(self._requests[-1].transfers)
@@ -210,11 +251,12 @@ class Weights(Strand):
         for name in list(self._ways_out):
             self.leave(name)
         for delivery in self._model.pending.values():
-            delivery.may_fail, delivery.at_least = True, 0
+            delivery.may_fail, delivery.at_least, delivery.prefetched_from = True, 0, None
         self.cluster.restart(node)
         self.counts[f"restarts of {'an agent' if node else 'the coordinator'}"] += 1
         if node:
-            lost = {n: each.spec for n, each in self._model.sets.items() if node in each.spec.nodes}
+            specs = {name: self._model.sets[name].spec for name in self._ranks}
+            lost = {name: spec for name, spec in specs.items() if node in spec.nodes}
             for name in lost:
                 self.close(name)
             self.clients[node].close()
@@ -248,6 +290,7 @@ class Weights(Strand):
         version: int | None = None,
         min_version: int | None = None,
         tensors: Any = NAMES,
+        is_pull: bool = False,
     ) -> ModelDelivery:
         model, destination = self._model, self._model.sets[name]
         last = model.origins[-1].last_begun if model.origins else 0
@@ -257,6 +300,10 @@ class Weights(Strand):
         delivery = ModelDelivery(source, destination, names, *numbers, after, before)
         if version is None and source in model.sets:
             delivery.at_least = model.sets[source].serves or 0
+        if is_pull:
+            delivery.prefetched_from = model.trainer_prefetched(name, delivery)
+        if is_pull and version is not None:
+            delivery.behind = model.pending.get(name + PREFETCHED)
         model.pending[name] = delivery
         model.look()
         return delivery
@@ -339,7 +386,8 @@ class Weights(Strand):
             if self._model.sets.get(name) is not each:
                 continue
             del self._model.pending[name]
-            errors = [t.result.destinations[self.prefix + name] for t in request.transfers]
+            asker = self.prefix + name.removesuffix(PREFETCHED)
+            errors = [transfer.result.destinations[asker] for transfer in request.transfers]
             if any(errors):
                 if not delivery.may_fail:
                     raise Finding("needless failure", f"{name}: {next(filter(None, errors))}")
@@ -348,7 +396,8 @@ class Weights(Strand):
                 self.counts["allowed failures"] += 1
             else:
                 self._judge_success(request, name, delivery)
-            if not each.suspended:
+            # A prefetched copy cannot be read. Its bytes are checked in the sets that it fills.
+            if not each.suspended and request.verb != "prefetch":
                 with self._reading(name):
                     pass
         self._model.look()
@@ -369,12 +418,16 @@ class Weights(Strand):
             raise Finding("wrong success", f"no direct copy gives {name} version {versions}")
         # After a failed pull, a copy that has nothing to move leaves the set unreadable.
         is_whole = delivery.names == each.spec.names
-        each.readable = True if request.verb == "pull" or not each.maybe_half_written else None
-        each.serves = None
+        each.readable = True if request.verb != "copy" or not each.maybe_half_written else None
+        each.serves = min(versions) if request.verb == "prefetch" else None
+        if delivery.prefetched_from and (traffic := request.transfers[0].result.traffic):
+            raise Finding("not local", f"{name} had prefetched its version, but used {traffic}")
         each.maybe_half_written &= not (is_whole and each.readable)
         origin = self._model.sets.get(ORIGIN)
         facts = {
             "deliveries": True,
+            "prefetches": request.verb == "prefetch",
+            "of a prefetched version": delivery.prefetched_from,
             "in a broadcast": not is_alone,
             "from a replica's name": delivery.source != ORIGIN,
             "with the trainer closed": delivery.source == ORIGIN and origin is None,

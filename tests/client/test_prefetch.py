@@ -176,6 +176,17 @@ def test_a_restarted_trainers_version_is_not_the_prefetched_one(policy, replica,
     replica.check(1, weights(7))
 
 
+def test_a_restored_trainer_gives_its_own_values(policy, replica, connect):
+    prefetch(replica, policy)
+    replica.pull(policy)
+    policy.close()
+    again = AttachedSet(connect("trainer"), policy.name, weights(0), dtype="float16")
+    again.pull(replica)
+    with pytest.warns(tw.TransferWarning, match="were rounded"):
+        replica.pull(again, version=1)
+    replica.check(1, {name: whole.astype("float16") for name, whole in weights(1).items()})
+
+
 def test_a_replica_that_was_named_gives_its_own_values(policy, replica, connect, unique):
     hub = AttachedSet(connect("trainer"), unique("hub"), weights(0))
     hub.pull(policy, after=lambda: hub.fill(0, weights(9)))
@@ -251,3 +262,10 @@ def test_bad_input_is_refused_before_any_memory_is_taken(serve, unique, attached
         replica.prefetch("policy")
     with pytest.raises(tw.InputError, match="no set named"):
         serve.describe(f"{replica.name}.prefetched")
+
+
+def test_a_broadcast_can_fill_the_prefetched_copy(policy, replica, serve):
+    assert prefetch(replica, policy, tensors=[]).bytes == 0
+    serve.copy(policy.name, [f"{replica.name}.prefetched"]).wait(WAIT)
+    assert is_local(replica.pull(policy, version=1, verify=True))
+    replica.check(1, weights(1))

@@ -18,6 +18,8 @@ AT_LEAST = {
     "page copies when ready": 1,
     "page copies with a grant": 2,
     "withdrawn tags": 1,
+    "prefetches": 3,
+    "of a prefetched version": 1,
     "in a broadcast": 1,
     "from a replica's name": 1,
     "from snapshots": 1,

@@ -111,6 +111,28 @@ def test_memory_is_mapped_by_uuid_base_and_offset(site):
     site.run(pull_columns)
 
 
+def prefetch_beside_a_gpu(trainer, gateway, _):
+    """Only `trainer` has a host device, so here it is the node of the replica."""
+    trained, right = on_gpu(WHOLE), on_gpu(np.zeros((600, 300), np.float32))
+    policy = gateway.attach("ahead", {"w": trained})
+    replica = trainer.attach("behind", {"w": tw.Shard(right, WHOLE.shape, (0, 700))})
+    with pytest.raises(tw.InputError, match="node 'gateway' has no host device: add cpu:0"):
+        policy.prefetch("behind")
+    with policy.write(1):
+        pass
+    replica.suspend()
+    assert replica.prefetch("ahead").wait(60).traffic
+    assert not right.get().any()
+    replica.resume()
+    assert not replica.pull("ahead", 1, verify=True).wait(60).traffic
+    with replica.read():
+        np.testing.assert_array_equal(right.get(), WHOLE[:, 700:])
+
+
+def test_a_prefetch_goes_to_the_host_and_the_pull_from_there_to_the_gpu(site):
+    site.run(prefetch_beside_a_gpu)
+
+
 def copy_pages(trainer, gateway, _):
     pages = WHOLE.reshape(60, 10, 1000)
     prefill, decode, dims = (
