@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorway.core.errors import InputError, listed
+from tensorway.core.errors import InputError, listed, nearest_names
 from tensorway.core.limits import MAX_TENSORS, check_limit
 from tensorway.core.plans.problem import CopyProblem
 from tensorway.core.tensors.layout import Catalog, SetLayout
@@ -72,12 +72,16 @@ def _copied_names(problem: CopyProblem) -> list[str]:
     check_limit("MAX_TENSORS", MAX_TENSORS, len(wanted), "tensors")
     if problem.names is not None:
         _check_destinations_hold(problem.names, problem.destinations)
-    if missing := wanted - _names(_catalogs(problem.sources)):
+    offered = _names(_catalogs(problem.sources))
+    if missing := wanted - offered:
         destination = next(d for d in problem.destinations if missing & _names(_catalogs([d])))
         lacking = missing & _names(_catalogs([destination]))
+        # A name that the destination has too is unlikely to be the one that was meant.
+        others = offered - _names(_catalogs([destination])) or offered
+        hint = f". Its nearest names are {nearest_names(lacking, others)}" if others else ""
         raise InputError(
             f"source {problem.sources[0].name!r} lacks tensors that destination "
-            f"{destination.name!r} holds: {listed(sorted(lacking))}"
+            f"{destination.name!r} holds: {listed(sorted(lacking))}{hint}"
         )
     return sorted(wanted)
 

@@ -1,6 +1,8 @@
-"""The errors that Tensorway raises, and a helper for their messages."""
+"""The errors that Tensorway raises, and helpers for their messages."""
 
-from collections.abc import Iterable
+import difflib
+import heapq
+from collections.abc import Collection, Iterable
 
 
 class TensorwayError(Exception):
@@ -32,3 +34,24 @@ def listed(items: Iterable[object], most: int = 8) -> str:
     every = list(items)
     shown = ", ".join(repr(item) for item in every[:most])
     return shown if len(every) <= most else f"{shown} and {len(every) - most} more"
+
+
+def nearest_names(missing: Iterable[str], known: Collection[str]) -> str:
+    """Format, for a message, the name in `known` that is most like each of the first `missing`."""
+    pairs = (f"{_nearest(name, known)!r} for {name!r}" for name in sorted(missing)[:3])
+    return ", ".join(pairs)
+
+
+def _nearest(name: str, known: Collection[str]) -> str:
+    # difflib is too slow for a large model, so it sees only the names that share the most parts.
+    parts = set(name.split("."))
+    likely = heapq.nsmallest(
+        100, known, key=lambda other: (-len(parts.intersection(other.split("."))), other)
+    )
+    return max(
+        likely,
+        key=lambda other: (
+            len(parts.intersection(other.split("."))),
+            difflib.SequenceMatcher(None, name, other, autojunk=False).ratio(),
+        ),
+    )
