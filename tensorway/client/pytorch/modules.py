@@ -16,7 +16,17 @@ import torch
 from tensorway.client.pytorch.tensors import is_dtensor, unwrapped
 from tensorway.core.errors import InputError
 
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+# What torch.compile and activation checkpointing add to the names of the modules inside them.
+WRAPPER_NAMES = "_orig_mod", "_checkpoint_wrapped_module"
+_WRAPPERS = re.compile(rf"(?<![^.])({'|'.join(WRAPPER_NAMES)})\.")
+
+
+def without_wrappers(module: Any) -> Any:
+    """Return the module inside any outer torch.compile and data-parallel wrappers."""
+    data_parallel = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
+    while isinstance(module, data_parallel) or "_orig_mod" in module._modules:
+        module = module.module if isinstance(module, data_parallel) else module._orig_mod
+    return module
 
 
 def tensors_of_module(module: Any) -> dict[str, Any]:
@@ -25,9 +35,7 @@ def tensors_of_module(module: Any) -> dict[str, Any]:
     The names leave out what torch.compile, activation checkpointing and an outer data-parallel
     wrapper add.
     """
-    data_parallel = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
-    while isinstance(module, data_parallel) or "_orig_mod" in module._modules:
-        module = module.module if isinstance(module, data_parallel) else module._orig_mod
+    module = without_wrappers(module)
     if hasattr(module, "_fsdp_wrapped_module"):
         raise InputError(
             "FullyShardedDataParallel gives only copies of its parameters: use fully_shard"
