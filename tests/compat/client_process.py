@@ -1,4 +1,4 @@
-"""A user's process, which runs under either release and so uses only the API of 0.1.0.
+"""A user's process. It runs under either release, and so, but for `prefetch`, uses 0.1.0's API.
 
 Each line of stdin is a call, as JSON. Each gets one line of stdout. Tensors travel in .npz files.
 """
@@ -39,9 +39,14 @@ class ShardedSet:
             with rank.write(version, timeout=WAIT):
                 pass  # The shards were filled before they were attached.
 
-    def pull(self, source, hints):
-        pulls = [rank.pull(source, verify=True, hints=tw.Hints(**hints)) for rank in self.ranks]
+    def pull(self, source, hints, verify=True):
+        pulls = [rank.pull(source, verify=verify, hints=tw.Hints(**hints)) for rank in self.ranks]
         results = [pull.wait(WAIT) for pull in pulls]
+        return summary(results[0])
+
+    def prefetch(self, source):
+        fetches = [rank.prefetch(source) for rank in self.ranks]
+        results = [fetch.wait(WAIT) for fetch in fetches]
         return summary(results[0])
 
     def read(self):

@@ -253,6 +253,20 @@ def test_one_broadcast_reaches_every_node(attach, source):
         replica.check(WEIGHTS, BFLOAT16)
 
 
+@pytest.mark.parametrize("node", ["old-west", "new-west"])
+def test_a_prefetched_version_is_pulled_locally(attach, clients, folder, node):
+    policy = attach("old-east", WEIGHTS, dtype="float32", dim=0)
+    policy.call("write", version=1)
+    replica = RemoteSet(clients["new"], folder / node, zeros_like(WEIGHTS), dtype="bfloat16", dim=1)
+    try:
+        assert replica.call("prefetch", source=policy.name)["hops"]
+        result = replica.call("pull", source=policy.name, hints={}, verify=False)
+        assert (result["version"], result["hops"]) == (1, [])
+        replica.check(WEIGHTS, BFLOAT16)
+    finally:
+        replica.call("close")
+
+
 @pytest.fixture
 def command(installs, address, coordinator):
     """Runs the command line of the release that the coordinator is not."""
