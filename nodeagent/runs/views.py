@@ -13,7 +13,7 @@ from tensorway.nodeagent.ranks.memory import ClientMemory, new_memory_id
 from tensorway.nodeagent.ranks.rank import Rank
 from tensorway.protos.worker_pb2 import ToWorker
 
-_IDLE_VIEWS = 4  # of each memory
+_IDLE_VIEWS = 8  # of each memory
 
 
 @dataclass
