@@ -14,7 +14,9 @@ from rigs.manual import PAGES, ROOT, blocks
 from tensorway.formats.config.cluster import load_cluster
 
 
-@pytest.mark.parametrize("page", ["docs/weight-sync.md", "docs/kv-transfer.md", "docs/trainers.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/weight-sync.md", "docs/kv-transfer.md", "docs/trainers.md", "docs/quantized.md"]
+)
 def test_a_guide_runs(page, tmp_path, monkeypatch):
     code, names = "\n".join(blocks(page, "python")), {}
     assert "assert " in code

@@ -6,7 +6,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from rigs.conformance.harness import TIMEOUT, Scene, dense
-from rigs.conformance.quantized import quantize
+from rigs.quantized import quantize
 from tensorway.coordinator.attempt.scales import ScaleMerger
 from tensorway.coordinator.registry.structure import Structure
 from tensorway.coordinator.resolve.quantizing import quantizing

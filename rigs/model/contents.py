@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 import ml_dtypes  # noqa: F401 - it teaches NumPy the name "bfloat16"
 import numpy as np
 
+from rigs.quantized import quantize
+
 # Every tensor is square, so dimensions can be paired by name or by position.
 NAMES = ("embed", "gate", "head", "router", "up")
 TIE = {"embed": "head", "head": "embed"}
+SCALES = "router's scales"  # where values have them, if the router is quantised
 
 Values = Mapping[str, np.ndarray]
 
@@ -23,6 +26,7 @@ class Spec:
     lacks: str | None = None
     dtype: str = "float32"
     router_dtype: str = "float32"
+    router_format: str | None = None
     dims: tuple[str, str] | None = None
     tied: bool = False  # `head` is `embed`
     overlapped: bool = False  # the first half of `gate` is the second half of `up`
@@ -41,7 +45,10 @@ class Spec:
             rows, columns = shape
             both = make((rows * 3 // 2, columns), self.dtype)
             arrays["up"], arrays["gate"] = both[:rows], both[rows // 2 :]
-        return {name: arrays[name] for name in self.names}
+        if self.router_format and "router" in self.names:
+            parts = quantize(np.zeros(shape), self.router_format)
+            arrays["router"], arrays[SCALES] = (make(part.shape, part.dtype) for part in parts)
+        return {name: array for name, array in arrays.items() if name != self.lacks}
 
     def store(self, *layers: Values) -> Values:
         """Returns what this set's memory shows after each of `layers` is assigned to it in turn."""
@@ -90,7 +97,14 @@ def deliver(
         if given not in source.current:
             return None
         value = source.values[given].T if transposed else source.values[given]
-        wanted[name] = value.astype(before.values[name].dtype)
+        if name == "router" and source.spec.router_format:
+            if transposed or spec.router_format != source.spec.router_format:
+                return None
+            wanted[name], wanted[SCALES] = value, source.values[SCALES]
+        elif name == "router" and spec.router_format:
+            wanted[name], wanted[SCALES] = quantize(value, spec.router_format)
+        else:
+            wanted[name] = value.astype(before.values[name].dtype)
     memory = spec.store(before.values, wanted)
     if not all(np.array_equal(memory[name], wanted[name]) for name in names):
         return None  # two names share memory, and the source gives them different values

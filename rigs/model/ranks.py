@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import tensorway as tw
-from rigs.model.contents import Spec, Values
+from rigs.model.contents import SCALES, Spec, Values
+from rigs.quantized import scales_at
 
 
 class Ranks:
@@ -15,7 +16,7 @@ class Ranks:
         self.handles: list[tw.TensorSet] = []
         self.arrays: list[Values] = []
         self._parts: list[tuple[slice, ...]] = []
-        count = len(spec.nodes)
+        self._format, count = spec.router_format, len(spec.nodes)
         for rank, node in enumerate(spec.nodes):
             share = slice(size * rank // count, size * (rank + 1) // count)
             part = tuple(share if dim == spec.split else slice(0, size) for dim in range(2))
@@ -23,9 +24,12 @@ class Ranks:
             arrays = spec.allocate(shape, np.zeros if spec.staged else clients[node].empty)
             for array in arrays.values():
                 array[...] = 0
+            tensors = {n: tw.Shard(arrays[n], (size, size), offset, spec.dims) for n in spec.names}
+            if SCALES in arrays:
+                tensors["router"] = tw.Quantized(tensors["router"], arrays[SCALES], self._format)
             handle = clients[node].attach(
                 name,
-                {key: tw.Shard(a, (size, size), offset, spec.dims) for key, a in arrays.items()},
+                tensors,
                 rank=rank,
                 world_size=count,
                 snapshots=spec.snapshots,
@@ -43,7 +47,8 @@ class Ranks:
     def differences(self, rank: int, values: Values) -> list[str]:
         """Names the tensors of this rank whose bytes are not those of `values`."""
         part, arrays = self._parts[rank], self.arrays[rank]
-        return [name for name in arrays if arrays[name].tobytes() != values[name][part].tobytes()]
+        own = {n: values[n][scales_at(part, self._format) if n == SCALES else part] for n in arrays}
+        return [name for name in arrays if arrays[name].tobytes() != own[name].tobytes()]
 
     def save(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Returns each array of each rank, with a copy of it."""

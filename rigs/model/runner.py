@@ -12,10 +12,11 @@ from pathlib import Path
 
 import tensorway as tw
 from rigs.model.pages import Pages
+from rigs.model.quantizing import Quantizing
 from rigs.model.strand import Finding, Operation, Waits
 from rigs.model.weights import Weights
 
-STRANDS = {"weights": Weights, "pages": Pages}
+STRANDS = {"weights": Weights, "pages": Pages, "quantizing": Quantizing}
 LENGTH = 30
 # The registers are small, so that the larger tensors travel in several chunks.
 _CLUSTER = """
@@ -43,6 +44,8 @@ class Runner:
 
     def run(self, seeds: Iterable[int], length: int = LENGTH) -> Iterator[Failure]:
         for seed, strand in itertools.product(seeds, STRANDS):
+            if seed % STRANDS[strand].seeds_apart:
+                continue
             operations = STRANDS[strand].draw(random.Random(seed), length)
             if failure := self.play(strand, seed, operations, self.counts):
                 yield failure

@@ -47,6 +47,8 @@ class Strand:
     An operation that does not apply does nothing, so any part of a sequence is a valid sequence.
     """
 
+    seeds_apart = 1  # A run plays it only for the seeds that are multiples of this.
+
     def __init__(
         self, cluster: tw.LocalCluster, prefix: str, waits: Waits, counts: Counter[str]
     ) -> None:

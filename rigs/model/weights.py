@@ -238,8 +238,8 @@ class Weights(Strand):
             for array, saved in self._saved[name]:
                 array[...] = saved
         else:
-            garbage = dict.fromkeys(NAMES, np.full((self._size, self._size), GARBAGE))
-            each.may_hold = [Contents(each.spec, each.spec.store(garbage))]
+            garbage = each.spec.allocate((self._size,) * 2, lambda n, t: np.full(n, GARBAGE, t))
+            each.may_hold = [Contents(each.spec, garbage)]
             each.readable, each.serves = False, None
         for handle in self._ranks[name].handles:
             handle.resume(keep_version=keep)

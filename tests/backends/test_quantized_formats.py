@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from rigs.conformance.harness import Cluster, HostPlatform
-from rigs.conformance.quantized import BFLOAT16, BLOCKS, FP8, quantize, varied
 from rigs.conformance.quantizing import QuantizingScene, in_format
 from rigs.conformance.tensors import split
+from rigs.quantized import BFLOAT16, BLOCKS, FP8, quantize, varied
 from tensorway.backends.kernel import _native
 from tensorway.core.tensors.dtypes import DType
 

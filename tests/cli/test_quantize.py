@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from rigs.conformance.quantized import BLOCKS, quantize
+from rigs.quantized import BLOCKS, quantize
 
 SOURCE = {"name": "s", "devices": ["trainer/cpu:0", "trainer/cpu:1", "trainer/cpu:2"]}
 SOURCE |= {"load": "llama", "layout": {"*": 0}}

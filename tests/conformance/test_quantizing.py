@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from rigs.conformance.harness import any_way
-from rigs.conformance.quantized import BLOCKS, varied
 from rigs.conformance.quantizing import QuantizingScene, answer, in_format
 from rigs.conformance.tensors import held, split
+from rigs.quantized import BLOCKS, varied
 from tensorway.core.cluster.registers import RegisterSet
 from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.region import Region

@@ -30,6 +30,7 @@ AT_LEAST = {
     "into named dims": 1,
     "into a narrow dtype": 1,
     "into staged memory": 1,
+    "into a quantised tensor": 3,
     "restored trainers": 1,
     "restarts of an agent": 1,
     "restarts of the coordinator": 1,

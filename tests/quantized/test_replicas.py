@@ -1,10 +1,11 @@
 """Quantised replicas through real daemons, compared with quantising each whole tensor in NumPy."""
 
 import numpy as np
+import psutil
 import pytest
 
 import tensorway as tw
-from rigs.conformance.quantized import (
+from rigs.quantized import (
     BFLOAT16,
     BLOCKS,
     FP8,
@@ -291,3 +292,49 @@ def test_a_prefetched_copy_holds_codes_and_scales(sets):
     policy.close()
     assert replica.pull(policy, version=1).traffic == []
     replica.check(1, wholes)
+
+
+def test_a_trainer_with_deltas_sends_quantised_replicas_everything(sets):
+    policy = sets.trainer(wholes := model(1), snapshots=2, deltas=True)
+    replica = sets.replica("replica", wholes)
+    first = replica.pull(policy)
+    wholes["up"][0, 0] = 1000  # One change rescales a whole block.
+    policy.write(2, wholes)
+    second = replica.pull(policy, version=2)
+    assert (second.traffic, second.warnings) == (first.traffic, [])
+    replica.check(2, wholes)
+
+
+def test_a_pull_that_is_cancelled_while_it_measures_frees_the_trainer(sets, relay_cluster):
+    policy, replica = sets.trainer(model(1)), sets.replica("replica", model(1), ranks=1)
+    children = psutil.Process(relay_cluster.process("trainer").pid).children()
+    (worker,) = (each for each in children if "workers.main" in " ".join(each.cmdline()))
+    worker.suspend()
+    try:
+        waits_for(pull := replica.start_pull(policy)[0], "measuring on trainer")
+        pull.cancel()
+        policy.write(2, wholes := model(2))
+        replica.start_pull(policy)
+    finally:
+        worker.resume()
+    replica.check(2, wholes)
+
+
+def test_dtensors_give_the_rank_and_its_shards(sets, request):
+    import torch
+    from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    mesh, whole = DeviceMesh("cpu", [0, 1]), varied(1, (128, 512))
+    parts = torch.zeros(128, 256, dtype=torch.float8_e4m3fn), torch.zeros(1, 2)
+    held = tw.Quantized(
+        *(DTensor.from_local(part, mesh, [Shard(1)]) for part in parts), "fp8-block"
+    )
+    ranks = sets.attach({}, rank=0, world_size=2), sets.attach({"w": held})
+    policy = sets.trainer({"w": whole})
+    for pull in [rank.pull(policy.name) for rank in ranks]:
+        pull.wait(WAIT)
+    arrays = parts[0].view(torch.uint8).numpy().view(FP8), parts[1].numpy()
+    assert holds(tw.Quantized(*arrays, "fp8-block"), whole[:, 256:])
