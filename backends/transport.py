@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from tensorway.backends.kernel.lane import HostLane
-from tensorway.backends.kernel.stream import HostStream
 from tensorway.core.cluster.topology import DeviceId
 from tensorway.core.plans.program import Channel, Chunk
 from tensorway.core.plans.run import Endpoint, Run
@@ -40,18 +39,6 @@ class ChannelEnd(Protocol):
         The buffer may be read once this returns. After an error it may hold a part of the chunk.
         """
 
-    def move(
-        self, first: Chunk, stop: int, slot: tuple[int, int], stream: HostStream, bypass_cache: bool
-    ) -> int:
-        """Sends or receives one step's chunks, from `first` up to byte `stop` of a rank's stream.
-
-        `slot` is the address and size of scratch space for packing. Once this returns, the slot
-        may be reused and the rank's memory may be touched again. `bypass_cache` is a hint that the
-        received bytes will not be read soon. Returns the bytes written to the rank's memory.
-
-        The other end may use `send` or `receive` for the same chunks.
-        """
-
 
 class RunChannels(Protocol):
     """The channel ends of one run. Any thread may call it."""
@@ -62,7 +49,7 @@ class RunChannels(Protocol):
     def run_lane(self, device: DeviceId, channels: Sequence[Channel], lane: HostLane) -> None:
         """Runs a whole lane in the copy kernel, on this device's ends of the lane's `channels`.
 
-        It blocks and raises as a `ChannelEnd` does, and the peers may use those ends' methods.
+        It blocks and raises as a `ChannelEnd` does, whose methods the peers may use for the chunks.
         """
 
     def abort(self) -> None:

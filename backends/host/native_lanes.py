@@ -1,7 +1,7 @@
 """Turns a prepared plan's lanes into tables, which the copy kernel runs with no Python.
 
 `HostRun` uses these lanes for every run whose chunks travel as they are. They behave as those of
-`lanes` do, which remain for the runs that need Python for each chunk.
+`coded_lanes` do, which need Python for each chunk.
 """
 
 from collections import Counter

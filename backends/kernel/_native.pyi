@@ -59,25 +59,17 @@ def transfer(
     fd: int | Tunnel,
     outgoing: bool,
     header: bytes,
-    stream: bytes,
-    start: int,
-    stop: int,
-    slot: int,
-    slot_size: int,
-    bypass_cache: bool,
+    address: int,
+    room: int,
+    size: int,
     deadline: float,
     tick: Callable[[int], float],
-    frame_ends: int,  # 0, or the address of an array of doubles that gets each frame's end time
     /,
-) -> int:
-    """Sends or receives a frame: exactly `header`, and then a range of `stream`.
-
-    If `stream` is empty, the payload is the slot's bytes. `header` must end in its frame's start
-    and stop. If the range is longer than that frame, more frames of the same size follow.
+) -> None:
+    """Sends or receives a frame: exactly `header`, then `size` of the `room` bytes at `address`.
 
     When the monotonic clock passes `deadline`, `tick` is called with the bytes moved so far, and
-    either raises or returns the next deadline. Returns the bytes written to the stream's
-    destination.
+    either raises or returns the next deadline. Another header raises ConnectionError.
     """
 
 def measure(stream: bytes, start: int, stop: int, /) -> None:

@@ -90,7 +90,7 @@ tw_u64 tw_checksum(const tw_region *region, const char *first, tw_u64 first_inde
 
 /* socket.c: its functions return 0, an errno, or one of these. */
 enum { TW_CLOSED = -1, TW_STOPPED = -2, TW_UNEXPECTED = -3, TW_ABORTED = -4 };
-enum { TW_MIN_HEADER = 16, TW_MAX_HEADER = 64 };
+enum { TW_MAX_HEADER = 64 };
 
 typedef struct tw_socket {
     int fd, outgoing, bypass_cache;
@@ -99,7 +99,6 @@ typedef struct tw_socket {
      * continue, and anything else to stop. */
     double deadline;
     int (*tick)(struct tw_socket *);
-    double *frame_ends; /* if not NULL, gets the time at which each frame of a stream ended */
     /* Through a tunnel, `carry` moves the bytes, and `fd` is only waited on. It returns how many
      * it moved, 0 at the end, -1 if it must wait, or TW_STOPPED. */
     int is_tunnel;
@@ -114,9 +113,8 @@ int tw_must_stop(tw_socket *socket);
  * arrives. */
 int tw_transfer_bytes(tw_socket *socket, const char *header, tw_i64 header_size, char *bytes,
                       tw_i64 size);
-/* Moves a range of a stream, in frames of the same size as the first. `first_header` must end in
- * that frame's start and stop. Short runs and casts are packed in `slot`. */
-int tw_transfer_stream(tw_socket *socket, const char *first_header, tw_i64 header_size,
+/* The same for a range of a stream. Short runs and casts are packed in `slot`. */
+int tw_transfer_stream(tw_socket *socket, const char *header, tw_i64 header_size,
                        const tw_host_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
                        tw_i64 slot_size);
 

@@ -22,7 +22,7 @@ typedef struct {
     tw_i64 turn, step, number, count;
 } cursor;
 
-/* The header of frames.py. */
+/* What `frame_header` in tcp/wire.py builds. */
 typedef struct {
     tw_u64 attempt;
     tw_u32 flow, edge;
@@ -91,16 +91,16 @@ static int use_channel(tw_lane *lane, tw_i64 number) {
 
 static int move_chunk(tw_lane *lane, const tw_step *step, tw_slot *slot, tw_i64 start, tw_i64 stop) {
     tw_socket *socket = lane->socket;
-    header first = {htole64(lane->attempt), htole32(step->flow), htole32(step->edge),
+    header head = {htole64(lane->attempt), htole32(step->flow), htole32(step->edge),
                     htole64(start), htole64(stop)};
     if (slot->size < (step->stream < 0 ? stop - start : 8)) return EMSGSIZE;
     socket->outgoing = step->op == TW_SEND;
     socket->bypass_cache = lane->is_large && !socket->outgoing && !step->readers;
     socket->written = 0;
     int error = step->stream < 0
-                    ? tw_transfer_bytes(socket, (char *)&first, sizeof first, slot->address,
+                    ? tw_transfer_bytes(socket, (char *)&head, sizeof head, slot->address,
                                         stop - start)
-                    : tw_transfer_stream(socket, (char *)&first, sizeof first,
+                    : tw_transfer_stream(socket, (char *)&head, sizeof head,
                                          lane->streams + step->stream, start, stop, slot->address,
                                          slot->size);
     if (error) return error;

@@ -94,28 +94,22 @@ static PyObject *raise_socket_error(int error) {
 static PyObject *transfer(PyObject *module, PyObject *arguments) {
     python_socket self = {.socket.tick = call_tick, .socket.carry = call_carry};
     tw_socket *socket = &self.socket;
-    const char *header, *packed;
-    Py_ssize_t header_size, size;
-    tw_i64 start, stop, slot, slot_size, frame_ends;
-    tw_host_stream stream;
-    if (!PyArg_ParseTuple(arguments, "Opy#y#LLLLpdOL", &self.tunnel, &socket->outgoing, &header,
-                          &header_size, &packed, &size, &start, &stop, &slot, &slot_size,
-                          &socket->bypass_cache, &socket->deadline, &self.tick, &frame_ends) ||
-        (size && !read_stream(&stream, packed, size, start, stop)) ||
+    const char *header;
+    Py_ssize_t header_size;
+    tw_i64 address, room, size;
+    if (!PyArg_ParseTuple(arguments, "Opy#LLLdO", &self.tunnel, &socket->outgoing, &header,
+                          &header_size, &address, &room, &size, &socket->deadline, &self.tick) ||
         (socket->fd = PyObject_AsFileDescriptor(self.tunnel)) < 0)
         return NULL;
-    if (stop < start || slot_size < (size ? 8 : stop - start))
-        return PyErr_Format(PyExc_ValueError, "a slot of %lld bytes is too small", slot_size);
-    if (header_size < TW_MIN_HEADER || header_size > TW_MAX_HEADER)
+    if (size < 0 || room < size)
+        return PyErr_Format(PyExc_ValueError, "a slot of %lld bytes is too small", room);
+    if (header_size > TW_MAX_HEADER)
         return PyErr_Format(PyExc_ValueError, "a header cannot have %zd bytes", header_size);
     socket->is_tunnel = !PyLong_Check(self.tunnel);
-    socket->frame_ends = (double *)frame_ends;
     self.thread = PyEval_SaveThread();
-    int error = size ? tw_transfer_stream(socket, header, header_size, &stream, start, stop,
-                                          (char *)slot, slot_size)
-                     : tw_transfer_bytes(socket, header, header_size, (char *)slot, stop - start);
+    int error = tw_transfer_bytes(socket, header, header_size, (char *)address, size);
     PyEval_RestoreThread(self.thread);
-    return error ? raise_socket_error(error) : PyLong_FromLongLong(socket->written);
+    return error ? raise_socket_error(error) : Py_NewRef(Py_None);
 }
 
 static int check_steps(const tw_lane *lane) {

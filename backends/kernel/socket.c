@@ -1,6 +1,5 @@
 /* Sends or receives a range of a stream through a socket. Long runs go directly between the
  * socket and the user's memory. Everything else is packed in a slot. */
-#include <endian.h>
 #include <errno.h>
 #include <poll.h>
 #include <sys/socket.h>
@@ -14,6 +13,7 @@ enum {
     /* Packed bytes are still in the core's cache when a batch of this size is sent. */
     BATCH = 256 << 10,
     MAX_PARTS = 256,
+    PAGE = 4096,
 };
 
 typedef struct {
@@ -161,7 +161,17 @@ static void fill(batch *b, const tw_host_stream *host_stream, tw_i64 limit, char
     }
 }
 
+/* The system's copy stalls at each new page while its address is translated. Fetching a line of
+ * every page first lets those translations overlap. */
+static void touch_pages(const batch *b) {
+    for (const struct iovec *part = b->parts; part < b->parts + b->part_count; part++) {
+        tw_u64 at = (tw_u64)part->iov_base, stop = at + part->iov_len;
+        for (; at < stop; at = (at | (PAGE - 1)) + 1) __builtin_prefetch((char *)at, 0, 2);
+    }
+}
+
 static int send_batch(tw_socket *socket, batch *b, const tw_host_stream *stream, char *slot) {
+    if (b->in_place) touch_pages(b);
     for (range *r = b->packed; r < b->packed + b->packed_count; r++)
         tw_copy(stream, r->start, r->stop, NULL, slot + (r->start - b->start), 0);
     return transfer_parts(socket, b->parts, b->part_count);
@@ -178,9 +188,9 @@ static int receive_batch(tw_socket *socket, batch *b, const tw_host_stream *stre
     return 0;
 }
 
-static int transfer_frame(tw_socket *socket, const char *header, tw_i64 header_size,
-                          const tw_host_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
-                          tw_i64 slot_size) {
+int tw_transfer_stream(tw_socket *socket, const char *header, tw_i64 header_size,
+                       const tw_host_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
+                       tw_i64 slot_size) {
     tw_i64 most = tw_min(BATCH, slot_size) & ~7LL;
     batch b;
     socket->moved -= header_size;
@@ -192,28 +202,6 @@ static int transfer_frame(tw_socket *socket, const char *header, tw_i64 header_s
             b.parts[b.part_count++] = (struct iovec){(char *)header, header_size};
         fill(&b, stream, tw_min(stop, b.start + most), slot, socket);
         error = (socket->outgoing ? send_batch : receive_batch)(socket, &b, stream, slot);
-    }
-    return error;
-}
-
-int tw_transfer_stream(tw_socket *socket, const char *first_header, tw_i64 header_size,
-                       const tw_host_stream *stream, tw_i64 start, tw_i64 stop, char *slot,
-                       tw_i64 slot_size) {
-    char header[TW_MAX_HEADER];
-    tw_u64 ends[2];
-    char *ends_at = header + header_size - sizeof ends;
-    memcpy(header, first_header, header_size);
-    memcpy(ends, ends_at, sizeof ends);
-    tw_i64 frame = le64toh(ends[1]) - le64toh(ends[0]);
-    if (frame <= 0 || (frame < stop - start && frame % 8)) return EINVAL;
-    int error = 0;
-    for (; start < stop && !error; start += frame) {
-        tw_i64 end = tw_min(start + frame, stop);
-        ends[0] = htole64(start);
-        ends[1] = htole64(end);
-        memcpy(ends_at, ends, sizeof ends);
-        error = transfer_frame(socket, header, header_size, stream, start, end, slot, slot_size);
-        if (socket->frame_ends) *socket->frame_ends++ = tw_now();
     }
     return error;
 }

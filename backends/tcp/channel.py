@@ -1,25 +1,22 @@
 """One end of one channel over TCP, for the length of one run.
 
 `TcpRunChannels` makes the ends, and the backends call them as `transport.ChannelEnd`. This module
-looks after the connection, progress, tracing and errors. `frames` decides what the bytes look like,
-and `lane` drives several ends at once.
+looks after the connection, progress, tracing and errors. `lane` drives several ends at once.
 """
 
-import array
 import contextlib
 import math
 import select
 import socket
 import time
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from queue import Empty
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from tensorway.backends.interface import BackendConfig
-from tensorway.backends.kernel.stream import HostStream
+from tensorway.backends.kernel import _native
 from tensorway.backends.tcp import sockets, wire
 from tensorway.backends.tcp.dialer import Dialer, Way
-from tensorway.backends.tcp.frames import PlainFrames
 from tensorway.backends.tcp.incoming import IncomingConnections
 from tensorway.backends.tcp.listener import DataListener
 from tensorway.backends.tcp.meter import SendMeter
@@ -32,7 +29,6 @@ from tensorway.telemetry import tracing
 from tensorway.telemetry.counters import wait_counter
 
 TICK_SECONDS = 0.2  # how often a call in progress reports its bytes and checks for an abort
-_UNTRACED = contextlib.nullcontext(0)
 SENDING = wait_counter("link.send")
 RECEIVING = wait_counter("link.receive")
 
@@ -62,7 +58,6 @@ class TcpChannelEnd:
         self._inbox = None if self.dials else context.incoming.expect(self.inbox_key)
         self.connection: socket.socket | None = None
         self.unconfirmed_since: float | None = None  # when its unanswered open request was sent
-        self._frames = PlainFrames(run.attempt, channel.outgoing)
         self._aborted = False
         self._meter: SendMeter | None = None
         self.speed: float | None = None  # how fast the network took its bytes, once it is closed
@@ -72,24 +67,18 @@ class TcpChannelEnd:
 
     def send(self, chunk: Chunk, address: int, size: int) -> None:
         """Sends a chunk from the buffer at `address`."""
-        self._transfer(chunk, chunk.stop, (address, size), b"", False)
+        self._transfer(chunk, address, size)
 
     def receive(self, chunk: Chunk, address: int, size: int) -> None:
-        self._transfer(chunk, chunk.stop, (address, size), b"", False)
-
-    def move(
-        self, first: Chunk, stop: int, slot: tuple[int, int], stream: HostStream, bypass_cache: bool
-    ) -> int:
-        """Sends or receives a range of a rank's stream, and returns the bytes written to it."""
-        return self._transfer(first, stop, slot, stream.descriptor, bypass_cache)
+        self._transfer(chunk, address, size)
 
     def abort(self) -> None:
         self._aborted = True
         if self._inbox is not None:
             self._inbox.put(None)
-        if self.connection is not None:
+        if (connection := self.connection) is not None:
             with contextlib.suppress(OSError):
-                self.connection.shutdown(socket.SHUT_RDWR)
+                connection.shutdown(socket.SHUT_RDWR)
 
     def close(self, reusable: bool) -> None:
         """Keeps the connection for a later run if it is reusable, and otherwise resets it."""
@@ -159,59 +148,36 @@ class TcpChannelEnd:
         message = f"{self._device} lost its connection {way} {peer}: {error.strerror or error}"
         raise LinkError(message, peer.node) from None
 
-    def _transfer(
-        self, chunk: Chunk, stop: int, slot: tuple[int, int], stream: bytes, bypass_cache: bool
-    ) -> int:
+    def span(self, flow: int, edge: int, number: int, size: int) -> AbstractContextManager[None]:
+        """Traces one chunk, in such a way that the spans of the two ends pair up."""
+        name, end = ("send", "hop_out") if self.channel.outgoing else ("receive", "hop_in")
+        args = {"transfer": self._run.transfer, "peer": self.channel.peer, "bytes": size}
+        return tracing.span(
+            name, self._device.name, **args, **{end: (self._run.attempt, flow, edge, number)}
+        )
+
+    def _transfer(self, chunk: Chunk, address: int, size: int) -> None:
         counter = SENDING if self.channel.outgoing else RECEIVING
         self.is_busy, began = True, counter.begin()
         try:
             connection = self.connect()
-            with self._spans(chunk, stop) as frame_ends:
-                written = self._frames.transfer(
+            with self.span(chunk.flow, chunk.edge, chunk.number, chunk.stop - chunk.start):
+                _native.transfer(
                     connection if isinstance(connection, TlsSocket) else connection.fileno(),
-                    chunk,
-                    stop,
-                    slot,
-                    stream,
-                    bypass_cache,
+                    self.channel.outgoing,
+                    wire.frame_header(self._run.attempt, chunk),
+                    address,
+                    size,
+                    chunk.stop - chunk.start,
                     self._next_tick(),
                     self._tick,
-                    frame_ends,
                 )
         except OSError as error:
             self.fail(error)
         finally:
             self.is_busy = False
             counter.end(began)
-        self.moved = self.completed = self.completed + stop - chunk.start
-        return written
-
-    def _spans(self, first: Chunk, stop: int) -> contextlib.AbstractContextManager[int]:
-        """Traces each chunk as a span of its own, so that the spans of the two ends pair up.
-
-        One call may move many chunks. The context's value is then the address at which the copy
-        kernel records when each one ended, and otherwise 0.
-        """
-        return self._traced(first, stop) if tracing.is_tracing() else _UNTRACED
-
-    @contextlib.contextmanager
-    def _traced(self, first: Chunk, stop: int) -> Iterator[int]:
-        name, end = ("send", "hop_out") if self.channel.outgoing else ("receive", "hop_in")
-        track, size = self._device.name, first.stop - first.start
-        flow = self._run.attempt, first.flow, first.edge
-        args: dict[str, Any] = {"transfer": self._run.transfer, "peer": self.channel.peer}
-        if stop == first.stop:
-            args[end] = (*flow, first.number)
-            with tracing.span(name, track, bytes=size, **args):
-                yield 0
-            return
-        starts, began = range(first.start, stop, size), time.monotonic_ns()
-        ends = array.array("d", bytes(8 * len(starts)))
-        yield ends.buffer_info()[0]
-        for number, (start, seconds) in enumerate(zip(starts, ends, strict=True), first.number):
-            args[end], ended = (*flow, number), int(seconds * 1e9)
-            tracing.add_span(name, track, began, ended, bytes=min(size, stop - start), **args)
-            began = ended
+        self.moved = self.completed = self.completed + chunk.stop - chunk.start
 
     def _check(self) -> None:
         if self._aborted:

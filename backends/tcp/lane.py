@@ -7,7 +7,6 @@ report progress and check the peer. Only TLS and tracing run Python for each chu
 import contextlib
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from tensorway.backends.interface import Lease
 from tensorway.backends.kernel.lane import WAITING, HostLane
@@ -76,13 +75,12 @@ class TcpLane:
         self._span.close()
         if step < 0:
             return
-        row, name = self._lane.table.rows[step], "copy"
-        args: dict[str, Any] = {"transfer": self._run.transfer, "bytes": size}
-        if row.channel >= 0:
-            channel = self._ends[row.channel].channel
-            name, end = ("send", "hop_out") if channel.outgoing else ("receive", "hop_in")
-            args |= {"peer": channel.peer, end: (self._run.attempt, row.flow, row.edge, number)}
-        self._span.enter_context(tracing.span(name, self._device.name, **args))
+        row = self._lane.table.rows[step]
+        self._span.enter_context(
+            self._ends[row.channel].span(row.flow, row.edge, number, size)
+            if row.channel >= 0
+            else tracing.span("copy", self._device.name, transfer=self._run.transfer, bytes=size)
+        )
 
     def _try(self, at_once: bool) -> None:
         """With `at_once`, the chunks follow the open request, which saves a round trip."""

@@ -15,7 +15,7 @@ _CHECK_SECONDS = 0.05
 # The limit on bytes that wait in a socket to be sent. A longer queue would fall out of the
 # processor's cache. It does not limit the bytes in flight on the network.
 _UNSENT_BYTES = 1 << 20
-_LOOPBACK_BUFFER = 256 << 10
+_LOOPBACK_BUFFER = 512 << 10
 _TCP_INFO = struct.Struct("2xBB52xI")  # retransmits, probes, milliseconds since the last ack
 
 AbortCheck = Callable[[], object]  # is called during a wait, and raises to end it

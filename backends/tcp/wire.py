@@ -1,7 +1,6 @@
-"""The handshake and the open request of a data connection, without any I/O.
+"""The handshake, the open request and the frames of a data connection, without any I/O.
 
-The dialer and the listener send these bytes, and docs/backends.md lays them out. The chunks that
-follow are framed by `frames`.
+The dialer and the listener send these bytes, and docs/backends.md lays them out.
 
 A proof of the token is **bound**: it also covers the listener's node and port, and the TLS session
 if there is one. So whoever is dialled by mistake cannot pass it on to open another worker. Workers
@@ -16,6 +15,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tensorway.core.cluster.topology import DeviceId
+from tensorway.core.plans.program import Chunk
 from tensorway.core.tensors.layout import digest_of
 
 MAGIC = b"TWAY\x00\x00\x00\x01"  # the last four bytes are the version of this format
@@ -33,6 +33,7 @@ FINISHED = b"F"
 START_TLS = b"TWAY start TLS".ljust(NONCE_SIZE + PROOF_SIZE)
 
 _OPEN = struct.Struct("<HH")
+_FRAME = struct.Struct("<QiIqq")  # kernel/lane.c builds the same header
 
 
 class RefusedError(ConnectionError):
@@ -113,6 +114,16 @@ def read_open_request() -> Generator[ListenerStep, bytes, OpenRequest]:
         raise RefusedError("the caller's request is malformed")
     body = yield ListenerStep(b"", kind_size + key_size)
     return OpenRequest(body[:kind_size].decode("ascii", "replace"), body[kind_size:])
+
+
+def frame_header(attempt: int, chunk: Chunk) -> bytes:
+    """Returns what goes before a chunk's bytes.
+
+    The receiver never parses a header. It builds the one that its own program says must come next,
+    and writes nothing unless exactly those bytes arrive. So a peer cannot choose an address or a
+    length.
+    """
+    return _FRAME.pack(attempt, chunk.flow, chunk.edge, chunk.start, chunk.stop)
 
 
 def channel_key(attempt: int, sender: DeviceId, receiver: DeviceId, stripe: int) -> bytes:

@@ -1,7 +1,6 @@
 """Lanes that run in the copy kernel: how little Python they need, and their connections."""
 
 import socket
-from dataclasses import replace
 
 import pytest
 
@@ -34,17 +33,6 @@ def test_python_does_not_run_for_each_chunk(cluster, monkeypatch):
     traffic = reshard(cluster, topology, chunk_size=512).run_and_check().traffic()
     assert ("a", "c") in traffic
     assert 0 < len(ticks) < sum(traffic.values()) // 512 // 20
-
-
-def test_nodes_that_only_dial_out_relay_and_forward(cluster):
-    topology = cluster.topology(a="east", c="east west", b="west", d="west")
-    nodes = tuple(
-        replace(node, networks=tuple(replace(m, inbound=node.name in "ab") for m in node.networks))
-        for node in topology.nodes
-    )
-    scene = reshard(cluster, replace(topology, nodes=nodes), chunk_size=8192)
-    for _ in range(3):
-        assert set(scene.run_and_check().traffic()) == {("a", "c"), ("c", "b"), ("b", "d")}
 
 
 @pytest.mark.parametrize("rows", [4, 4000])

@@ -1,6 +1,7 @@
 """Trees, late peers, runs side by side, and runs that end early."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,6 +21,19 @@ LARGE = {"w": (3000, 1024)}
 def test_a_relay_counts_what_it_sends(cluster):
     scene = broadcast(cluster, {"w": (1000, 300)}, "b0", cluster.topology(**GATEWAY))
     assert scene.run_and_check().traffic() == {("a", "c"): 1_200_000, ("c", "b"): 1_200_000}
+
+
+def test_nodes_that_only_dial_out_relay_and_forward(cluster):
+    topology = cluster.topology(**GATEWAY)
+    nodes = tuple(
+        replace(node, networks=tuple(replace(m, inbound=node.name in "ab") for m in node.networks))
+        for node in topology.nodes
+    )
+    scene = broadcast(
+        cluster, {"w": (500, 300)}, "b0 d0", replace(topology, nodes=nodes), chunk_size=1 << 16
+    )
+    for _ in range(3):
+        assert set(scene.run_and_check().traffic()) == {("a", "c"), ("c", "b"), ("b", "d")}
 
 
 def test_a_broadcast_enters_each_node_once(cluster):
