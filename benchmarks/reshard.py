@@ -2,8 +2,11 @@
 
 It is compared with the machine's limits, with gloo, and with the released Tensorway. Every copy
 goes through the public client with the token on, and is timed from request to completion.
+`python -m benchmarks.reshard CASE...` runs only some cases.
 """
 
+import itertools
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +16,9 @@ import psutil
 
 import tensorway as tw
 from benchmarks.peers import gloo, limits
+from benchmarks.peers.cases import PagesCase
+from benchmarks.peers.ours import ours
+from benchmarks.peers.ranks import Host, Scenario
 from benchmarks.support.against_release import compare_with_release
 from benchmarks.support.report import Result, show
 from benchmarks.support.resharding import (
@@ -29,6 +35,7 @@ from benchmarks.support.weights import load_weights
 MIB = 1 << 20
 RELAY_REGISTERS = 4 * 8 * MIB
 ROUNDS = 15
+LARGE_MODEL_COPIES = 8  # of the real model's tensors, which makes 2.15 GB
 
 
 def versus(measure: str, ours: float, theirs: float, target: float | None, peer: str) -> Result:
@@ -36,21 +43,49 @@ def versus(measure: str, ours: float, theirs: float, target: float | None, peer:
     return Result(measure, theirs / ours, at_least=target, detail=detail)
 
 
-def against_limits(weights: Weights, local: Timer, remote: Timer) -> list[Result]:
-    sizes = [whole.nbytes for whole in weights.values()]
-    with limits.memcpy(sizes) as memcpy, limits.raw_tcp(sum(sizes)) as tcp:
-        methods = {"local": local, "memcpy": timed(memcpy), "remote": remote}
-        best = best_of(methods | {name: timed(run) for name, run in tcp.items()}, ROUNDS)
+def to_raw_tcp(name: str, copy: Timer, size: int, rounds: int) -> Result:
+    with limits.raw_tcp(size) as tcp:
+        best = best_of({"ours": copy} | {name: timed(run) for name, run in tcp.items()}, rounds)
     streams = min(tcp, key=best.__getitem__)
-    threads = f"memcpy, {limits.THREADS} threads"
-    return [
-        versus("Inside one node, to memcpy", best["local"], best["memcpy"], 0.75, threads),
-        versus("Between agents, to raw TCP", best["remote"], best[streams], 0.7, streams),
-    ]
+    return versus(f"{name}, to raw TCP", best["ours"], best[streams], 0.75, streams)
 
 
-def against_gloo(local: Timer, remote: Timer) -> list[Result]:
-    with gloo.gloo() as run:
+def model(
+    cluster: tw.LocalCluster, weights: Weights, name: str = "", rounds: int = ROUNDS
+) -> Iterator[Result]:
+    sizes, threads = [whole.nbytes for whole in weights.values()], f"{limits.THREADS} threads"
+    with resharding(cluster, weights, "trainer") as copy, limits.memcpy(sizes) as memcpy:
+        best = best_of({"ours": copy, "memcpy": timed(memcpy)}, rounds)
+    yield versus(f"{name}Inside one node, to memcpy", best["ours"], best["memcpy"], 0.85, threads)
+    with resharding(cluster, weights, "near") as copy:
+        yield to_raw_tcp(f"{name}Between agents", copy, sum(sizes), rounds)
+
+
+def large_model(cluster: tw.LocalCluster, weights: Weights) -> Iterator[Result]:
+    yield from model(cluster, repeated(weights, LARGE_MODEL_COPIES), "2 GB: ", 3)
+
+
+def repeated(weights: Weights, times: int) -> Weights:
+    return {f"{n}.{name}": whole for n in range(times) for name, whole in weights.items()}
+
+
+def pages(cluster: tw.LocalCluster, _: Weights) -> Iterator[Result]:
+    """256 scattered KV pages, from two ranks to four, with a new list of pages each time."""
+    case, iterations = PagesCase(2, 4, 320, 256), itertools.count()
+    hosts = [Host("trainer" if case.is_source(rank) else "decode") for rank in case.ranks]
+    with ours(Scenario("", case, hosts), cluster.socket) as ranks:
+        copy = timed(lambda: ranks.run("defaults", next(iterations)))
+        yield to_raw_tcp("KV pages between agents", copy, case.nbytes, ROUNDS // 2)
+        if not ranks.is_correct(next(iterations) - 1):
+            raise RuntimeError("the wrong pages arrived")
+
+
+def against_gloo(cluster: tw.LocalCluster, weights: Weights) -> list[Result]:
+    with (
+        resharding(cluster, weights, "trainer") as local,
+        resharding(cluster, weights, "near") as remote,
+        gloo.gloo() as run,
+    ):
         peers = {method: timed(run, method) for method in gloo.METHODS}
         best = best_of({"local": local, "remote": remote} | peers, ROUNDS // 2)
     every, one, remote_seconds = gloo.ALL_GATHER, gloo.GATHER, best["remote"]
@@ -63,7 +98,7 @@ def against_gloo(local: Timer, remote: Timer) -> list[Result]:
     ]
 
 
-def small_tensors(cluster: tw.LocalCluster) -> Iterator[Result]:
+def small_tensors(cluster: tw.LocalCluster, _: Weights) -> Iterator[Result]:
     many = many_small_tensors()
     one = {"t": np.concatenate(list(many.values()))}
     for node, where in (("trainer", "inside one node"), ("near", "between agents")):
@@ -90,7 +125,7 @@ def peak_memory(cluster: tw.LocalCluster, node: str) -> int:
 def relay_memory(cluster: tw.LocalCluster, weights: Weights) -> Iterator[Result]:
     idle, peaks = peak_memory(cluster, "gateway"), []
     for times in (1, 10):
-        copies = {f"{n}.{name}": whole for n in range(times) for name, whole in weights.items()}
+        copies = repeated(weights, times)
         with resharding(cluster, copies, "far") as copy:
             seconds = min(copy() for _ in range(2))
         peaks.append(peak_memory(cluster, "gateway"))
@@ -101,23 +136,18 @@ def relay_memory(cluster: tw.LocalCluster, weights: Weights) -> Iterator[Result]
     yield Result("Through a relay, at 10x", speed, "GB/s")
 
 
-def against_release(weights: Weights) -> list[Result]:
+def against_release(_: tw.LocalCluster, weights: Weights) -> list[Result]:
     with tempfile.TemporaryDirectory() as folder:
         save_weights(weights, file := f"{folder}/weights.npz")
         return compare_with_release(release_cases, file)
 
 
-def main() -> list[Result]:
-    weights = load_weights()
+def main(*names: str) -> list[Result]:
+    every = (model, large_model, pages, against_gloo, small_tensors, relay_memory, against_release)
+    cases, weights = {case.__name__: case for case in every}, load_weights()
     with local_cluster() as cluster:
-        with (
-            resharding(cluster, weights, "trainer") as local,
-            resharding(cluster, weights, "near") as remote,
-        ):
-            results = against_limits(weights, local, remote) + against_gloo(local, remote)
-        results += [*small_tensors(cluster), *relay_memory(cluster, weights)]
-    return results + against_release(weights)
+        return [result for name in names or cases for result in cases[name](cluster, weights)]
 
 
 if __name__ == "__main__":
-    show(main())
+    show(main(*sys.argv[1:]))

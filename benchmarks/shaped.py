@@ -1,6 +1,7 @@
 """Compares real agents with raw TCP, on rate-limited links between network namespaces.
 
 It needs root and iproute2. The links are slow, so that they set the time and the processors do not.
+`python -m benchmarks.shaped CASE...` runs only some cases.
 """
 
 import json
@@ -16,6 +17,7 @@ from benchmarks.support.shaped_links import (
     ROWS,
     TENSORS,
     node,
+    raw_link,
     raw_speed,
     running,
 )
@@ -23,11 +25,12 @@ from rigs import netns
 from tensorway.core.cluster.topology import Topology, Uplink
 
 
-def main() -> list[Result]:
+def main(*names: str) -> list[Result]:
     if reason := netns.unavailable():
         print(f"Skipped: {reason}", file=sys.stderr)
         return []
-    return [*chain(), *gateways(), *replicas(), *uplink(), *shared_nic()]
+    cases = {case.__name__: case for case in (chain, gateways, replicas, uplink, shared_nic)}
+    return [result for name in names or cases for result in cases[name]()]
 
 
 def chain() -> list[Result]:
@@ -50,10 +53,16 @@ def replicas() -> list[Result]:
     names = [f"r{number}" for number in range(8)]
     with running(Topology(tuple(node(name, lan=200) for name in ["a", *names]))) as cluster:
         one = MODEL_BYTES / raw_speed(cluster, "a", "r0", "lan")
+        with raw_link(cluster, ["a", *names], "lan") as raw_chain:
+            by_hand = min(raw_chain() for _ in range(3))
         copy = submit(cluster, [[name] for name in names])
+    detail = f"{seconds(copy):.3f} s against {by_hand:.3f} s"
+    to_chain = Result(
+        "Eight replicas, over a chain of raw TCP", seconds(copy) / by_hand, "x", None, 1.01, detail
+    )
     name, detail = "Eight replicas, over one raw copy", f"{seconds(copy):.2f} s against {one:.2f} s"
     ratio = Result(name, seconds(copy) / one, at_most=1.15, detail=detail)
-    return [ratio, predicted("Eight replicas", copy)]
+    return [ratio, to_chain, predicted("Eight replicas", copy)]
 
 
 def uplink() -> list[Result]:
@@ -112,4 +121,4 @@ def predicted(name: str, copy: dict[str, Any]) -> Result:
 
 
 if __name__ == "__main__":
-    show(main())
+    show(main(*sys.argv[1:]))

@@ -4,12 +4,15 @@ import os
 import secrets
 import shutil
 import subprocess
+import sys
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from rigs.wan import delay_line
+from rigs.wan.certificates import Authority
 from tensorway.core.cluster.declared import Cluster
 from tensorway.formats.config.cluster import dump_cluster
 from tensorway.launch import daemon
@@ -37,9 +40,12 @@ class Namespaces:
     """Nothing is added to the machine's own namespace, and all is removed on exit.
 
     Bandwidths are bytes a second in each direction. Every network lies in 10.77.0.0/16.
+    Crossing an uplink and back takes `round_trip` seconds.
     """
 
-    def __init__(self):
+    def __init__(self, round_trip=0):
+        self._round_trip = round_trip
+        self._delay_lines = []
         self._prefix = f"tw{os.getpid()}{secrets.token_hex(2)}"
         self._hosts = []
         self._networks = []
@@ -51,6 +57,8 @@ class Namespaces:
         return self
 
     def __exit__(self, *_):
+        while self._delay_lines:
+            self._delay_lines.pop().communicate(timeout=30)
         for host in self._hosts:
             subprocess.run(["ip", "netns", "del", self.name(host)], check=False, timeout=30)
         self._hosts.clear()
@@ -65,8 +73,11 @@ class Namespaces:
     def address(self, host, network):
         return self._addresses[host, network]
 
-    def join(self, host, network, bandwidth=None):
-        """Give a host a NIC on a network, making either if it is new. Returns its address."""
+    def join(self, host, network, bandwidth=None, nic=None):
+        """Give a host a NIC on a network, making either if it is new. Returns its address.
+
+        Other methods know the NIC by its network, or by `nic` if the host has several there.
+        """
         bridge, port = self._bridge(network), f"p{len(self._ports)}"
         self._add_host(host)
         self._members[network] += 1
@@ -75,15 +86,19 @@ class Namespaces:
         self._ip(_SWITCH, f"link set {port} master {bridge} up")
         self._ip(host, f"addr add {address}/24 dev {port}")
         self._ip(host, f"link set {port} up")
-        self._ports[host, network], self._addresses[host, network] = port, address
+        nic = nic or network
+        self._ports[host, nic], self._addresses[host, nic] = port, address
         if bandwidth:
-            self.shape(host, network, bandwidth)
+            self.shape(host, nic, bandwidth)
         return address
 
     def add_uplink(self, first, second, bandwidth):
         """Call once the networks' hosts have joined. Uplinks must not form a ring."""
         near, far = f"p{len(self._ports)}", f"p{len(self._ports) + 1}"
-        self._ip(_SWITCH, f"link add {near} type veth peer name {far}")
+        if self._round_trip:
+            self._add_delay_line(near, far)
+        else:
+            self._ip(_SWITCH, f"link add {near} type veth peer name {far}")
         for port, here, there in ((near, first, second), (far, second, first)):
             self._ip(_SWITCH, f"link set {port} master {self._bridge(here)} up")
             self._limit(_SWITCH, port, bandwidth)
@@ -92,6 +107,16 @@ class Namespaces:
                 if network == here and (host, there) not in self._addresses:
                     subnet = f"10.77.{self._networks.index(there)}.0/24"
                     self._ip(host, f"route replace {subnet} dev {self._ports[host, here]}")
+
+    def set_round_trip(self, seconds):
+        for line in self._delay_lines:
+            print(seconds / 2, file=line.stdin, flush=True)
+
+    def refuse_inbound(self, host):
+        """Gives a host a firewall that drops every TCP connection from outside. It needs nft."""
+        chain = "chain input { type filter hook input priority 0; "
+        rule = "iifname != lo tcp flags & (syn | ack) == syn drop; }"
+        _run([*self.prefix(host), "nft", f"table inet firewall {{ {chain}{rule}; }}"])
 
     def shape(self, host, network, bandwidth):
         """Set a NIC's speed, also while it is in use."""
@@ -121,6 +146,12 @@ class Namespaces:
             self.add_uplink(*uplink.between, uplink.bandwidth)
         return replace(topology, nodes=tuple(nodes))
 
+    def _add_delay_line(self, near, far):
+        command = [sys.executable, delay_line.__file__, near, far, str(self._round_trip / 2)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._delay_lines.append(subprocess.Popen([*self.prefix(_SWITCH), *command], **pipes))
+        self._delay_lines[-1].stdout.readline()
+
     def _bridge(self, network):
         if network not in self._networks:
             self._add_host(_SWITCH)
@@ -143,21 +174,38 @@ class Namespaces:
 
 
 class ShapedCluster:
-    """A coordinator and an agent for each node, in namespaces shaped as the topology declares."""
+    """A coordinator and an agent for each node, in namespaces shaped as the topology declares.
 
-    def __init__(self, namespaces, topology, folder, env):
+    With `coordinator_on`, the coordinator is on that network, so agents may reach it by an uplink.
+    With `tls`, every daemon has a certificate.
+    """
+
+    def __init__(
+        self, namespaces, topology, folder, env, coordinator_on=CONTROL, tls=False, agent_args=()
+    ):
         self.namespaces = namespaces
+        if coordinator_on != CONTROL:  # It gets its routes when the uplinks are made.
+            namespaces.join(CONTROL, coordinator_on)
         self.topology = namespaces.build(topology)
         self.folder = Path(folder)
         self.env = {"TENSORWAY_TOKEN": secrets.token_hex(16), **env}
-        self.coordinator = f"{namespaces.join(CONTROL, CONTROL)}:{_PORT}"
+        if coordinator_on == CONTROL:
+            namespaces.join(CONTROL, CONTROL)
+        host = namespaces.address(CONTROL, coordinator_on)
+        self.coordinator = f"{host}:{_PORT}"
         self.daemons = {}
-        self.coordinator_args = []
+        self.coordinator_args, self._agent_args = [], agent_args
         self._file = self.folder / "cluster.yaml"
         registers = {node.name: node.devices[0].registers for node in topology.nodes}
         self._file.write_text(dump_cluster(Cluster(self.topology, registers)))
-        for node in topology.nodes:
+        for node in topology.nodes if coordinator_on == CONTROL else ():
             namespaces.join(node.name, CONTROL)
+        self.tls_args = {}
+        if tls:
+            authority = Authority(folder)
+            held = {n.name: [m.address for m in n.networks] for n in self.topology.nodes}
+            for name, addresses in (held | {CONTROL: [host]}).items():
+                self.tls_args[name] = authority.sign(name, *addresses)
 
     def start(self, host):
         """Start the coordinator (on CONTROL) or a node's agent, without waiting for it."""
@@ -166,7 +214,8 @@ class ShapedCluster:
         else:
             arguments = ["agent", "--coordinator", self.coordinator, "--name", host]
             arguments += ["--socket", str(self.socket(host)), "--data-dir", str(self.folder)]
-        arguments += ["--cluster", str(self._file)]
+            arguments += self._agent_args
+        arguments += ["--cluster", str(self._file), *self.tls_args.get(host, ())]
         log, prefix = self.folder / f"{host}.log", self.namespaces.prefix(host)
         self.daemons[host] = daemon.Daemon(host, arguments, log, env=self.env, prefix=prefix)
         return self.daemons[host]
@@ -182,9 +231,10 @@ class ShapedCluster:
 
 
 @contextmanager
-def shaped_cluster(topology, folder, env=None):
+def shaped_cluster(topology, folder, env=None, round_trip=0, **options):
     with ExitStack() as stack:
-        cluster = ShapedCluster(stack.enter_context(Namespaces()), topology, folder, env or {})
+        namespaces = stack.enter_context(Namespaces(round_trip))
+        cluster = ShapedCluster(namespaces, topology, folder, env or {}, **options)
         stack.callback(lambda: daemon.stop(cluster.daemons.values()))
         hosts = [CONTROL, *(node.name for node in topology.nodes)]
         daemon.wait_ready([cluster.start(host) for host in hosts], 120)

@@ -22,6 +22,7 @@ nodes:
   trainer: {devices: [cpu:0, cpu:1, cpu:2, cpu:3], networks: {east: 25Gbit}}
   gateway: {devices: [cpu:0], networks: {east: 25Gbit, west: 25Gbit}}
   near: {devices: [cpu:0, cpu:1], networks: {east: 25Gbit}}
+  decode: {devices: [cpu:0, cpu:1, cpu:2, cpu:3], networks: {east: 25Gbit}}
   far: {devices: [cpu:0, cpu:1], networks: {west: 25Gbit}}
 """
 TIMEOUT = 120
@@ -56,13 +57,16 @@ def local_cluster() -> Iterator[tw.LocalCluster]:
 
 
 class ShardedSet:
-    """A tensor set on one node, split along `dim`."""
+    """A tensor set that is split along `dim`. Any `others` take ranks in turn with `client`."""
 
-    def __init__(self, client: tw.Client, weights: Weights, dim: int, ranks: int) -> None:
+    def __init__(
+        self, client: tw.Client, weights: Weights, dim: int, ranks: int, *others: tw.Client
+    ) -> None:
+        clients = [client, *others]
         self.name = f"set-{secrets.token_hex(4)}"
         self.ranks, self._shards = [], []
         for rank in range(ranks):
-            shards = {}
+            client, shards = clients[rank % len(clients)], {}
             for name, whole in weights.items():
                 slices = chunk_slices(whole.shape, dim, rank, ranks)
                 data = client.empty(whole[slices].shape, whole.dtype)

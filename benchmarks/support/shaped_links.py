@@ -3,34 +3,18 @@
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 
+from benchmarks.support.timing import Timer
 from rigs import netns
+from rigs.wan import raw_chain
 from tensorway.core.cluster.topology import Device, Membership, Node, Topology
 
 MBIT = 125_000
 TENSORS, ROWS, COLUMNS = 24, 1024, 1024
 MODEL_BYTES = TENSORS * ROWS * COLUMNS * 2
-
-_RAW_RECEIVER = """
-import socket, sys
-with socket.create_server((sys.argv[1], 7500)) as server:
-    print(flush=True)
-    server.settimeout(30)
-    connection, _ = server.accept()
-    while connection.recv(1 << 20):
-        pass
-"""
-_RAW_SENDER = """
-import socket, sys, time
-with socket.create_connection((sys.argv[1], 7500), 30) as connection:
-    data, started = bytes(int(sys.argv[2])), time.perf_counter()
-    connection.sendall(data)
-    connection.shutdown(socket.SHUT_WR)
-    connection.recv(1)
-    print(len(data) / (time.perf_counter() - started))
-"""
 
 
 def node(name: str, **mbits: int) -> Node:
@@ -39,18 +23,37 @@ def node(name: str, **mbits: int) -> Node:
 
 
 @contextmanager
-def running(topology: Topology) -> Iterator[netns.ShapedCluster]:
-    with tempfile.TemporaryDirectory() as folder, netns.shaped_cluster(topology, folder) as cluster:
+def running(topology: Topology, **options: object) -> Iterator[netns.ShapedCluster]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        netns.shaped_cluster(topology, folder, **options) as cluster,
+    ):
         yield cluster
+
+
+@contextmanager
+def raw_link(
+    cluster: netns.ShapedCluster, nodes: Sequence[str], network: str, size: int = MODEL_BYTES
+) -> Iterator[Timer]:
+    """Yields a timer for `size` bytes along a chain of nodes, on connections that stay open."""
+    spaces = cluster.namespaces
+    addresses = ["-", *(spaces.address(name, network) for name in nodes[1:]), "-"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with ExitStack() as stack:
+        for name, ends in reversed(list(zip(nodes, pairwise(addresses), strict=True))):
+            command = [*spaces.prefix(name), sys.executable, raw_chain.__file__, str(size), *ends]
+            process = stack.enter_context(subprocess.Popen(command, **pipes))
+            stack.callback(process.kill)
+            process.stdout.readline()
+
+        def timer() -> float:
+            print(file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        yield timer
 
 
 def raw_speed(cluster: netns.ShapedCluster, sender: str, receiver: str, network: str) -> float:
     """Returns the bytes a second that one TCP connection carries."""
-    spaces = cluster.namespaces
-    address = spaces.address(receiver, network)
-    listen = [*spaces.prefix(receiver), sys.executable, "-c", _RAW_RECEIVER, address]
-    send = [*spaces.prefix(sender), sys.executable, "-c", _RAW_SENDER, address, str(MODEL_BYTES)]
-    with subprocess.Popen(listen, stdout=subprocess.PIPE) as listener:
-        assert listener.stdout is not None
-        listener.stdout.readline()
-        return float(subprocess.check_output(send, timeout=60))
+    with raw_link(cluster, [sender, receiver], network) as timer:
+        return MODEL_BYTES / timer()

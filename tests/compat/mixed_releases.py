@@ -267,6 +267,41 @@ def test_a_prefetched_version_is_pulled_locally(attach, clients, folder, node):
         replica.call("close")
 
 
+def test_an_old_daemon_never_drops_a_hops_options(installs, clients, folder, address, coordinator):
+    networks = {"old": {}, "old-secret": {"encrypt": True}, "new-closed": {"inbound": False}}
+    nodes = {name: {"devices": ["cpu:0"], "networks": {"wan": n}} for name, n in networks.items()}
+    (folder / "wan.yaml").write_text(yaml.safe_dump({"nodes": nodes}))
+    new = installs["new"]
+    if coordinator == "old":
+        words = "--name", "new-closed", "--socket", folder / "refused", "--cluster", "wan.yaml"
+        new.command("agent", "--coordinator", address, *words, status=2)
+        return
+    with contextlib.ExitStack() as stack:
+        own = f"127.0.0.1:{stack.enter_context(reserve_port('127.0.0.1')).getsockname()[1]}"
+        stack.enter_context(new.daemon("coordinator", "--listen", own, "--cluster", "wan.yaml"))
+        for name in nodes:
+            words = "agent", "--coordinator", own, "--name", name, "--socket", folder / name
+            stack.enter_context(installs[age_of(name)].daemon(*words))
+
+        def pull(sender, receiver):
+            policy, replica = (
+                RemoteSet(clients["new"], folder / name, wholes, dtype="float32", dim=0)
+                for name, wholes in ((sender, WEIGHTS), (receiver, zeros_like(WEIGHTS)))
+            )
+            for each in (policy, replica):
+                stack.callback(each.call, "close")
+            policy.call("write", version=1)
+            replica.call("pull", source=policy.name, hints={})
+            replica.check(WEIGHTS, np.float32)
+
+        eventually(lambda: all((folder / name).exists() for name in nodes), WAIT)
+        pull("new-closed", "old")
+        with pytest.raises(AssertionError, match=r"node old runs release 0\.1\.0.*hop-options"):
+            pull("old", "new-closed")
+        with pytest.raises(AssertionError, match=r"must be encrypted.*runs release 0\.1\.0"):
+            pull("old", "old-secret")
+
+
 @pytest.fixture
 def command(installs, address, coordinator):
     """Runs the command line of the release that the coordinator is not."""

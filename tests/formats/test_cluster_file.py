@@ -172,3 +172,27 @@ def test_files_that_are_no_cluster(load, content, message):
 def test_missing_file(tmp_path):
     with pytest.raises(InputError, match=r"cannot read .*absent\.yaml: No such file"):
         load_cluster(tmp_path / "absent.yaml")
+
+
+def test_a_hops_options_load_and_dump(load):
+    text = CLUSTER.replace("transport: tcp", "inbound: false, encrypt: true")
+    cluster = load(text.replace("1Gbit}", "1Gbit, encrypt: true}"))
+    east, west = cluster.topology.node("gateway").networks
+    assert (east.inbound, east.encrypt, west.inbound, west.encrypt) == (True, False, False, True)
+    assert cluster.topology.uplinks[0].encrypt
+    assert load(dump_cluster(cluster)) == cluster
+    # A daemon of release 0.1.0 could not read these keys.
+    assert not any(key in dump_cluster(load(CLUSTER)) for key in ("inbound", "encrypt"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("encrypt: tls", "encrypt: expected true or false"),
+        ("encrypt: true, transport: nccl", "NCCL encrypts nothing"),
+        ("inbound: false, transport: nccl", "NCCL needs inbound connections"),
+    ],
+)
+def test_options_that_cannot_hold_are_refused(load, keys, message):
+    with pytest.raises(InputError, match=f":11: .*{message}"):
+        load(CLUSTER.replace("transport: tcp", keys))

@@ -93,14 +93,28 @@ def _members(topology: Topology) -> dict[str, dict[str, float | None]]:
 
 
 def _network_pairs(topology: Topology, all_pairs: bool) -> Iterator[_NodePair]:
-    """By default, pairs each node with the next in a ring, so every NIC both sends and receives."""
+    """By default, pairs each node with the next in a ring, so every NIC both sends and receives.
+
+    Two nodes that only dial out are instead each paired with a node that accepts connections.
+    """
     for network, members in _members(topology).items():
         nodes = list(members)
         ring = zip(nodes, nodes[1:] + nodes[:1], strict=True)
-        for sender, receiver in permutations(nodes, 2) if all_pairs else ring:
+        accepting = [name for name in nodes if _accepts(topology, name, network)]
+        pairs = []
+        for pair in permutations(nodes, 2) if all_pairs else ring:
+            if set(pair).intersection(accepting):
+                pairs.append(pair)
+            elif accepting:
+                pairs += [(pair[0], accepting[0]), (accepting[0], pair[1])]
+        for sender, receiver in dict.fromkeys(pairs):
             if sender != receiver:
                 declared = _narrowest(members[sender], members[receiver])
                 yield _NodePair(sender, receiver, (network,), declared)
+
+
+def _accepts(topology: Topology, node: str, network: str) -> bool:
+    return topology.node(node).membership(network).inbound
 
 
 def _uplink_pairs(topology: Topology) -> Iterator[_NodePair]:
@@ -117,6 +131,7 @@ def _uplink_pairs(topology: Topology) -> Iterator[_NodePair]:
             links = [
                 _NodePair(a, b, (near, far), _narrowest(here[a], uplink.bandwidth, there[b]))
                 for a, b in pairs
+                if _accepts(topology, a, near) or _accepts(topology, b, far)
             ]
             if links:
                 yield max(links, key=lambda pair: pair.declared or 0)

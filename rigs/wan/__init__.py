@@ -1,0 +1,1 @@
+"""For links between datacentres: certificates, delay, and raw TCP to compare with."""
