@@ -38,7 +38,7 @@ test-launchers: .venv/.test
 test-engines: .venv-engines/.ready
 	.venv-engines/bin/pytest $(or $(ARGS),tests/engines)
 
-bench: .venv/.bench .venv-released/.ready
+bench: .venv-engines/.bench .venv/.bench .venv-released/.ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # As root: it makes network namespaces.

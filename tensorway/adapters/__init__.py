@@ -1,8 +1,8 @@
 """Helpers for two sides whose models differ in their names, fused buffers or padding.
 
 They return views for `Client.attach`, and never copy. `Receiver` updates an inference engine's
-weights, and the subpackage `vllm` plugs it into vLLM. `trainers` describes the models of peft,
-transformers and Megatron-core. Adapters build on the client, and import nothing of the daemons.
+weights, and `vllm` and `trl` plug it into those libraries. `trainers` describes the models of
+peft, transformers and Megatron-core. Adapters build on the client, and import none of the daemons.
 """
 
 from tensorway.adapters.fusing import fused, fused_qkv, padded, split, stacked
