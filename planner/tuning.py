@@ -11,6 +11,7 @@ FEW_PEERS_TIME_RATIO = 0.97
 
 # The chunk size of each kind of flow, when nothing else limits it.
 HOST_CHUNK = 512 * KIB  # A packed chunk stays in the L2 cache.
+CODED_CHUNK = 2 * MIB  # A coded frame passes through Python, which would outweigh a smaller chunk.
 # A GPU's worker spends about as long handling a chunk as PCIe takes to move this many bytes.
 GPU_TCP_CHUNK = 4 * MIB
 # Each chunk costs a kernel launch, and NVLink moves this many bytes in about that time.

@@ -15,7 +15,14 @@ from tensorway.formats.config.cluster import load_cluster
 
 
 @pytest.mark.parametrize(
-    "page", ["docs/weight-sync.md", "docs/kv-transfer.md", "docs/trainers.md", "docs/quantized.md"]
+    "page",
+    [
+        "docs/weight-sync.md",
+        "docs/deltas.md",
+        "docs/kv-transfer.md",
+        "docs/trainers.md",
+        "docs/quantized.md",
+    ],
 )
 def test_a_guide_runs(page, tmp_path, monkeypatch):
     code, names = "\n".join(blocks(page, "python")), {}

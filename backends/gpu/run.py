@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from tensorway.backends.codecs.channels import CodedChannels
 from tensorway.backends.gpu.assembly import PreparedProgram, StepAssembly
 from tensorway.backends.gpu.nccl.control import GpuPair, MessageKind
 from tensorway.backends.gpu.nccl.pool import PairPool
@@ -19,7 +20,6 @@ from tensorway.backends.gpu.steps.coded import coded_steps
 from tensorway.backends.gpu.steps.slice_size import SliceSizer
 from tensorway.backends.gpu.steps.slots import GpuSlot
 from tensorway.backends.gpu.steps.tcp import TcpChannelDriver, TcpStep
-from tensorway.backends.kernel.codecs.channels import CodedChannels
 from tensorway.backends.threads import ThreadPool
 from tensorway.backends.transport import DataTransport, RunChannels
 from tensorway.core.errors import TensorwayError

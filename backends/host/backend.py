@@ -1,7 +1,7 @@
 """The host backend's entry point. `backends.interface` documents its public methods.
 
 One instance serves all the host devices of a node. It prepares a plan at its first run on a set of
-memories (`prepared`), and gives each run to a `HostRun` (`run`), whose `lanes` move the chunks.
+memories (`prepared`), and gives each run to a `HostRun` (`run`), whose lanes move the chunks.
 """
 
 from collections.abc import Callable, Sequence

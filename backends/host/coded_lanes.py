@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from tensorway.backends.codecs.channels import CodedChannels, CodedStep
 from tensorway.backends.host.prepared import LanePlan, LaneStep, PreparedPlan, StageId
 from tensorway.backends.interface import Lease
-from tensorway.backends.kernel.codecs.channels import CodedChannels, CodedStep
 from tensorway.backends.kernel.stream import CACHED_BYTES, HostStream
 from tensorway.backends.transport import RunChannels
 from tensorway.core.cluster.topology import DeviceId

@@ -93,7 +93,7 @@ def checksum(
 def use_vectors(wanted: bool, /) -> bool:
     """Chooses between AVX2 and plain C, and returns whether AVX2 is now in use."""
 
-# The codecs. codecs.h documents each function, under its name there.
+# The codecs. coding.h documents each function, under its name there.
 
 def rewind(
     history: tuple[int, int, int, int, int, int],

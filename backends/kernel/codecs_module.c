@@ -3,7 +3,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "codecs.h"
+#include "coding.h"
 
 static PyObject *rewind_chunk(PyObject *module, PyObject *arguments) {
     tw_history history;

@@ -4,7 +4,7 @@
  * the old values, so they sort the elements into classes by magnitude, at no cost on the wire. A
  * delta has the lowest magnitude of each class but the first, a byte each, and then for each class:
  *
- *   the number of changes, and how their sizes are coded
+ *   the number of changes, how their sizes are coded, and roughly their mean gap
  *   for each change: how many elements of the class it skips, as an adaptive Rice code; the sign of
  *     the difference between the two bit patterns; and its size, as an exponential Golomb code,
  *     unless all the class's sizes are 1
@@ -12,11 +12,12 @@
  * These codes need no table, which in a general compressor would outweigh a chunk's few changes. */
 #include <endian.h>
 
-#include "codecs.h"
+#include "coding.h"
 
 enum {
     MAGNITUDES = 256,
     ORDER_BITS = 7,
+    MEAN_BITS = 6,
     ALL_ONES = 64,    /* the order that stands for sizes that are all 1 */
     LONGEST_RUN = 16, /* a Rice code of this many zeros is followed by the plain gap */
     GAP_BITS = 40,
@@ -189,11 +190,15 @@ TW_INLINE void classify(int width, bitmaps *maps, const char *old, tw_i64 count,
     }
 }
 
-TW_INLINE tw_u64 first_mean(const tw_u64 *members, tw_i64 words, tw_u64 changes) {
+/* The bit length of a class's mean gap. */
+TW_INLINE int mean_bits(const tw_u64 *members, tw_i64 words, tw_u64 changes) {
     tw_u64 size = 0;
     for (tw_i64 word = 0; word < words; word++) size += __builtin_popcountll(members[word]);
-    return size < changes ? 0 : ((size - changes) << MEMORY) / changes;
+    return bit_length((size - changes) / changes);
 }
+
+/* The middle of the means that have this bit length, in the form of `recent`. */
+TW_INLINE tw_u64 first_recent(int bits) { return 3ULL << (MEMORY - 2) << bits; }
 
 typedef struct {
     tw_i64 changes, size_bits;
@@ -248,8 +253,9 @@ TW_INLINE tw_i64 encode(int width, const char *old, const char *new, tw_i64 coun
         if (!own.changes) continue;
         int order = own.size_bits ? tw_min(own.size_bits / own.changes, 63) : ALL_ONES;
         order -= order > 0 && order < ALL_ONES;
-        put(&out, order, ORDER_BITS);
-        tw_u64 recent = first_mean(members, maps.words, own.changes), passed = 0, next = 0;
+        int mean = mean_bits(members, maps.words, own.changes);
+        put(&out, order | mean << ORDER_BITS, ORDER_BITS + MEAN_BITS);
+        tw_u64 recent = first_recent(mean), passed = 0, next = 0;
         for (tw_i64 word = 0; word < maps.words; passed += __builtin_popcountll(members[word++]))
             for (tw_u64 bits = maps.changed[word] & members[word]; bits; bits &= bits - 1) {
                 int bit = __builtin_ctzll(bits);
@@ -267,7 +273,7 @@ TW_INLINE tw_i64 encode(int width, const char *old, const char *new, tw_i64 coun
 }
 
 /* The position of the set bit that has `number` set bits below it. */
-TW_INLINE int find_bit(tw_u64 bits, tw_u64 number) {
+TW_INLINE int find_bit_plain(tw_u64 bits, tw_u64 number) {
     int position = 0;
     for (int half = 32; half; half /= 2) {
         tw_u64 below = __builtin_popcountll(low_bits(bits >> position, half));
@@ -277,8 +283,10 @@ TW_INLINE int find_bit(tw_u64 bits, tw_u64 number) {
     return position;
 }
 
+typedef int (*finder)(tw_u64 bits, tw_u64 number);
+
 TW_INLINE int apply(int width, char *elements, tw_i64 count, const char *delta, tw_i64 length,
-                    tw_u64 *scratch, comparison compare) {
+                    tw_u64 *scratch, comparison compare, finder find_bit) {
     if (length < TW_CLASSES) return length == 0;
     bitmaps maps = bitmaps_in(scratch, count);
     memcpy(maps.lowest + 1, delta, TW_CLASSES - 1);
@@ -290,7 +298,7 @@ TW_INLINE int apply(int width, char *elements, tw_i64 count, const char *delta, 
         if (!changes) continue;
         int order = take(&in, ORDER_BITS);
         if (order > ALL_ONES) return 0;
-        tw_u64 recent = first_mean(members, maps.words, changes);
+        tw_u64 recent = first_recent(take(&in, MEAN_BITS));
         tw_u64 number = 0; /* of the next member, counted from the start of `word` */
         for (tw_i64 word = 0; changes; changes--, number++) {
             number += take_gap(&in, &recent);
@@ -312,6 +320,12 @@ TW_INLINE int apply(int width, char *elements, tw_i64 count, const char *delta, 
 
 static int has_vectors(void) { return tw_vectors && __builtin_cpu_supports("bmi2"); }
 
+WITH_BIT_OPERATIONS TW_INLINE int deposit_bit(tw_u64 bits, tw_u64 number) {
+    /* Before Zen 3, AMD's processors take hundreds of cycles over this instruction. */
+    if (__builtin_cpu_is("amdfam17h")) return find_bit_plain(bits, number);
+    return __builtin_ctzll(_pdep_u64(1ULL << number, bits));
+}
+
 WITH_BIT_OPERATIONS
 static tw_i64 encode_vectors(const char *old, const char *new, tw_i64 count, int width,
                              char *delta, tw_i64 room, tw_u64 *scratch) {
@@ -321,7 +335,8 @@ static tw_i64 encode_vectors(const char *old, const char *new, tw_i64 count, int
 WITH_BIT_OPERATIONS
 static int apply_vectors(char *elements, tw_i64 count, int width, const char *delta,
                          tw_i64 length, tw_u64 *scratch) {
-    return TW_BY_WIDTH(width, apply, elements, count, delta, length, scratch, at_least);
+    return TW_BY_WIDTH(width, apply, elements, count, delta, length, scratch, at_least,
+                       deposit_bit);
 }
 #endif
 
@@ -338,5 +353,6 @@ int tw_apply_delta(char *elements, tw_i64 count, int width, const char *delta, t
 #ifdef TW_X86
     if (has_vectors()) return apply_vectors(elements, count, width, delta, length, scratch);
 #endif
-    return TW_BY_WIDTH(width, apply, elements, count, delta, length, scratch, at_least_plain);
+    return TW_BY_WIDTH(width, apply, elements, count, delta, length, scratch, at_least_plain,
+                       find_bit_plain);
 }

@@ -2,7 +2,7 @@
  *
  * Each element is first rotated left by one bit. That moves a float's sign to the bottom, so that
  * the exponent of a bfloat16 or float32 has the top plane to itself. */
-#include "codecs.h"
+#include "coding.h"
 
 TW_INLINE void split(int width, char *restrict planes, const char *restrict elements,
                      tw_i64 count) {

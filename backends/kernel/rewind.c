@@ -1,5 +1,5 @@
 /* Undoes records of a trainer's history in a packed chunk. memory/record.c writes them. */
-#include "codecs.h"
+#include "coding.h"
 
 enum { PAGE_WORDS = TW_PAGE / 2 };
 

@@ -26,6 +26,7 @@ def check_model(args: argparse.Namespace) -> list[Result]:
             failures += 1
     counts = runner.counts
     checked = f"{counts['deliveries']:,} deliveries, {counts['page copies']:,} page copies"
+    checked += f", {counts['deltas']:,} deltas"
     detail = f"{counts['operations']:,} operations, {checked}, {counts['reads']:,} reads"
     return [Result("Sequences that break the model", failures, "", at_most=0, detail=detail)]
 

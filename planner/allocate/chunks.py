@@ -82,9 +82,10 @@ def _wanted_chunks(
     on_gpu = devices.is_gpu[flows.device]
     meets_gpu = np.logical_or.reduceat(on_gpu, roots)
     best = np.where(on_gpu[roots], tuning.GPU_COPY_CHUNK, tuning.COPY_CHUNK)
+    on_hosts = tuning.CODED_CHUNK if network.coded else tuning.HOST_CHUNK
     for transport, size in (
         (TransportKind.NCCL, tuning.NCCL_CHUNK),
-        (TransportKind.TCP, np.where(meets_gpu, tuning.GPU_TCP_CHUNK, tuning.HOST_CHUNK)),
+        (TransportKind.TCP, np.where(meets_gpu, tuning.GPU_TCP_CHUNK, on_hosts)),
     ):
         best = np.where(np.logical_or.reduceat(flows.transport == transport, roots), size, best)
     # A port of NONE indexes the last entry, so a hop inside a node never limits the speed.

@@ -32,6 +32,7 @@ class Spec:
     overlapped: bool = False  # the first half of `gate` is the second half of `up`
     snapshots: int = 0
     snapshot_dtype: str | None = None
+    deltas: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -34,6 +34,7 @@ class Ranks:
                 world_size=count,
                 snapshots=spec.snapshots,
                 snapshot_dtype=spec.snapshot_dtype,
+                **({"deltas": True} if spec.deltas else {}),  # Release 0.1.0 has no such option.
             )
             self.handles.append(handle)
             self.arrays.append(arrays)

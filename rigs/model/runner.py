@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tensorway as tw
+from rigs.model.deltas import Deltas
 from rigs.model.pages import Pages
 from rigs.model.quantizing import Quantizing
 from rigs.model.strand import Finding, Operation, Waits
 from rigs.model.weights import Weights
 
-STRANDS = {"weights": Weights, "pages": Pages, "quantizing": Quantizing}
+STRANDS = {"weights": Weights, "pages": Pages, "quantizing": Quantizing, "deltas": Deltas}
 LENGTH = 30
 # The registers are small, so that the larger tensors travel in several chunks.
 _CLUSTER = """
@@ -91,5 +92,5 @@ def model_runner(waits: Waits | None = None, logs: Path | None = None) -> Iterat
         (file := Path(folder, "cluster.yaml")).write_text(_CLUSTER)
         with tw.LocalCluster(file, log_dir=logs) as cluster, warnings.catch_warnings():
             # Many sequences round on purpose.
-            warnings.filterwarnings("ignore", ".* were rounded")
+            warnings.filterwarnings("ignore", ".* were (rounded|copied whole)")
             yield Runner(cluster, waits or Waits())

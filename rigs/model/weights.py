@@ -11,7 +11,7 @@ import numpy as np
 
 import tensorway as tw
 from rigs.model import sequences
-from rigs.model.contents import NAMES, Contents, Spec, as_served, draw_values
+from rigs.model.contents import NAMES, Contents, Spec, Values, as_served, draw_values
 from rigs.model.oracle import ORIGIN, PREFETCHED, Model, ModelDelivery, ModelSet
 from rigs.model.ranks import OpenBlock, Ranks
 from rigs.model.strand import Finding, Strand
@@ -78,7 +78,7 @@ class Weights(Strand):
         origin = self._model.sets.get(ORIGIN)
         if origin is None or origin.suspended or origin.inside == "write":
             return
-        values = origin.spec.store(draw_values(seed, self._size, not conflicting))
+        values = origin.spec.store(self._values(seed, not conflicting))
         if origin.inside == "read":
             # It has to wait for the reader. If it does not, `leave` finds the bytes changed.
             with (
@@ -278,6 +278,9 @@ class Weights(Strand):
             with contextlib.suppress(Finding, tw.TensorwayError):
                 self.leave(name)
         super().finish()
+
+    def _values(self, seed: int, agreeing: bool) -> Values:
+        return draw_values(seed, self._size, agreeing)
 
     def _is_free(self, name: str) -> bool:
         return name in self._model.sets and name not in self._model.pending

@@ -2,7 +2,7 @@
 
 The trainer appends a record at each write (`recorder`), and never waits for a worker. Instead, it
 says which position it is about to overwrite. A worker looks at that after it has read, and sends
-the chunk whole if its records have gone meanwhile. The kernel's `codecs.h` has a record's layout.
+the chunk whole if its records have gone meanwhile. The kernel's `coding.h` has a record's layout.
 """
 
 import numpy as np

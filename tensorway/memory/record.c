@@ -5,7 +5,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "codecs.h"
+#include "coding.h"
 
 enum { GROUP = 128 }; /* a group's 64 words are compared at once */
 

@@ -12,14 +12,14 @@ import numpy as np
 import pytest
 import zstandard
 
-from tensorway.backends.kernel import _native
-from tensorway.backends.kernel.codecs.coder import ChunkCoder
-from tensorway.backends.kernel.codecs.frames import (
+from tensorway.backends.codecs.coder import ChunkCoder
+from tensorway.backends.codecs.frames import (
     Codec,
     CorruptFrameError,
     receive_frame,
     send_frame,
 )
+from tensorway.backends.kernel import _native
 from tensorway.core.plans.program import Chunk
 
 ROUNDS = int(os.environ.get("TENSORWAY_FUZZ_ROUNDS", "1500"))
@@ -122,10 +122,10 @@ def test_a_delta_is_the_same_with_and_without_vectors():
 def test_a_delta_written_by_hand_is_applied():
     """It pins the format, on which nodes of different releases must agree."""
     elements = np.arange(100, 108, dtype=np.uint16)
-    # Lowest bit first. Class 0 has 1 change, of size 1. Its 8 members give a first mean gap of 7,
-    # and so Rice codes with 2 low bits: the gap 5 is 0 1, then 1 0. The sign is negative.
-    bits = "1" + "1000" + "0000001" + "01" + "10" + "1" + "10000" * 7
-    delta = bytes([255] * 7) + int(bits[::-1], 2).to_bytes(7, "little")
+    # Lowest bit first. Class 0 has 1 change, of size 1. Its mean gap has 3 bits, so its Rice codes
+    # have 2 low bits: the gap 5 is 0 1, then 1 0. The sign is negative.
+    bits = "1" + "1000" + "0000001" + "110000" + "01" + "10" + "1" + "10000" * 7
+    delta = bytes([255] * 7) + int(bits[::-1], 2).to_bytes(8, "little")
     scratch = np.empty(1024, np.uint8)
     assert _native.apply_delta(elements.view(np.uint8), 2, np.frombuffer(delta, np.uint8), scratch)
     assert elements.tolist() == [100, 101, 102, 103, 104, 104, 106, 107]

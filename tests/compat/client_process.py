@@ -18,7 +18,7 @@ WAIT = 60
 class ShardedSet:
     """Two ranks, on a node's two devices, that split each of the file's tensors along `dim`."""
 
-    def __init__(self, socket, name, file, dtype, dim, dims=None, versioned=True):
+    def __init__(self, socket, name, file, dtype, dim, dims=None, **options):
         self.client, self.dim, self.arrays, self.ranks = tw.connect(socket), dim, [], []
         dtype = getattr(ml_dtypes, dtype, dtype)
         for rank in range(2):
@@ -32,7 +32,14 @@ class ShardedSet:
                 shards[key] = tw.Shard(arrays[key], whole.shape, offset, dims)
             self.arrays.append(arrays)
             place = {"rank": rank, "world_size": 2, "device": f"cpu:{rank}"}
-            self.ranks.append(self.client.attach(name, shards, versioned=versioned, **place))
+            self.ranks.append(self.client.attach(name, shards, **place, **options))
+
+    def change_one(self, version):
+        """Writes a version in which each shard's first element is its number."""
+        for rank, arrays in zip(self.ranks, self.arrays, strict=True):
+            with rank.write(version, timeout=WAIT):
+                for array in arrays.values():
+                    array.flat[0] = version
 
     def write(self, version):
         for rank in self.ranks:
@@ -48,6 +55,12 @@ class ShardedSet:
         fetches = [rank.prefetch(source) for rank in self.ranks]
         results = [fetch.wait(WAIT) for fetch in fetches]
         return summary(results[0])
+
+    def share_sent(self, source, hints):
+        """Pulls, and returns the share of the shards' bytes that the busiest hop carried."""
+        pulls = [rank.pull(source, hints=tw.Hints(**hints)) for rank in self.ranks]
+        result, _ = (pull.wait(WAIT) for pull in pulls)
+        return max(hop.bytes for hop in result.traffic) / result.bytes
 
     def read(self):
         versions = []

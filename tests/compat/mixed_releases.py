@@ -193,6 +193,24 @@ def test_weights_are_resharded_and_cast(attach, route):
         replica.call("close")  # Otherwise it could serve the next replica.
 
 
+@pytest.mark.parametrize("route", ROUTES[:8], ids=">".join)
+def test_a_delta_is_sent_only_if_every_daemon_knows_deltas(clients, folder, coordinator, route):
+    options = {"dtype": "float32", "snapshots": 2, "deltas": True}
+    policy = RemoteSet(clients["new"], folder / route[0], WEIGHTS, dim=0, **options)
+    replica = RemoteSet(clients["old"], folder / route[-1], WEIGHTS, dim=1, dtype="float32")
+    expected = {key: whole.copy() for key, whole in WEIGHTS.items()}
+    for version in (1, 2):
+        policy.call("change_one", version=version)
+        share = replica.call("share_sent", source=policy.name, hints=hints_for(route))
+    for whole in expected.values():
+        for part in np.array_split(whole, 2):
+            part.flat[0] = 2
+    replica.check(expected, np.float32)
+    policy.call("close"), replica.call("close")
+    is_all_new = {coordinator, *map(age_of, route)} == {"new"}
+    assert share < 0.01 if is_all_new else share == 1
+
+
 @pytest.mark.parametrize("route", ROUTES, ids=">".join)
 def test_pages_arrive_and_no_others_change(attach, route):
     options = {"dtype": "float16", "dims": ["page", "head", "dim"], "versioned": False}

@@ -23,6 +23,7 @@ AT_LEAST = {
     "in a broadcast": 1,
     "from a replica's name": 1,
     "from snapshots": 1,
+    "deltas": 2,
     "of a subset": 1,
     "with after": 1,
     "into ties": 1,

@@ -133,6 +133,25 @@ def test_a_prefetch_goes_to_the_host_and_the_pull_from_there_to_the_gpu(site):
     site.run(prefetch_beside_a_gpu)
 
 
+def pull_deltas(trainer, _, serve, snapshots):
+    values, name = WHOLE.copy(), f"tuned-{snapshots}"
+    local, right = on_gpu(values), on_gpu(np.zeros((600, 300), np.float32))
+    policy = trainer.attach(name, {"w": local}, snapshots=snapshots, deltas=True)
+    replica = serve.attach(f"{name}-replica", {"w": tw.Shard(right, WHOLE.shape, (0, 700))})
+    for version in (1, 2, 3):
+        with policy.write(version):
+            values[version::7, ::31] += 1
+            local.set(values)
+        result = replica.pull(name).wait(60)
+        assert [hop.bytes < result.bytes / 50 for hop in result.traffic] == [version > 1] * 2
+        np.testing.assert_array_equal(right.get(), values[:, 700:])
+
+
+@pytest.mark.parametrize("snapshots", [1, 2])
+def test_deltas_are_found_in_gpu_memory_and_cross_a_network_that_has_nccl(site, snapshots):
+    site.run(pull_deltas, snapshots)
+
+
 def copy_pages(trainer, gateway, _):
     pages = WHOLE.reshape(60, 10, 1000)
     prefill, decode, dims = (

@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+from tensorway.backends.codecs.channels import CodedStep
 from tensorway.backends.gpu.device.tables import ProgramTables
 from tensorway.backends.gpu.steps.base import StepSpec
 from tensorway.backends.gpu.steps.slots import GpuSlot
 from tensorway.backends.gpu.steps.tcp import TcpReceive
 from tensorway.backends.kernel.build import MappedRank
-from tensorway.backends.kernel.codecs.channels import CodedStep
 from tensorway.core.plans.program import Chunk, Op, Program, Role
 from tensorway.memory.cuda_driver import call, event_completed
 

@@ -162,16 +162,16 @@ def _measure(
     row: dict[str, Any] = {"from": pair.sender, "to": pair.receiver, "networks": pair.networks}
     row["declared"] = pair.declared
     try:
-        seconds = _fastest_copy(pair, control, topology, prefix, args.timeout)
+        speed = _best_speed(pair, control, topology, prefix, args.timeout)
     except TensorwayError as error:
         return row | {"measured": None, "error": str(error)}
-    return row | {"measured": args.size / seconds, "error": None}
+    return row | {"measured": speed, "error": None}
 
 
-def _fastest_copy(
+def _best_speed(
     pair: _NodePair, control: CoordinatorSession, topology: Topology, prefix: str, timeout: float
 ) -> float:
-    """Returns the seconds of the fastest copy.
+    """Returns the bytes a second that crossed the link in the fastest copy, after any compression.
 
     There are always at least two copies, because the first also pays for planning and connecting.
     """
@@ -192,7 +192,7 @@ def _fastest_copy(
         hops = {(hop.sender, hop.receiver) for hop in transfer.result.traffic}
         if hops != {(pair.sender, pair.receiver)}:
             raise TensorwayError(f"the bytes took another way: {sorted(hops)}")
-    return min(times)
+    return sum(hop.bytes for hop in transfer.result.traffic) / min(times)
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:

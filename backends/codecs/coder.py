@@ -8,8 +8,8 @@ import numpy as np
 import xxhash
 import zstandard
 
+from tensorway.backends.codecs.frames import Bytes, Codec, CorruptFrameError, Frame
 from tensorway.backends.kernel import _native
-from tensorway.backends.kernel.codecs.frames import Bytes, Codec, CorruptFrameError, Frame
 
 # Weights hardly ever repeat, and the gain is in coding their exponents. So Zstandard is told to
 # spend little on looking for matches, which also keeps it from taking short ones that do not pay.

@@ -61,7 +61,7 @@ def receive_frame(end: PlainEnd, chunk: Chunk, plain: Bytes, spare: Bytes) -> Fr
     end.receive(*_part(chunk, 0, descriptor))
     codec, width, high, low, checksum = _DESCRIPTOR.unpack(descriptor.data)
     length, size = high << 32 | low, chunk.stop - chunk.start
-    if codec not in list(Codec) or width not in (1, 2, 4, 8) or size % width:
+    if not Codec.PLAIN <= codec <= Codec.DELTA or width not in (1, 2, 4, 8) or size % width:
         raise CorruptFrameError(f"it names codec {codec} and elements of {width} bytes")
     if length > size or (codec == Codec.PLAIN and length < size):
         raise CorruptFrameError(f"it claims {length:,} bytes for a chunk of {size:,}")

@@ -1,7 +1,7 @@
 /* Declares the native code of the codecs: a trainer's history, deltas, and byte planes.
  * codecs_module.c calls these functions without the GIL, so none of them may touch Python. */
-#ifndef TENSORWAY_CODECS_H
-#define TENSORWAY_CODECS_H
+#ifndef TENSORWAY_CODING_H
+#define TENSORWAY_CODING_H
 
 #include "host.h"
 

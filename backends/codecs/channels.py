@@ -14,9 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorway.backends.kernel.build import MappedRank
-from tensorway.backends.kernel.codecs.coder import ChunkCoder
-from tensorway.backends.kernel.codecs.frames import (
+from tensorway.backends.codecs.coder import ChunkCoder
+from tensorway.backends.codecs.frames import (
     Bytes,
     Codec,
     CorruptFrameError,
@@ -25,7 +24,8 @@ from tensorway.backends.kernel.codecs.frames import (
     receive_frame,
     send_frame,
 )
-from tensorway.backends.kernel.codecs.rewinder import Rewinder
+from tensorway.backends.codecs.rewinder import Rewinder
+from tensorway.backends.kernel.build import MappedRank
 from tensorway.backends.kernel.stream import HostStream
 from tensorway.backends.kernel.table import CopyTable
 from tensorway.core.cluster.topology import DeviceId, HopOptions, TransportKind
