@@ -22,10 +22,7 @@ import tensorway as tw
 from rigs import released
 from rigs.caches import Cache
 from rigs.commands import eventually
-from tensorway.client.control import CoordinatorSession
 from tensorway.core.release import FEATURES, RELEASE
-from tensorway.core.system.access import Credentials
-from tensorway.core.system.address import Address
 from tensorway.launch.scratch import make_scratch, reserve_port
 from tests.compat.installs import WAIT, Install
 from tests.compat.saved import AS_BFLOAT16, BFLOAT16, RELEASED, TENSORS, check_rank_files
@@ -233,12 +230,13 @@ def test_pages_arrive_and_no_others_change(attach, route):
 
 
 @pytest.mark.parametrize("ages", list(itertools.product(AGES, repeat=2)), ids=">".join)
-def test_grants_and_spans_need_todays_daemons_all_round(coordinator, address, folder, ages):
+def test_grants_and_spans_need_todays_daemons_all_round(
+    coordinator, installs, address, folder, ages
+):
     nodes = f"{ages[0]}-east", f"{ages[1]}-relay"
     with (
         tw.connect(folder / nodes[0]) as first,
         tw.connect(folder / nodes[1]) as second,
-        CoordinatorSession(Address.parse(address), Credentials.load()) as control,
     ):
         prefill = Cache(first, secrets.token_hex(4), 1, 4)
         decode = Cache(second, secrets.token_hex(4), 2, 4, seed=1)
@@ -250,7 +248,8 @@ def test_grants_and_spans_need_todays_daemons_all_round(coordinator, address, fo
             decode.handles[0].arrival(f"{page}").wait(WAIT)
         decode.expect(prefill, slice(3), slice(3))
         is_new = {coordinator, *ages} == {"new"}
-        granted = [grant["destination"] for grant in control.status().get("grants", ())]
+        status = json.loads(installs["new"].command("status", "--coordinator", address, "--json"))
+        granted = [grant["destination"] for grant in status.get("grants", ())]
         assert (decode.name in granted) == is_new
         refusal = pytest.raises(
             tw.InputError, match=r"0\.1\.0, which lacks the feature 'page-parts'"
