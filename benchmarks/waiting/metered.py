@@ -38,7 +38,9 @@ class MeteredCluster:
         return sum(sum(process.cpu_times()[:4]) for process in processes)
 
     def copy_page(self, page: int, **options: object) -> tw.Transfer:
-        sides = (self.east.tensors(name).select(page=[page]) for name in ("prefill", "decode"))
+        """A slice gets no grant, so the copy always goes through the coordinator."""
+        pages = slice(page, page + 1)
+        sides = (self.east.tensors(name).select(page=pages) for name in ("prefill", "decode"))
         return self.east.copy(*sides, **options)
 
     def cpu_per_copy(self) -> float:

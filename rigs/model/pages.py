@@ -11,22 +11,19 @@ operation, that makes granted copies and the coordinator's share their tags.
 import random
 import re
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 import tensorway as tw
-from rigs.caches import await_grant
 from rigs.model.strand import Finding, Operation, Strand
-from tensorway.client.control import CoordinatorSession
-from tensorway.core.system.access import Credentials
-from tensorway.core.system.address import Address
 
 DIMS = ("page", "head", "dim")
 PAGES, HEADS = 16, 2
 WIDTHS = 8, 8, 20_000  # Under a grant, a narrow page travels in a message, and a wide one does not.
-SHARES = {"copy": 8, "ready": 4, "attach": 4, "close": 2, "withdraw": 1, "cancel": 1, "grant": 1}
+SHARES = {"copy": 8, "ready": 4, "attach": 4, "close": 2, "withdraw": 1, "cancel": 1}
 
 
 @dataclass(eq=False)
@@ -37,6 +34,18 @@ class PageCopy:
     may_read: set[int]  # the numbers of the caches
     may_fail: bool
     had_grant: bool
+
+
+def _with_grants(rng: random.Random, operations: list[Operation]) -> Iterator[Operation]:
+    """It draws last, so that a seed keeps the calls with which it finds a fault of the release."""
+    for each in operations:
+        added = {
+            "attach_destination": {"width": rng.choice(WIDTHS)},
+            "copy": {"asker": rng.choice("aabbc")},
+        }.get(each.verb, {})
+        yield replace(each, arguments=each.arguments | added)
+        if rng.random() < (0.6 if each.verb == "attach" else 0.05):
+            yield Operation("grant")
 
 
 class Pages(Strand):
@@ -55,14 +64,11 @@ class Pages(Strand):
 
     @staticmethod
     def draw(rng: random.Random, length: int) -> list[Operation]:
-        place = {"node": rng.choice("abb"), "width": rng.choice(WIDTHS)}
-        operations = [Operation("attach_destination", place)]
+        operations = [Operation("attach_destination", {"node": rng.choice("ab")})]
         for verb in rng.choices(list(SHARES), list(SHARES.values()), k=length):
             tag = {"tag": rng.choice("xy")}
             arguments = {
-                "copy": rng.choice([{}, {}, tag, *[tag | {"when_ready": True}] * 3])
-                | {"asker": rng.choice("aabbc")},
-                "grant": {},
+                "copy": rng.choice([{}, {}, tag, *[tag | {"when_ready": True}] * 3]),
                 "attach": {"ranks": rng.choice([1, 2])},
                 "close": {},
             }.get(verb, tag)
@@ -72,9 +78,7 @@ class Pages(Strand):
                 operations.append(Operation("withdraw", tag))
             elif "when_ready" in arguments and rng.random() < 0.4:
                 operations.append(Operation("ready", tag))
-            elif verb == "attach" and rng.random() < 0.6:
-                operations.append(Operation("grant"))
-        return operations
+        return list(_with_grants(rng, operations))
 
     def attach_destination(self, node: str, width: int) -> None:
         self._width = width
@@ -106,7 +110,12 @@ class Pages(Strand):
     def grant(self) -> None:
         free = set(range(PAGES)) - self._copies.keys()
         if self._pool is None or not (free and self._handles) or not hasattr(tw.Selection, "span"):
-            return  # Release 0.1.0 has no grants.
+            return  # Release 0.1.0 has no grants, nor these modules.
+        from rigs.caches import await_grant
+        from tensorway.client.control import CoordinatorSession
+        from tensorway.core.system.access import Credentials
+        from tensorway.core.system.address import Address
+
         sides = self._sides(page := min(free))
         with CoordinatorSession(
             Address.parse(self.cluster.coordinator), Credentials.load()
