@@ -286,7 +286,10 @@ def test_a_prefetched_version_is_pulled_locally(attach, clients, folder, node):
 
 def test_an_old_daemon_never_drops_a_hops_options(installs, clients, folder, address, coordinator):
     networks = {"old": {}, "old-secret": {"encrypt": True}, "new-closed": {"inbound": False}}
-    nodes = {name: {"devices": ["cpu:0"], "networks": {"wan": n}} for name, n in networks.items()}
+    nodes = {
+        name: {"devices": ["cpu:0", "cpu:1"], "networks": {"wan": n}}
+        for name, n in networks.items()
+    }
     (folder / "wan.yaml").write_text(yaml.safe_dump({"nodes": nodes}))
     new = installs["new"]
     if coordinator == "old":
