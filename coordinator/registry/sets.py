@@ -94,6 +94,7 @@ class SetRecord:
     writing: set[int] = field(default_factory=set)
     suspended: set[int] = field(default_factory=set)
     frozen: set[int] = field(default_factory=set)
+    filled_from: str | None = None  # the source that the last copy into it named, if it is known
     whole_at: float = 0.0  # when its last missing rank attached
     _members: frozenset[int] = frozenset()
     # How many ranks have each of these. Ranks mostly agree, so there are few keys.

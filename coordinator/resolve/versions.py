@@ -30,7 +30,7 @@ def find_version(
     source = sets.find(request.source.set)
     holders = _holders(sets, request.source.set, source)
     if (prefetched := sets.attached.get(request.prefetched)) is not None:
-        holders = _with_prefetched(holders, prefetched, request)
+        holders = _with_prefetched(sets, holders, prefetched, request)
     pinned = delivery.transfer.pinned
     wanted = [
         v for v in holders if _is_wanted(request, v.number) and not _is_older(v, delivery.version)
@@ -133,16 +133,21 @@ def _holders(sets: Sets, name: str, source: SetRecord | None) -> Holders:
     return {version: records for version, records in copies.items() if version.epoch == epoch}
 
 
-def _with_prefetched(holders: Holders, prefetched: SetRecord, request: Copy) -> Holders:
+def _with_prefetched(sets: Sets, holders: Holders, prefetched: SetRecord, request: Copy) -> Holders:
     """Adds what the destination has prefetched from a replica, which `_holders` leaves out.
 
-    A version that the replica no longer holds counts only if it is asked for by its number. One
-    that the named trainer wrote in an earlier run never does, even if it was restored from that.
+    A version that the replica no longer holds counts only if it is asked for by its number, and its
+    origin has not restarted. One that the named trainer wrote in an earlier run never does, even if
+    it was restored from that.
     """
+    if prefetched.filled_from not in (None, request.source.set):
+        return holders
     found = dict(holders)
     for version in prefetched.held:
         is_asked_for = request.HasField("version") and request.version == version.number
-        if version.origin != request.source.set and (version in holders or is_asked_for):
+        is_current = version in _holders(sets, version.origin, sets.find(version.origin))
+        counts = version in holders or (is_asked_for and is_current)
+        if version.origin != request.source.set and counts:
             found[version] = (*holders.get(version, ()), prefetched)
     return found
 

@@ -90,6 +90,8 @@ class Outcomes:
     def _settle_committed(self, attempt: Attempt, delivery: Delivery) -> None:
         name, transfer = delivery.destination, delivery.transfer
         delivery.attempt = None
+        if (destination := self._sets.attached.get(name)) is not None:
+            destination.filled_from = transfer.request.source.set
         if (verified := attempt.verified.get(name)) is not None:
             transfer.verified = verified and transfer.verified is not False
         if name not in attempt.failed:

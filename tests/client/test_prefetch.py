@@ -201,6 +201,30 @@ def test_a_replica_that_was_named_gives_its_own_values(policy, replica, connect,
     replica.check(1, weights(9))
 
 
+def test_a_trainers_earlier_run_is_not_pulled_through_a_replica(policy, replica, connect, unique):
+    (hub := AttachedSet(connect("trainer"), unique("hub"), weights(0))).pull(policy)
+    prefetch(replica, hub)
+    policy.close()
+    again = AttachedSet(connect("trainer"), policy.name, weights(0))
+    again.write(0, weights(6))
+    hub.pull(again)
+    waits_for((pulls := replica.start_pull(hub, version=1))[0], "has not written version 1")
+    again.write(1, weights(7))
+    hub.pull(again)
+    pulls[0].wait(WAIT)
+    replica.check(1, weights(7))
+
+
+def test_what_was_copied_in_from_another_source_is_not_pulled(policy, replica, serve, unique):
+    prefetch(replica, policy)
+    (other := AttachedSet(serve, unique("other"), weights(0))).write(2, weights(9))
+    serve.copy(other.name, [f"{replica.name}.prefetched"]).wait(WAIT)
+    waits_for((pulls := replica.start_pull(policy, version=2))[0], "has not written version 2")
+    policy.write(2, weights(2))
+    pulls[0].wait(WAIT)
+    replica.check(2, weights(2))
+
+
 def test_ties_dims_and_casts_are_kept(connect, serve, unique):
     def attach(name):
         array = np.zeros((4, 4), ml_dtypes.bfloat16)
