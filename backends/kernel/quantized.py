@@ -35,6 +35,7 @@ class QuantizedRank(MappedRank):
     scales_of: NDArray[np.intp]
     stored: NDArray[np.uint8]
     buffer: object
+    recipe: RankLayout
 
     @classmethod
     def of(cls, rank: MappedRank, recipe: RankLayout, allocate: Allocator) -> "QuantizedRank":
@@ -66,7 +67,7 @@ class QuantizedRank(MappedRank):
         strides[swapped, :2] = strides[swapped, 1::-1]
         address, buffer = allocate(size := int(sizes.sum()))
         memory = MemoryMap((*rank.memory.segments, Segment(size)), segment, offset, strides)
-        return cls(view, memory, [*rank.bases, address], scales_of, stored, buffer)
+        return cls(view, memory, [*rank.bases, address], scales_of, stored, buffer, recipe)
 
     @property
     def scales_span(self) -> tuple[int, int]:
@@ -107,7 +108,7 @@ class QuantizedRank(MappedRank):
     @cached_property
     def partial_scales(self) -> CopyTable:
         """Packs and unpacks the scales of the blocks that the rank's shards cut."""
-        found = cut_blocks(self.layout, np.unique(self.scales_of[self.stored > 0]))
+        found = cut_blocks(self.layout, self.recipe, np.unique(self.scales_of[self.stored > 0]))
         return _table([self._rows(cut.tensors, cut.shard, cut.box) for cut in found])
 
     def _rows(self, tensors: NDArray[np.intp], shard: int, box: Box) -> NDArray[np.void]:

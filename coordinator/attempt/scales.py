@@ -68,7 +68,8 @@ class ScaleMerger:
         firsts = lru_cache(None)(
             lambda catalog: np.array([first_blocks.get(name, -1) for name in catalog.names])
         )
-        found = [_blocks(layout.ranks[r], firsts(layout.ranks[r].catalog)) for r in ranks]
+        views = (layout.ranks[rank] for rank in ranks)
+        found = [_blocks(view, recipe, firsts(view.catalog)) for view in views]
         # For each rank, how many of its scales have four bytes, and how many have one.
         self.counts = [(len(wide), len(narrow)) for wide, narrow in found]
         blocks = np.concatenate([part for both in found for part in both])
@@ -94,13 +95,15 @@ def _encoded(recipe: RankLayout) -> bytes:
     return encode_rank_layout(recipe).SerializeToString()
 
 
-def _blocks(view: RankLayout, firsts: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+def _blocks(
+    view: RankLayout, recipe: RankLayout, firsts: NDArray[np.int64]
+) -> list[NDArray[np.int64]]:
     """Numbers a view's cut blocks: those with scales of four bytes, and those with one.
 
     `firsts` has the number of each tensor's first block, or -1 if it is not measured scales.
     """
     found: dict[int, list[NDArray[np.int64]]] = {n: [np.zeros(0, np.int64)] for n in (4, 1)}
-    for tensors, holding, _, box in cut_blocks(view, np.flatnonzero(firsts >= 0)):
+    for tensors, holding, _, box in cut_blocks(view, recipe, np.flatnonzero(firsts >= 0)):
         down, across = (np.arange(span.start, span.stop) for span in box.slices)
         inside = (down[:, None] * holding.shape[1] + across).ravel()
         found[holding.dtype.itemsize].append((firsts[tensors, None] + inside).ravel())

@@ -25,6 +25,9 @@ def choose_sources(
     if not others or batch[0].delivery.transfer.request.verify:
         return [best]
     wanted = batch[0].destination.structure, batch[0].names
+    if best.name != origin and must_quantize(best.structure, *wanted):
+        # It may hold only part of a block. With no help, the planner finds that out.
+        return [best]
     others = [
         other
         for other in others

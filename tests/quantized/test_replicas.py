@@ -159,6 +159,30 @@ def test_a_plain_replica_stands_in_only_if_it_gives_the_same_codes(sets, trained
     replica.check(1, wholes) if serves else waits_for(pulls[0], "policy")
 
 
+@pytest.mark.parametrize("format", BLOCKS)
+def test_shards_that_overlap_agree_on_the_scales_of_the_blocks_that_one_cuts(sets, unique, format):
+    whole, name = varied(1, (256, 256), BFLOAT16), unique("policy")
+    whole[:, :8] = 1000
+    # The part is next to the replica, so it is the one that is read.
+    for rank, (client, left) in enumerate([(sets.near, 0), (sets.far, 8)]):
+        shard = tw.Shard(whole[:, left:].copy(), whole.shape, (0, left))
+        with client.attach(name, {"w": shard}, rank=rank, world_size=2).write(1):
+            pass
+    (replica := sets.replica("replica", {"w": whole}, format)).pull(name)
+    replica.check(1, {"w": whole})
+
+
+def test_a_replica_that_holds_part_of_a_block_does_not_quantise_it(sets):
+    wholes = {"w": varied(1, (128, 128), BFLOAT16)}
+    wholes["w"][64:, 0] = 1000
+    policy, half = sets.trainer(wholes), tw.Shard(np.zeros((64, 128), BFLOAT16), (128, 128), (0, 0))
+    sets.attach({"w": half}, "half").pull(policy.name).wait(WAIT)
+    QuantizedSet(sets.near, f"{policy.name}-like", wholes, "fp8-block").pull(policy)
+    policy.close()
+    (late := sets.replica("late", wholes, ranks=1)).pull(policy)
+    late.check(1, wholes)
+
+
 def test_tied_tensors_are_quantised_once_and_compared(sets):
     whole, held = varied(1, (256, 256)), zeros()
     replica = sets.attach({"embed": held, "head": held})

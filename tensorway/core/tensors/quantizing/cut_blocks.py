@@ -3,6 +3,9 @@
 A scale never falls when a block's largest magnitude rises, and positive scales sort as their bits
 do. So each shard finds the scale of its own part of a block, and the largest is the block's.
 
+Where shards overlap, one may hold all of a block that another cuts. So if the recipe gives a
+tensor's scales a box, all of its blocks count as cut.
+
 A rank's **partial scales** are those of its cut blocks, as bytes, in the order of `cut_blocks`.
 """
 
@@ -26,7 +29,7 @@ class CutBlocks(NamedTuple):
     box: Box
 
 
-def cut_blocks(view: RankLayout, measured: NDArray[np.intp]) -> list[CutBlocks]:
+def cut_blocks(view: RankLayout, recipe: RankLayout, measured: NDArray[np.intp]) -> list[CutBlocks]:
     """`measured` has the numbers of the tensors of scales that the recipe adds, in rising order.
 
     The widest dtype comes first, as in every stream.
@@ -34,9 +37,11 @@ def cut_blocks(view: RankLayout, measured: NDArray[np.intp]) -> list[CutBlocks]:
     found, holding_of = [], view.catalog.holding_of[measured]
     for number in np.unique(holding_of).tolist():
         tensors, scales = measured[holding_of == number], view.holdings[number]
-        codes = view.holding(codes_name(view.catalog.names[tensors[0]]))
+        name = view.catalog.names[tensors[0]]
+        codes, are_all_cut = view.holding(codes_name(name)), bool(recipe.holding(name).boxes)
         for shard, box in enumerate(codes.boxes):
-            found += [CutBlocks(tensors, scales, shard, rim) for rim in _rims(codes, box)]
+            cut = [scales.boxes[shard]] if are_all_cut and box.size else _rims(codes, box)
+            found += [CutBlocks(tensors, scales, shard, blocks) for blocks in cut]
     return sorted(found, key=lambda each: -each.holding.dtype.itemsize)
 
 

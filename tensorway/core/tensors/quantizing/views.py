@@ -1,9 +1,9 @@
 """Works out the layout of a source rank's quantised view.
 
 A **recipe** says which tensors a destination holds quantised, and how. It is a layout with their
-codes and scales, and no boxes. A rank's **view** is the layout that it would have if it held those
-tensors in the same way: the codes of each shard, and the scale of each block that the shard
-touches. The planner matches a view like any other source.
+codes and scales, and no boxes but those that `cut_blocks` explains. A rank's **view** is the layout
+that it would have if it held those tensors in the same way: the codes of each shard, and the scale
+of each block that the shard touches. The planner matches a view like any other source.
 """
 
 from collections.abc import Mapping
