@@ -22,6 +22,7 @@ import tensorway as tw
 from rigs import released
 from rigs.caches import Cache
 from rigs.commands import eventually
+from rigs.quantized import QuantizedSet
 from tensorway.core.release import FEATURES, RELEASE
 from tensorway.launch.scratch import make_scratch, reserve_port
 from tests.compat.installs import WAIT, Install
@@ -388,3 +389,36 @@ def test_status_shows_the_releases_that_the_coordinator_knows(installs, address,
         assert {node["name"]: node["features"] for node in status["nodes"]} == {
             node: sorted(FEATURES) if age_of(node) == "new" else [] for node in NODES
         }
+
+
+def test_only_todays_daemons_quantise_and_any_relays(attach, folder, coordinator):
+    wholes = {"narrow": WEIGHTS["narrow"]}
+    old, new = (attach(f"{age}-east", wholes, dtype="float32", dim=0) for age in AGES)
+    for policy in (old, new):
+        policy.call("write", version=1)
+    lacks = "node old-{} runs release 0.1.0, which lacks the feature 'quantize'".format
+    with (
+        tw.connect(folder / "old-west") as client,
+        pytest.raises(tw.InputError, match=lacks("west")),
+    ):
+        QuantizedSet(client, secrets.token_hex(4), wholes, "fp8-block")
+    with tw.connect(folder / "new-west") as client:
+        replica = QuantizedSet(client, secrets.token_hex(4), wholes, "fp8-block", ranks=2)
+        words = lacks("east") if coordinator == "new" else "lacks tensors"
+        with pytest.raises(tw.InputError, match=words):
+            replica.pull(old)
+        if coordinator == "new":
+            replica.pull(new, verify=True, hints=tw.Hints(force_relays="old-relay"))
+            replica.check(1, wholes)
+
+
+def test_a_job_names_the_node_that_cannot_quantise(installs, address, folder, coordinator):
+    tensors = {"w": {"shape": [4, 32], "dtype": "bfloat16"}}
+    job = {
+        "source": {"name": "floats", "devices": ["new-east/cpu:0"], "tensors": tensors},
+        "destinations": [{"name": "codes", "devices": ["old-east/cpu:0"], "quantize": "mxfp8"}],
+    }
+    (folder / "job.yaml").write_text(yaml.safe_dump(job))
+    words = "submit", "job.yaml", "--json", "--coordinator", address
+    error = json.loads(installs["new"].command(*words, status=2))["error"]
+    assert "node old-east runs release 0.1.0, which lacks the feature 'quantize'" in error

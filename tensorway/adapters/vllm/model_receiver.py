@@ -14,6 +14,7 @@ from tensorway.adapters.receiver import Receiver
 from tensorway.adapters.releases import importing
 from tensorway.adapters.vllm.coverage import Coverage
 from tensorway.adapters.vllm.protocol import place_in_replica, replica_name
+from tensorway.adapters.vllm.quantized import QuantizedWeights
 from tensorway.client import Client
 from tensorway.core.errors import InputError, listed
 from tensorway.core.tensors.dtypes import CASTABLE
@@ -48,9 +49,10 @@ class ModelReceiver(Receiver):
             ParamMeta(name, getattr(torch, info.dtype), info.shape)
             for name, info in client.source_tensors(source, timeout).items()
         ]
+        quantized = QuantizedWeights(model, vllm_config.model_config, offered)
         coverage = Coverage(model, bool(vllm_config.model_config.quantization), exempt)
         with coverage:
-            plan = plan_loads(model, offered)
+            plan = plan_loads(model, quantized.offered)
         targets, self._written_directly = _targets(plan)
         for shards in filter(None, targets.values()):
             for shard in shards:
@@ -65,7 +67,7 @@ class ModelReceiver(Receiver):
             client,
             replica_name(name, parallel.data_parallel_index),
             source,
-            targets,
+            quantized.paired(targets),
             load=self._load_whole,
             rank=rank,
             world_size=world_size,
