@@ -21,7 +21,8 @@ from benchmarks.support.resharding import local_cluster
 from benchmarks.support.shaped_links import node, running
 from benchmarks.support.timing import Timer, best_of
 from rigs import netns
-from rigs.quantized import BLOCKS, QuantizedSet, quantize
+from rigs.quantized import BLOCKS, quantize
+from rigs.quantized_sets import QuantizedSet
 from rigs.sets import AttachedSet
 from tensorway.core.cluster.topology import Topology
 

@@ -22,7 +22,7 @@ import tensorway as tw
 from rigs import released
 from rigs.caches import Cache
 from rigs.commands import eventually
-from rigs.quantized import QuantizedSet
+from rigs.quantized_sets import QuantizedSet
 from tensorway.core.release import FEATURES, RELEASE
 from tensorway.launch.scratch import make_scratch, reserve_port
 from tests.compat.installs import WAIT, Install

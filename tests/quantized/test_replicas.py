@@ -9,11 +9,11 @@ from rigs.quantized import (
     BFLOAT16,
     BLOCKS,
     FP8,
-    QuantizedSet,
     quantize,
     same_bits,
     varied,
 )
+from rigs.quantized_sets import QuantizedSet
 from rigs.sets import WAIT, AttachedSet, waits_for
 from tensorway.adapters import fused, fused_qkv, padded, split, stacked
 
