@@ -78,6 +78,13 @@ class HeldGrant:
         stop = max((stop for stop in self._ranges[first] if stop <= ready), default=first + 1)
         return stop, self._ranges[first].get(stop, [])
 
+    def last_layer(self, pages: Sequence[int]) -> int:
+        """The last layer that has bytes, in a copy with this many pages in each part."""
+        for layer in reversed(range(self.layers)):
+            if any(pages[plan.part] for plan in self._ranges[layer].get(layer + 1, ())):
+                return layer
+        return 0
+
     def open(self, request: Copy) -> PeerMessage.Open | None:
         """Gives a request of this grant's form with its pages, or None if they are not valid."""
         opened = PeerMessage.Open(grant=self.id, tag=request.tag, when_ready=request.when_ready)

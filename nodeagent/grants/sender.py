@@ -48,6 +48,11 @@ class Sender(CopyHalf):
         self.advance()
         return self._was_ready
 
+    def on_withdraw(self) -> None:
+        """Layers that were ready may change now. The coordinator sends them all again."""
+        if self._ready_layers:
+            self.decline()
+
     def advance(self) -> None:
         while not self._is_stopping and self._attempt is None:
             is_sent = self._next_layer == self.grant.layers and not self._queue
@@ -60,13 +65,13 @@ class Sender(CopyHalf):
                 return
             if self._queue:
                 self._start(self._queue.popleft())
-            elif self._next_layer == self._ready_layers:
+            elif self._next_layer == (sendable := self._sendable_layers()):
                 return
             elif self.grant.running and self._ready_layers < self.grant.layers:
                 self.grant.held_back[self.advance] = None
                 return
             else:
-                self._next_layer, plans = self.grant.widest(self._next_layer, self._ready_layers)
+                self._next_layer, plans = self.grant.widest(self._next_layer, sendable)
                 self._queue.extend(plan for plan in plans if self._pages[plan.part])
 
     @property
@@ -82,6 +87,15 @@ class Sender(CopyHalf):
         self.fail(error)
         left = self.link.heard_at + self._context.coordinator.deadlines.stall - time.monotonic()
         asyncio.get_running_loop().call_later(left, super().lose_peer, error)
+
+    def _sendable_layers(self) -> int:
+        """The last bytes end the copy, so they wait even for later layers that have none.
+
+        A `ready` for those layers would otherwise stay in force, and start the tag's next copy.
+        """
+        if self._ready_layers in (0, self.grant.layers):
+            return self._ready_layers
+        return min(self._ready_layers, self.grant.last_layer(self._pages))
 
     def _start(self, plan: GrantedPlan) -> None:
         is_small = plan.on_host and plan.bytes * self._pages[plan.part] <= INLINE_BYTES

@@ -27,6 +27,8 @@ class Watcher(Protocol):
     def on_ready(self, ready: dict[int, int]) -> bool:
         """Takes each rank's count of ready layers, and returns whether that is all it needs."""
 
+    def on_withdraw(self) -> None: ...
+
     def decline(self) -> None: ...
 
 
@@ -71,6 +73,8 @@ class KeptTags:
             ready.pop(tag.rank, None)
             if not ready:
                 del self._ready[key]
+            for watcher in list(self._watchers.get(key, ())):
+                watcher.on_withdraw()
         self._take_arrival(key, tag.rank)
         return self.keeps(key, arrival=False) and self.keeps(key, arrival=True)
 

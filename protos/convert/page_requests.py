@@ -28,7 +28,8 @@ def form_of(request: Copy) -> bytes | None:
     form.CopyFrom(request)
     form.tag, form.when_ready, form.age = "", False, 0.0
     for source, destination in parts_of(form):
-        if not source.dims or len(source.dims) != len(destination.dims):
+        read, written = ({each.dim for each in side.dims} for side in (source, destination))
+        if not read or read != written:
             return None
         for side in (source, destination):
             if side.HasField("span"):

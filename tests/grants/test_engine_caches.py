@@ -7,6 +7,9 @@ import tensorway as tw
 from rigs.caches import Cache, await_grant, no_coordinator
 from rigs.commands import eventually
 from rigs.sets import WAIT, waits_for
+from tensorway.client.selection import encode_selection
+from tensorway.protos.convert.page_requests import form_of
+from tensorway.protos.requests_pb2 import Copy
 
 TOKEN_FIRST = ("page", "token", "head", "dim")
 
@@ -188,3 +191,63 @@ def test_each_layer_goes_once_every_rank_has_it_ready(caches, control, asker, di
         with pytest.raises(tw.InputError, match=words):
             ask([5], [5], bad).wait(WAIT)
     decode.check()
+
+
+def test_a_copy_is_not_done_until_its_empty_last_layer_is_ready(connect, unique, control):
+    client = connect("trainer")
+    prefill, decode = Hybrid(client, unique("p"), 1000), Hybrid(connect("gateway"), unique("d"), 0)
+
+    def ask(pages, slots):
+        sides = prefill.select(pages, slots), decode.select(pages, slots)
+        return client.copy(*sides, tag="t", when_ready=True, layers=["attention", "mamba.*"])
+
+    def finish(copy):
+        prefill.handle.ready("t", layer=1)
+        for each in (copy, decode.handle.arrival("t")):
+            each.wait(WAIT)
+
+    await_grant(control, decode.handle.name, lambda: finish(ask([0], [1])))
+    with no_coordinator(control, decode.handle.name):
+        copy = ask([2], [])
+        prefill.handle.ready("t", layer=0)
+        with pytest.raises(tw.WaitTimeoutError, match="has not said layer 1"):
+            copy.wait(0.1)
+        finish(copy)
+        assert np.array_equal(decode.pool[2], prefill.pool[2])
+        waits_for(ask([3], [4]), "has not said layer 0")
+
+
+def test_layers_that_were_withdrawn_are_sent_again(caches, control):
+    prefill, decode = caches()
+
+    def ask():
+        sides = prefill.select(page=[1]), decode.select(page=[2])
+        return decode.client.copy(*sides, tag="t", when_ready=True, layers=list(decode.whole))
+
+    def finish(copy):
+        prefill.ready("t")
+        for each in (copy, *(handle.arrival("t") for handle in decode.handles)):
+            each.wait(WAIT)
+
+    await_grant(control, decode.name, lambda: finish(ask()))
+    copy = ask()
+    prefill.ready("t", layer=0)
+    eventually(lambda: copy.progress()[0] > 0)
+    for handle in prefill.handles:
+        handle.withdraw("t")
+    prefill.whole["layer.0"][1] //= 2
+    prefill.store()
+    finish(copy)
+    decode.expect(prefill, 1, 2)
+    decode.check()
+
+
+def test_sides_that_select_different_dimensions_have_no_form():
+    source, destination = tw.Selection("p").select(page=[3, 1]), tw.Selection("d")
+
+    def form(**dims):
+        written = encode_selection(destination.select(**dims))
+        return form_of(Copy(source=encode_selection(source), destinations=[written]))
+
+    assert form(page=[0, 2]) is not None
+    assert form(head=[0, 2]) is None
