@@ -1,7 +1,10 @@
 """Deltas and compression as a user meets them. The links are only declared slow."""
 
 import contextlib
+import random
 import warnings
+from collections import Counter
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +12,7 @@ import pytest
 
 import tensorway as tw
 from rigs.chaos.processes import workers_of
+from rigs.quantized import BLOCKS, QuantizedSet
 from rigs.sets import WAIT, AttachedSet, waits_for
 
 BFLOAT16 = ml_dtypes.bfloat16
@@ -344,3 +348,51 @@ def test_deltas_follow_a_compressed_first_copy(training):
     assert 0.6 < training.pull(replica, hints) < 0.7
     training.step()
     assert training.pull(replica, hints) < 0.01
+
+
+@pytest.mark.parametrize("seed", [0, 3])
+def test_engines_that_prefetch_at_random_always_get_the_trainers_bytes(clients, unique, seed):
+    """Plain, repacking and quantised engines serve each other, while bases come and go."""
+    rng = random.Random(seed)
+    training = Training(clients, unique, snapshots=rng.choice([2, 3]))
+    policy, history, fetched = training.policy, {1: training.rounded}, {}
+    format = rng.choice(sorted(BLOCKS))
+    engines = [
+        training.replica("plain"),
+        training.replica("repacking", "gateway", shared=False),
+        QuantizedSet(clients["serve"], unique("codes"), training.masters, format, 2, seed % 2),
+    ]
+    counts = Counter()
+
+    def spoil(engine):
+        for arrays in engine.arrays:
+            arrays["up"][...] = 7
+
+    for _ in range(40):
+        engine, draw = rng.choice(engines), rng.random()
+        options = {"hints": SLOW, "verify": rng.random() < 0.3}
+        if draw < 0.3:
+            training.step(rate=rng.choice([0, 3e-7, 3e-7, 1e-2]))
+            history[training.version] = training.rounded
+        elif draw < 0.65:
+            tensors = rng.choice([None, None, None, "up"])
+            calls = [h.prefetch(policy.name, tensors=tensors, **options) for h in engine.handles]
+            if rng.random() < 0.15:
+                calls[0].cancel()
+            with contextlib.suppress(tw.CancelledError):
+                fetched.pop(engine, None)
+                result = [call.wait(WAIT) for call in calls].pop()
+                fetched[engine] = result.version, tensors
+                counts["deltas"] += 0 < share_sent(result) < 0.1
+        elif engine in fetched and draw < 0.9:
+            version, tensors = fetched[engine]
+            assert not engine.pull(policy, version=version, tensors=tensors, **options).traffic
+            if tensors is None:
+                engine.check(version, history[version])
+            if engine is engines[1]:
+                engine.pull(policy, version=version, tensors="up", after=partial(spoil, engine))
+            counts["local pulls"] += 1
+        else:
+            assert engine.pull(policy, **options).version == training.version
+            engine.check(training.version, training.rounded)
+    assert counts["deltas"] and counts["local pulls"]
