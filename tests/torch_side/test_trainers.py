@@ -123,6 +123,27 @@ def test_fused_experts_go_to_and_come_from_the_checkpoints_names(attach, tmp_pat
     assert_equal(engine.state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("snapshots", [0, 2])
+def test_the_views_of_experts_follow_replaced_and_offloaded_memory(attach, snapshots):
+    model, engine = make_model("mixtral"), make_model("mixtral", seed=1)
+    policy = attach("policy", checkpoint_names(model), snapshots=snapshots)
+    weights = attach("engine", checkpoint_names(engine))
+    trained, served = (each.model.layers[1].mlp.experts.gate_up_proj for each in (model, engine))
+    for version in range(5):
+        if version == 2:
+            trained.data, served.data = trained.data + 1, served.data + 2
+        elif version == 3:
+            policy.suspend()
+            saved = trained.detach().clone()
+            trained.untyped_storage().resize_(0)
+            trained.data = saved
+            policy.resume()
+        with policy.write(version):
+            train(model)
+        weights.pull(policy.name, version).wait(WAIT)
+        assert_equal(engine.state_dict(), model.state_dict())
+
+
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_sharded_experts_are_cut_where_they_lie(attach, tmp_path, dim):
     model = make_model("mixtral")
@@ -172,6 +193,10 @@ def test_what_the_helpers_cannot_describe_is_refused():
     for helper in peft_merged, peft_adapter, checkpoint_names, megatron_as_hf:
         with pytest.raises(tw.InputError, match="a Linear is not a"):
             helper(torch.nn.Linear(1, 1))
+    model = make_model("mixtral")
+    arrays = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+    with pytest.raises(tw.InputError, match="only from a plain torch tensor"):
+        checkpoint_names(model, arrays)()
     prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(tw.InputError, match="no layers to merge"):
         peft_merged(peft.get_peft_model(make_model(), prompt))

@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tensorway.client.memory.changes import ViewsOf
 from tensorway.client.memory.collect import named_tensors, shards_of
+from tensorway.client.view import is_torch
 from tensorway.core.errors import InputError, listed
+from tensorway.core.tensors.quantized import QuantizedShard
 from tensorway.core.tensors.shard import Shard
 
 
@@ -26,7 +29,7 @@ class _Part(NamedTuple):
     dims: tuple[int, ...]
 
 
-def checkpoint_names(model: Any, tensors: Any = None) -> Callable[[], dict[str, Any]]:
+def checkpoint_names(model: Any, tensors: Any = None) -> Callable[[], Mapping[str, Any]]:
     """Return views of a model's tensors as `save_pretrained` names them, for `Client.attach`.
 
     Fused experts become one tensor for each expert and projection. The result can be a source or a
@@ -38,13 +41,13 @@ def checkpoint_names(model: Any, tensors: Any = None) -> Callable[[], dict[str, 
     shapes = {name: shards_of(each)[0].shape for name, each in named_tensors(source).items()}
     parts = _find_parts(pretrained, shapes)
 
-    def read() -> dict[str, Any]:
+    def cut(tensors: Mapping[str, Any]) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        for name, tensor in named_tensors(source).items():
+        for name, tensor in tensors.items():
             found |= _cut(tensor, parts[name], shapes[name]) if name in parts else {name: tensor}
         return found
 
-    return read
+    return ViewsOf(source, cut)
 
 
 def _pretrained_model(model: Any) -> Any:
@@ -118,6 +121,8 @@ def _cut(tensor: Any, parts: list[_Part], shape: tuple[int, ...]) -> dict[str, A
         return {first.name: tensor}  # A DTensor stays one, since it gives the rank and world size.
     found: dict[str, list[Shard]] = {}
     for shard in shards_of(tensor):
+        if isinstance(shard, QuantizedShard) or not is_torch(shard.data):
+            raise InputError(f"{first.name!r} can be cut only from a plain torch tensor")
         data = shard.data.detach()
         sizes, strides, first_element = data.shape, data.stride(), data.storage_offset()
         for name, offset, extent, dims in parts:

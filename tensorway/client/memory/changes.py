@@ -1,13 +1,14 @@
 """Finds out cheaply whether the user's tensors have changed since they were last read.
 
 `Attachment` asks at every write and pull, and describing a large model anew would take seconds.
-Both classes may report a change where there was none, but must never miss one. They keep the
+Its classes may report a change where there was none, but must never miss one. They keep the
 tensors alive, so drop them before the user frees any.
 """
 
 import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,15 +22,37 @@ if TYPE_CHECKING:
     from tensorway.client.pytorch.changes import ModuleOutline
 
 
+@dataclass(frozen=True)
+class ViewsOf:
+    """A function for `attach` that cuts the tensors of `source` into views.
+
+    Making many views is slow, so a reader calls `cut` again only if those tensors have changed.
+    `cut` must therefore never copy.
+    """
+
+    source: Any
+    cut: Callable[[Mapping[str, Any]], Mapping[str, Any]]
+
+    def __call__(self) -> Mapping[str, Any]:
+        return self.cut(named_tensors(self.source))
+
+
 class TensorReader:
     """Reads the `tensors` argument of `attach`. It lists a module anew only if that has changed."""
 
     def __init__(self, source: Any) -> None:
-        self._source = dict(source) if isinstance(source, Mapping) else source
+        self._source: Any = dict(source) if isinstance(source, Mapping) else source
         self.is_mapping = isinstance(source, Mapping)
         self._outline: ModuleOutline | None = None
+        self._inner = TensorReader(source.source) if isinstance(source, ViewsOf) else None
+        self._views: tuple[Fingerprint, Mapping[str, Any]] | None = None
 
     def read(self) -> Mapping[str, Any]:
+        if self._inner is not None:
+            tensors = self._inner.read()
+            if self._views is None or not self._views[0].matches(tensors):
+                self._views = Fingerprint(tensors), self._source.cut(tensors)
+            return self._views[1]
         source, outline = module_or_mapping(self._source), self._outline
         if isinstance(source, Mapping):
             return dict(source)  # a function may go on to change the mapping that it returned
@@ -44,7 +67,9 @@ class TensorReader:
         return named_tensors(source) if outline.tensors is None else outline.tensors
 
     def forget(self) -> None:
-        self._outline = None
+        self._outline = self._views = None
+        if self._inner is not None:
+            self._inner.forget()
 
 
 class Fingerprint:
