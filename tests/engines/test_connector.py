@@ -6,7 +6,7 @@ from urllib.error import HTTPError
 
 import pytest
 
-from rigs.commands import eventually
+from rigs.commands import eventually, tensorway
 from rigs.engines import models
 from rigs.engines.models import mismatch
 from rigs.engines.routing import Router, prefill
@@ -127,10 +127,17 @@ def test_bad_params_are_computed_in_decode(model, engines, change):
     assert mismatch(model, altered(prompt), answer) < CLOSE
 
 
-def test_a_dead_prefill_fails_its_requests_alone(model, engines):
+def test_a_dead_prefill_fails_its_requests_alone(model, engines, relay_cluster):
     prompts = new_prompt(), new_prompt()
     params = prefill(engines["four"], prompts[0])
     engines["four"].kill()
+
+    def is_attached():
+        status = tensorway("status", "--json", "--coordinator", relay_cluster.coordinator).json
+        return any(each["name"].startswith(params["tensorway_cache"]) for each in status["sets"])
+
+    # Until its agent sees that it has died, its pages are intact, and can still be copied.
+    eventually(lambda: not is_attached())
     with pytest.raises(HTTPError, match="500"):
         engines["two"].generate(prompts[0], kv_transfer_params=params)
     params = prefill(engines["one"], prompts[1])
