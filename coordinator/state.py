@@ -123,7 +123,12 @@ class CoordinatorState:
             node = replace(node, no_tls=f"runs release {release.number}, which cannot encrypt")
         reported = tuple(map(decode_uplink, request.uplinks))
         uplinks = [uplink.with_options_of(reported) for uplink in self._uplinks] or reported
+        known = self._planning.planner.topology.uplinks
         self._planning.planner.add_participant(node, uplinks)
+        for uplink in self._planning.planner.topology.uplinks:
+            # A grant sends in the clear, so it must not outlast this agent's wish for encryption.
+            if uplink.encrypt and uplink not in known:
+                self._granter.end_across(uplink)
         self._nodes.add(NodeRecord(node, peer, dict(request.ports.ports), release))
         for rank in request.ranks:
             try:

@@ -20,6 +20,7 @@ from tensorway.coordinator.registry.sets import RankRecord, Sets
 from tensorway.coordinator.registry.transfers import Delivery
 from tensorway.coordinator.schedule.deliveries import Deliveries
 from tensorway.core.bounded_dict import BoundedDict
+from tensorway.core.cluster.topology import Uplink
 from tensorway.core.errors import TensorwayError
 from tensorway.core.release import GRANTS
 from tensorway.protos import grants_pb2 as pb
@@ -102,6 +103,15 @@ class Granter:
         self.loans.lose(record.peer)
         for grant_id in list(self._of_node.get(record.node.name, ())):
             self._end(grant_id)
+
+    def end_across(self, uplink: Uplink) -> None:
+        """Ends the grants that may cross an uplink, whose hops are now to be planned otherwise."""
+        self._drafts.clear()
+        for grant_id, grant in list(self._grants.items()):
+            nodes = [self._nodes.ready[name].node for name in set(grant.nodes)]
+            networks = {member.network for node in nodes for member in node.networks}
+            if len(nodes) > 1 and networks.issuperset(uplink.between):
+                self._end(grant_id)
 
     def detached(self, rank: RankRecord) -> None:
         node = rank.device.node

@@ -10,7 +10,7 @@ from tensorway.coordinator.resolve.readiness import Readiness
 from tensorway.coordinator.state import CoordinatorState
 from tensorway.coordinator.tasks import Leave, Onboard, Reports, Tick
 from tensorway.core.cluster.registers import RegisterSet
-from tensorway.core.cluster.topology import Device, Membership, Node
+from tensorway.core.cluster.topology import Device, Membership, Node, Uplink
 from tensorway.core.deadlines import Deadlines
 from tensorway.core.release import FEATURES, RELEASE
 from tensorway.core.tensors.box import Box
@@ -18,7 +18,7 @@ from tensorway.core.tensors.dtypes import DType
 from tensorway.core.tensors.layout import Holding, RankLayout
 from tensorway.protos import coordinator_pb2 as pb
 from tensorway.protos.convert.layouts import encode_rank_layout
-from tensorway.protos.convert.values import encode_node
+from tensorway.protos.convert.values import encode_node, encode_uplink
 from tensorway.protos.requests_pb2 import Copy, Request, Selection, Tag
 from tensorway.protos.runs_pb2 import Finished, RunProgress
 
@@ -31,16 +31,17 @@ IDS = itertools.count(1)
 class FakeAgent:
     """Stands for a `Peer`, and keeps the commands that it is sent."""
 
-    def __init__(self, state, name, device="cpu:0", nccl=""):
+    def __init__(self, state, name, device="cpu:0", nccl="", network="lan", uplinks=()):
         self.state, self.node, self.link = state, name, next(IDS)
         self.commands, self.expelled, self.heard_at, self.ranks = [], "", 0.0, {}
         self.device = device
         devices = (Device(device, RegisterSet.uniform(4, 1 << 20)),)
         request = pb.OnboardNodeAgentRequest(
-            node=encode_node(Node(name, devices, (Membership("lan", 1e9),), nccl=nccl)),
+            node=encode_node(Node(name, devices, (Membership(network, 1e9),), nccl=nccl)),
             ports=pb.Ports(ports={device: 1}),
             release=RELEASE,
             features=FEATURES,
+            uplinks=map(encode_uplink, uplinks),
         )
         state.execute(Onboard(self, request, done := Future()))
         done.result(0)
@@ -362,3 +363,25 @@ def test_losing_a_far_destination_before_it_is_asked_frees_the_source(agents, fa
     assert a.take("abort") == [far.run.attempt]
     a.report(finished=Finished(attempt=far.run.attempt))
     assert a.take("release") and not a.take("start")
+
+
+def test_a_grant_ends_when_a_later_agent_asks_to_encrypt_its_uplink(agents):
+    a, _ = agents
+    plain, encrypted = (Uplink(("lan", "far"), 1e9, encrypt) for encrypt in (False, True))
+    far = FakeAgent(a.state, "far", network="far", uplinks=[plain])
+    pages = Holding(DType.float32, (4,), (Box.whole((4,)),), dims=("page",))
+    sides = []
+    for agent, name in ((a, "prefill"), (far, "decode")):
+        report = agent.attaching(name, versioned=False)
+        report.attach.layout.CopyFrom(encode_rank_layout(RankLayout.of({"w": pages})))
+        agent.report(report)
+        sides.append(Selection(set=name, dims=[{"dim": "page", "indices": bytes(8)}]))
+    far.report(request=Request(id=next(IDS), copy=Copy(source=sides[0], destinations=sides[1:])))
+    run((a, far), far.take("prepare")[0].run.attempt, written=4)
+    (given,) = [command for command in far.take("grants") if command.HasField("grant")]
+
+    FakeAgent(a.state, "c", uplinks=[plain])
+    assert not far.take("grants")
+    FakeAgent(a.state, "d", uplinks=[encrypted])
+    for agent in (a, far):
+        assert given.grant.id in [command.revoke for command in agent.take("grants")]
