@@ -55,7 +55,7 @@ class TensorwayConnector(KVConnectorBase_V1):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = _options(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        _check_supported(vllm_config.parallel_config, kv_cache_config.kv_cache_groups)
+        _check_supported(vllm_config, kv_cache_config.kv_cache_groups)
         self._client = connect(self._options.socket)
         self._cache = ""
         self._freed: set[str] = set()
@@ -77,7 +77,7 @@ class TensorwayConnector(KVConnectorBase_V1):
     # In the scheduler.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, CacheName]) -> None:
-        if not self._cache:  # vLLM calls this again after a sleep
+        if not self._cache:  # vLLM may call this again
             self._cache = next(iter(metadata.values())).name
             page_size = self._kv_cache_config.kv_cache_groups[0].block_size
             seconds = self._options.kv_lease_duration
@@ -187,7 +187,11 @@ def _options(given: dict[str, Any]) -> Options:
     return options
 
 
-def _check_supported(parallel: Any, groups: list[Any]) -> None:
+def _check_supported(config: Any, groups: list[Any]) -> None:
+    parallel = config.parallel_config
+    # A sleep discards the cache, while the leases would still vouch for its pages.
+    if config.model_config.enable_sleep_mode:
+        raise InputError("TensorwayConnector cannot be used with enable_sleep_mode")
     if len(groups) != 1 or groups[0].manager_cls is not FullAttentionManager:
         raise InputError("TensorwayConnector needs a cache that keeps every token of every layer")
     if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:

@@ -77,7 +77,10 @@ class LeaseTable:
 
 
 class LeaseSignals:
-    """Renews and ends leases for decode's scheduler, and never waits. A lost signal is harmless."""
+    """Renews and ends leases for decode's scheduler. A lost signal is harmless.
+
+    It waits for no signal to arrive. It waits only briefly, to cancel one that is overdue.
+    """
 
     def __init__(self, client: Client, name: str) -> None:
         self._client, self._name = client, name

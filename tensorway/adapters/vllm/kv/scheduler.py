@@ -49,6 +49,7 @@ class KVScheduler:
         """In prefill: keep a finished request's pages for decode, if there is a lease to give."""
         if not pages or (lease := self._leases.grant(request)) is None:
             return None
+        pages = pages[: self._pages_for(tokens)]  # later ones hold tokens that prefill generated
         return Prefilled(self._cache, pages, tokens, lease, self._lease_seconds)
 
     def add(self, request: str, params: dict[str, Any]) -> None:
