@@ -12,7 +12,8 @@ import pytest
 
 import tensorway as tw
 from rigs.chaos.processes import workers_of
-from rigs.quantized import BLOCKS, QuantizedSet
+from rigs.quantized import BLOCKS
+from rigs.quantized_sets import QuantizedSet
 from rigs.sets import WAIT, AttachedSet, waits_for
 
 BFLOAT16 = ml_dtypes.bfloat16
