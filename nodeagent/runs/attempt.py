@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from tensorway.core.deadlines import Deadlines
-from tensorway.core.errors import TensorwayError
+from tensorway.core.errors import CancelledError, TensorwayError
 from tensorway.core.tensors.contents import VersionId
 from tensorway.nodeagent.ranks.locks import Locks
 from tensorway.nodeagent.ranks.memory import ClientMemory
@@ -147,6 +147,10 @@ class LocalAttempt:
 
     def worker_lost(self, worker: Worker, error: TensorwayError) -> None:
         if self.running.pop(worker, None) is not None:
+            # Its peers see their connections break before it is reaped, so the coordinator's abort
+            # may have come first. Reporting that instead would get a healthy link blamed.
+            if isinstance(self._error, CancelledError):
+                self._error = error
             buffers = self._reads + self._writes
             self.abort(
                 error, {locked.rank.info.set for locked in buffers if locked.rank.worker is worker}

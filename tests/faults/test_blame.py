@@ -1,7 +1,14 @@
 """One failure makes its neighbours fail too, but a retry must avoid only the original cause."""
 
+import asyncio
+from unittest import mock
+
 from tensorway.coordinator.faults import blame, stuck_links
-from tensorway.core.errors import LinkError, TensorwayError
+from tensorway.core.deadlines import Deadlines
+from tensorway.core.errors import CancelledError, LinkError, TensorwayError
+from tensorway.nodeagent.runs.attempt import LocalAttempt
+from tensorway.protos.coordinator_pb2 import Prepare
+from tensorway.protos.runs_pb2 import RunProgress
 
 
 def broken(**peers):
@@ -21,6 +28,18 @@ def test_a_nodes_own_error_clears_its_links():
     died = TensorwayError("the worker died")
     fault = blame({}, broken(leaf="relay") | {"relay": died}, {}, "leaf")
     assert (fault.error, fault.links) == (died, frozenset())
+
+
+def test_a_relay_reports_its_dead_worker_even_if_the_abort_came_first():
+    async def lose_worker():
+        attempt = LocalAttempt(Prepare(), [], [], Deadlines(), lambda _, end: reports.append(end))
+        attempt.running[worker := mock.Mock()] = RunProgress()
+        attempt.abort(CancelledError("the coordinator ended the attempt"))
+        attempt.worker_lost(worker, TensorwayError("the worker died"))
+
+    reports = []
+    asyncio.run(lose_worker())
+    assert [report.error.message for report in reports] == ["the worker died"]
 
 
 def test_a_link_is_stuck_if_both_ends_wait_or_the_sender_has_finished():
