@@ -189,6 +189,8 @@ def test_a_hops_options_load_and_dump(load):
     ("keys", "message"),
     [
         ("encrypt: tls", "encrypt: expected true or false"),
+        ("encrypt", "encrypt: expected true or false, not nothing"),
+        ("inbound: ", "inbound: expected true or false, not nothing"),
         ("encrypt: true, transport: nccl", "NCCL encrypts nothing"),
         ("inbound: false, transport: nccl", "NCCL needs inbound connections"),
     ],
@@ -196,3 +198,19 @@ def test_a_hops_options_load_and_dump(load):
 def test_options_that_cannot_hold_are_refused(load, keys, message):
     with pytest.raises(InputError, match=f":11: .*{message}"):
         load(CLUSTER.replace("transport: tcp", keys))
+
+
+def test_an_uplinks_flag_needs_a_value(load):
+    with pytest.raises(InputError, match=r":15: .*encrypt: expected true or false"):
+        load(CLUSTER.replace("1Gbit}", "1Gbit, encrypt}"))
+
+
+@pytest.mark.parametrize("key", ["encrypt: true", "inbound: false", "nics: 2"])
+def test_a_networks_key_beside_the_network_is_told_where_to_go(load, key):
+    with pytest.raises(InputError, match=r":5: .*belongs inside a network"):
+        load(CLUSTER.replace("{east: 25Gbit}", f"{{east: 25Gbit, {key}}}"))
+
+
+def test_a_network_may_have_the_name_of_a_key(load):
+    cluster = load("nodes: {a: {networks: {transport: 8Gbit}}}")
+    assert cluster.topology.node("a").networks == (Membership("transport", 1e9),)

@@ -24,6 +24,7 @@ from tensorway.core.cluster.topology import (
     TransportKind,
     Uplink,
 )
+from tensorway.core.errors import InputError
 from tensorway.core.units import parse_bandwidth, parse_size
 from tensorway.formats.config.value import YamlValue, suggestion
 from tensorway.formats.config.yaml_file import read_yaml
@@ -32,6 +33,7 @@ _HOST_NAME = re.compile(r"(?![0-9.]+$)[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 # The keys that are true or false, with their defaults.
 _UPLINK_FLAGS = {"encrypt": False, "compress": False}
 _NETWORK_FLAGS = {"inbound": True, **_UPLINK_FLAGS}
+_NETWORK_KEYS = ("bandwidth", "address", "transport", "nics", *_NETWORK_FLAGS)
 
 
 def load_cluster(path: str | os.PathLike[str]) -> Cluster:
@@ -132,14 +134,14 @@ def _membership(network: str, value: YamlValue) -> Membership:
             raise value.error("put a space after the colon")
         return Membership(network)
     if not value.is_mapping:
-        return Membership(network, value.parsed(parse_bandwidth))
-    fields = value.fields("bandwidth", "address", "transport", "nics", *_NETWORK_FLAGS)
+        return Membership(network, _plain_bandwidth(network, value))
+    fields = value.fields(*_NETWORK_KEYS)
     member = Membership(
         network,
         fields["bandwidth"].parsed(parse_bandwidth) if "bandwidth" in fields else None,
         _address(fields["address"]) if "address" in fields else None,
         _transport(fields["transport"]) if "transport" in fields else None,
-        **_flags(fields, _NETWORK_FLAGS),
+        **_flags(value, _NETWORK_FLAGS),
     )
     if member.transport is TransportKind.NCCL and (member.encrypt or not member.inbound):
         cause = "encrypts nothing" if member.encrypt else "needs inbound connections"
@@ -151,8 +153,20 @@ def _membership(network: str, value: YamlValue) -> Membership:
         return replace(member, nics=nics)
 
 
-def _flags(fields: dict[str, YamlValue], defaults: dict[str, bool]) -> dict[str, Any]:
-    return {key: fields[key].flag() for key in defaults if key in fields}
+def _plain_bandwidth(network: str, value: YamlValue) -> float:
+    """Reads `wan: 1Gbit`. A network's key that is indented too little also arrives here."""
+    try:
+        return value.parsed(parse_bandwidth)
+    except InputError:
+        if network not in _NETWORK_KEYS:
+            raise
+        example = f"wan: {{bandwidth: 1Gbit, {network}: ...}}"
+        raise value.error(f"this key belongs inside a network, as in {example}") from None
+
+
+def _flags(owner: YamlValue, defaults: dict[str, bool]) -> dict[str, Any]:
+    """Unlike other keys, a flag with no value is refused: a bare `encrypt` must not mean false."""
+    return {key: value.flag() for key, value in owner.mapping().items() if key in defaults}
 
 
 def _address(value: YamlValue) -> str:
@@ -198,7 +212,7 @@ def _uplinks(value: YamlValue, networks: set[str]) -> tuple[Uplink, ...]:
         if frozenset(ends) in uplinks:
             raise between.error("these networks already have an uplink: give one their sum")
         bandwidth = fields["bandwidth"].parsed(parse_bandwidth)
-        flags = _flags(fields, _UPLINK_FLAGS)
+        flags = _flags(entry, _UPLINK_FLAGS)
         uplinks[frozenset(ends)] = Uplink((ends[0], ends[1]), bandwidth, **flags)
     return tuple(uplinks.values())
 
