@@ -8,6 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 from math import prod
 
 from tensorway.core.errors import listed
@@ -30,6 +31,18 @@ class DTypeRule:
     glob: str
     dtype: DType | None  # None stands for `keep`.
     location: YamlValue
+
+
+def by_glob(value: YamlValue, example: str) -> dict[str, YamlValue]:
+    """Reads `dtype` or `quantize`, which is one word for every tensor, or a mapping of globs."""
+    if value.is_list:
+        raise value.error(
+            f'write {example}, or a mapping like {{"*.weight": {example}}}, not a list'
+        )
+    words = value.mapping() if value.is_mapping else {EVERY_TENSOR: value}
+    if late := [*dropwhile(EVERY_TENSOR.__ne__, words)][1:]:
+        raise words[late[0]].error('the first glob that matches wins, so put this before "*"')
+    return words
 
 
 def choose_rules(

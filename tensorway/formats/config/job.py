@@ -5,10 +5,10 @@ checkpoint, and `job_sets` checks the rest.
 """
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from itertools import dropwhile
 from math import prod
 
 from tensorway.core.cluster.topology import Device, DeviceId
@@ -19,7 +19,7 @@ from tensorway.core.tensors.dtypes import CASTABLE, DType
 from tensorway.core.tensors.layout import Holding
 from tensorway.core.units import parse_size
 from tensorway.formats.checkpoints.safetensors import DTYPES, check_tensor
-from tensorway.formats.config.dtype_rules import EVERY_TENSOR, DTypeRule
+from tensorway.formats.config.dtype_rules import DTypeRule, by_glob
 from tensorway.formats.config.layout_rules import LayoutRule, MeshPlacement
 from tensorway.formats.config.quantize_rules import QuantizeRule, read_rules
 from tensorway.formats.config.value import YamlValue
@@ -212,15 +212,15 @@ def _dtype(text: str) -> DType:
 
 
 def _dtype_rules(value: YamlValue) -> tuple[DTypeRule, ...]:
-    by_glob = value.mapping() if value.is_mapping else {EVERY_TENSOR: value}
-    if late := [*dropwhile(EVERY_TENSOR.__ne__, by_glob)][1:]:
-        raise by_glob[late[0]].error('the first glob that matches wins, so put this before "*"')
-    return tuple(DTypeRule(glob, _cast_dtype(each), each) for glob, each in by_glob.items())
+    words = by_glob(value, "bfloat16")
+    return tuple(DTypeRule(glob, _cast_dtype(each), each) for glob, each in words.items())
 
 
 def _cast_dtype(value: YamlValue) -> DType | None:
     if value.text().lower() == "keep":
         return None
+    if re.search(r"(fp|float|int)8", value.text().lower()):
+        raise value.error(f"cannot cast to {value.text()}: for fp8 or int8, use the key 'quantize'")
     dtype = value.parsed(_dtype)
     if dtype not in CASTABLE:
         raise value.error(

@@ -5,14 +5,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import dropwhile
 
 from tensorway.core.errors import InputError, listed
 from tensorway.core.tensors.dtypes import CASTABLE, DType
 from tensorway.core.tensors.layout import Holding, RankLayout
 from tensorway.core.tensors.quantized import Format, scales_name
 from tensorway.core.tensors.quantizing.views import view_of
-from tensorway.formats.config.dtype_rules import EVERY_TENSOR
+from tensorway.formats.config.dtype_rules import by_glob
 from tensorway.formats.config.layout_rules import matching_tensors
 from tensorway.formats.config.value import YamlValue
 
@@ -25,10 +24,8 @@ class QuantizeRule:
 
 
 def read_rules(value: YamlValue) -> tuple[QuantizeRule, ...]:
-    by_glob = value.mapping() if value.is_mapping else {EVERY_TENSOR: value}
-    if late := [*dropwhile(EVERY_TENSOR.__ne__, by_glob)][1:]:
-        raise by_glob[late[0]].error('the first glob that matches wins, so put this before "*"')
-    return tuple(QuantizeRule(glob, each.parsed(_format), each) for glob, each in by_glob.items())
+    words = by_glob(value, "fp8-block")
+    return tuple(QuantizeRule(glob, each.parsed(_format), each) for glob, each in words.items())
 
 
 def unquantized(tensors: Mapping[str, Holding]) -> dict[str, Holding]:
