@@ -77,8 +77,9 @@ def select(
     check_limit("MAX_SELECTED_DIMS", MAX_SELECTED_DIMS, len(dims), "selected dimensions")
     tensors = _all_names(destination) if names is None else names
     reads, writes, sizes, fixed = {}, {}, {}, []
-    for dim in dims:
-        written, read = _describe(destination, tensors, dim), _describe(source, tensors, dim)
+    # Every name is checked first. A misspelt one would otherwise show as lists of unequal length.
+    described = {dim: [_describe(x, tensors, dim) for x in (destination, source)] for dim in dims}
+    for dim, (written, read) in described.items():
         reads[dim] = _indices(source.name, from_source, dim, read)
         writes[dim] = _indices(destination.name, wanted, dim, written)
         _check_pairing(dim, source.name, reads[dim], destination.name, writes[dim])

@@ -109,6 +109,7 @@ def test_one_plan_serves_every_list_and_many_copies_at_once(connect, caches, pla
         ({"page": [1]}, {"page": [-1]}, "page -1 is out of range"),
         ({"page": slice(2)}, {"page": slice(8, 10)}, "out of range"),
         ({"block": [1]}, {"block": [1]}, "unknown dimension 'block'"),
+        ({"pages": [1]}, {"page": [1]}, "unknown dimension 'pages'"),
         ({"page": [1.5]}, {"page": [1]}, "whole numbers"),
         ({"page": [True]}, {"page": [1]}, "whole numbers"),
         ({"page": [1], "tensors": "layer.7"}, {"page": [1]}, "no tensor 'layer.7'"),
