@@ -61,6 +61,12 @@ def test_each_format_is_saved_under_the_names_that_libraries_read(runner, llama)
             torch.testing.assert_close(loaded[name].float(), whole, rtol=0.07, atol=1e-5)
 
 
+def test_verify_tells_quantising_from_casts(runner):
+    job = runner.job(SOURCE, destination("told", LINEAR, dtype={"lm_head.*": "bfloat16"}))
+    said = " ".join(runner.run("submit", job, "--verify").out.split())
+    assert "after the cast of 1 tensor to bfloat16 and quantising 6 tensors to fp8-block" in said
+
+
 def test_a_kept_quantised_set_is_a_source_of_its_like(runner, llama):
     assert runner.submit(SOURCE, destination("kept", LINEAR, keep=True)).status == 0
     again = {"name": "again", "devices": ["serve-0/cpu:0", "serve-0/cpu:1"], "layout": {"*": 0}}

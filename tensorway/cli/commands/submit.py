@@ -131,17 +131,23 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _casts(problem: JobProblem) -> str:
-    """Says which casts came between the source and what `--verify` compared, if any did."""
-    casts = {
-        (name, tensor.dtype)
+    """Says which casts and quantising came between the source and what `--verify` compared."""
+    changed = [
+        (name, tensor)
         for each in problem.destinations
         for name, tensor in problem.layouts[each.name].tensors.items()
         if name in problem.tensors and tensor.dtype != problem.tensors[name].dtype
+    ]
+    steps = {
+        "the cast of": [(name, x.dtype.name) for name, x in changed if not x.format],
+        "quantising": [(name, x.format.name) for name, x in changed if x.format],
     }
-    if not casts:
-        return ""
-    count = _counted(len({name for name, _ in casts}), "tensor")
-    return f", after the cast of {count} to {' or '.join(sorted({x.name for _, x in casts}))}"
+    said = []
+    for step, results in steps.items():
+        if results:
+            count = _counted(len({name for name, _ in results}), "tensor")
+            said.append(f"{step} {count} to {' or '.join(sorted({to for _, to in results}))}")
+    return f", after {' and '.join(said)}" if said else ""
 
 
 def _load(problem: JobProblem, execution: JobExecution, view: JobView) -> None:
