@@ -21,6 +21,7 @@ enum {
     ALL_ONES = 64,    /* the order that stands for sizes that are all 1 */
     LONGEST_RUN = 16, /* a Rice code of this many zeros is followed by the plain gap */
     GAP_BITS = 40,
+    WAITING_CHANGES = 128,
     MEMORY = 5,        /* the mean gap follows about the last 2**MEMORY gaps */
     MOST_PER_STEP = 64 /* more bytes than one change, or one class's header, can touch */
 };
@@ -285,6 +286,17 @@ TW_INLINE int find_bit_plain(tw_u64 bits, tw_u64 number) {
 
 typedef int (*finder)(tw_u64 bits, tw_u64 number);
 
+/* A chunk is larger than a core's cache. So a change waits here while its element is fetched. */
+typedef struct {
+    char *element;
+    tw_u64 difference;
+} change;
+
+TW_INLINE void make_changes(int width, const change *changes, int count) {
+    for (const change *c = changes; c < changes + count; c++)
+        tw_store(c->element, tw_load(c->element, width) + c->difference, width);
+}
+
 TW_INLINE int apply(int width, char *elements, tw_i64 count, const char *delta, tw_i64 length,
                     tw_u64 *scratch, comparison compare, finder find_bit) {
     if (length < TW_CLASSES) return length == 0;
@@ -292,6 +304,8 @@ TW_INLINE int apply(int width, char *elements, tw_i64 count, const char *delta, 
     memcpy(maps.lowest + 1, delta, TW_CLASSES - 1);
     classify(width, &maps, elements, count, compare);
     reader in = {delta, length, 8 * (TW_CLASSES - 1)};
+    change waiting[WAITING_CHANGES];
+    int queued = 0;
     for (int class = 0; class < TW_CLASSES; class++) {
         const tw_u64 *members = maps.classes + class * maps.pitch;
         tw_u64 changes = take_golomb(&in, 4);
@@ -307,11 +321,14 @@ TW_INLINE int apply(int width, char *elements, tw_i64 count, const char *delta, 
                 if (number < (held = __builtin_popcountll(members[word]))) break;
             }
             char *element = elements + (64 * word + find_bit(members[word], number)) * width;
+            __builtin_prefetch(element, 1);
             tw_u64 is_negative = take(&in, 1);
             tw_u64 size = order == ALL_ONES ? 0 : take_golomb(&in, order);
-            tw_store(element, tw_load(element, width) + (is_negative ? ~size : size + 1), width);
+            waiting[queued++] = (change){element, (size ^ -is_negative) + !is_negative};
+            if (queued == WAITING_CHANGES) make_changes(width, waiting, queued), queued = 0;
         }
     }
+    make_changes(width, waiting, queued);
     return (in.bit + 7) / 8 == length;
 }
 
