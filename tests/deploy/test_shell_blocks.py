@@ -166,6 +166,14 @@ def test_the_planner_page_plans_from_the_hubs_headers_alone(shell, hub):
     assert not [*shell.folder.glob("hub/**/model.safetensors")]
 
 
+def test_the_trl_guides_daemons_need_no_setting(shell):
+    """The guide's other lines need vLLM. tests/engines runs its server and its script."""
+    address = shell.env.pop("TENSORWAY_COORDINATOR")
+    lines = block("docs/trl.md", "sh", "vllm serve").splitlines(keepends=True)
+    shell.run("".join(line for line in lines if line.startswith("tensorway ")))
+    shell.until(f"tensorway status --coordinator {address} | grep ready")
+
+
 def test_daemons_started_by_hand_want_their_token(shell):
     (shell.folder / "token").write_text("a-secret-of-this-test")
     (shell.folder / "cluster.yaml").write_text("nodes: {other: {devices: [cpu:0]}}")
