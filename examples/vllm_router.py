@@ -5,7 +5,7 @@ Nothing in it is particular to Tensorway: it does what a router does for `NixlCo
 
 import argparse
 
-from aiohttp import ClientSession, web
+from aiohttp import ClientSession, ClientTimeout, TCPConnector, web
 
 SESSION = web.AppKey("session", ClientSession)
 
@@ -36,7 +36,10 @@ async def health(_):
 
 
 async def open_session(app):
-    async with ClientSession() as app[SESSION]:
+    # By default aiohttp would end an answer after 5 minutes, and hold back all but 100 requests.
+    # Prefill's lease on a request's pages could lapse while the request waited here.
+    connector, timeout = TCPConnector(limit=0), ClientTimeout(total=3600, sock_connect=30)
+    async with ClientSession(connector=connector, timeout=timeout) as app[SESSION]:
         yield
 
 
