@@ -253,6 +253,7 @@ class CtrlC:
     def trace(self, frame, event, _):
         if not frame.f_code.co_filename.endswith(self.files):
             return None
+        frame.f_trace = self.trace  # without it first, Python 3.15 skips most frames' bytecodes
         frame.f_trace_opcodes, frame.f_trace_lines = True, False
         if event == "opcode":
             line, opcode = self.previous
