@@ -162,10 +162,11 @@ def _balance_stripes(
     work = _work(channels, network, component)
     planned = np.bincount(work.resource, work.seconds).max()
     shortest = np.maximum(largest_by(work.job, work.seconds, len(size)), planned * 1e-9)
+    by_one = _seconds_on_one_connection(channels, network, component)
     stripes = np.ones_like(needed)
     tried = []
     for _ in range(_MAX_TRIES + int(np.maximum(needed - tuning.MAX_PAIR_CONNECTIONS, 0).sum())):
-        finish = finish_times(work, size / stripes, shortest)
+        finish = finish_times(work, size / stripes, np.maximum(shortest, by_one / stripes))
         tried.append((float(finish.max() / planned), stripes))
         late = finish > planned * _TOLERATED_SLOWDOWN
         candidates = (late if late.any() else stripes < needed) & (stripes < most)
@@ -178,6 +179,14 @@ def _balance_stripes(
     least = min(slowdown for slowdown, _ in tried)
     good = [each for each in tried if each[0] <= least * _TOLERATED_SLOWDOWN]
     return min(good, key=lambda each: np.maximum(needed - each[1], 0).sum())
+
+
+def _seconds_on_one_connection(channels: Channels, network: Network, component: Ints) -> Floats:
+    """For each component, return how long its largest channel takes on the fastest of links."""
+    is_limited = (channels.transport == TransportKind.TCP) & (channels.out_port != NONE)
+    # As in `_connections_needed`, more connections would not help a GPU's worker.
+    size = channels.size * (is_limited & (not network.has_gpu_ranks))
+    return largest_by(component, size, int(component.max()) + 1) / TCP_CONNECTION_BANDWIDTH
 
 
 def _lanes(channels: Channels, stripes: NDArray[Any]) -> int:

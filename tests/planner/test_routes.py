@@ -220,7 +220,8 @@ def test_only_networks_leaves_the_others_alone():
     assert [row.network for row in plan.traffic] == ["y"]
 
 
-@pytest.mark.parametrize("seed", range(20))
+# In the last two, a path is planned to carry more than one TCP connection can.
+@pytest.mark.parametrize("seed", [*range(20), 24, 133])
 def test_hard_topologies_come_close_to_the_flow_lp_and_cuts_never_pass_it(seed):
     cluster, problem = hard_case(seed)
     plan = plan_copy(cluster, problem)
