@@ -32,8 +32,8 @@ class LaneDriver(Protocol):
     def carry(self, view: memoryview, outgoing: bool, /) -> int:
         """As a `Tunnel` does, for the lane's channel."""
 
-    def trace(self, step: int, number: int, size: int, /) -> None:
-        """While the lane is traced, it is told of each chunk before, and of step -1 after."""
+    def renew_spans(self) -> None:
+        """Gives a traced lane room for more spans, once it has filled what it had."""
 
 def run_lane(
     steps: int,

@@ -1,7 +1,8 @@
 /* Runs a whole lane: every chunk of its steps, in the order that all devices share.
  *
  * lane.py builds the tables. A run's lanes hand chunks to each other through counters, on which
- * they sleep with futexes. So Python is called only to connect, a few times a second, and to trace. */
+ * they sleep with futexes. So Python is called only to connect, a few times a second, and for
+ * room to trace in. */
 #include <endian.h>
 #include <errno.h>
 #include <limits.h>
@@ -131,6 +132,16 @@ static void hand_on(tw_lane *lane, const tw_step *step, tw_slot *slot, tw_i64 nu
     }
 }
 
+static int begin_span(tw_lane *lane, tw_span **span, tw_i64 step, tw_i64 number, tw_i64 size) {
+    tw_lane_state *state = lane->state;
+    if (!state->spans_left && lane->renew_spans(lane)) return TW_STOPPED;
+    state->spans_left--;
+    *span = state->next_span++;
+    **span = (tw_span){step, number, size, 0, 0};
+    STORE(&(*span)->start_ns, (tw_i64)(tw_now() * 1e9));
+    return 0;
+}
+
 static int run_chunk(tw_lane *lane, tw_i64 index, tw_i64 number) {
     const tw_step *step = lane->steps + index;
     tw_i64 start = step->start * lane->pages + number * step->chunk;
@@ -144,11 +155,12 @@ static int run_chunk(tw_lane *lane, tw_i64 index, tw_i64 number) {
     else if (step->op != TW_COPY && (error = find_free_slot(lane, &slot))) return error;
     if (slot && (error = use_channel(lane, step->channel))) return error;
 
-    int is_traced = lane->state->is_traced;
-    if (is_traced && lane->trace(lane, index, number, stop - start)) return TW_STOPPED;
+    tw_span *span = NULL;
+    if (lane->state->is_traced && begin_span(lane, &span, index, number, stop - start))
+        return TW_STOPPED;
     error = slot ? move_chunk(lane, step, slot, start, stop) : copy_chunk(lane, step, start, stop);
+    if (span) STORE(&span->end_ns, (tw_i64)(tw_now() * 1e9));
     if (error) return error;
-    if (is_traced && lane->trace(lane, -1, 0, 0)) return TW_STOPPED;
     hand_on(lane, step, slot, number);
     return 0;
 }

@@ -21,9 +21,16 @@ typedef struct {
     tw_i64 fd, is_tunnel, completed;
 } tw_channel;
 
+/* One chunk in a trace. `end_ns` is 0 until it has moved. */
+typedef struct {
+    tw_i64 step, number, size, start_ns, end_ns;
+} tw_span;
+
 /* What Python reads and writes while the lane runs. The lane's channels follow it. */
 typedef struct {
     tw_i64 written, copied, channel, is_traced;
+    tw_span *next_span;
+    tw_i64 spans_left;
 } tw_lane_state;
 
 typedef struct tw_lane {
@@ -38,8 +45,8 @@ typedef struct tw_lane {
     int is_large;
     /* Its `tick` must also connect the state's channel, if that has no descriptor yet. */
     tw_socket *socket;
-    /* Is told of a chunk before it moves, and of step -1 after. It returns 0 to continue. */
-    int (*trace)(struct tw_lane *, tw_i64 step, tw_i64 number, tw_i64 size);
+    /* Gives the state room for more spans. It returns 0 to continue. */
+    int (*renew_spans)(struct tw_lane *);
 } tw_lane;
 
 /* Returns what the functions of socket.c do, or TW_ABORTED. */

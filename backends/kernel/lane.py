@@ -4,8 +4,9 @@ The host backend makes them, and a transport runs them. The kernel reads and wri
 address, so a `HostLane` must stay alive while it runs.
 """
 
+import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from tensorway.core.plans.program import Op
 NONE = -1
 WAITING = -1  # A lane's `channel` while it waits for a chunk or a slot.
 
-_WRITTEN, _COPIED, _CHANNEL, _IS_TRACED, _CHANNELS = range(5)
+_WRITTEN, _COPIED, _CHANNEL, _IS_TRACED, _NEXT_SPAN, _SPANS_LEFT, _CHANNELS = range(7)
 _FD, _IS_TUNNEL, _COMPLETED, _CHANNEL_WORDS = range(4)
 
 
@@ -76,12 +77,33 @@ class SharedState:
             _native.abort_lanes(*self.counters.buffer_info())
 
 
+class ChunkSpan(NamedTuple):
+    step: int
+    number: int
+    size: int
+    start_ns: int
+    end_ns: int  # 0 while the chunk is moving
+
+
+class SpanBatch:
+    """Room in which the kernel times a traced lane's chunks. Any thread may read it."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.words = array("q", bytes(8 * len(ChunkSpan._fields) * count))
+
+    def __iter__(self) -> Iterator[ChunkSpan]:
+        spans = map(ChunkSpan._make, struct.iter_unpack("5q", self.words.tobytes()))
+        return (span for span in spans if span.start_ns)
+
+
 class HostLane:
     """Any thread may read its progress."""
 
     def __init__(self, table: LaneTable, shared: SharedState) -> None:
         self.table, self._shared = table, shared
-        self._state = array("q", [0, 0, WAITING, 0] + [NONE, 0, 0] * table.channel_count)
+        self._state = array("q", [0, 0, WAITING, 0, 0, 0] + [NONE, 0, 0] * table.channel_count)
+        self._spans: SpanBatch | None = None  # kept alive while the kernel may write to it
 
     @property
     def written(self) -> int:
@@ -107,7 +129,20 @@ class HostLane:
         self._state[at + _COMPLETED] = 0
 
     def set_traced(self, is_traced: bool) -> None:
-        self._state[_IS_TRACED] = is_traced
+        """It also gives up the room that was left for spans."""
+        self._state[_IS_TRACED], self._state[_SPANS_LEFT] = is_traced, 0
+
+    def trace_into(self, spans: SpanBatch) -> None:
+        """Only for `LaneDriver.renew_spans`, during which the kernel uses no earlier batch."""
+        self._spans = spans
+        self._state[_NEXT_SPAN], self._state[_SPANS_LEFT] = (
+            spans.words.buffer_info()[0],
+            spans.count,
+        )
+
+    def chunk_count(self) -> int:
+        sizes = ((row.stop - row.start) * self._shared.pages for row in self.table.rows)
+        return sum(-(-size // row.chunk) for size, row in zip(sizes, self.table.rows, strict=True))
 
     def run(self, attempt: int, deadline: float, driver: "_native.LaneDriver") -> None:
         """Moves every chunk. It raises OSError if the connection of `channel` fails."""

@@ -76,10 +76,10 @@ static tw_i64 call_carry(tw_socket *socket, char *bytes, tw_i64 size) {
     return leave_python(self, count) ? TW_STOPPED : moved;
 }
 
-static int call_trace(tw_lane *lane, tw_i64 step, tw_i64 number, tw_i64 size) {
+static int call_renew_spans(tw_lane *lane) {
     python_socket *self = (python_socket *)lane->socket;
     PyEval_RestoreThread(self->thread);
-    return leave_python(self, PyObject_CallMethod(self->tunnel, "trace", "LLL", step, number, size));
+    return leave_python(self, PyObject_CallMethod(self->tunnel, "renew_spans", NULL));
 }
 
 static PyObject *raise_socket_error(int error) {
@@ -129,7 +129,7 @@ static int check_steps(const tw_lane *lane) {
 
 static PyObject *run_lane(PyObject *module, PyObject *arguments) {
     python_socket self = {.socket.tick = call_tick, .socket.carry = call_carry};
-    tw_lane lane = {.socket = &self.socket, .trace = call_trace};
+    tw_lane lane = {.socket = &self.socket, .renew_spans = call_renew_spans};
     const char *streams;
     Py_ssize_t size;
     tw_i64 steps, counters, slots, first_slot, state;

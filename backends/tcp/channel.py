@@ -9,9 +9,8 @@ import math
 import select
 import socket
 import time
-from contextlib import AbstractContextManager
 from queue import Empty
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tensorway.backends.interface import BackendConfig
 from tensorway.backends.kernel import _native
@@ -148,20 +147,21 @@ class TcpChannelEnd:
         message = f"{self._device} lost its connection {way} {peer}: {error.strerror or error}"
         raise LinkError(message, peer.node) from None
 
-    def span(self, flow: int, edge: int, number: int, size: int) -> AbstractContextManager[None]:
-        """Traces one chunk, in such a way that the spans of the two ends pair up."""
+    def describe(self, flow: int, edge: int, number: int, size: int) -> tuple[str, dict[str, Any]]:
+        """Gives the name and keywords of a chunk's span, with which the two ends' spans pair up."""
         name, end = ("send", "hop_out") if self.channel.outgoing else ("receive", "hop_in")
         args = {"transfer": self._run.transfer, "peer": self.channel.peer, "bytes": size}
-        return tracing.span(
-            name, self._device.name, **args, **{end: (self._run.attempt, flow, edge, number)}
-        )
+        return name, args | {end: (self._run.attempt, flow, edge, number)}
 
     def _transfer(self, chunk: Chunk, address: int, size: int) -> None:
         counter = SENDING if self.channel.outgoing else RECEIVING
         self.is_busy, began = True, counter.begin()
         try:
             connection = self.connect()
-            with self.span(chunk.flow, chunk.edge, chunk.number, chunk.stop - chunk.start):
+            name, args = self.describe(
+                chunk.flow, chunk.edge, chunk.number, chunk.stop - chunk.start
+            )
+            with tracing.span(name, self._device.name, **args):
                 _native.transfer(
                     connection if isinstance(connection, TlsSocket) else connection.fileno(),
                     self.channel.outgoing,

@@ -1,15 +1,15 @@
 """Looks after the connections of a lane that runs in the copy kernel.
 
 `TcpRunChannels.run_lane` makes one. The kernel calls back to connect, and a few times a second to
-report progress and check the peer. Only TLS and tracing run Python for each chunk.
+report progress and check the peer. Only TLS runs Python for each chunk.
 """
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tensorway.backends.interface import Lease
-from tensorway.backends.kernel.lane import WAITING, HostLane
+from tensorway.backends.kernel.lane import WAITING, HostLane, SpanBatch
 from tensorway.backends.tcp.channel import RECEIVING, SENDING, TICK_SECONDS, TcpChannelEnd
 from tensorway.backends.tcp.tls import TlsSocket
 from tensorway.core.cluster.topology import DeviceId
@@ -18,10 +18,11 @@ from tensorway.telemetry import tracing
 from tensorway.telemetry.counters import WaitCounter, wait_counter
 
 _WAITING = wait_counter("link.slot")
+_SPANS_PER_BATCH = 64
 
 
 class TcpLane:
-    """`tick`, `carry` and `trace` implement `_native.LaneDriver`."""
+    """`tick`, `carry` and `renew_spans` implement `_native.LaneDriver`."""
 
     def __init__(
         self,
@@ -36,7 +37,8 @@ class TcpLane:
         self._end: TcpChannelEnd | None = None  # the one that the lane was last seen to use
         self._counter: WaitCounter | None = None
         self._counted_from = 0
-        self._span = contextlib.ExitStack()
+        self._recording: object = None
+        self._untraced: int | None = None  # how many chunks have had no room for a span yet
 
     def run(self) -> None:
         try:
@@ -50,7 +52,6 @@ class TcpLane:
         except OSError as error:
             self._ends[max(self._lane.channel, 0)].fail(error)
         finally:
-            self._span.close()
             self._report(0)
             self._show(None, None)
 
@@ -71,16 +72,23 @@ class TcpLane:
         assert isinstance(connection, TlsSocket)
         return connection.carry(view, outgoing)
 
-    def trace(self, step: int, number: int, size: int) -> None:
-        self._span.close()
-        if step < 0:
-            return
-        row = self._lane.table.rows[step]
-        self._span.enter_context(
-            self._ends[row.channel].span(row.flow, row.edge, number, size)
-            if row.channel >= 0
-            else tracing.span("copy", self._device.name, transfer=self._run.transfer, bytes=size)
-        )
+    def renew_spans(self) -> None:
+        # A short lane asks for no more room than it needs, since a trace has a limited amount.
+        untraced = self._lane.chunk_count() if self._untraced is None else self._untraced
+        batch = SpanBatch(min(max(untraced, 1), _SPANS_PER_BATCH))
+        self._untraced = untraced - batch.count
+        self._lane.trace_into(batch)
+        tracing.add_batch(batch.count, lambda: self._describe(batch))
+
+    def _describe(self, batch: SpanBatch) -> Iterator[tracing.SpanFields]:
+        for step, number, size, start_ns, end_ns in batch:
+            row = self._lane.table.rows[step]
+            name, args = (
+                self._ends[row.channel].describe(row.flow, row.edge, number, size)
+                if row.channel >= 0
+                else ("copy", {"transfer": self._run.transfer, "bytes": size})
+            )
+            yield name, self._device.name, start_ns, end_ns or None, args
 
     def _try(self, at_once: bool) -> None:
         """With `at_once`, the chunks follow the open request, which saves a round trip."""
@@ -107,7 +115,9 @@ class TcpLane:
         return end
 
     def _next_tick(self) -> float:
-        self._lane.set_traced(tracing.is_tracing())
+        if (recording := tracing.current_recording()) is not self._recording:
+            self._recording = recording
+            self._lane.set_traced(recording is not None)
         soon = time.monotonic() + TICK_SECONDS
         return min(soon, self._lease.until) if self._lane.table.writes else soon
 

@@ -11,6 +11,7 @@ as `hop_in` on the receiver's. The key is a tuple of numbers and strings that no
 
 import json
 import threading
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
 from time import monotonic_ns
@@ -22,6 +23,10 @@ MAX_SPANS = 100_000
 _MAX_TEXT = 200
 # The JSON encoder holds the GIL, so spans are encoded in small batches to let other threads run.
 _SPANS_PER_ENCODE = 500
+
+
+# A span's name, track, start, end (None if it has not ended), and the keywords of `add_span`.
+SpanFields = tuple[str, str, int, int | None, dict[str, Any]]
 
 
 class _TimedSpan:
@@ -70,15 +75,30 @@ class _TimedSpan:
 class _SpanBuffer:
     def __init__(self, max_spans: int) -> None:
         self.spans: list[_TimedSpan] = []
-        self.max_spans = max_spans
+        self.batches: list[Callable[[], Iterable[SpanFields]]] = []
+        self.room = max_spans
         self.dropped = 0
 
     def add(self, span: _TimedSpan) -> _TimedSpan:
-        if len(self.spans) < self.max_spans:
+        if self.reserve(1):
             self.spans.append(span)
-        else:
-            self.dropped += 1
         return span
+
+    def reserve(self, count: int) -> bool:
+        if count > self.room:
+            self.dropped += count
+            return False
+        self.room -= count
+        return True
+
+    def all_spans(self) -> list[_TimedSpan]:
+        return self.spans + [
+            _TimedSpan(
+                name, track, start, end, args.pop("hop_out", None), args.pop("hop_in", None), args
+            )
+            for read in self.batches[:]
+            for name, track, start, end, args in read()
+        ]
 
 
 _NOTHING = nullcontext()
@@ -88,6 +108,11 @@ _recording: _SpanBuffer | None = None
 
 def is_tracing() -> bool:
     return _recording is not None
+
+
+def current_recording() -> object | None:
+    """Returns something that is the same object for as long as one recording lasts."""
+    return _recording
 
 
 def span(
@@ -116,6 +141,13 @@ def add_span(
         recording.add(_TimedSpan(name, track, start_ns, end_ns, hop_out, hop_in, args))
 
 
+def add_batch(most: int, read: Callable[[], Iterable[SpanFields]]) -> None:
+    """Adds up to `most` spans that native code times. `read` is called when the recording ends."""
+    recording = _recording
+    if recording is not None and recording.reserve(most):
+        recording.batches.append(read)
+
+
 def start_recording(max_spans: int = MAX_SPANS) -> None:
     global _recording
     with _recording_lock:
@@ -134,7 +166,7 @@ def stop_recording() -> bytes:
     global _recording
     with _recording_lock:
         recording, _recording = _recording or _SpanBuffer(0), None
-    spans, now_ns = recording.spans[:], monotonic_ns()
+    spans, now_ns = recording.all_spans(), monotonic_ns()
     batches = (spans[at : at + _SPANS_PER_ENCODE] for at in range(0, len(spans), _SPANS_PER_ENCODE))
     rows = ",".join(
         json.dumps([span.row(now_ns) for span in batch], separators=(",", ":"))[1:-1]

@@ -35,10 +35,11 @@ def cluster(lease):
     cluster.close()
 
 
-def reshard(cluster, devices, shape=(64, 64), **networks):
+def reshard(cluster, devices, shape=(64, 64), chunk_size=None, **networks):
     source = split(cluster, "from", "a0 a1", {"w": shape}, 0)
     destination = split(cluster, "to", devices, {"w": shape}, 1)
-    return Scene(cluster, source, [destination], random_bits, cluster.topology(**networks))
+    topology = cluster.topology(**networks)
+    return Scene(cluster, source, [destination], random_bits, topology, chunk_size=chunk_size)
 
 
 @pytest.mark.parametrize("shape", [(64, 64), (2000, 1300)])
@@ -131,8 +132,9 @@ def test_a_slot_outside_the_registers_is_refused(cluster):
     assert all("outside the device's registers" in str(each.error) for each in attempt.wait())
 
 
-def test_spans_account_for_every_byte_and_hops_pair_up(cluster):
-    scene = reshard(cluster, "a1 b0", (1000, 1000), **GATEWAY)
+@pytest.mark.parametrize("chunk_size", [None, 4096])  # the second fills many batches of spans
+def test_spans_account_for_every_byte_and_hops_pair_up(cluster, chunk_size):
+    scene = reshard(cluster, "a1 b0", (1000, 1000), chunk_size, **GATEWAY)
     tracing.start_recording()
     scene.run_and_check()
     spans = json.loads(tracing.stop_recording())["spans"]
