@@ -29,10 +29,6 @@ _ALIGNMENT = 64
 Reader = Callable[[str, Box, NDArray[Any]], None]
 
 
-def bits_dtype(holding: Holding) -> np.dtype[Any]:
-    return np.dtype(f"u{holding.dtype.itemsize}")
-
-
 class JobMemory:
     def __init__(self, client: Client, layout: RankLayout, device: str, uuid: str) -> None:
         self._formats = {n: x.format for n, x in layout.items() if x.format and not x.is_scales}
@@ -53,9 +49,7 @@ class JobMemory:
     def shards(self) -> dict[str, Shard | Quantized]:
         shards: dict[str, Shard | Quantized] = {
             name: Shard(
-                self._buffer.array(
-                    self._starts[name], holding.boxes[0].extent, holding.dtype.numpy
-                ),
+                self._buffer.array(self._starts[name], holding.boxes[0].extent, holding.dtype.bits),
                 holding.shape,
                 holding.boxes[0].offset,
                 holding.dims,
@@ -77,7 +71,7 @@ class JobMemory:
 
         for name, holding in self.layout.items():
             for start, block in self._blocks(name, holding.boxes[0]):
-                yield partial(fill, name, start, block, bits_dtype(holding))
+                yield partial(fill, name, start, block, holding.dtype.bits)
 
     def read(self, name: str, part: Box | None = None) -> Iterator[tuple[Box, NDArray[Any]]]:
         """Yields a shard's raw bits, block by block.
@@ -86,7 +80,7 @@ class JobMemory:
         """
         holding = self.layout.holding(name)
         for start, block in self._blocks(name, part or holding.boxes[0]):
-            yield block, self._buffer.readable(start, block.extent, bits_dtype(holding))
+            yield block, self._buffer.readable(start, block.extent, holding.dtype.bits)
 
     def _blocks(self, name: str, part: Box) -> Iterator[tuple[int, Box]]:
         holding = self.layout.holding(name)

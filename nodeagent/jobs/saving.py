@@ -30,7 +30,7 @@ from tensorway.formats.checkpoints.rank_files import (
     save_id_of,
 )
 from tensorway.formats.checkpoints.safetensors import TensorEntry
-from tensorway.nodeagent.jobs.rank_memory import BLOCK_BYTES, JobMemory, bits_dtype
+from tensorway.nodeagent.jobs.rank_memory import BLOCK_BYTES, JobMemory
 from tensorway.protos import jobs_pb2 as pb
 
 
@@ -102,7 +102,7 @@ def _gather(name: str, memories: Sequence[JobMemory]) -> Iterator[NDArray[Any]]:
     holding = memories[0].layout.holding(name)
     holders = {memory.layout.holding(name).boxes[0]: memory for memory in memories}
     for block in blocks(Box.whole(holding.shape), BLOCK_BYTES // holding.dtype.itemsize):
-        gathered = np.empty(block.extent, bits_dtype(holding))
+        gathered = np.empty(block.extent, holding.dtype.bits)
         for shard, memory in holders.items():
             if wanted := overlap(shard, block):
                 for held, bits in memory.read(name, wanted):

@@ -11,6 +11,8 @@ import numpy as np
 
 from tensorway.core.errors import InputError
 
+_STANDS_FOR = "tensorway.dtype"
+
 
 class DType(IntEnum):
     """An element type, named as in NumPy and torch. Never change a number: peers rely on it."""
@@ -56,7 +58,7 @@ class DType(IntEnum):
             raise InputError(f"{dtype!r} is not a dtype") from None
         if not described.isnative:
             raise InputError(f"dtype {described} is not in this machine's byte order")
-        return cls.named(described.name)
+        return cls.named((described.metadata or {}).get(_STANDS_FOR, described.name))
 
     @property
     def itemsize(self) -> int:
@@ -69,6 +71,15 @@ class DType(IntEnum):
 
             return np.dtype(getattr(ml_dtypes, self.name))
         return np.dtype(self.name)
+
+    @property
+    def bits(self) -> np.dtype[Any]:
+        """An unsigned dtype of the same size, which `of` takes for this one.
+
+        It is for arrays whose values NumPy never reads. `numpy` may import ml_dtypes, which can
+        take most of a second.
+        """
+        return np.dtype(f"u{self.itemsize}", metadata={_STANDS_FOR: self.name})
 
     def __str__(self) -> str:
         return self.name
