@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tensorway.client import Client
 from tensorway.core.tensors.box import Box
-from tensorway.core.tensors.layout import Holding, RankLayout
+from tensorway.core.tensors.layout import RankLayout
 from tensorway.core.tensors.quantized import Quantized
 from tensorway.core.tensors.shard import Shard
 from tensorway.formats.boxes import blocks
