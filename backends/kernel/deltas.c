@@ -21,7 +21,7 @@ enum {
     ALL_ONES = 64,    /* the order that stands for sizes that are all 1 */
     LONGEST_RUN = 16, /* a Rice code of this many zeros is followed by the plain gap */
     GAP_BITS = 40,
-    WAITING_CHANGES = 128,
+    QUEUED_CHANGES = 128,
     MEMORY = 5,        /* the mean gap follows about the last 2**MEMORY gaps */
     MOST_PER_STEP = 64 /* more bytes than one change, or one class's header, can touch */
 };
@@ -286,7 +286,7 @@ TW_INLINE int find_bit_plain(tw_u64 bits, tw_u64 number) {
 
 typedef int (*finder)(tw_u64 bits, tw_u64 number);
 
-/* A chunk is larger than a core's cache. So a change waits here while its element is fetched. */
+/* A chunk is larger than a core's cache. So each change is queued while its element is fetched. */
 typedef struct {
     char *element;
     tw_u64 difference;
@@ -304,7 +304,7 @@ TW_INLINE int apply(int width, char *elements, tw_i64 count, const char *delta, 
     memcpy(maps.lowest + 1, delta, TW_CLASSES - 1);
     classify(width, &maps, elements, count, compare);
     reader in = {delta, length, 8 * (TW_CLASSES - 1)};
-    change waiting[WAITING_CHANGES];
+    change queue[QUEUED_CHANGES];
     int queued = 0;
     for (int class = 0; class < TW_CLASSES; class++) {
         const tw_u64 *members = maps.classes + class * maps.pitch;
@@ -324,11 +324,11 @@ TW_INLINE int apply(int width, char *elements, tw_i64 count, const char *delta, 
             __builtin_prefetch(element, 1);
             tw_u64 is_negative = take(&in, 1);
             tw_u64 size = order == ALL_ONES ? 0 : take_golomb(&in, order);
-            waiting[queued++] = (change){element, (size ^ -is_negative) + !is_negative};
-            if (queued == WAITING_CHANGES) make_changes(width, waiting, queued), queued = 0;
+            queue[queued++] = (change){element, is_negative ? ~size : size + 1};
+            if (queued == QUEUED_CHANGES) make_changes(width, queue, queued), queued = 0;
         }
     }
-    make_changes(width, waiting, queued);
+    make_changes(width, queue, queued);
     return (in.bit + 7) / 8 == length;
 }
 

@@ -1,8 +1,8 @@
 /* Runs a whole lane: every chunk of its steps, in the order that all devices share.
  *
  * lane.py builds the tables. A run's lanes hand chunks to each other through counters, on which
- * they sleep with futexes. So Python is called only to connect, a few times a second, and for
- * room to trace in. */
+ * they sleep with futexes. So Python is called only to connect, to report a few times a second,
+ * and, during a trace, to allocate more spans. */
 #include <endian.h>
 #include <errno.h>
 #include <limits.h>

@@ -129,16 +129,14 @@ class HostLane:
         self._state[at + _COMPLETED] = 0
 
     def set_traced(self, is_traced: bool) -> None:
-        """It also gives up the room that was left for spans."""
+        """Also stops using the current batch of spans, which belongs to an earlier recording."""
         self._state[_IS_TRACED], self._state[_SPANS_LEFT] = is_traced, 0
 
     def trace_into(self, spans: SpanBatch) -> None:
         """Only for `LaneDriver.renew_spans`, during which the kernel uses no earlier batch."""
         self._spans = spans
-        self._state[_NEXT_SPAN], self._state[_SPANS_LEFT] = (
-            spans.words.buffer_info()[0],
-            spans.count,
-        )
+        self._state[_NEXT_SPAN] = spans.words.buffer_info()[0]
+        self._state[_SPANS_LEFT] = spans.count
 
     def chunk_count(self) -> int:
         sizes = ((row.stop - row.start) * self._shared.pages for row in self.table.rows)

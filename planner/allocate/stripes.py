@@ -48,8 +48,10 @@ _MAX_COMPONENTS = 100
 
 
 def add_stripes(flows: Flows, network: Network, scale: float) -> Flows:
-    is_tcp = (flows.transport == TransportKind.TCP) & (flows.out_port != NONE)
-    if not is_tcp.any() or flows.size.sum() * scale < 2 * tuning.SMALLEST_STRIPE:
+    if (
+        not _is_tcp_between_nodes(flows).any()
+        or flows.size.sum() * scale < 2 * tuning.SMALLEST_STRIPE
+    ):
         return flows
     apart = _keep_apart(flows, scale)
     striped, slowdown = _striped(apart, network, scale)
@@ -60,6 +62,11 @@ def add_stripes(flows: Flows, network: Network, scale: float) -> Flows:
         if their_slowdown * _TOLERATED_SLOWDOWN < slowdown:
             return together
     return striped
+
+
+def _is_tcp_between_nodes(hops: Flows | Channels) -> NDArray[np.bool_]:
+    is_tcp: NDArray[np.bool_] = hops.transport == TransportKind.TCP
+    return is_tcp & (hops.out_port != NONE)
 
 
 def _striped(flows: Flows, network: Network, scale: float) -> tuple[Flows, float]:
@@ -117,7 +124,7 @@ def _find_components(flows: Flows, channels: Channels) -> tuple[Ints, Ints]:
 def _connections_needed(channels: Channels, network: Network) -> Ints:
     """Return how many connections each channel needs to carry its share of its two NICs."""
     needed = np.ones(len(channels.size), np.int64)
-    tcp = (channels.transport == TransportKind.TCP) & (channels.out_port != NONE)
+    tcp = _is_tcp_between_nodes(channels)
     size, sent, received = (
         channels.size[tcp],
         2 * channels.out_port[tcp],
@@ -162,11 +169,11 @@ def _balance_stripes(
     work = _work(channels, network, component)
     planned = np.bincount(work.resource, work.seconds).max()
     shortest = np.maximum(largest_by(work.job, work.seconds, len(size)), planned * 1e-9)
-    by_one = _seconds_on_one_connection(channels, network, component)
+    unstriped = _seconds_on_one_connection(channels, network, component)
     stripes = np.ones_like(needed)
     tried = []
     for _ in range(_MAX_TRIES + int(np.maximum(needed - tuning.MAX_PAIR_CONNECTIONS, 0).sum())):
-        finish = finish_times(work, size / stripes, np.maximum(shortest, by_one / stripes))
+        finish = finish_times(work, size / stripes, np.maximum(shortest, unstriped / stripes))
         tried.append((float(finish.max() / planned), stripes))
         late = finish > planned * _TOLERATED_SLOWDOWN
         candidates = (late if late.any() else stripes < needed) & (stripes < most)
@@ -182,10 +189,9 @@ def _balance_stripes(
 
 
 def _seconds_on_one_connection(channels: Channels, network: Network, component: Ints) -> Floats:
-    """For each component, return how long its largest channel takes on the fastest of links."""
-    is_limited = (channels.transport == TransportKind.TCP) & (channels.out_port != NONE)
+    """For each component, return the least time that its largest channel takes unstriped."""
     # As in `_connections_needed`, more connections would not help a GPU's worker.
-    size = channels.size * (is_limited & (not network.has_gpu_ranks))
+    size = channels.size * (_is_tcp_between_nodes(channels) & (not network.has_gpu_ranks))
     return largest_by(component, size, int(component.max()) + 1) / TCP_CONNECTION_BANDWIDTH
 
 
